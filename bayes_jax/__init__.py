@@ -1,0 +1,58 @@
+"""Bayesian decision theory as compiled, vmappable, differentiable JAX functions.
+
+Rows go through a model (log-likelihoods), its priors (log-posteriors) and a rule (actions).
+"""
+
+from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
+from bayes_jax._fitting.moments import merge_moments, moments
+from bayes_jax._models.base import Model
+from bayes_jax._models.gaussian_factory import gaussian, gaussian_from_cholesky
+from bayes_jax._models.operations import marginalize, project, sample, with_priors
+from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
+from bayes_jax._rules.losses import conditional_risk, zero_one_loss
+from bayes_jax._rules.min_risk import min_risk
+from bayes_jax._rules.naming import to_labels
+from bayes_jax._rules.outside_scores import apply_rule
+from bayes_jax._scoring.api import (
+    classify,
+    decide,
+    log_discriminant,
+    log_evidence,
+    log_likelihood,
+    log_posterior,
+    posterior,
+    squared_mahalanobis,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "INVALID",
+    "OUTLIER",
+    "REJECT",
+    "Model",
+    "Rule",
+    "apply_rule",
+    "classify",
+    "conditional_risk",
+    "decide",
+    "fit_gaussian",
+    "gaussian",
+    "gaussian_from_cholesky",
+    "gaussian_from_moments",
+    "log_discriminant",
+    "log_evidence",
+    "log_likelihood",
+    "log_posterior",
+    "marginalize",
+    "merge_moments",
+    "min_risk",
+    "moments",
+    "posterior",
+    "project",
+    "sample",
+    "squared_mahalanobis",
+    "to_labels",
+    "with_priors",
+    "zero_one_loss",
+]

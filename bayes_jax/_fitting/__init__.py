@@ -1,0 +1,1 @@
+"""From labeled rows to models."""

@@ -1,0 +1,202 @@
+"""Counts, means and scatter of each class: statistics that merge exactly across chunks."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from bayes_jax._fitting.training_set import TrainingSet, training_set
+from bayes_jax._models.covariance import Structure, structure_of
+from bayes_jax._models.schema import Names, describe_column
+from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_operand, float_dtype, is_concrete, safe_divide
+from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.pytree import pytree, static
+from bayes_jax._numerics.tiling import split_tiles
+
+TILE_VALUES = 2**19
+MAX_MASKED_CLASSES = 32
+"""Up to here, one masked matmul per class beats scattering each row's outer product."""
+
+
+@pytree
+class Moments:
+    """See `moments`. Leaves computed from host arrays are NumPy float64, even while x64 is off."""
+
+    counts: Float[AnyArray, " classes"]
+    means: Float[AnyArray, "classes d"]
+    scatter: Float[AnyArray, "stack ..."]
+    """Summed products of deviations from the class mean, in the whitening's form; pooled if tied."""
+    covariance_type: str = static()
+    dtype: np.dtype = static()
+    """The precision of the model to be built."""
+    feature_names: Names | None = static(default=None)
+
+
+def moments(
+    x: ArrayInput,
+    y: ArrayInput,
+    num_classes: int,
+    *,
+    covariance_type: str = "full",
+    weights: ArrayInput | None = None,
+) -> Moments:
+    """The statistics of a chunk of rows, for `merge_moments` and `gaussian_from_moments`.
+
+    `y` holds class indices, and classes may be absent. Weights count as repeated rows; a row of
+    weight 0 is not read.
+
+    Returns:
+        A pytree with `.counts` `(C,)` and `.means` `(C, d)`.
+
+    >>> first, second = bj.moments([[0.0]], [0], 2), bj.moments([[2.0], [7.0]], [0, 1], 2)
+    >>> bj.merge_moments(first, second).means.tolist()
+    [[1.0], [7.0]]
+    """
+    return summarize(training_set(x, y, weights, num_classes, None), structure_of(covariance_type))
+
+
+def merge_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of two chunks together. Any chunking, in any order, gives the whole fit."""
+    for what, left, right in (
+        ("covariance types", a.covariance_type, b.covariance_type),
+        ("shapes (classes, features)", a.means.shape, b.means.shape),
+        ("columns", a.feature_names or b.feature_names, b.feature_names or a.feature_names),
+    ):
+        if left != right:
+            raise ValueError(f"Cannot merge moments with different {what}: {left} and {right}.")
+    structure = structure_of(a.covariance_type)
+    counts, gaps = a.counts + b.counts, b.means - a.means
+    share = safe_divide(b.counts, counts)
+    between = structure.form.outer(gaps)
+    between = between * (a.counts * share).reshape((-1,) + (1,) * (between.ndim - 1))
+    return Moments(
+        counts,
+        a.means + share[:, None] * gaps,
+        a.scatter + b.scatter + (between.sum(axis=0, keepdims=True) if structure.tied else between),
+        a.covariance_type,
+        np.promote_types(a.dtype, b.dtype),
+        a.feature_names or b.feature_names,
+    )
+
+
+def summarize(data: TrainingSet, structure: Structure) -> Moments:
+    """On the host in float64 if the rows are there; else where they are, in their precision."""
+    if is_concrete(data[:3]) and _on_host(data.x):
+        return _summarize_on_host(data, structure)
+    weights = jnp.ones(len(data.x)) if data.weights is None else data.weights
+    result = _summarize_on_device(as_operand(data.x, "x"), data.classes, weights, len(data.labels), structure)
+    return dataclasses.replace(result, feature_names=data.feature_names)
+
+
+def _on_host(x: AnyArray) -> bool:
+    return not isinstance(x, jax.Array) or [device.platform for device in x.sharding.device_set] == ["cpu"]
+
+
+def _empty(classes: int, features: int, structure: Structure, dtype: np.dtype, working: np.dtype) -> Moments:
+    scatter = structure.form.from_diagonals(np.zeros((1 if structure.tied else classes, features), working))
+    return Moments(
+        np.zeros(classes, working), np.zeros((classes, features), working), scatter, structure.name, dtype
+    )
+
+
+def _summarize_on_host(data: TrainingSet, structure: Structure) -> Moments:
+    x, classes, count = np.asarray(data.x), data.classes, len(data.labels)
+    nothing = functools.partial(
+        _empty, features=x.shape[1], structure=structure, dtype=float_dtype(x), working=np.dtype(float)
+    )
+    if data.weights is not None:
+        classes = np.where(data.weights > 0, classes, count)
+    # Small integers are sorted by radix.
+    order = np.argsort(classes.astype(np.min_scalar_type(count)), kind="stable")
+    ends = np.cumsum(np.bincount(classes, minlength=count))
+    total, size = nothing(count), max(256, TILE_VALUES // 8 // x.shape[1])
+    for index, members in enumerate(np.split(order, ends)[:count]):
+        one_class = nothing(1)
+        for start in range(0, len(members), size):
+            chunk = _summarize_members(x, members[start : start + size], data, structure)
+            one_class = merge_moments(one_class, chunk)
+        total.counts[index], total.means[index] = one_class.counts[0], one_class.means[0]
+        total.scatter[0 if structure.tied else index] += one_class.scatter[0]
+    return dataclasses.replace(total, feature_names=data.feature_names)
+
+
+def _summarize_members(
+    x: Shaped[np.ndarray, "rows d"],
+    members: Int[np.ndarray, " members"],
+    data: TrainingSet,
+    structure: Structure,
+) -> Moments:
+    rows = (x.take(members, axis=0) if x.flags.c_contiguous else x[members]).astype(np.float64, copy=False)
+    if not np.isfinite(rows).all():
+        row, column = map(int, np.argwhere(~np.isfinite(rows))[0])
+        raise ValueError(
+            f"x is {rows[row, column]} in row {members[row]}, {describe_column(column, data.feature_names)}. "
+            "Drop that row, or give it weight 0."
+        )
+    weights = np.ones(len(rows)) if data.weights is None else data.weights[members]
+    # Deviations from one of the rows are exactly 0 in a constant column, which a mean would not be.
+    pivot = rows[0].copy()
+    rows -= pivot
+    shift = weights @ rows / weights.sum()
+    rows -= shift
+    if data.weights is not None:
+        rows *= np.sqrt(weights)[:, None]
+    scatter = rows.T @ rows if structure.rank == 2 else np.einsum("ij,ij->j", rows, rows)
+    return Moments(weights.sum()[None], (pivot + shift)[None], scatter[None], structure.name, float_dtype(x))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _summarize_on_device(
+    x: Shaped[Array, "rows d"],
+    classes: Int[Array, " rows"],
+    weights: Float[Array, " rows"],
+    count: int,
+    structure: Structure,
+) -> Moments:
+    """Merges tile by tile, which bounds memory and keeps float32 sums short."""
+    features, dtype = x.shape[1], float_dtype(x)
+    copies = count if count <= MAX_MASKED_CLASSES else features
+    row_values = features * (copies if structure.name == "full" else 1)
+
+    def add(total: Moments, tile: tuple[Array, Array, Array]) -> tuple[Moments, None]:
+        return merge_moments(total, _summarize_tile(*tile, count, structure)), None
+
+    whole, rest = split_tiles(
+        (x, classes, weights.astype(dtype)), min(4096, max(64, TILE_VALUES * 4 // row_values))
+    )
+    total, _ = add(_empty(count, features, structure, dtype, dtype), rest)
+    return lax.scan(jax.checkpoint(add, prevent_cse=False), total, whole)[0] if len(whole[0]) else total
+
+
+def _summarize_tile(
+    x: Shaped[Array, "rows d"],
+    classes: Int[Array, " rows"],
+    weights: Float[Array, " rows"],
+    count: int,
+    structure: Structure,
+) -> Moments:
+    by_class = functools.partial(jax.ops.segment_sum, segment_ids=classes, num_segments=count)
+    x, weights = x.astype(weights.dtype), weights[:, None]
+    x = jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
+    counts = by_class(weights)
+    largest = jax.ops.segment_max(lax.stop_gradient(jnp.where(weights > 0, x, -jnp.inf)), classes, count)
+    pivots = jnp.where(counts > 0, largest, 0)
+    deviations = x - pivots[classes]
+    shifts = safe_divide(by_class(weights * deviations), counts)
+    deviations -= shifts[classes]
+    weighted = weights * deviations
+    if structure.rank < 2:
+        products = weighted * deviations
+        scatter = products.sum(axis=0, keepdims=True) if structure.tied else by_class(products)
+    elif structure.tied:
+        scatter = einsum("ni,nj->ij", weighted, deviations)[None]
+    elif count <= MAX_MASKED_CLASSES:
+        masked = jnp.where((classes[:, None] == jnp.arange(count))[..., None], weighted[:, None], 0)
+        scatter = einsum("nci,nj->cij", masked, deviations)
+    else:
+        scatter = by_class(weighted[:, :, None] * deviations[:, None])
+    return Moments(counts[:, 0], pivots + shifts, scatter, structure.name, x.dtype)

@@ -1,0 +1,122 @@
+"""Checks labeled rows and turns their labels into class indices."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from bayes_jax._models.priors import checked_priors
+from bayes_jax._models.schema import Names, as_labels, as_names, column_names
+from bayes_jax._numerics.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_array,
+    is_concrete,
+    namespace,
+    nan_unless,
+    widen,
+)
+from bayes_jax._numerics.checks import as_count, require
+
+
+class TrainingSet(NamedTuple):
+    x: Shaped[AnyArray, "rows features"]
+    classes: Int[AnyArray, " rows"]
+    weights: Float[AnyArray, " rows"] | None
+    """NaN for a row whose traced weight or class is bad, so that the whole fit is invalid."""
+    labels: Names
+    feature_names: Names | None
+
+
+def training_set(
+    x: ArrayInput,
+    y: ArrayInput,
+    weights: ArrayInput | None,
+    num_classes: int | None,
+    labels: Iterable[Any] | None,
+) -> TrainingSet:
+    feature_names, x = column_names(x), as_array(x, "x")
+    y = np.asarray(y) if is_concrete(y) else as_array(y, "y")
+    if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
+        raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")
+    if weights is not None:
+        weights = widen(as_array(weights, "weights"))
+        if weights.shape != y.shape:
+            raise ValueError(f"weights must have the shape of y, {y.shape}; got {weights.shape}.")
+        weights = weights.reshape(-1)
+        allowed = (weights >= 0) & (weights < np.inf)
+        require(
+            allowed,
+            lambda row: f"The weight of row {row} is {weights[row]}; it must be finite and 0 or more.",
+        )
+        weights = nan_unless(allowed, weights)
+
+    y = y.reshape(-1)
+    if num_classes is not None:
+        names = as_labels(labels, as_count(num_classes, "num_classes"))
+    elif is_concrete(y):
+        y, names = _encode(y, labels)
+    else:
+        raise ValueError("A traced y must hold class indices, and needs num_classes.")
+    classes, known = _as_indices(y, len(names))
+    if not is_concrete(known):
+        weights = _invalidate(weights, known)
+    return TrainingSet(x.reshape(len(y), x.shape[-1]), classes, weights, names, feature_names)
+
+
+def _encode(
+    y: Shaped[np.ndarray, " rows"], labels: Iterable[Any] | None
+) -> tuple[Int[np.ndarray, " rows"], Names]:
+    if y.size == 0:
+        raise ValueError("There are no rows to fit.")
+    try:
+        distinct = np.unique(y)
+        if (distinct != distinct).any() or distinct[0] is None:
+            raise TypeError
+    except TypeError:
+        raise ValueError(
+            "y has missing labels, or labels of mixed types. Drop or relabel those rows."
+        ) from None
+    found = as_names(distinct, None, "labels")
+    indices = np.searchsorted(distinct, y)
+    if labels is None:
+        return indices, found
+    names = as_names(labels, None, "labels")
+    unknown = [label for label in found if label not in names]
+    if unknown:
+        raise ValueError(
+            f"y has {unknown[0]!r}, which labels lacks. If y holds class indices, pass num_classes."
+        )
+    return np.array([names.index(label) for label in found])[indices], names
+
+
+def _as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
+    if y.dtype.kind in "OUSMm":
+        raise ValueError(f"With num_classes, y must hold class indices; got dtype {y.dtype}.")
+    xp = namespace(y)
+    if y.dtype.itemsize < 4:
+        y = y.astype(np.float32)  # `count` may not fit in a narrow integer.
+    known = (y >= 0) & (y < count) & (y == xp.floor(y))
+    require(known, lambda row: f"y[{row}] is {y[row]:g}, but class indices run from 0 to {count - 1}.")
+    return xp.where(known, y, 0).astype(np.int32), known
+
+
+def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Float[AnyArray, " rows"]:
+    """A row of weight 0 is padding, and may have any class."""
+    if weights is None:
+        return nan_unless(known, np.float32(1))
+    return nan_unless(known | (weights == 0), weights)
+
+
+def class_priors(
+    counts: Float[AnyArray, " classes"], priors: ArrayInput | None, labels: Names
+) -> Float[AnyArray, " classes"]:
+    """The given priors, or the class frequencies. Under tracing, a class with no rows gets 0."""
+    given = None if priors is None else checked_priors(priors, labels)
+    require(
+        counts != 0 if given is None else (counts != 0) | (given == 0),
+        lambda c: f"Class {labels[c]!r} has no rows. Leave it out, or pass priors that give it 0.",
+    )
+    shares = counts if given is None else given * (counts != 0)
+    return shares / shares.sum()

@@ -1,0 +1,1 @@
+"""Class densities and priors. Knows nothing of losses."""

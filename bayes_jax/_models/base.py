@@ -1,0 +1,97 @@
+"""What every family of class densities provides, so that scoring never asks which one it has."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bayes_jax._models.schema import Names
+from bayes_jax._numerics.distances import ClassScores, Tile
+from bayes_jax._numerics.plans import Plan
+
+
+class Scores(NamedTuple):
+    """A tile's scores, class-major. A row that cannot be scored has no finite score."""
+
+    relative: ClassScores
+    """The log-likelihood up to a term that the row's classes share. Posteriors come from this."""
+    log_likelihood: ClassScores | None = None
+    squared_distance: ClassScores | None = None
+
+    def shifted(self, marks: Float[Array, "blocks lanes"]) -> "Scores":
+        """Adds `marks`, which are 0 or NaN, to every score of each row."""
+        relative, log_likelihood, distance = (None if part is None else part + marks for part in self)
+        shared = self.log_likelihood is self.relative
+        return Scores(cast(Array, relative), relative if shared else log_likelihood, distance)
+
+
+Scorer: TypeAlias = Callable[[Tile], Scores]
+OutlierTest: TypeAlias = Callable[[Scores], Bool[Array, "classes blocks lanes"]]
+
+
+class Model(abc.ABC):
+    """Class densities with their priors: an immutable pytree that an optimizer can train directly.
+
+    Build one with a constructor such as `gaussian` or a fit such as `fit_gaussian`. The stable
+    attributes are `priors`, `labels`, `feature_names`, `num_classes`, `num_features` and those that
+    the constructor lists. The methods, and the leaves' layout, are internal.
+    """
+
+    prior_roots: Float[Array, " classes"]
+    labels: Names
+    feature_names: Names | None
+
+    @property
+    def priors(self) -> Float[Array, "... classes"]:
+        weights = jnp.square(self.prior_roots)
+        return weights / weights.sum(axis=-1, keepdims=True)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.labels)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.prior_roots.dtype
+
+    @property
+    @abc.abstractmethod
+    def num_features(self) -> int: ...
+
+    @abc.abstractmethod
+    def scorer(self, plan: Plan, *, absolute: bool) -> Scorer:
+        """Scores a tile. Unless `absolute` is set, only `Scores.relative` is needed."""
+
+    @abc.abstractmethod
+    def row_values(self, plan: Plan) -> int:
+        """How many intermediate values the scorer holds for each row."""
+
+    @abc.abstractmethod
+    def outlier_test(self, level: Float[Array, ""]) -> OutlierTest:
+        """Tells, from absolute scores, which rows lie in each class's outer tail of mass `level`."""
+
+    @abc.abstractmethod
+    def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        """One row from each of the given classes."""
+
+    @abc.abstractmethod
+    def marginal(self, keep: tuple[int, ...]) -> "Model":
+        """The model of the given columns alone."""
+
+
+def is_finite(model: Model) -> Bool[Array, ""]:
+    """False for a model that was built from bad traced values, or trained into NaN."""
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]).all()
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"Expected a model, such as gaussian or fit_gaussian returns; got {type(model).__name__}."
+        )
+    if model.prior_roots.ndim != 1:
+        raise ValueError("This is a stack of models: map over it with jax.vmap.")

@@ -1,0 +1,140 @@
+"""Gaussian classes."""
+
+import dataclasses
+import math
+from typing import final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bayes_jax._models import linear_rule
+from bayes_jax._models.base import Model, OutlierTest, Scorer, Scores, is_finite
+from bayes_jax._models.covariance import Structure, structure_of
+from bayes_jax._models.schema import Names
+from bayes_jax._models.whitening import DenseWhitening, Whitening
+from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
+from bayes_jax._numerics.distances import Tile
+from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.pytree import pytree, static
+from bayes_jax._numerics.tails import chi_square_upper_quantile
+
+LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+
+
+@final
+@pytree
+class Gaussian(Model):
+    """See `gaussian`."""
+
+    means: Float[Array, "classes d"]
+    inverse_factors: Float[Array, "..."]
+    """Inverse Cholesky factors, in the shape of the covariance type. An upper triangle is never read."""
+    column_mask: Float[Array, " d"]
+    """Zero for an ignored column. Only ever compared with zero, so it has no gradient."""
+    prior_roots: Float[Array, " classes"]
+    covariance_type: str = static()
+    labels: Names = static()
+    feature_names: Names | None = static()
+
+    @property
+    def num_features(self) -> int:
+        return self.means.shape[-1]
+
+    @property
+    def structure(self) -> Structure:
+        return structure_of(self.covariance_type)
+
+    @property
+    def used(self) -> Bool[AnyArray, " d"]:
+        return self.column_mask != 0
+
+    @property
+    def covariances(self) -> Float[Array, "..."]:
+        """In the shape of the covariance type. An ignored column has variance 0."""
+        if self.prior_roots.ndim > 1:
+            return jax.vmap(lambda model: model.covariances)(self)
+        wide = self.widened()
+        return narrow(self.structure.unstack(wide.covariance_stack(), wide.used), self.dtype)
+
+    def widened(self) -> "Gaussian":
+        """With float64 NumPy leaves if they are known, for work on the parameters alone."""
+        return jax.tree.map(widen, self) if is_concrete(self) else self
+
+    def covariance_stack(self) -> Float[AnyArray, "stack ..."]:
+        return self.structure.form.isolate(self.whitening().covariances(), self.used, 0.0)
+
+    def whitening(self) -> Whitening:
+        """Together with `centers`, makes each ignored column a standard normal in every class."""
+        form = self.structure.form
+        factors = self.structure.stack(self.inverse_factors, self.num_features)
+        if form is DenseWhitening:
+            factors = namespace(factors).tril(factors)
+        return form(form.isolate(factors, self.used, 1.0))  # type: ignore[call-arg]
+
+    def centers(self) -> Float[AnyArray, "classes d"]:
+        """The means, zero in ignored columns. NaN stays NaN."""
+        return self.means * self.used
+
+    def scorer(self, plan: Plan, *, absolute: bool) -> Scorer:
+        whitening, means = self.whitening(), self.centers()
+        count = self.used.sum().astype(self.dtype)
+        log_peaks = (whitening.log_determinants() - count * LOG_SQRT_2PI)[:, None, None]
+        whitening = whitening.blind_to(~self.used)
+
+        def quadratic(x: Tile) -> Scores:
+            distances = measure(x)
+            log_likelihood = log_peaks - distances / 2
+            return Scores(log_likelihood, log_likelihood, distances)
+
+        def linear(x: Tile) -> Scores:
+            relative = measure(x)
+            if not absolute:
+                return Scores(relative)
+            distances = linear_rule.distances_from_scores(whitening, means, plan, x, relative)
+            return Scores(relative, log_peaks - distances / 2, distances)
+
+        if self.structure.tied:
+            measure = linear_rule.linear_scores(whitening, means, plan)
+            return linear
+        measure = whitening.distances(means, plan)
+        return quadratic
+
+    def row_values(self, plan: Plan) -> int:
+        count = linear_rule.linear_row_values if self.structure.tied else self.structure.form.row_values
+        return count(self.num_classes, self.num_features, plan)
+
+    def outlier_test(self, level: Float[Array, ""]) -> OutlierTest:
+        limit = chi_square_upper_quantile(level, self.used.sum().astype(self.dtype))
+        return lambda scores: scores.squared_distance > limit
+
+    def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
+        whitening = self.whitening()
+        coloring = whitening.coloring()
+        white = jax.random.normal(key, (len(classes), self.num_features), self.dtype)
+        if self.structure.tied:
+            spread = whitening.multiply(coloring[0], white)
+        else:
+            # In batches, because each row gathers its class's factor.
+            color = jax.checkpoint(lambda row: whitening.multiply(coloring[row[0]], row[1]))
+            spread = lax.map(color, (classes, white), batch_size=max(1, 2**20 // coloring[0].size))
+        return self.means[classes] + jnp.where(self.used, spread, 0)
+
+    def marginal(self, keep: tuple[int, ...]) -> "Gaussian":
+        columns, wide = np.array(keep), self.widened()
+        factors = wide.inverse_factors
+        if self.structure.rank == 1:
+            factors = factors[..., columns]
+        elif self.structure.rank == 2:
+            block = wide.whitening().covariances()[:, columns[:, None], columns]
+            factors = self.structure.unstack(DenseWhitening.of(block).factors, wide.used[columns])
+        valid = is_finite(self)
+        return dataclasses.replace(
+            self,
+            means=nan_unless(valid, self.means[:, columns]),
+            inverse_factors=narrow(factors, self.dtype),
+            column_mask=self.column_mask[columns],
+            feature_names=self.feature_names and tuple(self.feature_names[column] for column in keep),
+        )

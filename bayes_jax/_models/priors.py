@@ -1,0 +1,58 @@
+"""Prior probabilities of the classes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
+
+from bayes_jax._models.schema import Names
+from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, namespace, nan_unless, narrow, widen
+from bayes_jax._numerics.checks import require
+
+SUM_TOLERANCE = 0.0101
+"""Admits probabilities rounded to two decimals, such as three times 0.33."""
+
+
+def is_distribution(probabilities: Float[AnyArray, "*batch outcomes"]) -> Bool[AnyArray, " *batch"]:
+    return (probabilities >= 0).all(axis=-1) & (abs(probabilities.sum(axis=-1) - 1) <= SUM_TOLERANCE)
+
+
+def as_prior_array(priors: ArrayInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
+    """Priors in class order. A dict, Series or DataFrame that names the classes is matched by name."""
+    if isinstance(priors, Mapping):
+        if set(priors) != set(labels):
+            raise ValueError(f"priors names the classes {list(priors)}, but the labels are {list(labels)}.")
+        priors = [priors[label] for label in labels]
+    elif hasattr(priors, "iloc") and set(priors.keys()) == set(labels):
+        priors = priors.reindex(list(labels), axis=priors.ndim - 1)
+    array = as_array(priors, "priors")
+    if array.shape[-1:] != (len(labels),):
+        raise ValueError(
+            f"priors must have one entry for each of {len(labels)} classes; got shape {array.shape}."
+        )
+    return array
+
+
+def checked_priors(priors: ArrayInput | None, labels: Names) -> Float[AnyArray, " classes"]:
+    """One prior per class, scaled to sum to exactly 1. Equal by default."""
+    if priors is None:
+        return np.full(len(labels), 1 / len(labels))
+    values = widen(as_prior_array(priors, labels))
+    if values.ndim != 1:
+        raise ValueError(f"A model's priors must have shape ({len(labels)},); got {values.shape}.")
+    require(values >= 0, lambda c: f"The prior of class {labels[c]!r} is {values[c]}; it must be 0 or more.")
+    valid = require(
+        is_distribution(values), lambda: f"priors sum to {values.sum():g}; divide them by their sum."
+    )
+    return nan_unless(valid, values / values.sum())
+
+
+def prior_roots(priors: ArrayInput | None, labels: Names, dtype: np.dtype) -> Float[Array, " classes"]:
+    """Priors as a model stores them.
+
+    Any nonzero vector of square roots stands for valid priors, and a zero root has a zero gradient,
+    so an optimizer can neither break the priors nor revive a class that was ruled out.
+    """
+    values = checked_priors(priors, labels)
+    xp = namespace(values)
+    return narrow(xp.where(values == 0, 0, xp.sqrt(xp.where(values == 0, 1, values))), dtype)

@@ -1,0 +1,35 @@
+"""One way to refuse bad values: an error if they are known, NaN if they are traced."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from bayes_jax._numerics.arrays import AnyArray, is_concrete
+
+
+def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> Bool[AnyArray, ""]:
+    """Raises `ValueError` if `valid` is known and false anywhere; else returns whether all of it holds.
+
+    A callable `message` gets the index of the first failure. Under tracing nothing can be raised, so
+    the caller must pass the result to `nan_unless`.
+    """
+    if not is_concrete(valid):
+        return valid.all()
+    failures = np.argwhere(~np.asarray(valid))
+    if len(failures):
+        raise ValueError(message if isinstance(message, str) else message(*map(int, failures[0])))
+    return np.True_
+
+
+def as_count(value: Any, name: str, *, minimum: int = 1) -> int:
+    """A whole number that decides shapes, and so cannot be traced."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be an integer, and static under jit; got {value!r}.") from None
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}; got {count}.")
+    return count

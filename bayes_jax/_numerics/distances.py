@@ -1,0 +1,200 @@
+"""Tuned kernels from a tile of rows to one number per class and row.
+
+Each function does the work that depends on the classes alone, and returns the function of a tile.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from bayes_jax._numerics.arrays import safe_divide
+from bayes_jax._numerics.linalg import einsum, matmul
+from bayes_jax._numerics.plans import Plan
+
+Tile: TypeAlias = Float[Array, "blocks lanes features"]
+ClassScores: TypeAlias = Float[Array, "classes blocks lanes"]
+TileFunction: TypeAlias = Callable[[Tile], ClassScores]
+
+MAX_ROUNDING = 1e-3
+"""The rounding error in a log-likelihood at which a shortcut gives way to an exact, slower form."""
+MAX_STACKED_OUTPUTS = 4096
+"""Whitened values per row in one round of matmuls. More classes than that go in groups."""
+MIN_BAND_HEIGHT = 16
+MAX_BANDS = 8
+"""More bands skip more zeros, but each one adds kernels to compile."""
+MAX_UNROLLED_FEATURES = 64
+MAX_UNROLLED_PRODUCT = 16
+
+
+def triangular_distances(
+    factors: Float[Array, "classes features features"], means: Float[Array, "classes features"], plan: Plan
+) -> TileFunction:
+    """`|factors[c] (x - means[c])|²`, for lower triangular factors."""
+    if _unrolls_triangle(means.shape[1], plan):
+        return functools.partial(_unrolled_triangular, factors, means, plan)
+
+    def centered_per_class(x: Tile) -> ClassScores:
+        def one_class(parameters: tuple[Array, Array]) -> Float[Array, "blocks lanes"]:
+            factor, mean = parameters
+            return jnp.square(einsum("ij,blj->ibl", factor, x - mean)).sum(axis=0)
+
+        return plan.map_classes(one_class, (factors, means))
+
+    if plan.differentiable:
+        return centered_per_class
+
+    # Stacked factors need one center for all classes. A class far from it, in its own units, loses digits.
+    sensitivity = jnp.square(factors).sum(axis=1)
+    center = safe_divide((sensitivity * means).sum(axis=0), sensitivity.sum(axis=0))
+    reach = jnp.sqrt((sensitivity * jnp.square(means - center)).sum(axis=1).max())
+    stacked = _stacked_triangular(factors, means, center, plan)
+    close = 8 * reach * jnp.finfo(means.dtype).eps < MAX_ROUNDING
+    return lambda x: lax.cond(close, stacked, centered_per_class, x)
+
+
+def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
+    """Intermediate values per row in `triangular_distances`."""
+    if plan.differentiable:
+        return 3 * classes * features
+    return features if _unrolls_triangle(features, plan) else (_group_size(classes, features) + 3) * features
+
+
+def diagonal_distances(
+    scales: Float[Array, "classes features"], means: Float[Array, "classes features"], plan: Plan
+) -> TileFunction:
+    """`|scales[c] * (x - means[c])|²`. Expanding the square into matmuls would cancel for narrow classes."""
+
+    def unrolled(columns: Sequence[Array]) -> Array:
+        return _sum_of_squares(
+            (column - means[:, j, None]) * scales[:, j, None] for j, column in enumerate(columns)
+        )
+
+    if _unrolls_features(means.shape[1], plan):
+        return lambda x: _over_columns(unrolled, x, plan)
+
+    def reduced(x: Tile) -> ClassScores:
+        rows = plan.fence(x).reshape(-1, x.shape[-1])
+        distances = jnp.square((rows - means[:, None]) * scales[:, None]).sum(axis=-1)
+        return plan.fence(distances).reshape(len(means), *x.shape[:2])
+
+    return reduced
+
+
+def diagonal_row_values(classes: int, features: int, plan: Plan) -> int:
+    """Intermediate values per row in `diagonal_distances`."""
+    return features if _unrolls_features(features, plan) else (classes + 1) * features
+
+
+def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> TileFunction:
+    """`weights[c] · x`."""
+
+    def unrolled(columns: Sequence[Array]) -> Array:
+        return _sum(weights[:, j, None] * column for j, column in enumerate(columns))
+
+    if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
+        return lambda x: _over_columns(unrolled, x, plan)
+    return lambda x: jnp.moveaxis(plan.fence(einsum("blj,jc->blc", plan.fence(x), weights.T)), -1, 0)
+
+
+def _unrolls_triangle(features: int, plan: Plan) -> bool:
+    return features * (features + 1) // 2 <= plan.max_unrolled_terms
+
+
+def _unrolls_features(features: int, plan: Plan) -> bool:
+    return features <= min(MAX_UNROLLED_FEATURES, plan.max_unrolled_terms)
+
+
+def _sum(terms: Iterable[Array]) -> Array:
+    return functools.reduce(lax.add, terms)
+
+
+def _sum_of_squares(terms: Iterable[Array]) -> Array:
+    return _sum(term * term for term in terms)
+
+
+def _over_columns(formula: Callable[[Sequence[Array]], Array], x: Tile, plan: Plan) -> ClassScores:
+    """Evaluates an elementwise formula of the columns, one block of rows at a time.
+
+    A transposed block stays in the first-level cache while every class reads it.
+    """
+    blocks = plan.fence(x.mT)
+    columns = [lax.slice_in_dim(blocks, j, j + 1, axis=1) for j in range(x.shape[-1])]
+    return plan.fence(formula(columns)).swapaxes(0, 1)
+
+
+def _unrolled_triangular(
+    factors: Float[Array, "classes features features"],
+    means: Float[Array, "classes features"],
+    plan: Plan,
+    x: Tile,
+) -> ClassScores:
+    """Multiplies by no zero, and keeps the whitened values in registers."""
+    classes, features = means.shape
+    entries = factors.reshape(1, classes, -1)
+
+    def entry(i: int, j: int) -> Float[Array, "1 classes 1"]:
+        return lax.slice_in_dim(entries, i * features + j, i * features + j + 1, axis=2)
+
+    def formula(columns: Sequence[Array]) -> Array:
+        residuals = [column - means[:, j, None] for j, column in enumerate(columns)]
+        return _sum_of_squares(
+            _sum(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1)) for i in range(features)
+        )
+
+    return _over_columns(formula, x, plan)
+
+
+def _group_size(classes: int, features: int) -> int:
+    groups = -(-classes // max(1, MAX_STACKED_OUTPUTS // features))
+    return -(-classes // groups)
+
+
+def _stacked_triangular(
+    factors: Float[Array, "classes features features"],
+    means: Float[Array, "classes features"],
+    center: Float[Array, " features"],
+    plan: Plan,
+) -> TileFunction:
+    """A group of classes in one matmul for each horizontal band of the triangle, which skips most zeros."""
+    classes, features = means.shape
+    group = _group_size(classes, features)
+    height = max(MIN_BAND_HEIGHT, 8 * -(-features // (8 * MAX_BANDS)))
+    # A matmul with few outputs is faster with them last, at the price of summing across vector lanes.
+    rows_first = height == MIN_BAND_HEIGHT and group * height <= 256
+    offsets = einsum("cij,cj->ci", factors, means - center)
+    padding = ((0, -classes % group), (-features % height, 0))
+    factors, offsets = jnp.pad(factors, (*padding, (0, 0))), jnp.pad(offsets, padding)
+    widths = range(features, 0, -height)[::-1]
+    weights = [
+        factors[:, index * height : (index + 1) * height, :width].reshape(-1, group * height, width)
+        for index, width in enumerate(widths)
+    ]
+    offsets = (
+        offsets.reshape(-1, group, len(widths), height)
+        .swapaxes(1, 2)
+        .reshape(-1, len(widths), group * height)
+    )
+    bands = ([band.mT for band in weights] if rows_first else weights, offsets)
+
+    def distances(x: Tile) -> ClassScores:
+        rows = (x - center).reshape(-1, features)
+        leading = [rows[:, :width] for width in widths]
+
+        def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
+            if rows_first:
+                whitened = (plan.fence(matmul(part, w)) - offset for part, w, offset in zip(leading, *bands))
+                squares = plan.fence(_sum_of_squares(whitened)).reshape(-1, group, height)
+                return plan.fence(_sum(squares[..., i] for i in range(height))).T
+            whitened = (
+                plan.fence(einsum("mk,tk->mt", w, part)) - offset[:, None]
+                for part, w, offset in zip(leading, *bands)
+            )
+            return plan.fence(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
+
+        return lax.map(one_group, bands).reshape(-1, *x.shape[:2])[:classes]
+
+    return distances

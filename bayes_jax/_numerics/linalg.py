@@ -1,0 +1,49 @@
+"""Products at full precision, and factorizations that give NaN instead of raising."""
+
+import contextlib
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float, Inexact
+
+from bayes_jax._numerics.arrays import AnyArray, namespace
+
+
+def einsum(subscripts: str, *operands: Inexact[AnyArray, "..."]) -> Inexact[AnyArray, "..."]:
+    """Every product goes through here or `matmul`: by default GPUs and TPUs round the factors."""
+    if namespace(operands) is np:
+        return np.einsum(subscripts, *operands, optimize=True)
+    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+
+
+def matmul(left: Inexact[AnyArray, "..."], right: Inexact[AnyArray, "..."]) -> Inexact[AnyArray, "..."]:
+    if namespace(left, right) is np:
+        return left @ right
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+
+
+def diagonal(matrices: Inexact[AnyArray, "*batch d d"]) -> Inexact[AnyArray, "*batch d"]:
+    """As a strided slice, which XLA fuses; `jnp.diagonal` is a gather."""
+    size = matrices.shape[-1]
+    return matrices.reshape(*matrices.shape[:-2], size * size)[..., :: size + 1]
+
+
+def cholesky(matrices: Float[AnyArray, "*batch d d"]) -> Float[AnyArray, "*batch d d"]:
+    """Lower factors of the symmetric parts; NaN for each matrix that is not positive definite."""
+    if namespace(matrices) is jnp:
+        return jnp.linalg.cholesky(matrices)
+    factors = np.full_like(matrices, np.nan)
+    for index in np.ndindex(matrices.shape[:-2]):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            factors[index] = np.linalg.cholesky((matrices[index] + matrices[index].T) / 2)
+    return factors
+
+
+def invert_lower(factors: Float[AnyArray, "*batch d d"]) -> Float[AnyArray, "*batch d d"]:
+    if namespace(factors) is jnp:
+        identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
+        return solve_triangular(factors, identity, lower=True)
+    # As an upper triangle it is solved without pivoting, which keeps the result free of units.
+    return np.linalg.inv(factors.mT).mT

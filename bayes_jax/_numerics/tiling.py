@@ -1,0 +1,151 @@
+"""Runs a kernel over rows a tile at a time, so that working memory does not grow with the rows."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, PyTree
+
+from bayes_jax._numerics.plans import ACCELERATOR, CPU, PLAIN, Plan
+
+MIN_TUNED_ROWS = 1024
+"""Below this the plain plan is as fast, and compiles sooner."""
+MATMUL_ROWS = 1024
+"""Rows that a matmul needs to repay the packing of its weights."""
+
+_forced_plan = jax.make_user_context(default_value=None)
+
+
+class Kernel(Protocol):
+    def __call__(self, tile: PyTree[Array], /) -> PyTree[Array]:
+        """Every input and output leaf starts with the tile's two row axes."""
+
+
+class Job(Protocol):
+    """A hashable description of the work to do on each row."""
+
+    def row_bytes(self, shared: Any, plan: Plan, /) -> int:
+        """Working memory for each row of a tile."""
+
+    def kernel(self, shared: Any, plan: Plan, /) -> Kernel:
+        """Does the work that all tiles share, once, and returns the function of a tile."""
+
+
+@contextlib.contextmanager
+def force_plan(plan: Plan) -> Iterator[None]:
+    """Uses `plan` whatever the platform and the row count, so that a CPU can test every plan."""
+    with _forced_plan(plan):
+        yield
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
+    """The job's outputs for all rows. Each leaf of `rows` and of the result has the rows on axis 0."""
+    run = functools.partial(_map_in_place, job, memory_budget)
+    if _count(rows) > 0 and _forced_plan.value is not None:
+        return run(_forced_plan.value, shared, rows)
+    if _count(rows) < MIN_TUNED_ROWS:
+        return run(PLAIN, shared, rows)
+    return lax.platform_dependent(
+        shared, rows, cpu=functools.partial(run, CPU), default=functools.partial(run, ACCELERATOR)
+    )
+
+
+@map_rows.defjvp
+def _map_rows_jvp(job: Job, memory_budget: int | None, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(functools.partial(_map_differentiably, job, memory_budget), primals, tangents)
+
+
+def tile_rows(row_bytes: int, plan: Plan, memory_budget: int | None) -> int:
+    """The most rows that a tile may have."""
+    working_set = min(max(plan.working_set, MATMUL_ROWS * row_bytes), plan.max_working_set)
+    if memory_budget is not None:
+        # On a CPU the cache sets the best size, so a budget only lowers it.
+        working_set = memory_budget if plan.name == "accelerator" else min(working_set, memory_budget)
+    return max(1, working_set // row_bytes)
+
+
+def _count(rows: PyTree[Array]) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _run_tile(
+    kernel: Kernel, tile: PyTree[Array], plan: Plan = PLAIN, lanes: int | None = None
+) -> PyTree[Array]:
+    count = _count(tile)
+    shape = (1, count) if lanes is None else (count // lanes, lanes)
+    outputs = kernel(jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tile))
+    return jax.tree.map(lambda leaf: plan.fence(leaf).reshape(count, *leaf.shape[2:]), outputs)
+
+
+def _even_tiles(count: int, most: int, lanes: int | None) -> tuple[int, int | None]:
+    """The rows of a tile and of a block, such that equal tiles cover `count` rows with little overlap."""
+    most = min(most, count)
+    step = 1
+    if lanes is not None:
+        # Threads split a tile by blocks, and XLA does not vectorize a loop that they split unevenly.
+        lanes = min(lanes, max(1, most // 2))
+        step = lanes * next(blocks for blocks in (24, 8, 4, 2, 1) if blocks * lanes <= most)
+    tiles = -(-count // (most // step * step))
+    return -(-count // (tiles * step)) * step, lanes
+
+
+def _map_in_place(
+    job: Job, memory_budget: int | None, plan: Plan, shared: Any, rows: PyTree[Array]
+) -> PyTree[Array]:
+    """The last tile steps back to end at the last row, so there is no padded copy and no second kernel."""
+    count, kernel = _count(rows), job.kernel(shared, plan)
+    if count == 0:
+        return _run_tile(kernel, rows)
+    size, lanes = _even_tiles(count, tile_rows(job.row_bytes(shared, plan), plan, memory_budget), plan.lanes)
+    if size == count:
+        return _run_tile(kernel, rows, plan, lanes)
+
+    @jax.jit  # Traced once, for the output types and for the loop.
+    def run_from(start: Int[Array, ""]) -> PyTree[Array]:
+        tile = jax.tree.map(
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False), rows
+        )
+        return _run_tile(kernel, tile, plan, lanes)
+
+    def step(outputs: PyTree[Array], start: Int[Array, ""]) -> tuple[PyTree[Array], None]:
+        update = functools.partial(
+            lax.dynamic_update_slice_in_dim, start_index=start, axis=0, allow_negative_indices=False
+        )
+        return jax.tree.map(update, outputs, run_from(start)), None
+
+    starts = jnp.minimum(jnp.arange(0, count, size), count - size)
+    empty = jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf, shape=(count, *leaf.shape[1:])), jax.eval_shape(run_from, starts[0])
+    )
+    return lax.scan(step, empty, starts)[0]
+
+
+def split_tiles(rows: PyTree[Array], size: int) -> tuple[PyTree[Array], PyTree[Array]]:
+    """Whole tiles stacked on a new first axis, and the rows left over."""
+    tiles = _count(rows) // size
+    whole = jax.tree.map(lambda leaf: leaf[: tiles * size].reshape(tiles, size, *leaf.shape[1:]), rows)
+    return whole, jax.tree.map(lambda leaf: leaf[tiles * size :], rows)
+
+
+def _map_differentiably(
+    job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Array]
+) -> PyTree[Array]:
+    """Scans over stacked tiles: the transpose of a dynamic slice would touch all rows for each tile.
+
+    The backward pass computes each tile again, so it keeps nothing of size rows × classes × features.
+    """
+    run = functools.partial(_run_tile, job.kernel(shared, PLAIN))
+    size = tile_rows(job.row_bytes(shared, PLAIN), PLAIN, memory_budget)
+    if _count(rows) <= size:
+        return run(rows)
+    whole, rest = split_tiles(rows, size)
+    outputs = lax.map(jax.checkpoint(run, prevent_cse=False), whole)
+    outputs = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), outputs)
+    if _count(rest) == 0:
+        return outputs
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, run(rest))

@@ -1,0 +1,1 @@
+"""From class scores to actions. Knows nothing of densities."""

@@ -1,0 +1,100 @@
+"""What every rule provides, and what it is told about a tile of rows."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Final
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from bayes_jax._numerics.distances import ClassScores
+from bayes_jax._numerics.plans import Plan
+
+REJECT: Final = -1
+"""The action for a row whose class is in doubt."""
+OUTLIER: Final = -2
+"""The action for a row far from every class."""
+INVALID: Final = -3
+"""The action for a row that cannot be scored, or for any row under an invalid model or rule."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Beliefs:
+    """A tile's posterior. Each part is computed only if it is read.
+
+    A row that is not `valid` gets harmless stand-ins, so that its NaN cannot reach a gradient.
+    """
+
+    discriminant: ClassScores
+    """The log-posterior, up to a term that the row's classes share."""
+    plan: Plan
+    outlier: Bool[Array, "blocks lanes"] | None = None
+
+    @functools.cached_property
+    def top(self) -> Float[Array, "blocks lanes"]:
+        return self.plan.max(lax.stop_gradient(self.discriminant))
+
+    @functools.cached_property
+    def valid(self) -> Bool[Array, "blocks lanes"]:
+        return jnp.isfinite(self.top)
+
+    @functools.cached_property
+    def most_probable(self) -> Int32[Array, "blocks lanes"]:
+        return self.plan.first_at_least(self.discriminant, self.top)
+
+    @functools.cached_property
+    def log_weights(self) -> ClassScores:
+        top = self.plan.fence(self.top)  # Or each class would find it again.
+        return jnp.where(jnp.isfinite(top), self.discriminant - top, 0)
+
+    @functools.cached_property
+    def weights(self) -> ClassScores:
+        """The posterior, scaled so that its largest entry is 1."""
+        return self.plan.fence_each(jnp.exp(self.log_weights))
+
+    @functools.cached_property
+    def total(self) -> Float[Array, "blocks lanes"]:
+        return self.plan.sum(self.weights)
+
+    @property
+    def log_posterior(self) -> ClassScores:
+        return self.log_weights - self.plan.fence(jnp.log(self.total))
+
+    @property
+    def posterior(self) -> ClassScores:
+        return jnp.exp(self.log_weights) / self.plan.fence(self.total)
+
+    @property
+    def log_total(self) -> Float[Array, "blocks lanes"]:
+        """The `logsumexp` of the discriminant."""
+        return self.top + jnp.log(self.total)
+
+
+class Rule(abc.ABC):
+    """How to act on class scores: an immutable pytree. Build one with `min_risk`.
+
+    The stable attributes are `action_labels` and those that the constructor lists. The methods are
+    internal.
+    """
+
+    action_labels: tuple[Hashable, ...] | None
+    outlier_level: Float[Array, ""] | None
+
+    @abc.abstractmethod
+    def num_actions(self, num_classes: int) -> int:
+        """Raises `ValueError` if the rule does not fit that many classes."""
+
+    @abc.abstractmethod
+    def choose(self, beliefs: Beliefs) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"]]:
+        """Each row's action and its conditional risk. The risk of an `INVALID` row is arbitrary."""
+
+
+def check_rule(rule: object, num_classes: int) -> None:
+    if not isinstance(rule, Rule):
+        raise ValueError(
+            f"Expected a rule; got {type(rule).__name__}. For a loss matrix, pass min_risk(loss)."
+        )
+    rule.num_actions(num_classes)

@@ -1,0 +1,76 @@
+"""Loss matrices. `loss[action, true_class]` is the cost of taking an action."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, namespace, nan_unless, narrow
+from bayes_jax._numerics.checks import as_count, require
+from bayes_jax._numerics.linalg import einsum
+
+
+def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
+    """A checked loss. With a loss per row, a bad value makes a bad row and no error."""
+    loss = as_operand(loss, "loss")
+    if loss.ndim < 2 or 0 in loss.shape[-2:]:
+        raise ValueError(f"loss must have shape (actions, classes); got {loss.shape}.")
+    if loss.ndim == 2:
+        require(
+            namespace(loss).isfinite(loss),
+            lambda a, c: (
+                f"loss[{a}, {c}] is {loss[a, c]}. Costs must be finite: use a large one to forbid an action."
+            ),
+        )
+    return narrow(loss, float_dtype(loss))
+
+
+def check_loss_columns(loss: Float[Array, "... actions columns"], num_classes: int) -> None:
+    if loss.shape[-1] != num_classes:
+        raise ValueError(
+            f"loss must have one column for each of {num_classes} classes, as loss[action, true_class]; "
+            f"got shape {loss.shape}."
+        )
+
+
+def zero_one_loss(num_classes: int, error_cost: ArrayInput = 1.0) -> Float[Array, "... classes classes"]:
+    """The loss that charges `error_cost` for any mistake. An array of costs gives a loss for each row.
+
+    >>> bj.zero_one_loss(2, error_cost=5.0).tolist()
+    [[0.0, 5.0], [5.0, 0.0]]
+    """
+    cost = as_operand(error_cost, "error_cost")
+    mistakes = ~jnp.eye(as_count(num_classes, "num_classes"), dtype=bool)
+    allowed = (cost >= 0) & (cost < jnp.inf)
+    if cost.ndim == 0:
+        require(allowed, lambda: f"error_cost must be finite and not negative; got {cost}.")
+    return nan_unless(allowed, narrow(cost, float_dtype(cost)))[..., None, None] * mistakes
+
+
+def conditional_risk(loss: ArrayInput, log_posterior: ArrayInput) -> Float[Array, "... actions"]:
+    """The expected cost of each action: `loss @ posterior`, for `loss[action, true_class]`.
+
+    `log_posterior` is `(..., C)` and is normalized here, so logits will do. `loss` may have leading
+    axes that match the rows. A row that cannot be scored is NaN.
+
+    >>> bj.conditional_risk([[0.0, 8.0], [1.0, 0.0]], jnp.log(jnp.array([0.5, 0.5]))).tolist()
+    [4.0, 0.5]
+    """
+    loss, scores = as_loss(loss), as_operand(log_posterior, "log_posterior")
+    if scores.ndim == 0:
+        raise ValueError("log_posterior must have shape (..., classes); got a scalar.")
+    check_loss_columns(loss, scores.shape[-1])
+    return _conditional_risk(loss, scores)
+
+
+@jax.jit
+def _conditional_risk(
+    loss: Float[Array, "... actions classes"], scores: Array
+) -> Float[Array, "... actions"]:
+    dtype = float_dtype(scores)
+    loss, scores = loss.astype(dtype), scores.astype(dtype)
+    scored = (scores < jnp.inf).all(axis=-1, keepdims=True) & (scores > -jnp.inf).any(axis=-1, keepdims=True)
+    priced = jnp.isfinite(loss).all(axis=(-2, -1))[..., None]
+    posterior = jax.nn.softmax(jnp.where(scored, scores, 0))
+    return nan_unless(
+        scored & priced, einsum("...ac,...c->...a", jnp.where(priced[..., None], loss, 0), posterior)
+    )

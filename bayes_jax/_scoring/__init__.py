@@ -1,0 +1,1 @@
+"""Runs a model and a rule over rows."""

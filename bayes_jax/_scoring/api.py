@@ -1,0 +1,165 @@
+"""The public scoring functions."""
+
+from jaxtyping import Array, Float, Int32, PRNGKeyArray
+
+from bayes_jax._models.base import Model
+from bayes_jax._numerics.arrays import ArrayInput
+from bayes_jax._numerics.pytree import pytree
+from bayes_jax._rules.base import Rule
+from bayes_jax._scoring.inputs import run
+
+
+@pytree
+class Classification:
+    """What `classify` returns."""
+
+    action: Int32[Array, " *rows"]
+    risk: Float[Array, " *rows"]
+    """The action's expected cost. For a reject that has no cost, and an outlier, that of the best choice."""
+    confidence: Float[Array, " *rows"]
+    """The largest posterior."""
+    log_evidence: Float[Array, " *rows"]
+    log_posterior: Float[Array, "*rows classes"] | None = None
+
+
+def decide(
+    model: Model,
+    x: ArrayInput,
+    rule: Rule | None = None,
+    *,
+    priors: ArrayInput | None = None,
+    key: PRNGKeyArray | None = None,
+    memory_budget: int | None = None,
+) -> Int32[Array, "..."]:
+    """The action for each row: an index from 0, or `REJECT`, `OUTLIER` or `INVALID`.
+
+    Args:
+        model: the class densities and priors.
+        x: `(..., d)`, of any real dtype. A DataFrame is matched by column name if the model has names.
+        rule: from `min_risk`. Without one, the most probable class.
+        priors: instead of the model's: `(C,)`, or `(..., C)` with one set for each row.
+        key: for what is random. Exact scores and deterministic rules do not read it.
+        memory_budget: about how many bytes of working memory to use, beyond inputs and outputs.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.decide(model, [[0.5], [1.5], [float("nan")]]).tolist()
+    [0, 1, -3]
+    """
+    return run(["action"], model, x, rule, priors=priors, key=key, memory_budget=memory_budget)[0]
+
+
+def classify(
+    model: Model,
+    x: ArrayInput,
+    rule: Rule | None = None,
+    *,
+    posterior: bool = False,
+    priors: ArrayInput | None = None,
+    key: PRNGKeyArray | None = None,
+    memory_budget: int | None = None,
+) -> Classification:
+    """`decide`, with what lay behind each decision, in one pass over the rows.
+
+    Returns:
+        A record with `.action`; `.risk`, the action's expected cost; `.confidence`, the largest
+        posterior; `.log_evidence`; and, if `posterior` is set, `.log_posterior`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> result = bj.classify(model, [1.0], bj.min_risk(reject_cost=0.25))
+    >>> int(result.action), float(result.risk), float(result.confidence)
+    (-1, 0.25, 0.5)
+    """
+    outputs = ["action", "risk", "confidence", "log_evidence"] + (["log_posterior"] if posterior else [])
+    return Classification(*run(outputs, model, x, rule, priors=priors, key=key, memory_budget=memory_budget))
+
+
+def log_likelihood(
+    model: Model, x: ArrayInput, *, key: PRNGKeyArray | None = None, memory_budget: int | None = None
+) -> Float[Array, "... classes"]:
+    """`ln p(x | class)`; NaN for a bad row. Arguments are as in `decide`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> print(np.round(bj.log_likelihood(model, [0.0]), 3))
+    [-0.919 -2.919]
+    """
+    return run(["log_likelihood"], model, x, key=key, memory_budget=memory_budget)[0]
+
+
+def log_discriminant(
+    model: Model,
+    x: ArrayInput,
+    *,
+    priors: ArrayInput | None = None,
+    key: PRNGKeyArray | None = None,
+    memory_budget: int | None = None,
+) -> Float[Array, "... classes"]:
+    """`ln p(x | class) + ln P(class)`; NaN for a bad row. Arguments are as in `decide`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> print(np.round(bj.log_discriminant(model, [0.0]), 3))
+    [-1.612 -3.612]
+    """
+    return run(["log_discriminant"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+
+
+def log_posterior(
+    model: Model,
+    x: ArrayInput,
+    *,
+    priors: ArrayInput | None = None,
+    key: PRNGKeyArray | None = None,
+    memory_budget: int | None = None,
+) -> Float[Array, "... classes"]:
+    """`ln P(class | x)`, never clipped; NaN for a bad row. Arguments are as in `decide`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.log_posterior(model, [1001.0]).tolist()
+    [-2000.0, 0.0]
+    """
+    return run(["log_posterior"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+
+
+def posterior(
+    model: Model,
+    x: ArrayInput,
+    *,
+    priors: ArrayInput | None = None,
+    key: PRNGKeyArray | None = None,
+    memory_budget: int | None = None,
+) -> Float[Array, "... classes"]:
+    """`P(class | x)`; NaN for a bad row. Arguments are as in `decide`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> print(np.round(bj.posterior(model, [1.0], priors=[0.9, 0.1]), 3))
+    [0.9 0.1]
+    """
+    return run(["posterior"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+
+
+def log_evidence(
+    model: Model,
+    x: ArrayInput,
+    *,
+    priors: ArrayInput | None = None,
+    key: PRNGKeyArray | None = None,
+    memory_budget: int | None = None,
+) -> Float[Array, "..."]:
+    """`ln p(x)`, the density of the mixture of all classes; NaN for a bad row. Arguments are as in `decide`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> print(np.round(bj.log_evidence(model, [1.0]), 3))
+    -1.419
+    """
+    return run(["log_evidence"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+
+
+def squared_mahalanobis(
+    model: Model, x: ArrayInput, *, key: PRNGKeyArray | None = None, memory_budget: int | None = None
+) -> Float[Array, "... classes"]:
+    """`(x - μ)' Σ⁻¹ (x - μ)` for each class; NaN for a bad row. Arguments are as in `decide`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.squared_mahalanobis(model, [3.0]).tolist()
+    [9.0, 1.0]
+    """
+    return run(["squared_mahalanobis"], model, x, key=key, memory_budget=memory_budget)[0]

@@ -1,0 +1,33 @@
+"""Random classification problems, the same for every contender."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+SHAPES = [(2**21, 4, 3), (2**20, 16, 10), (2**18, 64, 10), (2**15, 256, 16)]
+
+
+class Problem(NamedTuple):
+    x: np.ndarray
+    x_train: np.ndarray
+    y_train: np.ndarray
+
+    @property
+    def title(self):
+        return f"{len(self.x):,} rows x {self.x.shape[1]} features x {self.y_train.max() + 1} classes"
+
+
+def gaussian_problem(rows, features, classes, train_rows=None):
+    """Float32 rows of overlapping classes, each with its own covariance."""
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(classes, features)) * 2 / np.sqrt(features)
+    mixing = np.eye(features) + rng.normal(size=(classes, features, features)) * 0.3 / np.sqrt(features)
+
+    def draw(count):
+        y = rng.permutation(count) % classes
+        x = rng.standard_normal((count, features), dtype=np.float32)
+        for index, members in enumerate(np.split(np.argsort(y), np.cumsum(np.bincount(y))[:-1])):
+            x[members] = x[members] @ mixing[index].T + means[index]
+        return x, y
+
+    return Problem(draw(rows)[0], *draw(train_rows or classes * (10 * features + 100)))

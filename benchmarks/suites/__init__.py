@@ -1,0 +1,1 @@
+"""One module for each table of timings, with a `run` function."""

@@ -1,0 +1,29 @@
+"""Decisions with tied and diagonal covariances, float32"""
+
+from functools import partial
+
+import bayes_jax as bj
+from benchmarks import harness, peers
+from benchmarks.problems import SHAPES, gaussian_problem
+
+
+def scikit_learn(problem, covariance_type):
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+    from sklearn.naive_bayes import GaussianNB
+
+    estimator = LinearDiscriminantAnalysis() if covariance_type == "tied" else GaussianNB()
+    return partial(estimator.fit(problem.x_train, problem.y_train).predict, problem.x)
+
+
+def run():
+    for shape in SHAPES:
+        problem = gaussian_problem(*shape)
+        for covariance_type, peer in (("tied", "LDA"), ("diag", "GaussianNB")):
+            model = bj.fit_gaussian(problem.x_train, problem.y_train, covariance_type=covariance_type, ddof=0)
+            harness.race(
+                f"{covariance_type}: {problem.title}",
+                {
+                    "bayes_jax": partial(peers.ours, model, problem.x),
+                    f"scikit-learn {peer}": partial(scikit_learn, problem, covariance_type),
+                },
+            )
