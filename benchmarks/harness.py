@@ -63,7 +63,8 @@ def race(title, builders, agree=same_actions):
     ours = next(iter(best.values()))
     for name, seconds in best.items():
         print(
-            f"  {name:<26}{seconds * 1e3:10.2f} ms {seconds / ours:8.2f} x   first call {first_calls[name]:.2f} s"
+            f"  {name:<26}{seconds * 1e3:10.2f} ms {seconds / ours:7.2f} x   "
+            f"first call {first_calls[name]:.2f} s"
         )
     return best
 

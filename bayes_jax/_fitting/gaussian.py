@@ -101,7 +101,8 @@ def gaussian_from_moments(
     per_matrix = (-1,) + (1,) * (scatter.ndim - 1)
     valid = require(
         (dof > 0) | (structure.form.diagonals(scatter) == 0).all(axis=-1),
-        f"A class's weights sum to no more than ddof={ddof}. They count as repeated rows: scale them up, or pass ddof=0.",
+        f"A class's weights sum to no more than ddof={ddof}. They count as repeated rows: "
+        "scale them up, or pass ddof=0.",
     )
     valid &= require(
         class_dof.sum() > 0,

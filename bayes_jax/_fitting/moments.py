@@ -93,7 +93,7 @@ def summarize(data: TrainingSet, structure: Structure) -> Moments:
 
 
 def _on_host(x: AnyArray) -> bool:
-    return not isinstance(x, jax.Array) or [device.platform for device in x.sharding.device_set] == ["cpu"]
+    return not isinstance(x, jax.Array) or (len(x.devices()) == 1 and x.device.platform == "cpu")
 
 
 def _empty(classes: int, features: int, structure: Structure, dtype: np.dtype, working: np.dtype) -> Moments:

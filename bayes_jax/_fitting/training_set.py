@@ -40,18 +40,7 @@ def training_set(
     y = np.asarray(y) if is_concrete(y) else as_array(y, "y")
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")
-    if weights is not None:
-        weights = widen(as_array(weights, "weights"))
-        if weights.shape != y.shape:
-            raise ValueError(f"weights must have the shape of y, {y.shape}; got {weights.shape}.")
-        weights = weights.reshape(-1)
-        allowed = (weights >= 0) & (weights < np.inf)
-        require(
-            allowed,
-            lambda row: f"The weight of row {row} is {weights[row]}; it must be finite and 0 or more.",
-        )
-        weights = nan_unless(allowed, weights)
-
+    weights = None if weights is None else _checked_weights(weights, y.shape)
     y = y.reshape(-1)
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
@@ -63,6 +52,18 @@ def training_set(
     if not is_concrete(known):
         weights = _invalidate(weights, known)
     return TrainingSet(x.reshape(len(y), x.shape[-1]), classes, weights, names, feature_names)
+
+
+def _checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
+    weights = widen(as_array(given, "weights"))
+    if weights.shape != shape:
+        raise ValueError(f"weights must have the shape of y, {shape}; got {weights.shape}.")
+    weights = weights.reshape(-1)
+    allowed = (weights >= 0) & (weights < np.inf)
+    require(
+        allowed, lambda row: f"The weight of row {row} is {weights[row]}; it must be finite and 0 or more."
+    )
+    return nan_unless(allowed, weights)
 
 
 def _encode(

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,15 @@ class Scores(NamedTuple):
 
     relative: ClassScores
     """The log-likelihood up to a term that the row's classes share. Posteriors come from this."""
-    log_likelihood: ClassScores | None = None
-    squared_distance: ClassScores | None = None
+    log_likelihood: ClassScores
+    squared_distance: ClassScores
 
     def shifted(self, marks: Float[Array, "blocks lanes"]) -> "Scores":
         """Adds `marks`, which are 0 or NaN, to every score of each row."""
-        relative, log_likelihood, distance = (None if part is None else part + marks for part in self)
-        shared = self.log_likelihood is self.relative
-        return Scores(cast(Array, relative), relative if shared else log_likelihood, distance)
+        relative, log_likelihood, distance = (part + marks for part in self)
+        return Scores(
+            relative, relative if self.log_likelihood is self.relative else log_likelihood, distance
+        )
 
 
 Scorer: TypeAlias = Callable[[Tile], Scores]
@@ -63,8 +64,12 @@ class Model(abc.ABC):
     def num_features(self) -> int: ...
 
     @abc.abstractmethod
-    def scorer(self, plan: Plan, *, absolute: bool) -> Scorer:
-        """Scores a tile. Unless `absolute` is set, only `Scores.relative` is needed."""
+    def scorer(self, plan: Plan) -> Scorer:
+        """Scores a tile. The compiler drops the scores that nobody reads."""
+
+    @abc.abstractmethod
+    def rounding(self, plan: Plan) -> Float[Array, ""] | None:
+        """The error that a tuned plan's shortcuts add to a log-likelihood; None if it takes none."""
 
     @abc.abstractmethod
     def row_values(self, plan: Plan) -> int:
@@ -72,7 +77,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def outlier_test(self, level: Float[Array, ""]) -> OutlierTest:
-        """Tells, from absolute scores, which rows lie in each class's outer tail of mass `level`."""
+        """Tells which rows lie in each class's outer tail of mass `level`."""
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows features"]:

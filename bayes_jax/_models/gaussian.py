@@ -78,7 +78,7 @@ class Gaussian(Model):
         """The means, zero in ignored columns. NaN stays NaN."""
         return self.means * self.used
 
-    def scorer(self, plan: Plan, *, absolute: bool) -> Scorer:
+    def scorer(self, plan: Plan) -> Scorer:
         whitening, means = self.whitening(), self.centers()
         count = self.used.sum().astype(self.dtype)
         log_peaks = (whitening.log_determinants() - count * LOG_SQRT_2PI)[:, None, None]
@@ -91,8 +91,6 @@ class Gaussian(Model):
 
         def linear(x: Tile) -> Scores:
             relative = measure(x)
-            if not absolute:
-                return Scores(relative)
             distances = linear_rule.distances_from_scores(whitening, means, plan, x, relative)
             return Scores(relative, log_peaks - distances / 2, distances)
 
@@ -101,6 +99,12 @@ class Gaussian(Model):
             return linear
         measure = whitening.distances(means, plan)
         return quadratic
+
+    def rounding(self, plan: Plan) -> Float[Array, ""] | None:
+        whitening = self.whitening().blind_to(~self.used)
+        if self.structure.tied:
+            return linear_rule.linear_rounding(whitening, self.centers())
+        return whitening.rounding(self.centers(), plan)
 
     def row_values(self, plan: Plan) -> int:
         count = linear_rule.linear_row_values if self.structure.tied else self.structure.form.row_values

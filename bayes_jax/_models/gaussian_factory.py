@@ -139,7 +139,7 @@ def assemble(
         used | (means == means[0]).all(axis=0),
         lambda j: (
             f"The {describe_column(j, feature_names)} is constant within every class but differs "
-            "between them, so it alone decides the class. Drop it if it leaks the label, or else add noise to it."
+            "between them, so it alone decides. Drop it if it leaks the label, or else add noise to it."
         ),
     )
     valid &= require(used.any(), lambda: f"{subject(0)} is zero: no column varies. {advice(0)}")

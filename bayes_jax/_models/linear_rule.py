@@ -7,38 +7,42 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._models.whitening import Whitening
-from bayes_jax._numerics.distances import MAX_ROUNDING, ClassScores, Tile, TileFunction, inner_products
+from bayes_jax._numerics.distances import ClassScores, Tile, TileFunction, inner_products
 from bayes_jax._numerics.plans import Plan
 
 
 def linear_scores(whitening: Whitening, means: Float[Array, "classes d"], plan: Plan) -> TileFunction:
     """Minus half the squared distance to each mean, up to a term that a row's classes share."""
     solve = _solver(whitening)
-    center = lax.stop_gradient(means.mean(axis=0))
-    weights = solve(means - center)
-    squared_radii = (weights * (means - center)).sum(axis=-1)
+    center, weights, squared_radii = _about_center(whitening, means)
     products = inner_products(weights, plan)
 
     def about_center(x: Tile) -> ClassScores:
         return products(x - center) - squared_radii[:, None, None] / 2
 
-    def about_nearest_mean(x: Tile, rough: ClassScores) -> ClassScores:
-        """Far from the center the scores are huge, and rounding swamps the gap between close classes."""
-        nearest = plan.argmax(rough)
+    def about_nearest_mean(x: Tile) -> ClassScores:
+        nearest = plan.argmax(about_center(x))
         anchor = means[nearest]
-        pull = solve(x - anchor)
-        anchor_weights = weights[nearest]
+        # From the origin's side, a class's weights are as precise as its mean.
+        own = solve(means - lax.stop_gradient(jnp.clip(0, means.min(axis=0), means.max(axis=0))))
+        pull = solve(x - anchor) - (own[:, None, None] - own[nearest]) / 2
+        return ((means[:, None, None] - anchor) * pull).sum(axis=-1)
 
-        def one_class(parameters: tuple[Array, Array]) -> Float[Array, "blocks lanes"]:
-            mean, weight = parameters
-            return ((mean - anchor) * (pull - (weight - anchor_weights) / 2)).sum(axis=-1)
+    return about_nearest_mean if plan.differentiable else about_center
 
-        return plan.map_classes(one_class, (means, weights))
 
-    if plan.differentiable:
-        return lambda x: about_nearest_mean(x, about_center(x))
-    too_far = squared_radii.max() * jnp.finfo(means.dtype).eps > MAX_ROUNDING
-    return lambda x: lax.cond(too_far, lambda x: about_nearest_mean(x, about_center(x)), about_center, x)
+def linear_rounding(whitening: Whitening, means: Float[Array, "classes d"]) -> Float[Array, ""]:
+    """The error of scores taken about the center. Far from it they are huge, and their gaps get lost."""
+    return _about_center(whitening, means)[2].max() * jnp.finfo(means.dtype).eps
+
+
+def _about_center(
+    whitening: Whitening, means: Float[Array, "classes d"]
+) -> tuple[Float[Array, " d"], Float[Array, "classes d"], Float[Array, " classes"]]:
+    """The mean of the means, each class's weights about it, and its squared distance from it."""
+    center = lax.stop_gradient(means.mean(axis=0))
+    weights = _solver(whitening)(means - center)
+    return center, weights, (weights * (means - center)).sum(axis=-1)
 
 
 def distances_from_scores(
@@ -53,7 +57,7 @@ def distances_from_scores(
 
 def linear_row_values(classes: int, features: int, plan: Plan) -> int:
     """Intermediate values per row."""
-    return (2 * classes + 4) * features if plan.differentiable else 4 * features
+    return (2 * classes + 4) * features if plan.differentiable else features + 8
 
 
 def _solver(whitening: Whitening) -> Callable[[Array], Array]:

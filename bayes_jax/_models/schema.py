@@ -63,7 +63,7 @@ def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:
     return x[list(names)]
 
 
-def column_indices(columns: Sequence[Any], count: int, names: Names | None, what: str) -> tuple[int, ...]:
+def column_indices(columns: ArrayInput, count: int, names: Names | None, what: str) -> tuple[int, ...]:
     """Positions of the columns given by position, by name or by a Boolean mask."""
     try:
         chosen = np.atleast_1d(columns)

@@ -65,6 +65,10 @@ class Whitening(abc.ABC):
     def distances(self, means: Float[Array, "classes d"], plan: Plan) -> kernels.TileFunction:
         """The squared Mahalanobis distances of a tile to each mean, with one factor per class."""
 
+    @abc.abstractmethod
+    def rounding(self, means: Float[Array, "classes d"], plan: Plan) -> Float[Array, ""] | None:
+        """The error that a tuned plan's shortcuts add to `distances`; None if it takes none."""
+
     @staticmethod
     @abc.abstractmethod
     def row_values(classes: int, features: int, plan: Plan) -> int:
@@ -129,6 +133,9 @@ class DenseWhitening(Whitening):
     def distances(self, means: Float[Array, "classes d"], plan: Plan) -> kernels.TileFunction:
         return kernels.triangular_distances(self.factors, means, plan)
 
+    def rounding(self, means: Float[Array, "classes d"], plan: Plan) -> Float[Array, ""] | None:
+        return kernels.triangular_rounding(self.factors, means, plan)
+
     @staticmethod
     def row_values(classes: int, features: int, plan: Plan) -> int:
         return kernels.triangular_row_values(classes, features, plan)
@@ -174,6 +181,9 @@ class DiagonalWhitening(Whitening):
 
     def distances(self, means: Float[Array, "classes d"], plan: Plan) -> kernels.TileFunction:
         return kernels.diagonal_distances(self.factors, means, plan)
+
+    def rounding(self, means: Float[Array, "classes d"], plan: Plan) -> None:
+        return None
 
     @staticmethod
     def row_values(classes: int, features: int, plan: Plan) -> int:

@@ -53,7 +53,7 @@ def as_array(value: ArrayInput, name: str) -> Shaped[AnyArray, "..."]:
 
 def _from_host(value: ArrayInput, name: str) -> Shaped[AnyArray, "..."]:
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.float64).filled(np.nan)
+        value = np.ma.filled(value.astype(np.float64), np.nan)
     try:
         array = np.asarray(value)
         if array.dtype == object:

@@ -19,13 +19,13 @@ Tile: TypeAlias = Float[Array, "blocks lanes features"]
 ClassScores: TypeAlias = Float[Array, "classes blocks lanes"]
 TileFunction: TypeAlias = Callable[[Tile], ClassScores]
 
-MAX_ROUNDING = 1e-3
-"""The rounding error in a log-likelihood at which a shortcut gives way to an exact, slower form."""
 MAX_STACKED_OUTPUTS = 4096
 """Whitened values per row in one round of matmuls. More classes than that go in groups."""
-MIN_BAND_HEIGHT = 16
-MAX_BANDS = 8
+MIN_BAND_OUTPUTS = 128
+MAX_BANDS = 6
 """More bands skip more zeros, but each one adds kernels to compile."""
+MAX_VECTORIZED_TERMS = 175
+"""LLVM stops vectorizing a loop with many more loads than this."""
 MAX_UNROLLED_FEATURES = 64
 MAX_UNROLLED_PRODUCT = 16
 
@@ -37,23 +37,31 @@ def triangular_distances(
     if _unrolls_triangle(means.shape[1], plan):
         return functools.partial(_unrolled_triangular, factors, means, plan)
 
-    def centered_per_class(x: Tile) -> ClassScores:
-        def one_class(parameters: tuple[Array, Array]) -> Float[Array, "blocks lanes"]:
-            factor, mean = parameters
-            return jnp.square(einsum("ij,blj->ibl", factor, x - mean)).sum(axis=0)
-
-        return plan.map_classes(one_class, (factors, means))
-
     if plan.differentiable:
-        return centered_per_class
+        return lambda x: jnp.square(einsum("cij,cblj->cibl", factors, x - means[:, None, None])).sum(axis=1)
+    return _stacked_triangular(factors, means, plan)
 
-    # Stacked factors need one center for all classes. A class far from it, in its own units, loses digits.
-    sensitivity = jnp.square(factors).sum(axis=1)
-    center = safe_divide((sensitivity * means).sum(axis=0), sensitivity.sum(axis=0))
+
+def triangular_rounding(
+    factors: Float[Array, "classes features features"], means: Float[Array, "classes features"], plan: Plan
+) -> Float[Array, ""] | None:
+    """The error that `triangular_distances` adds to a typical row by its shortcut; None if it takes none.
+
+    Stacked factors need one center for all classes. A class far from it, in its own units, loses digits.
+    """
+    if _unrolls_triangle(means.shape[1], plan):
+        return None
+    center, sensitivity = _common_center(factors, means)
     reach = jnp.sqrt((sensitivity * jnp.square(means - center)).sum(axis=1).max())
-    stacked = _stacked_triangular(factors, means, center, plan)
-    close = 8 * reach * jnp.finfo(means.dtype).eps < MAX_ROUNDING
-    return lambda x: lax.cond(close, stacked, centered_per_class, x)
+    return 8 * reach * jnp.finfo(means.dtype).eps
+
+
+def _common_center(
+    factors: Float[Array, "classes features features"], means: Float[Array, "classes features"]
+) -> tuple[Float[Array, " features"], Float[Array, "classes features"]]:
+    """The mean of the means, weighted toward narrow classes, and those weights."""
+    sensitivity = jnp.square(factors).sum(axis=1)
+    return safe_divide((sensitivity * means).sum(axis=0), sensitivity.sum(axis=0)), sensitivity
 
 
 def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
@@ -97,7 +105,16 @@ def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> Til
 
     if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
         return lambda x: _over_columns(unrolled, x, plan)
-    return lambda x: jnp.moveaxis(plan.fence(einsum("blj,jc->blc", plan.fence(x), weights.T)), -1, 0)
+    # Whole vectors of outputs are faster than fewer outputs.
+    padded = plan.fence(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
+
+    def multiplied(x: Tile) -> ClassScores:
+        products = plan.fence(matmul(plan.fence(x.reshape(-1, x.shape[-1])), padded))
+        return plan.fence_scores(
+            jnp.moveaxis(products.reshape(*x.shape[:2], padded.shape[1])[..., : len(weights)], -1, 0)
+        )
+
+    return multiplied
 
 
 def _unrolls_triangle(features: int, plan: Plan) -> bool:
@@ -141,9 +158,18 @@ def _unrolled_triangular(
 
     def formula(columns: Sequence[Array]) -> Array:
         residuals = [column - means[:, j, None] for j, column in enumerate(columns)]
-        return _sum_of_squares(
-            _sum(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1)) for i in range(features)
-        )
+        squares: list[Array] = []
+        terms = 0
+        for i in range(features):
+            if terms + i + 1 > MAX_VECTORIZED_TERMS:
+                squares, terms = [plan.fence(_sum(squares))], 0
+                # New residuals, or XLA would store the ones that both loops read.
+                centers = lax.optimization_barrier(means)
+                residuals = [column - centers[:, j, None] for j, column in enumerate(columns)]
+            whitened = _sum(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))
+            squares.append(whitened * whitened)
+            terms += i + 1
+        return _sum(squares)
 
     return _over_columns(formula, x, plan)
 
@@ -156,15 +182,15 @@ def _group_size(classes: int, features: int) -> int:
 def _stacked_triangular(
     factors: Float[Array, "classes features features"],
     means: Float[Array, "classes features"],
-    center: Float[Array, " features"],
     plan: Plan,
 ) -> TileFunction:
     """A group of classes in one matmul for each horizontal band of the triangle, which skips most zeros."""
     classes, features = means.shape
+    center, _ = _common_center(factors, means)
     group = _group_size(classes, features)
-    height = max(MIN_BAND_HEIGHT, 8 * -(-features // (8 * MAX_BANDS)))
+    height = min(features, 8 * -(-max(features // MAX_BANDS, MIN_BAND_OUTPUTS // group) // 8))
     # A matmul with few outputs is faster with them last, at the price of summing across vector lanes.
-    rows_first = height == MIN_BAND_HEIGHT and group * height <= 256
+    rows_first = group * height <= 256
     offsets = einsum("cij,cj->ci", factors, means - center)
     padding = ((0, -classes % group), (-features % height, 0))
     factors, offsets = jnp.pad(factors, (*padding, (0, 0))), jnp.pad(offsets, padding)
@@ -186,12 +212,16 @@ def _stacked_triangular(
 
         def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
             if rows_first:
-                whitened = (plan.fence(matmul(part, w)) - offset for part, w, offset in zip(leading, *bands))
+                whitened = (
+                    plan.fence(matmul(part, w)) - offset
+                    for part, w, offset in zip(leading, *bands, strict=True)
+                )
                 squares = plan.fence(_sum_of_squares(whitened)).reshape(-1, group, height)
-                return plan.fence(_sum(squares[..., i] for i in range(height))).T
+                total = _sum(squares[..., i] for i in range(height)) if height <= 16 else squares.sum(axis=-1)
+                return plan.fence(total).T
             whitened = (
                 plan.fence(einsum("mk,tk->mt", w, part)) - offset[:, None]
-                for part, w, offset in zip(leading, *bands)
+                for part, w, offset in zip(leading, *bands, strict=True)
             )
             return plan.fence(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
 

@@ -6,10 +6,7 @@ rows, which is the axis long enough to fill a vector register or a warp.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -72,51 +69,57 @@ class Plan:
     def unrolls_classes(self, count: int) -> bool:
         return count <= min(32, self.max_unrolled_terms)
 
-    def max(self, values: Float[Array, "classes *rows"]) -> Float[Array, " *rows"]:
+    def max(self, values: Float[Array, "classes blocks lanes"]) -> Float[Array, "blocks lanes"]:
         """The largest over the classes, or NaN if any is NaN."""
         if self.unrolls_classes(len(values)):
             return functools.reduce(lax.max, values)
         # Vectorized reductions on a CPU may skip NaN.
         return jnp.where(jnp.isnan(self.sum(jnp.minimum(values, 0))), jnp.nan, values.max(axis=0))
 
-    def sum(self, values: Float[Array, "classes *rows"]) -> Float[Array, " *rows"]:
+    def sum(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
         return functools.reduce(lax.add, values) if self.unrolls_classes(len(values)) else values.sum(axis=0)
 
-    def first_at_least(
-        self, values: Float[Array, "classes *rows"], level: Float[Array, " *rows"]
-    ) -> Int32[Array, " *rows"]:
-        """The lowest class whose value reaches `level`; the last class if none does."""
-        last = len(values) - 1
-        if not self.unrolls_classes(len(values)):
-            # A float minimum is vectorized, where `argmax` is not.
-            index = lax.broadcasted_iota(values.dtype, values.shape, 0)
-            return jnp.where(values >= level, index, last).min(axis=0).astype(jnp.int32)
-        first = jnp.full(level.shape, last, jnp.int32)
-        for candidate in reversed(range(last)):
-            first = jnp.where(values[candidate] >= level, candidate, first)
-        return first
+    def argmax(
+        self, values: Float[Array, "classes blocks lanes"], tolerance: float = 0.0
+    ) -> Int32[Array, "blocks lanes"]:
+        """The lowest class within a relative `tolerance` of the largest value.
 
-    def argmax(self, values: Float[Array, "classes *rows"]) -> Int32[Array, " *rows"]:
+        XLA may compute a value twice and round it in two ways, so the class that equals the
+        maximum cannot simply be looked up, unless the values are in memory.
+        """
         values = lax.stop_gradient(values)
-        return self.first_at_least(values, self.max(values))
+        if self.unrolls_classes(len(values)):
+            best, index = values[0], jnp.zeros(values.shape[1:], jnp.int32)
+            for candidate in range(1, len(values)):
+                better = values[candidate] > (best + tolerance * abs(best) if tolerance else best)
+                best, index = jnp.where(better, values[candidate], best), jnp.where(better, candidate, index)
+            return index
+        if not (self.fenced or tolerance):
+            return lax.argmax(values, 0, jnp.int32)
+        values = self.fence(values)
+        best = values.max(axis=0)
+        # A float minimum is vectorized on a CPU, where `argmax` is not.
+        order = lax.broadcasted_iota(values.dtype, values.shape, 0)
+        close = values >= (best - tolerance * abs(best) if tolerance else best)
+        first = jnp.where(close, order, len(values) - 1).min(axis=0).astype(jnp.int32)
+        return first if self.fenced else jnp.minimum(first, lax.argmax(values, 0, jnp.int32))
 
     def mix(
-        self, matrix: Float[Array, "outputs classes"], values: Float[Array, "classes *rows"]
-    ) -> Float[Array, "outputs *rows"]:
+        self, matrix: Float[Array, "outputs classes"], values: Float[Array, "classes blocks lanes"]
+    ) -> Float[Array, "outputs blocks lanes"]:
         """`matrix @ values`."""
         if self.unrolls_classes(len(values)) and matrix.size <= self.max_unrolled_terms:
             return jnp.stack(
-                [functools.reduce(lax.add, [w * v for w, v in zip(row, values)]) for row in matrix]
+                [
+                    functools.reduce(lax.add, [w * v for w, v in zip(row, values, strict=True)])
+                    for row in matrix
+                ]
             )
         return einsum("ac,c...->a...", matrix, self.fence(values))
 
-    def map_classes(self, function: Callable[[Any], Array], parameters: Any) -> Float[Array, "classes *rows"]:
-        """`function` of each class's parameters. Tuned plans loop, as their tiles have room for one class."""
-        return jax.vmap(function)(parameters) if self.differentiable else lax.map(function, parameters)
 
-
-PLAIN = Plan("plain", working_set=8 * MIB, max_working_set=24 * MIB)
+PLAIN = Plan("plain", working_set=8 * MIB, max_working_set=16 * MIB)
 CPU = Plan(
-    "cpu", working_set=4 * MIB, max_working_set=24 * MIB, max_unrolled_terms=300, lanes=128, fenced=True
+    "cpu", working_set=4 * MIB, max_working_set=10 * MIB, max_unrolled_terms=351, lanes=128, fenced=True
 )
 ACCELERATOR = Plan("accelerator", working_set=512 * MIB, max_working_set=512 * MIB, max_unrolled_terms=36)

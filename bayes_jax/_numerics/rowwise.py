@@ -36,7 +36,7 @@ def flatten_rows(
         matches = False
     if not matches:
         raise ValueError(
-            f"{name} has shape {value.shape}, whose leading axes {leading} do not match the rows' {row_shape}."
+            f"{name} has shape {value.shape}, whose axes {leading} do not match the rows' {row_shape}."
         )
     return jnp.broadcast_to(value, row_shape + core).reshape(math.prod(row_shape), *core)
 

@@ -2,34 +2,39 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from bayes_jax._numerics.plans import ACCELERATOR, CPU, PLAIN, Plan
 
 MIN_TUNED_ROWS = 1024
 """Below this the plain plan is as fast, and compiles sooner."""
-MATMUL_ROWS = 1024
+MATMUL_ROWS = 3072
 """Rows that a matmul needs to repay the packing of its weights."""
+MAX_ROUNDING = 1e-3
+"""The error in a log-likelihood at which a tuned plan gives way to the plain one."""
 
 _forced_plan = jax.make_user_context(default_value=None)
 
 
-class Kernel(Protocol):
-    def __call__(self, tile: PyTree[Array], /) -> PyTree[Array]:
-        """Every input and output leaf starts with the tile's two row axes."""
+Kernel: TypeAlias = Callable[[Any], Any]
+"""A function of a tile. Every leaf of its input and output starts with the tile's two row axes."""
 
 
+@runtime_checkable
 class Job(Protocol):
     """A hashable description of the work to do on each row."""
 
     def row_bytes(self, shared: Any, plan: Plan, /) -> int:
         """Working memory for each row of a tile."""
+
+    def rounding(self, shared: Any, plan: Plan, /) -> Float[Array, ""] | None:
+        """The error that a tuned plan's shortcuts would add to a log-likelihood; None if it takes none."""
 
     def kernel(self, shared: Any, plan: Plan, /) -> Kernel:
         """Does the work that all tiles share, once, and returns the function of a tile."""
@@ -45,14 +50,26 @@ def force_plan(plan: Plan) -> Iterator[None]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
     """The job's outputs for all rows. Each leaf of `rows` and of the result has the rows on axis 0."""
-    run = functools.partial(_map_in_place, job, memory_budget)
-    if _count(rows) > 0 and _forced_plan.value is not None:
-        return run(_forced_plan.value, shared, rows)
-    if _count(rows) < MIN_TUNED_ROWS:
-        return run(PLAIN, shared, rows)
-    return lax.platform_dependent(
-        shared, rows, cpu=functools.partial(run, CPU), default=functools.partial(run, ACCELERATOR)
-    )
+    plain = functools.partial(_map_in_place, job, memory_budget, PLAIN)
+    forced = _forced_plan.value
+    if forced == PLAIN or _count(rows) < (1 if forced else MIN_TUNED_ROWS):
+        return plain(shared, rows)
+
+    def tuned_if_accurate(plan: Plan, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
+        tuned, rounding = (
+            functools.partial(_map_in_place, job, memory_budget, plan),
+            job.rounding(shared, plan),
+        )
+        return (
+            tuned(shared, rows)
+            if rounding is None
+            else lax.cond(rounding < MAX_ROUNDING, tuned, plain, shared, rows)
+        )
+
+    if forced:
+        return tuned_if_accurate(forced, shared, rows)
+    cpu, accelerator = (functools.partial(tuned_if_accurate, plan) for plan in (CPU, ACCELERATOR))
+    return lax.platform_dependent(shared, rows, cpu=cpu, default=accelerator)
 
 
 @map_rows.defjvp

@@ -43,7 +43,7 @@ class Beliefs:
 
     @functools.cached_property
     def most_probable(self) -> Int32[Array, "blocks lanes"]:
-        return self.plan.first_at_least(self.discriminant, self.top)
+        return self.plan.argmax(self.discriminant)
 
     @functools.cached_property
     def log_weights(self) -> ClassScores:

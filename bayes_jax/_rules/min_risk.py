@@ -61,7 +61,7 @@ class MinRisk(Rule):
             valid &= margin >= 0
         if self.reject_cost is not None:
             reject_risk, allowed, priced = _reject_risk(self.reject_cost, beliefs)
-            reject |= allowed & (reject_risk < risk - _tie_width(risk))
+            reject |= allowed & (reject_risk < risk - _tie_tolerance(risk) * abs(risk))
             risk = jnp.where(reject & allowed, reject_risk, risk)
             valid &= priced
         action = jnp.where(reject, REJECT, action)
@@ -75,8 +75,8 @@ def _without(index: Int32[Array, "blocks lanes"], values: ClassScores, fill: flo
     return jnp.where(lax.broadcasted_iota(jnp.int32, values.shape, 0) == index, fill, values)
 
 
-def _tie_width(risk: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-    return TIE_ULPS * jnp.finfo(risk.dtype).eps * jnp.abs(risk)
+def _tie_tolerance(risks: Float[Array, "..."]) -> float:
+    return TIE_ULPS * float(jnp.finfo(risks.dtype).eps)
 
 
 def _cheapest_action(
@@ -89,10 +89,9 @@ def _cheapest_action(
         gains = plan.mix(-loss, beliefs.weights)
     else:
         gains = -plan.sum(rows_last(loss, 2).swapaxes(0, 1) * beliefs.weights[:, None])
-    best = plan.max(lax.stop_gradient(gains))
-    action = plan.first_at_least(gains, best - _tie_width(best))
+    action = plan.argmax(gains, _tie_tolerance(gains))
     # The maximum has the value of the chosen action's gain, but at a tie not its gradient.
-    gain = jnp.take_along_axis(gains, action[None], axis=0)[0] if plan.differentiable else best
+    gain = jnp.take_along_axis(gains, action[None], axis=0)[0] if plan.differentiable else plan.max(gains)
     return action, -gain, beliefs.valid & priced
 
 

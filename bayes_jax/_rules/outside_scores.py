@@ -53,6 +53,9 @@ class _ApplyJob:
     def row_bytes(self, rule: Rule, plan: Plan) -> int:
         return self.bytes_per_row
 
+    def rounding(self, rule: Rule, plan: Plan) -> None:
+        return None
+
     def kernel(self, rule: Rule, plan: Plan) -> Kernel:
         def act(tile: tuple[Array, dict[str, Any]]) -> Int32[Array, "blocks lanes"]:
             scores, costs = tile

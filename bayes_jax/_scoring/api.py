@@ -79,8 +79,8 @@ def log_likelihood(
     """`ln p(x | class)`; NaN for a bad row. Arguments are as in `decide`.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
-    >>> print(np.round(bj.log_likelihood(model, [0.0]), 3))
-    [-0.919 -2.919]
+    >>> np.asarray(bj.log_likelihood(model, [0.0])).round(3)
+    array([-0.919, -2.919], dtype=float32)
     """
     return run(["log_likelihood"], model, x, key=key, memory_budget=memory_budget)[0]
 
@@ -96,8 +96,8 @@ def log_discriminant(
     """`ln p(x | class) + ln P(class)`; NaN for a bad row. Arguments are as in `decide`.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
-    >>> print(np.round(bj.log_discriminant(model, [0.0]), 3))
-    [-1.612 -3.612]
+    >>> np.asarray(bj.log_discriminant(model, [0.0])).round(3)
+    array([-1.612, -3.612], dtype=float32)
     """
     return run(["log_discriminant"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
 
@@ -130,8 +130,8 @@ def posterior(
     """`P(class | x)`; NaN for a bad row. Arguments are as in `decide`.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
-    >>> print(np.round(bj.posterior(model, [1.0], priors=[0.9, 0.1]), 3))
-    [0.9 0.1]
+    >>> np.asarray(bj.posterior(model, [1.0], priors=[0.9, 0.1])).round(3)
+    array([0.9, 0.1], dtype=float32)
     """
     return run(["posterior"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
 
@@ -147,8 +147,8 @@ def log_evidence(
     """`ln p(x)`, the density of the mixture of all classes; NaN for a bad row. Arguments are as in `decide`.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
-    >>> print(np.round(bj.log_evidence(model, [1.0]), 3))
-    -1.419
+    >>> np.asarray(bj.log_evidence(model, [1.0])).round(3)
+    np.float32(-1.419)
     """
     return run(["log_evidence"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
 

@@ -18,8 +18,6 @@ from bayes_jax._numerics.rowwise import flatten_rows, per_row_bytes, rows_last, 
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
 
-ABSOLUTE_OUTPUTS = frozenset({"log_likelihood", "log_discriminant", "log_evidence", "squared_mahalanobis"})
-
 
 class Request(NamedTuple):
     """The part of a call that is static."""
@@ -45,7 +43,7 @@ class _TileOutputs:
     """Everything that can be asked of a tile. Only what is read gets computed."""
 
     scores: Scores
-    log_priors: Float[Array, "classes #blocks #lanes"]
+    log_priors: Float[Array, "classes ..."]
     rule: Rule
     outlier_test: OutlierTest | None
     plan: Plan
@@ -113,12 +111,14 @@ class _ScoringJob:
     def row_bytes(self, shared: _Shared, plan: Plan) -> int:
         return shared.model.row_values(plan) * shared.model.dtype.itemsize + self.other_bytes_per_row
 
+    def rounding(self, shared: _Shared, plan: Plan) -> Float[Array, ""] | None:
+        return shared.model.rounding(plan)
+
     def kernel(self, shared: _Shared, plan: Plan) -> Kernel:
         model, rule = shared
         level = rule.outlier_level
         outlier_test = None if level is None else model.outlier_test(level.astype(model.dtype))
-        absolute = level is not None or not ABSOLUTE_OUTPUTS.isdisjoint(self.outputs)
-        scorer = model.scorer(plan, absolute=absolute)
+        scorer = model.scorer(plan)
         log_priors = rows_last(safe_log(model.priors), 1)
 
         def score_tile(tile: _Rows) -> list[Array]:

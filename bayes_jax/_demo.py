@@ -1,0 +1,52 @@
+"""The main job on real data: fit, decide with costs and a reject option, and time it."""
+
+import time
+
+import jax
+import numpy as np
+
+import bayes_jax as bj
+
+LOSS = [[0.0, 1.0], [10.0, 0.0]]
+"""Calling a malignant tumor benign costs ten times the opposite mistake."""
+REJECT_COST = 0.2
+
+
+def main(batch_rows: int = 2**21) -> None:
+    from sklearn.datasets import load_breast_cancer
+
+    data = load_breast_cancer()
+    x, y, names = data.data[:, :10], data.target, data.target_names
+    train, test = slice(0, None, 2), slice(1, None, 2)
+    model = bj.fit_gaussian(x[train], y[train], num_classes=2, labels=names, shrinkage="auto")
+    print("Wisconsin breast cancer data (Wolberg, Street and Mangasarian; UCI repository)")
+    print(f"Fitted {len(x[train])} rows of {model.num_features} features; testing on {len(x[test])} others.")
+    print(f"A missed cancer costs {LOSS[1][0]:g}, a false alarm {LOSS[0][1]:g}, a reject {REJECT_COST}.\n")
+
+    careful = bj.min_risk(LOSS, reject_cost=REJECT_COST)
+    print(f"{'rule':<24}{'missed':>8}{'false alarms':>14}{'rejected':>10}{'cost a row':>12}")
+    for title, rule in (
+        ("most probable class", None),
+        ("least risk", bj.min_risk(LOSS)),
+        ("least risk, or reject", careful),
+    ):
+        actions, truth = np.asarray(bj.decide(model, x[test], rule)), y[test]
+        missed, alarms = np.sum((actions == 1) & (truth == 0)), np.sum((actions == 0) & (truth == 1))
+        rejected = np.sum(actions == bj.REJECT)
+        cost = (missed * LOSS[1][0] + alarms * LOSS[0][1] + rejected * REJECT_COST) / len(truth)
+        print(f"{title:<24}{missed:>8}{alarms:>14}{rejected:>10}{cost:>12.3f}")
+
+    batch = jax.device_put(np.resize(x.astype(np.float32), (batch_rows, model.num_features)))
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        bj.decide(model, batch, careful).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    print(
+        f"\nThe same rows repeated to {batch_rows:,}: {batch_rows / min(seconds[1:]) / 1e6:.0f} million "
+        f"rows a second on {jax.devices()[0].device_kind}, after a first call of {seconds[0]:.1f} s."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Random problems, and their answers from SciPy in float64."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import special, stats
+
+import bayes_jax as bj
+
+TYPES = ["full", "tied", "diag", "tied_diag", "spherical", "tied_spherical"]
+
+
+def random_covariance(rng, features, condition=10.0):
+    rotation = np.linalg.qr(rng.normal(size=(features, features)))[0]
+    return (rotation * np.geomspace(condition**-0.5, condition**0.5, features)) @ rotation.T
+
+
+def densify(covariances, covariance_type, classes, features):
+    values = np.asarray(covariances, np.float64)
+    if covariance_type.startswith("tied"):
+        values = np.stack([values] * classes)
+    return values if values.ndim == 3 else np.stack([np.eye(features) * value for value in values])
+
+
+class Truth(NamedTuple):
+    means: np.ndarray
+    covariances: np.ndarray
+    priors: np.ndarray
+    covariance_type: str = "full"
+
+    @property
+    def dense(self):
+        return densify(self.covariances, self.covariance_type, *self.means.shape)
+
+    def model(self, **options):
+        return bj.gaussian(*self[:3], covariance_type=self.covariance_type, **options)
+
+    def rows(self, rng, count):
+        y = rng.integers(len(self.means), size=count)
+        white = rng.normal(size=(count, self.means.shape[1]))
+        return self.means[y] + np.einsum("nij,nj->ni", np.linalg.cholesky(self.dense)[y], white), y
+
+    def log_likelihood(self, x):
+        x = np.asarray(x, np.float64)
+        densities = [
+            stats.multivariate_normal(mean, stats.Covariance.from_cholesky(np.linalg.cholesky(covariance)))
+            for mean, covariance in zip(self.means, self.dense, strict=True)
+        ]
+        return np.stack([density.logpdf(x).reshape(x.shape[:-1]) for density in densities], axis=-1)
+
+    def posterior(self, x, priors=None):
+        with np.errstate(divide="ignore"):
+            joint = self.log_likelihood(x) + np.log(self.priors if priors is None else priors)
+        return special.softmax(joint, axis=-1)
+
+
+def random_truth(rng, covariance_type="full", classes=3, features=4, condition=10.0, spread=2.0):
+    dense = np.stack(
+        [random_covariance(rng, features, condition) * rng.uniform(0.7, 1.4) for _ in range(classes)]
+    )
+    variances = np.einsum("cii->ci", dense)
+    own = {"full": dense, "tied": dense, "diag": variances, "spherical": variances.mean(axis=1)}
+    covariances = own[covariance_type.removeprefix("tied_")]
+    return Truth(
+        rng.normal(size=(classes, features)) * spread / np.sqrt(features),
+        covariances[0] if covariance_type.startswith("tied") else covariances,
+        rng.dirichlet(np.full(classes, 5.0)),
+        covariance_type,
+    )
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *trees)
+
+
+def all_finite(tree):
+    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def directional_difference(function, point, direction, step=1e-5):
+    """The central difference of `function(*point)` along `direction`."""
+    ahead, behind = ([p + sign * step * d for p, d in zip(point, direction, strict=True)] for sign in (1, -1))
+    return (function(*ahead) - function(*behind)) / (2 * step)
