@@ -108,7 +108,7 @@ class Plan:
         self, matrix: Float[Array, "outputs classes"], values: Float[Array, "classes blocks lanes"]
     ) -> Float[Array, "outputs blocks lanes"]:
         """`matrix @ values`."""
-        if self.unrolls_classes(len(values)) and matrix.size <= self.max_unrolled_terms:
+        if self.unrolls_classes(len(values)) and matrix.size <= min(128, self.max_unrolled_terms):
             return jnp.stack(
                 [
                     functools.reduce(lax.add, [w * v for w, v in zip(row, values, strict=True)])
