@@ -3,6 +3,18 @@
 Rows go through a model (log-likelihoods), its priors (log-posteriors) and a rule (actions).
 """
 
+from bayes_jax._analysis.bayes_error import bayes_error
+from bayes_jax._analysis.bounds import (
+    bhattacharyya_bound,
+    bhattacharyya_distance,
+    chernoff_bound,
+    chernoff_information,
+    chernoff_k,
+    error_bounds,
+)
+from bayes_jax._analysis.d_prime import d_prime, error_from_d_prime
+from bayes_jax._analysis.projection import optimize_projection
+from bayes_jax._analysis.selection import select_features
 from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
 from bayes_jax._fitting.moments import merge_moments, moments
 from bayes_jax._models.base import Model
@@ -33,9 +45,18 @@ __all__ = [
     "Model",
     "Rule",
     "apply_rule",
+    "bayes_error",
+    "bhattacharyya_bound",
+    "bhattacharyya_distance",
+    "chernoff_bound",
+    "chernoff_information",
+    "chernoff_k",
     "classify",
     "conditional_risk",
+    "d_prime",
     "decide",
+    "error_bounds",
+    "error_from_d_prime",
     "fit_gaussian",
     "gaussian",
     "gaussian_from_cholesky",
@@ -48,9 +69,11 @@ __all__ = [
     "merge_moments",
     "min_risk",
     "moments",
+    "optimize_projection",
     "posterior",
     "project",
     "sample",
+    "select_features",
     "squared_mahalanobis",
     "to_labels",
     "with_priors",

@@ -36,6 +36,13 @@ def main(batch_rows: int = 2**21) -> None:
         cost = (missed * LOSS[1][0] + alarms * LOSS[0][1] + rejected * REJECT_COST) / len(truth)
         print(f"{title:<24}{missed:>8}{alarms:>14}{rejected:>10}{cost:>12.3f}")
 
+    bounds = bj.error_bounds(model)
+    print(
+        f"\nIf the classes were exactly these Gaussians, the best classifier would err on "
+        f"{bj.bayes_error(model).value:.1%} of rows.\nBounds: at least {bounds.lower:.1%}; at most "
+        f"{bounds.upper:.1%} (Chernoff) and {bj.bhattacharyya_bound(model).bound:.1%} (Bhattacharyya)."
+    )
+
     batch = jax.device_put(np.resize(x.astype(np.float32), (batch_rows, model.num_features)))
     seconds = []
     for _ in range(6):

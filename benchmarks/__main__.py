@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks import harness
 
-SUITES = ("full", "simple", "rules", "fit", "latency", "shapes")
+SUITES = ("full", "simple", "rules", "fit", "latency", "shapes", "bounds", "design")
 
 
 def main():

@@ -35,7 +35,7 @@ def close(tolerance):
     return lambda ours, theirs: np.allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
-def race(title, builders, agree=same_actions):
+def race(title, builders, agree=same_actions, rounds=None):
     """Times each contender and prints it against the first, which is ours. Returns the best times.
 
     A builder does its set-up and returns the call to time. One that cannot import its library is skipped.
@@ -54,7 +54,7 @@ def race(title, builders, agree=same_actions):
         elif agree is not None and not agree(expected, result):
             raise SystemExit(f"{name} disagrees with bayes_jax on {title}")
     best = dict.fromkeys(calls, np.inf)
-    for _ in range(ROUNDS):
+    for _ in range(rounds or ROUNDS):
         for name, call in calls.items():
             time.sleep(SETTLE_SECONDS)
             deadline = time.perf_counter() + SHORTEST_TURN_SECONDS

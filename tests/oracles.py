@@ -1,9 +1,12 @@
 """Random problems, and their answers from SciPy in float64."""
 
+import json
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 from scipy import special, stats
 
 import bayes_jax as bj
@@ -82,3 +85,31 @@ def directional_difference(function, point, direction, step=1e-5):
     """The central difference of `function(*point)` along `direction`."""
     ahead, behind = ([p + sign * step * d for p, d in zip(point, direction, strict=True)] for sign in (1, -1))
     return (function(*ahead) - function(*behind)) / (2 * step)
+
+
+def reference_cases(*kinds):
+    """Parametrizes a test over the `(inputs, expected)` of answers computed to 32 digits with mpmath."""
+    cases = json.loads(Path(__file__).with_name("reference_values.json").read_text())
+    chosen = {
+        name: (case["inputs"], case["expected"]) for name, case in cases.items() if case["kind"] in kinds
+    }
+    assert chosen
+    return pytest.mark.parametrize(("inputs", "expected"), chosen.values(), ids=chosen)
+
+
+def reference_truth(inputs):
+    return Truth(*(np.array(inputs[name], float) for name in ("means", "covariances", "priors")))
+
+
+def gx2_error(truth):
+    """The two-class error from the generalized chi-square distribution of the discriminant."""
+    import gx2
+
+    boundary = gx2.norm_class_opt_bd(
+        truth.means[0], truth.dense[0], truth.means[1], truth.dense[1], p0=truth.priors[0], p1=truth.priors[1]
+    )
+    below = [
+        gx2.cdf(0, *gx2.norm_quad_to_gx2_params(m, c, boundary))
+        for m, c in zip(truth.means, truth.dense, strict=True)
+    ]
+    return truth.priors @ [below[0], 1 - below[1]]

@@ -26,4 +26,6 @@ def test_the_demo_shows_costs_falling(capsys):
     costs = [float(cost) for cost in re.findall(r"\d +(\d\.\d{3})$", output, re.MULTILINE)]
     assert len(costs) == 3
     assert costs[0] > costs[1] > costs[2]
+    exact, lower, chernoff, bhattacharyya = map(float, re.findall(r"([\d.]+)%", output))
+    assert 0 < lower < exact < chernoff <= bhattacharyya
     assert "million rows a second" in output

@@ -93,7 +93,8 @@ def summarize(data: TrainingSet, structure: Structure) -> Moments:
 
 
 def _on_host(x: AnyArray) -> bool:
-    return not isinstance(x, jax.Array) or (len(x.devices()) == 1 and x.device.platform == "cpu")
+    """The `device` of an array on several devices is its sharding, which has no platform."""
+    return not isinstance(x, jax.Array) or getattr(x.device, "platform", None) == "cpu"
 
 
 def _empty(classes: int, features: int, structure: Structure, dtype: np.dtype, working: np.dtype) -> Moments:

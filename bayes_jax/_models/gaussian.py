@@ -132,7 +132,7 @@ class Gaussian(Model):
         if self.structure.rank == 1:
             factors = factors[..., columns]
         elif self.structure.rank == 2:
-            block = wide.whitening().covariances()[:, columns[:, None], columns]
+            block = DenseWhitening.take(wide.whitening().covariances(), columns)
             factors = self.structure.unstack(DenseWhitening.of(block).factors, wide.used[columns])
         valid = is_finite(self)
         return dataclasses.replace(

@@ -8,7 +8,7 @@ import abc
 from typing import Self, final
 
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._numerics import distances as kernels
 from bayes_jax._numerics.arrays import AnyArray, namespace
@@ -45,6 +45,15 @@ class Whitening(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def dense(stack: Float[AnyArray, "stack ..."]) -> Float[AnyArray, "stack d d"]: ...
+
+    @staticmethod
+    def take(
+        stack: Float[AnyArray, "stack ..."], columns: Int[AnyArray, " kept"]
+    ) -> Float[AnyArray, "stack ..."]:
+        """The covariances of the given columns."""
+        for axis in range(1, stack.ndim):
+            stack = stack.take(columns, axis=axis)
+        return stack
 
     @abc.abstractmethod
     def coloring(self) -> Float[AnyArray, "stack ..."]:

@@ -1,0 +1,1 @@
+"""Bounds, exact errors and design: what a model says before any row is scored."""

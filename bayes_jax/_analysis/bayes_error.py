@@ -1,0 +1,100 @@
+"""The error of the best classifier: exact where a method exists, and sampled elsewhere."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayes_jax._analysis.classes import Classes, classes_of
+from bayes_jax._analysis.contour import log_contour_error
+from bayes_jax._analysis.d_prime import log_tied_error
+from bayes_jax._analysis.one_dimension import log_line_error
+from bayes_jax._analysis.pairs import Scalar
+from bayes_jax._analysis.sampled_error import log_sampled_error
+from bayes_jax._models.base import Model, is_finite
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.operations import as_gaussian
+from bayes_jax._numerics.arrays import nan_unless
+from bayes_jax._numerics.checks import as_count
+from bayes_jax._numerics.logspace import safe_sqrt
+from bayes_jax._numerics.pytree import pytree
+
+
+@pytree
+class BayesError:
+    """What `bayes_error` returns."""
+
+    value: Scalar
+    log_value: Scalar
+    stderr: Scalar
+    converged: Bool[Array, ""]
+
+
+def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: int = 100_000) -> BayesError:
+    """The probability that the most probable class is the wrong one.
+
+    It is exact for two classes, and for any number of classes with one feature. Otherwise it is
+    estimated by importance sampling, which needs `key`.
+
+    The estimate's gradient holds the samples fixed. It is an unbiased estimate of the true error's
+    gradient, and not the slope of the estimate at a fixed key. Its second derivative raises an error.
+
+    Returns:
+        A record with `.value`, `.log_value`, `.stderr` (0 where exact) and `.converged`.
+
+    >>> model = bj.gaussian([[3, 6], [3, -2]], [[0.5, 2], [2, 2]], covariance_type="diag")
+    >>> print(f"{bj.bayes_error(model).value:.6f}")
+    0.002073
+    """
+    model = as_gaussian(model, "bayes_error")
+    num_samples = as_count(num_samples, "num_samples", minimum=2)
+    if has_exact_error(model.num_classes, model.num_features):
+        return _exact(model)
+    if key is None:
+        raise ValueError(
+            f"The error of {model.num_classes} classes in {model.num_features} dimensions is found by Monte "
+            "Carlo, which needs a key: pass key=jax.random.key(0), or use error_bounds."
+        )
+    return _sampled(model, key, num_samples)
+
+
+def has_exact_error(num_classes: int, num_features: int) -> bool:
+    return num_classes <= 2 or num_features == 1
+
+
+def log_exact_error(classes: Classes) -> tuple[Scalar, Bool[Array, ""]]:
+    """The logarithm of the error, and whether its method converged."""
+    converged = jnp.asarray(True)
+    if classes.count == 1:
+        return jnp.full_like(classes.log_priors[0], -jnp.inf), converged
+    if classes.count > 2:
+        scales = jnp.broadcast_to(abs(classes.whitening.factors).ravel(), classes.count)
+        return log_line_error(classes.means[:, 0], scales, classes.log_priors), converged
+    pair, absent = classes.pair(np.arange(2)), classes.log_priors == -jnp.inf
+    log_priors = jnp.where(absent, 0, classes.log_priors)
+    if classes.tied:
+        log_error = log_tied_error(safe_sqrt(pair.squared_separation()), log_priors)
+    else:
+        log_error, converged = log_contour_error(pair, log_priors)
+    return jnp.where(absent.any(), -jnp.inf, log_error), converged
+
+
+def _record(
+    model: Gaussian, log_error: Scalar, relative_stderr: Scalar | float, converged: Bool[Array, ""] | bool
+) -> BayesError:
+    log_error = nan_unless(is_finite(model), log_error)
+    value = jnp.exp(log_error)
+    return BayesError(value, log_error, value * relative_stderr, converged & ~jnp.isnan(log_error))
+
+
+@jax.jit
+def _exact(model: Gaussian) -> BayesError:
+    log_error, converged = log_exact_error(classes_of(model))
+    return _record(model, log_error, 0.0, converged)
+
+
+@functools.partial(jax.jit, static_argnames="num_samples")
+def _sampled(model: Gaussian, key: PRNGKeyArray, num_samples: int) -> BayesError:
+    return _record(model, *log_sampled_error(model, key, num_samples), True)

@@ -1,0 +1,33 @@
+"""Sums and normal probabilities that stay finite, in value and gradient, where they would underflow."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import log_ndtr
+from jaxtyping import Array, Float
+
+from bayes_jax._numerics.arrays import safe_log
+
+
+def log_sum_exp(terms: Float[Array, "..."], axis: int | None = None) -> Float[Array, "..."]:
+    """With a zero gradient, not NaN, where every term is minus infinity or there is none."""
+    top = lax.stop_gradient(terms).max(axis, keepdims=True, initial=-jnp.inf)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return safe_log(jnp.exp(terms - top).sum(axis)) + top.squeeze(axis)
+
+
+def log_normal_cdf(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return log_ndtr(z, series_order=8)  # The default series is good to 4e-9 only.
+
+
+def log_normal_mass(low: Float[Array, "*shape"], high: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`ln P(low < Z < high)`, for finite ends."""
+    mirrored = low + high > 0  # The lower tail is the precise one.
+    near, far = jnp.where(mirrored, -low, high), jnp.where(mirrored, -high, low)
+    log_near = log_normal_cdf(near)
+    return log_near + safe_log(jnp.maximum(-jnp.expm1(log_normal_cdf(far) - log_near), 0))
+
+
+def safe_sqrt(value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """With a zero gradient at 0. Rounding below 0 counts as 0."""
+    zero = value <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))

@@ -1,0 +1,199 @@
+"""The exact and the sampled Bayes error, and the derivatives of errors and bounds."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, stats
+
+import bayes_jax as bj
+from tests.oracles import (
+    TYPES,
+    Truth,
+    all_finite,
+    gx2_error,
+    random_covariance,
+    random_truth,
+    reference_cases,
+    reference_truth,
+)
+
+
+@reference_cases("gaussian_bayes_error", "gaussian_chernoff", "regions_1d")
+def test_reference_values(inputs, expected, dtype):
+    result = bj.bayes_error(reference_truth(inputs).model())
+    assert result.converged
+    assert result.stderr == 0
+    # The logarithm's absolute error is the value's relative one, and 1e-40 is no normal float32.
+    assert_allclose(
+        result.log_value, np.log(expected["bayes_error"]), atol=1e-4 if dtype is np.float32 else 1e-9, rtol=0
+    )
+
+
+@pytest.mark.parametrize("covariance_type", TYPES)
+def test_two_classes_of_every_type_match_gx2(covariance_type, x64, rng):
+    for _ in range(3):
+        truth = random_truth(rng, covariance_type, classes=2)
+        assert_allclose(bj.bayes_error(truth.model()).value, gx2_error(truth), rtol=1e-6)
+
+
+def line_error_by_quadrature(truth):
+    grid = np.linspace(-40, 40, 400_001)
+    joint = np.exp(truth.log_likelihood(grid[:, None])) * truth.priors
+    return integrate.trapezoid(np.sort(joint)[:, :-1].sum(axis=1), grid)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied_spherical"])
+def test_many_classes_on_a_line(covariance_type, dtype, rng):
+    for trial in range(4):
+        truth = random_truth(rng, covariance_type, classes=7, features=1, spread=4)
+        if trial == 1:
+            truth.means[1], truth.priors[:] = truth.means[0], [0.25, 0.25, 0, 0.2, 0.1, 0.1, 0.1]
+        if covariance_type == "full":
+            truth.covariances[:] = 1 + 1e-7 * truth.covariances if trial == 2 else truth.covariances**5
+        assert_allclose(bj.bayes_error(truth.model()).value, line_error_by_quadrature(truth), rtol=1e-5)
+
+
+def test_a_line_far_into_the_tails(x64):
+    model = bj.gaussian([[0.0], [100.0], [200.0]], 1.0, covariance_type="tied_spherical")
+    assert_allclose(bj.bayes_error(model).log_value, np.log(4 / 3) + stats.norm.logsf(50), rtol=1e-13)
+
+
+def along(function, covariance_type):
+    """The first two derivatives along a direction, by forward and reverse mode, beside the values."""
+
+    def value(t, point, direction):
+        moved = [p + t * d for p, d in zip(point, direction, strict=True)]
+        return jnp.stack(function(Truth(*moved, covariance_type).model()))
+
+    @jax.jit
+    def derivatives(point, direction):
+        return jax.jvp(jax.jacrev(lambda t: value(t, point, direction)), (0.0,), (1.0,))
+
+    return jax.jit(jax.vmap(value, (0, None, None))), derivatives
+
+
+def assert_derivatives_match_differences(functions, point, direction, step=2e-3):
+    values, derivatives = functions
+    samples = values(step * np.arange(-2, 3), point, direction)
+    first, second = derivatives(point, direction)
+    assert_allclose(first, np.array([1, -8, 0, 8, -1]) @ samples / (12 * step), rtol=1e-6, atol=1e-8)
+    assert_allclose(second, np.array([-1, 16, -30, 16, -1]) @ samples / (12 * step**2), rtol=1e-5, atol=1e-6)
+
+
+@functools.cache
+def two_class_functions(covariance_type):
+    def results(model):
+        best = bj.chernoff_bound(model)
+        return [
+            bj.bayes_error(model).log_value,
+            best.log_bound,
+            best.beta,
+            bj.error_bounds(model, beta=0.5).log_lower,
+        ]
+
+    return along(results, covariance_type)
+
+
+@pytest.mark.parametrize("case", ["identity", "equal", "proportional", "different", "diag", "tied"])
+def test_first_and_second_derivatives(case, x64, rng):
+    covariance_type = case if case in TYPES else "full"
+    truth, other = (random_truth(rng, covariance_type, 2, 3, spread=3) for _ in range(2))
+    special = {
+        "identity": np.stack([np.eye(3)] * 2),
+        "equal": truth.dense[[0, 0]],
+        "proportional": truth.dense[0] * np.array([1, 2.5])[:, None, None],
+    }
+    point = truth.means, special.get(case, truth.covariances), truth.priors
+    assert 0.1 < bj.chernoff_bound(Truth(*point, covariance_type).model()).beta < 0.9
+    direction = other.means, other.covariances / 2, np.array([0.2, -0.2])
+    assert_derivatives_match_differences(two_class_functions(covariance_type), point, direction)
+
+
+@reference_cases("log_error_derivative")
+def test_reference_derivatives(inputs, expected, x64):
+    direction = *(np.array(inputs["tangent"][name], float) for name in ("means", "covariances")), np.zeros(2)
+    first, second = two_class_functions("full")[1](reference_truth(inputs)[:3], direction)
+    assert_allclose([first[0], second[0]], [expected["first"], expected["second"]], rtol=1e-9)
+
+
+def test_derivatives_with_many_classes_on_a_line(x64, rng):
+    truth, other = (random_truth(rng, "spherical", 4, 1, spread=3) for _ in range(2))
+    functions = along(
+        lambda model: [bj.bayes_error(model).log_value, bj.error_bounds(model).log_union], "spherical"
+    )
+    direction = other.means / 3, other.covariances / 3, other.priors - 0.25
+    assert_derivatives_match_differences(
+        functions, (np.array([[-2.0], [0], [1.5], [4]]), *truth[1:3]), direction
+    )
+    assert all_finite(
+        functions[1](
+            (truth.means, truth.covariances, np.array([0.5, 0, 0.5, 0])), (*direction[:2], np.zeros(4))
+        )
+    )
+
+
+@reference_cases("multiclass_bayes_error")
+def test_sampling_is_unbiased_and_knows_its_error(inputs, expected):
+    model = reference_truth(inputs).model()
+    with pytest.raises(ValueError, match="needs a key"):
+        bj.bayes_error(model)
+    results = jax.vmap(lambda key: bj.bayes_error(model, key=key, num_samples=1000))(
+        jax.random.split(jax.random.key(0), 300)
+    )
+    deviations = (results.value - expected["bayes_error"]) / results.stderr
+    assert abs(deviations.mean()) < 0.2
+    assert 0.85 < deviations.std() < 1.15
+
+
+def with_a_distant_class(truth):
+    """The third class is never confused, so the error is that of the first two."""
+    covariances = (
+        truth.covariances if truth.covariance_type == "tied" else truth.covariances[jnp.array([0, 1, 0])]
+    )
+    means = jnp.concatenate([truth.means, truth.means[:1] + 100])
+    return Truth(means, covariances, jnp.append(truth.priors, 1) / 2, truth.covariance_type)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
+def test_an_error_near_one_in_a_billion(covariance_type, rng):
+    truth = random_truth(rng, covariance_type, 2, 6)
+    truth = truth._replace(means=truth.means * 11.8 / float(bj.d_prime(truth.model())))
+    exact = bj.bayes_error(truth.model()).value / 2
+    assert 1e-12 < exact < 1e-8
+    result = bj.bayes_error(with_a_distant_class(truth).model(), key=jax.random.key(0))
+    assert result.stderr < 0.015 * exact
+    assert_allclose(result.value, exact, rtol=0.05)
+
+
+def test_the_sampled_gradient_estimates_the_true_one(rng):
+    truth = random_truth(rng, classes=2, features=2, spread=4)._replace(
+        covariances=np.stack([np.eye(2), random_covariance(rng, 2)])
+    )
+
+    def sampled(*parameters):
+        return bj.bayes_error(
+            with_a_distant_class(Truth(*parameters)).model(), key=jax.random.key(0), num_samples=400_000
+        ).log_value
+
+    exact = jax.jit(jax.grad(lambda *parameters: bj.bayes_error(bj.gaussian(*parameters)).log_value, (0, 1)))(
+        *truth[:3]
+    )
+    for estimate, right in zip(jax.jit(jax.grad(sampled, (0, 1)))(*truth[:3]), exact, strict=True):
+        assert_allclose(estimate, right, atol=0.02 * np.abs(right).max())
+    with pytest.raises(ValueError, match="no second derivative"):
+        jax.eval_shape(jax.hessian(sampled), *truth[:3])
+
+
+def test_sampling_with_zero_priors_and_invalid_models(rng):
+    truth = random_truth(rng, "diag")
+    estimate = jax.jit(
+        lambda priors: bj.bayes_error(truth._replace(priors=priors).model(), key=jax.random.key(0))
+    )
+    two = Truth(truth.means[:2], truth.covariances[:2], np.array([0.4, 0.6]), "diag")
+    assert_allclose(estimate(jnp.array([0.4, 0.6, 0])).value, gx2_error(two), rtol=0.01)
+    assert estimate(jnp.array([0.0, 1, 0])).value == estimate(jnp.array([0.0, 1, 0])).stderr == 0
+    assert np.isnan(estimate(jnp.array([1.0, 1, 0])).value)
