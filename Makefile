@@ -10,7 +10,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python -m bayes_jax._demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -108,8 +108,8 @@ def gx2_error(truth):
     boundary = gx2.norm_class_opt_bd(
         truth.means[0], truth.dense[0], truth.means[1], truth.dense[1], p0=truth.priors[0], p1=truth.priors[1]
     )
-    below = [
-        gx2.cdf(0, *gx2.norm_quad_to_gx2_params(m, c, boundary))
-        for m, c in zip(truth.means, truth.dense, strict=True)
+    errors = [
+        gx2.cdf(0, *gx2.norm_quad_to_gx2_params(truth.means[c], truth.dense[c], boundary), side=side)
+        for c, side in enumerate(("lower", "upper"))
     ]
-    return truth.priors @ [below[0], 1 - below[1]]
+    return truth.priors @ errors

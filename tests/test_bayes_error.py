@@ -37,7 +37,8 @@ def test_reference_values(inputs, expected, dtype):
 def test_two_classes_of_every_type_match_gx2(covariance_type, x64, rng):
     for _ in range(3):
         truth = random_truth(rng, covariance_type, classes=2)
-        assert_allclose(bj.bayes_error(truth.model()).value, gx2_error(truth), rtol=1e-6)
+        # gx2 integrates each distribution function to 1e-6; the reference values hold us to 1e-9.
+        assert_allclose(bj.bayes_error(truth.model()).value, gx2_error(truth), atol=1e-6, rtol=0)
 
 
 def line_error_by_quadrature(truth):
@@ -194,6 +195,6 @@ def test_sampling_with_zero_priors_and_invalid_models(rng):
         lambda priors: bj.bayes_error(truth._replace(priors=priors).model(), key=jax.random.key(0))
     )
     two = Truth(truth.means[:2], truth.covariances[:2], np.array([0.4, 0.6]), "diag")
-    assert_allclose(estimate(jnp.array([0.4, 0.6, 0])).value, gx2_error(two), rtol=0.01)
+    assert_allclose(estimate(jnp.array([0.4, 0.6, 0])).value, bj.bayes_error(two.model()).value, rtol=0.01)
     assert estimate(jnp.array([0.0, 1, 0])).value == estimate(jnp.array([0.0, 1, 0])).stderr == 0
     assert np.isnan(estimate(jnp.array([1.0, 1, 0])).value)

@@ -129,8 +129,9 @@ def test_units_change_nothing(covariance_type, shrinkage):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
-def test_an_offset_of_ten_thousand_deviations(covariance_type):
-    x, y = load("iris")
+def test_an_offset_of_ten_thousand_deviations(covariance_type, plan):
+    x, y = load("breast_cancer")
+    x = x[:, : 20 if covariance_type == "full" and plan.name == "cpu" else 30]  # Both full kernels.
     x = (x + 1e4 * x.std(axis=0)).astype(np.float32)
     model = bj.fit_gaussian(x, y, covariance_type=covariance_type, ddof=0)
     centered = x.astype(np.float64) - x[0]
@@ -241,6 +242,7 @@ def test_a_class_absent_from_a_traced_batch(shrinkage):
     gradient = jax.jit(jax.grad(loss))(jnp.asarray(x))
     assert all_finite(gradient)
     assert np.abs(gradient).max() > 0
+    assert jax.eval_shape(jax.vmap(loss), x[None]).shape == (1,)
     with pytest.raises(ValueError, match="Class 3 has no rows"):
         bj.fit_gaussian(x, y, num_classes=4)
 
@@ -304,6 +306,8 @@ def test_bad_data_raises_or_gives_an_invalid_model(message):
         ({"y": Y[:5]}, "must have shape"),
         ({"y": [0, 0, 0, 1, 1, np.nan]}, "missing labels"),
         ({"y": ["a", "a", "a", "b", "b", None]}, "missing labels"),
+        ({"y": ["a", "a", "a", "b", "b", np.nan]}, "missing labels"),
+        ({"x": X + 1.7e9, "shrinkage": 0.5}, "Center that column"),
         ({"x": X[:0], "y": Y[:0]}, "no rows"),
         ({"labels": ["a", "b"]}, "pass num_classes"),
         ({"shrinkage": 1.5}, "from 0 to 1"),
@@ -314,3 +318,23 @@ def test_bad_data_raises_or_gives_an_invalid_model(message):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         bj.fit_gaussian(**{"x": X, "y": Y} | options)
+
+
+def test_auto_shrinkage_spares_a_rare_wide_class(rng):
+    x, y = rng.normal(size=(200, 3)), np.arange(200) % 2
+    x[y == 1, 0] *= 1000
+    model = bj.fit_gaussian(x, y, weights=np.where(y, 1, 1e4), shrinkage="auto")
+    assert_allclose(model.covariances[1, 0, 0], x[y == 1, 0].var(), rtol=0.1)
+
+
+def test_pandas_names_are_never_silently_ignored():
+    x, y = load("iris")
+    model, frame = bj.fit_gaussian(x, np.array(list("abc"))[y]), pd.DataFrame(x)
+    assert_array_equal(bj.decide(model, frame[[3, 2, 1, 0]]), bj.decide(model, x))
+    with pytest.raises(ValueError, match="labels are"):
+        bj.with_priors(model, pd.Series({"c": 0.8, "b": 0.1, "A": 0.1}))
+    loss = pd.DataFrame(1 - np.eye(3), index=list("cba"), columns=list("cba"))
+    with pytest.raises(ValueError, match="columns in that order"):
+        bj.decide(model, x, bj.min_risk(loss))
+    rule = bj.min_risk(loss[list("abc")])
+    assert bj.to_labels(model, bj.decide(model, x[[0, 149]], rule), rule).tolist() == ["a", "c"]

@@ -93,7 +93,7 @@ def test_the_hessian_of_a_log_likelihood_is_minus_the_precision(x64, rng):
 def test_gradients_stay_finite_beside_zero_priors_and_bad_rows(covariance_type, rng):
     truth = random_truth(rng, covariance_type)._replace(priors=np.array([0.5, 0.5, 0.0]))
     x = truth.rows(rng, 6)[0]
-    x[0, 1], x[1, 2] = np.nan, np.inf
+    x[0, 1:3], x[1, 2] = (np.nan, np.inf), -3e38
 
     def objective(parameters, x, cost):
         model = Truth(*parameters, covariance_type).model()
@@ -202,3 +202,29 @@ assert not {"sklearn", "pandas", "matplotlib", "pyarrow"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_broadcast_costs_and_bfloat16_rows_are_not_expanded(rng):
+    model = random_truth(rng, "diag", 10, 8).model()
+    shapes = [
+        jax.ShapeDtypeStruct(shape, np.float32)
+        for shape in [(1000, 10**4, 8), (1000, 1, 10, 10), (1000, 1, 10)]
+    ]
+    decide = jax.jit(lambda x, loss, priors: bj.decide(model, x, bj.min_risk(loss), priors=priors))
+    assert decide.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 64 * MIB
+    assert temporaries(bj.decide, model, 10**7, jnp.bfloat16) < 64 * MIB
+
+
+def test_inside_shard_map(plan, rng):
+    truth, rows = random_truth(rng, "tied"), jax.P("rows")
+    x, mesh = truth.rows(rng, 700)[0], jax.sharding.Mesh(np.array(jax.devices()[:1]), ("rows",))
+    posterior = jax.shard_map(
+        lambda x: bj.posterior(truth.model(), x, memory_budget=9000), mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    assert_allclose(jax.jit(posterior)(x), truth.posterior(x), atol=1e-5)
+
+
+def test_errors_are_readable_under_grad(rng):
+    model = random_truth(rng).model()
+    with pytest.raises(ValueError, match=r"sum to 1\.5;"):
+        jax.grad(lambda priors: bj.with_priors(model, priors).priors[0])(jnp.full(3, 0.5))

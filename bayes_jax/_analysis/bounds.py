@@ -13,7 +13,7 @@ from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._numerics.arrays import ArrayInput, as_array, nan_unless, narrow
-from bayes_jax._numerics.checks import require
+from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.logspace import log_sum_exp, safe_sqrt
 from bayes_jax._numerics.pytree import pytree
 
@@ -135,7 +135,7 @@ def log_union(classes: Classes, beta: Scalar | None) -> tuple[Scalar, Bool[Array
 def _checked_beta(beta: ArrayInput, model: Model) -> Float[Array, "..."]:
     values = as_array(beta, "beta")
     allowed = (values >= 0) & (values <= 1)
-    require(allowed, lambda *index: f"beta must be from 0 to 1; got {values[index]}.")
+    require(allowed, lambda *index: f"beta must be from 0 to 1; got {shown(values)[index]}.")
     return narrow(nan_unless(allowed, values), model.dtype)
 
 

@@ -71,7 +71,7 @@ def classes_from(
 
 
 def classes_of(model: Gaussian) -> Classes:
-    means = nan_unless(is_finite(model), model.centers())
+    means = nan_unless(is_finite(model), model.recentered().means)
     return classes_from(means, model.whitening(), safe_log(model.priors), model.structure.tied)
 
 
@@ -95,7 +95,7 @@ def pair_of(model: Gaussian, index: PairIndex) -> tuple[Pair, Float[Array, " 2"]
     whitening, tied = model.whitening(), model.structure.tied
     if not tied:
         whitening = jax.tree.map(lambda factors: factors[index], whitening)
-    means = nan_unless(is_finite(model) & (index[0] >= 0), model.centers()[index])
+    means = nan_unless(is_finite(model) & (index[0] >= 0), model.recentered().means[index])
     priors = model.priors[index]
     classes = classes_from(means, whitening, safe_log(priors / priors.sum()), tied)
     return classes.pair(np.arange(2)), classes.log_priors

@@ -115,7 +115,8 @@ def trace_contour(spectrum: Spectrum, log_priors: Float[Array, " 2"]) -> Contour
         return advance(z, t * velocity / z * jnp.log1p(spacing / t)), (z, weight, abs(fall + t * t / 2))
 
     times = (jnp.arange(count, dtype=precision.dtype) + 0.5) * spacing
-    _, (steps, weights, misses) = lax.scan(place_node, 1j * times[0] * lax.rsqrt(saddle.curvature), times)
+    first_guess: Array = 1j * times[0] * lax.rsqrt(saddle.curvature)
+    _, (steps, weights, misses) = lax.scan(place_node, first_guess, times)
     point, complement, total = saddle.point, saddle.complement, weights.imag.sum()
     peak = point * log_priors[0] + complement * log_priors[1] - spectrum.k(point, complement)
     converged = (abs(weights.imag) * misses).sum() < jnp.sqrt(precision.eps) * total * jnp.maximum(

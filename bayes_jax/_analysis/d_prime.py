@@ -11,7 +11,7 @@ from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._models.priors import checked_priors
 from bayes_jax._numerics.arrays import ArrayInput, as_array, float_dtype, nan_unless, narrow, safe_log
-from bayes_jax._numerics.checks import require
+from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.logspace import log_normal_cdf, log_sum_exp, safe_sqrt
 
 
@@ -34,7 +34,7 @@ def error_from_d_prime(d_prime: ArrayInput, priors: ArrayInput | None = None) ->
     0.00939
     """
     distance = as_array(d_prime, "d_prime")
-    require(distance >= 0, lambda *index: f"d_prime must be 0 or more; got {distance[index]}.")
+    require(distance >= 0, lambda *index: f"d_prime must be 0 or more; got {shown(distance)[index]}.")
     dtype = float_dtype(distance)
     return _error(narrow(distance, dtype), narrow(checked_priors(priors, (0, 1)), dtype))
 

@@ -25,6 +25,7 @@ CHUNK_ROWS = 512
 
 def log_sampled_error(model: Gaussian, key: PRNGKeyArray, num_samples: int) -> tuple[Scalar, Scalar]:
     """The logarithm of an unbiased estimate, and its relative standard error."""
+    model = model.recentered()  # Where `classes_of` puts the classes, and so the samples.
     classes = classes_of(lax.stop_gradient(model))
     bounds = classes.map_pairs(functools.partial(pair_bound, beta=None))
     log_union = log_sum_exp(bounds.log_bound)

@@ -17,13 +17,14 @@ from bayes_jax._models.schema import as_labels, describe_column
 from bayes_jax._numerics.arrays import (
     AnyArray,
     ArrayInput,
+    as_array,
     is_concrete,
     namespace,
     nan_unless,
     safe_divide,
     widen,
 )
-from bayes_jax._numerics.checks import require
+from bayes_jax._numerics.checks import require, shown
 
 
 def fit_gaussian(
@@ -32,7 +33,7 @@ def fit_gaussian(
     *,
     covariance_type: str = "full",
     shrinkage: ArrayInput | str = 0.0,
-    ddof: float = 1,
+    ddof: ArrayInput = 1,
     priors: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
@@ -72,7 +73,7 @@ def gaussian_from_moments(
     moments: Moments,
     *,
     shrinkage: ArrayInput | str = 0.0,
-    ddof: float = 1,
+    ddof: ArrayInput = 1,
     priors: ArrayInput | None = None,
     labels: Iterable[Any] | None = None,
 ) -> Gaussian:
@@ -83,30 +84,29 @@ def gaussian_from_moments(
     """
     if not isinstance(moments, Moments) or moments.counts.ndim != 1:
         raise ValueError("Expected one result of moments or merge_moments. Map over a stack with jax.vmap.")
-    if not ddof >= 0:
-        raise ValueError(f"ddof must be 0 or more; got {ddof}.")
+    valid = require(as_array(ddof, "ddof") >= 0, "ddof must be 0 or more.")
     known_to = moments.scatter.dtype
     if is_concrete(moments):
         moments = jax.tree.map(widen, moments)
     structure, names = structure_of(moments.covariance_type), as_labels(labels, len(moments.counts))
-    counts, scatter, xp = moments.counts, moments.scatter, namespace(moments)
+    counts, scatter, xp = moments.counts, moments.scatter, namespace(moments, ddof)
     require(
         xp.isfinite(moments.means).all() & xp.isfinite(scatter).all(),
         "The rows or weights have NaN or infinity.",
     )
-    priors = class_priors(counts, priors, names)
+    priors = class_priors(counts, priors, names, traced=not is_concrete(moments, shrinkage, priors, ddof))
 
     class_dof = xp.maximum(counts - ddof, 0)
     dof = class_dof.sum(keepdims=True) if structure.tied else class_dof
     per_matrix = (-1,) + (1,) * (scatter.ndim - 1)
-    valid = require(
+    valid &= require(
         (dof > 0) | (structure.form.diagonals(scatter) == 0).all(axis=-1),
-        f"A class's weights sum to no more than ddof={ddof}. They count as repeated rows: "
+        "A class's weights sum to no more than ddof. They count as repeated rows: "
         "scale them up, or pass ddof=0.",
     )
     valid &= require(
         class_dof.sum() > 0,
-        f"No class has more than {ddof} row, so there is no spread to fit or for shrinkage to borrow.",
+        "No class has more rows than ddof, so there is no spread to fit or for shrinkage to borrow.",
     )
     pooled = safe_divide(scatter.sum(axis=0), class_dof.sum())
     covariances = safe_divide(scatter, dof.reshape(per_matrix))
@@ -137,7 +137,7 @@ def _means_of_all_classes(moments: Moments) -> Float[AnyArray, "classes d"]:
 
 def _advice(moments: Moments, index: int) -> str:
     """Why a fitted covariance is singular, and what to do."""
-    structure = structure_of(moments.covariance_type)
+    structure, moments = structure_of(moments.covariance_type), jax.tree.map(shown, moments)
     rows = moments.counts.sum() if structure.tied else moments.counts[index]
     variances = structure.form.diagonals(moments.scatter)
     constant = np.flatnonzero((variances[index] == 0) & variances.any(axis=0))

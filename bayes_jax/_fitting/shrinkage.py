@@ -16,6 +16,8 @@ from bayes_jax._numerics.checks import require
 
 MIN_AUTO_SHRINKAGE = 1e-4
 """Relative to the class's own spread. Keeps duplicated columns invertible however many rows there are."""
+MAX_FLOOR = 1e-2
+"""Keeps that floor from flattening a rare class that is far wider than the pool."""
 
 
 def shrink(
@@ -35,7 +37,7 @@ def shrink(
         if amount.shape not in ((), dof.shape):
             raise ValueError(f"shrinkage must be a scalar, or one per covariance; got shape {amount.shape}.")
         allowed = (amount >= 0) & (amount <= 1)
-        amount = nan_unless(require(allowed, f"shrinkage must be from 0 to 1; got {shrinkage}."), amount)
+        amount = nan_unless(require(allowed, "shrinkage must be from 0 to 1."), amount)
     amount = amount.reshape((-1,) + (1,) * (covariances.ndim - 1))
     return (1 - amount) * covariances + amount * structure.form.from_diagonals(pooled)
 
@@ -64,5 +66,5 @@ def _least_squares_amount(
     amount = xp.where(noise >= distance, 1, safe_divide(noise, distance))
     spread = variances.max(axis=-1)
     # Identical rows show no spread to go by: count the target as one more row.
-    floor = xp.where(spread > 0, MIN_AUTO_SHRINKAGE * spread, 1 / (dof + 1))
+    floor = xp.where(spread > 0, xp.minimum(MIN_AUTO_SHRINKAGE * spread, MAX_FLOOR), 1 / (dof + 1))
     return xp.minimum(xp.maximum(amount, floor), 1)

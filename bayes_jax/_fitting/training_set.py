@@ -17,7 +17,7 @@ from bayes_jax._numerics.arrays import (
     nan_unless,
     widen,
 )
-from bayes_jax._numerics.checks import as_count, require
+from bayes_jax._numerics.checks import as_count, require, shown
 
 
 class TrainingSet(NamedTuple):
@@ -37,7 +37,7 @@ def training_set(
     labels: Iterable[Any] | None,
 ) -> TrainingSet:
     feature_names, x = column_names(x), as_array(x, "x")
-    y = np.asarray(y) if is_concrete(y) else as_array(y, "y")
+    y = _as_label_array(y)
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")
     weights = None if weights is None else _checked_weights(weights, y.shape)
@@ -54,6 +54,14 @@ def training_set(
     return TrainingSet(x.reshape(len(y), x.shape[-1]), classes, weights, names, feature_names)
 
 
+def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:
+    if not is_concrete(y):
+        return as_array(y, "y")
+    array = np.asarray(y)
+    # NumPy would turn a NaN among words into the word "nan".
+    return np.asarray(y, object) if array.dtype.kind == "U" and array is not y else array
+
+
 def _checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
     weights = widen(as_array(given, "weights"))
     if weights.shape != shape:
@@ -61,7 +69,8 @@ def _checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArra
     weights = weights.reshape(-1)
     allowed = (weights >= 0) & (weights < np.inf)
     require(
-        allowed, lambda row: f"The weight of row {row} is {weights[row]}; it must be finite and 0 or more."
+        allowed,
+        lambda row: f"The weight of row {row} is {shown(weights)[row]}; it must be finite and 0 or more.",
     )
     return nan_unless(allowed, weights)
 
@@ -111,12 +120,12 @@ def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Fl
 
 
 def class_priors(
-    counts: Float[AnyArray, " classes"], priors: ArrayInput | None, labels: Names
+    counts: Float[AnyArray, " classes"], priors: ArrayInput | None, labels: Names, *, traced: bool
 ) -> Float[AnyArray, " classes"]:
     """The given priors, or the class frequencies. Under tracing, a class with no rows gets 0."""
     given = None if priors is None else checked_priors(priors, labels)
     require(
-        counts != 0 if given is None else (counts != 0) | (given == 0),
+        (counts != 0) | traced | (given is not None and given == 0),
         lambda c: f"Class {labels[c]!r} has no rows. Leave it out, or pass priors that give it 0.",
     )
     shares = counts if given is None else given * (counts != 0)

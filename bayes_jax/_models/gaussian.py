@@ -18,6 +18,7 @@ from bayes_jax._models.whitening import DenseWhitening, Whitening
 from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
 from bayes_jax._numerics.distances import Tile
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.points import Points
 from bayes_jax._numerics.pytree import pytree, static
 from bayes_jax._numerics.tails import chi_square_upper_quantile
 
@@ -30,6 +31,8 @@ class Gaussian(Model):
     """See `gaussian`."""
 
     means: Float[Array, "classes d"]
+    mean_remainders: Float[Array, "classes d"]
+    """What rounding took off the means. It has no gradient."""
     inverse_factors: Float[Array, "..."]
     """Inverse Cholesky factors, in the shape of the covariance type. An upper triangle is never read."""
     column_mask: Float[Array, " d"]
@@ -74,9 +77,20 @@ class Gaussian(Model):
             factors = namespace(factors).tril(factors)
         return form(form.isolate(factors, self.used, 1.0))  # type: ignore[call-arg]
 
-    def centers(self) -> Float[AnyArray, "classes d"]:
+    def centers(self) -> Points:
         """The means, zero in ignored columns. NaN stays NaN."""
-        return self.means * self.used
+        return Points(self.means * self.used, lax.stop_gradient(self.mean_remainders) * self.used)
+
+    def precise_means(self) -> Float[AnyArray, "classes d"]:
+        """With all their digits if the model is `widened`."""
+        remainders = self.mean_remainders
+        return self.means + (remainders if is_concrete(remainders) else lax.stop_gradient(remainders))
+
+    def recentered(self) -> "Gaussian":
+        """The same classes moved toward the origin, where the means need no remainders."""
+        centers = self.centers()
+        moved = centers.seen_from(centers.corner())
+        return dataclasses.replace(self, means=moved, mean_remainders=jnp.zeros_like(moved))
 
     def scorer(self, plan: Plan) -> Scorer:
         whitening, means = self.whitening(), self.centers()
@@ -138,6 +152,7 @@ class Gaussian(Model):
         return dataclasses.replace(
             self,
             means=nan_unless(valid, self.means[:, columns]),
+            mean_remainders=self.mean_remainders[:, columns],
             inverse_factors=narrow(factors, self.dtype),
             column_mask=self.column_mask[columns],
             feature_names=self.feature_names and tuple(self.feature_names[column] for column in keep),

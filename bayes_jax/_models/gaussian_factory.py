@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -16,6 +17,7 @@ from bayes_jax._numerics.arrays import (
     ArrayInput,
     as_array,
     float_dtype,
+    is_concrete,
     namespace,
     nan_unless,
     narrow,
@@ -224,8 +226,18 @@ def _model(
             f"Change its unit.{_x64_hint(dtype)}"
         ),
     )
+    valid &= require(
+        abs(means) * limits.eps * scales * used < 1,
+        lambda c, j: (
+            f"Class {labels[c]!r} is narrower in {describe_column(j, feature_names)} than {dtype} can "
+            f"resolve so far from 0. Center that column.{_x64_hint(dtype)}"
+        ),
+    )
+    means = nan_unless(valid, means)
+    remainders = means - means.astype(dtype) if is_concrete(means) else jnp.zeros_like(means)
     return Gaussian(
-        means=narrow(nan_unless(valid, means), dtype),
+        means=narrow(means, dtype),
+        mean_remainders=narrow(remainders, dtype),
         inverse_factors=narrow(structure.unstack(whitening.factors, used), dtype),
         column_mask=narrow(used, dtype),
         prior_roots=prior_roots(priors, labels, dtype),

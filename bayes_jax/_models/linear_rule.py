@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 from bayes_jax._models.whitening import Whitening
 from bayes_jax._numerics.distances import ClassScores, Tile, TileFunction, inner_products
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.points import Points
 
 
-def linear_scores(whitening: Whitening, means: Float[Array, "classes d"], plan: Plan) -> TileFunction:
+def linear_scores(whitening: Whitening, means: Points, plan: Plan) -> TileFunction:
     """Minus half the squared distance to each mean, up to a term that a row's classes share."""
     solve = _solver(whitening)
     center, weights, squared_radii = _about_center(whitening, means)
@@ -22,35 +23,36 @@ def linear_scores(whitening: Whitening, means: Float[Array, "classes d"], plan: 
 
     def about_nearest_mean(x: Tile) -> ClassScores:
         nearest = plan.argmax(about_center(x))
-        anchor = means[nearest]
-        # From the origin's side, a class's weights are as precise as its mean.
-        own = solve(means - lax.stop_gradient(jnp.clip(0, means.min(axis=0), means.max(axis=0))))
-        pull = solve(x - anchor) - (own[:, None, None] - own[nearest]) / 2
-        return ((means[:, None, None] - anchor) * pull).sum(axis=-1)
+        anchor, corner = means.high[nearest], means.corner()
+        # Seen from the corner, a class's weights are as precise as its mean.
+        own, anchors = solve(means.seen_from(corner)), solve(means.high - corner)[nearest]
+        return (means.seen_from(anchor) * (solve(x - anchor) - (own[:, None, None] - anchors) / 2)).sum(
+            axis=-1
+        )
 
     return about_nearest_mean if plan.differentiable else about_center
 
 
-def linear_rounding(whitening: Whitening, means: Float[Array, "classes d"]) -> Float[Array, ""]:
+def linear_rounding(whitening: Whitening, means: Points) -> Float[Array, ""]:
     """The error of scores taken about the center. Far from it they are huge, and their gaps get lost."""
-    return _about_center(whitening, means)[2].max() * jnp.finfo(means.dtype).eps
+    return _about_center(whitening, means)[2].max() * jnp.finfo(means.high.dtype).eps
 
 
 def _about_center(
-    whitening: Whitening, means: Float[Array, "classes d"]
+    whitening: Whitening, means: Points
 ) -> tuple[Float[Array, " d"], Float[Array, "classes d"], Float[Array, " classes"]]:
     """The mean of the means, each class's weights about it, and its squared distance from it."""
-    center = lax.stop_gradient(means.mean(axis=0))
-    weights = _solver(whitening)(means - center)
-    return center, weights, (weights * (means - center)).sum(axis=-1)
+    center = lax.stop_gradient(means.high.mean(axis=0))
+    weights = _solver(whitening)(means.seen_from(center))
+    return center, weights, (weights * (means.seen_from(center))).sum(axis=-1)
 
 
 def distances_from_scores(
-    whitening: Whitening, means: Float[Array, "classes d"], plan: Plan, x: Tile, scores: ClassScores
+    whitening: Whitening, means: Points, plan: Plan, x: Tile, scores: ClassScores
 ) -> ClassScores:
     """Measures the distance to the nearest mean; the linear scores give the others from there."""
     nearest = plan.argmax(scores)
-    whitened = whitening.multiply(whitening.factors[0], x - means[nearest])
+    whitened = whitening.multiply(whitening.factors[0], (x - means.high[nearest]) - means.low[nearest])
     best = jnp.take_along_axis(scores, nearest[None], axis=0)
     return jnp.square(whitened).sum(axis=-1) + 2 * (best - scores)
 

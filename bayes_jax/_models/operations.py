@@ -67,7 +67,7 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
     whitening = wide.whitening()
     spread = matmul(matrix.T * wide.used, whitening.dense(whitening.coloring()))
     projected = assemble(
-        matmul(wide.means, matrix),
+        matmul(wide.precise_means(), matrix),
         matmul(spread, spread.mT),
         None,
         structure=structure_of("tied" if wide.structure.tied else "full"),

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Shaped
 
 from bayes_jax._models.schema import Names
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, namespace, nan_unless, narrow, widen
-from bayes_jax._numerics.checks import require
+from bayes_jax._numerics.checks import require, shown
 
 SUM_TOLERANCE = 0.0101
 """Admits probabilities rounded to two decimals, such as three times 0.33."""
@@ -19,12 +19,17 @@ def is_distribution(probabilities: Float[AnyArray, "*batch outcomes"]) -> Bool[A
 
 def as_prior_array(priors: ArrayInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
     """Priors in class order. A dict, Series or DataFrame that names the classes is matched by name."""
-    if isinstance(priors, Mapping):
-        if set(priors) != set(labels):
-            raise ValueError(f"priors names the classes {list(priors)}, but the labels are {list(labels)}.")
-        priors = [priors[label] for label in labels]
-    elif hasattr(priors, "iloc") and set(priors.keys()) == set(labels):
-        priors = priors.reindex(list(labels), axis=priors.ndim - 1)
+    is_pandas = hasattr(priors, "iloc")
+    if is_pandas or isinstance(priors, Mapping):
+        names = list(priors.keys())
+        if set(names) == set(labels):
+            priors = (
+                priors.reindex(list(labels), axis=priors.ndim - 1)
+                if is_pandas
+                else [priors[c] for c in labels]
+            )
+        elif not (is_pandas and names == list(range(len(names)))):
+            raise ValueError(f"priors names the classes {names}, but the labels are {list(labels)}.")
     array = as_array(priors, "priors")
     if array.shape[-1:] != (len(labels),):
         raise ValueError(
@@ -40,9 +45,12 @@ def checked_priors(priors: ArrayInput | None, labels: Names) -> Float[AnyArray, 
     values = widen(as_prior_array(priors, labels))
     if values.ndim != 1:
         raise ValueError(f"A model's priors must have shape ({len(labels)},); got {values.shape}.")
-    require(values >= 0, lambda c: f"The prior of class {labels[c]!r} is {values[c]}; it must be 0 or more.")
+    require(
+        values >= 0,
+        lambda c: f"The prior of class {labels[c]!r} is {shown(values)[c]}; it must be 0 or more.",
+    )
     valid = require(
-        is_distribution(values), lambda: f"priors sum to {values.sum():g}; divide them by their sum."
+        is_distribution(values), lambda: f"priors sum to {shown(values).sum():g}; divide them by their sum."
     )
     return nan_unless(valid, values / values.sum())
 

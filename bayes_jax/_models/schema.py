@@ -48,10 +48,11 @@ def describe_column(index: int, names: Names | None) -> str:
 def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:
     """The columns called `names`, in that order, if both sides have names. A Series is one row."""
     if names is None:
-        return x
+        numbered = hasattr(x, "columns") and set(x.columns) == set(range(len(x.columns)))
+        return x[sorted(x.columns)] if numbered else x
     if hasattr(x, "columns"):
         present = set(x.columns)
-        if present == set(range(len(names))) != set(names):
+        if list(x.columns) == list(range(len(names))) and present != set(names):
             return x
     elif hasattr(x, "iloc") and not set(x.index).isdisjoint(names):
         present = set(x.index)

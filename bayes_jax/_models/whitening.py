@@ -14,6 +14,7 @@ from bayes_jax._numerics import distances as kernels
 from bayes_jax._numerics.arrays import AnyArray, namespace
 from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.points import Points
 from bayes_jax._numerics.pytree import pytree
 
 
@@ -71,11 +72,11 @@ class Whitening(abc.ABC):
         """One class's factor times each vector."""
 
     @abc.abstractmethod
-    def distances(self, means: Float[Array, "classes d"], plan: Plan) -> kernels.TileFunction:
+    def distances(self, means: Points, plan: Plan) -> kernels.TileFunction:
         """The squared Mahalanobis distances of a tile to each mean, with one factor per class."""
 
     @abc.abstractmethod
-    def rounding(self, means: Float[Array, "classes d"], plan: Plan) -> Float[Array, ""] | None:
+    def rounding(self, means: Points, plan: Plan) -> Float[Array, ""] | None:
         """The error that a tuned plan's shortcuts add to `distances`; None if it takes none."""
 
     @staticmethod
@@ -139,10 +140,10 @@ class DenseWhitening(Whitening):
     def multiply(factor: Float[Array, "d d"], vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
         return einsum("...j,ij->...i", vectors, factor)
 
-    def distances(self, means: Float[Array, "classes d"], plan: Plan) -> kernels.TileFunction:
+    def distances(self, means: Points, plan: Plan) -> kernels.TileFunction:
         return kernels.triangular_distances(self.factors, means, plan)
 
-    def rounding(self, means: Float[Array, "classes d"], plan: Plan) -> Float[Array, ""] | None:
+    def rounding(self, means: Points, plan: Plan) -> Float[Array, ""] | None:
         return kernels.triangular_rounding(self.factors, means, plan)
 
     @staticmethod
@@ -188,10 +189,10 @@ class DiagonalWhitening(Whitening):
     def multiply(factor: Float[Array, " d"], vectors: Float[Array, "*batch d"]) -> Float[Array, "*batch d"]:
         return factor * vectors
 
-    def distances(self, means: Float[Array, "classes d"], plan: Plan) -> kernels.TileFunction:
+    def distances(self, means: Points, plan: Plan) -> kernels.TileFunction:
         return kernels.diagonal_distances(self.factors, means, plan)
 
-    def rounding(self, means: Float[Array, "classes d"], plan: Plan) -> None:
+    def rounding(self, means: Points, plan: Plan) -> None:
         return None
 
     @staticmethod

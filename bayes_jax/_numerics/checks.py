@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool
 
@@ -22,6 +23,11 @@ def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> 
     if len(failures):
         raise ValueError(message if isinstance(message, str) else message(*map(int, failures[0])))
     return np.True_
+
+
+def shown(value: Any) -> np.ndarray:
+    """`value` for an error message. Under `grad` alone, tracers still have values to check and to print."""
+    return np.asarray(value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value)
 
 
 def as_count(value: Any, name: str, *, minimum: int = 1) -> int:

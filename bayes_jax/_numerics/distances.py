@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from bayes_jax._numerics.arrays import safe_divide
 from bayes_jax._numerics.linalg import einsum, matmul
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.points import Points
 
 Tile: TypeAlias = Float[Array, "blocks lanes features"]
 ClassScores: TypeAlias = Float[Array, "classes blocks lanes"]
@@ -31,37 +32,37 @@ MAX_UNROLLED_PRODUCT = 16
 
 
 def triangular_distances(
-    factors: Float[Array, "classes features features"], means: Float[Array, "classes features"], plan: Plan
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan
 ) -> TileFunction:
     """`|factors[c] (x - means[c])|²`, for lower triangular factors."""
-    if _unrolls_triangle(means.shape[1], plan):
+    if _unrolls_triangle(means.high.shape[1], plan):
         return functools.partial(_unrolled_triangular, factors, means, plan)
 
     if plan.differentiable:
-        return lambda x: jnp.square(einsum("cij,cblj->cibl", factors, x - means[:, None, None])).sum(axis=1)
+        return lambda x: jnp.square(einsum("cij,cblj->cibl", factors, means.seen_from(x))).sum(axis=1)
     return _stacked_triangular(factors, means, plan)
 
 
 def triangular_rounding(
-    factors: Float[Array, "classes features features"], means: Float[Array, "classes features"], plan: Plan
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan
 ) -> Float[Array, ""] | None:
     """The error that `triangular_distances` adds to a typical row by its shortcut; None if it takes none.
 
     Stacked factors need one center for all classes. A class far from it, in its own units, loses digits.
     """
-    if _unrolls_triangle(means.shape[1], plan):
+    if _unrolls_triangle(means.high.shape[1], plan):
         return None
     center, sensitivity = _common_center(factors, means)
-    reach = jnp.sqrt((sensitivity * jnp.square(means - center)).sum(axis=1).max())
-    return 8 * reach * jnp.finfo(means.dtype).eps
+    reach = jnp.sqrt((sensitivity * jnp.square(means.seen_from(center))).sum(axis=1).max())
+    return 8 * reach * jnp.finfo(means.high.dtype).eps
 
 
 def _common_center(
-    factors: Float[Array, "classes features features"], means: Float[Array, "classes features"]
+    factors: Float[Array, "classes features features"], means: Points
 ) -> tuple[Float[Array, " features"], Float[Array, "classes features"]]:
     """The mean of the means, weighted toward narrow classes, and those weights."""
     sensitivity = jnp.square(factors).sum(axis=1)
-    return safe_divide((sensitivity * means).sum(axis=0), sensitivity.sum(axis=0)), sensitivity
+    return safe_divide((sensitivity * means.high).sum(axis=0), sensitivity.sum(axis=0)), sensitivity
 
 
 def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
@@ -71,23 +72,30 @@ def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
     return features if _unrolls_triangle(features, plan) else (_group_size(classes, features) + 3) * features
 
 
-def diagonal_distances(
-    scales: Float[Array, "classes features"], means: Float[Array, "classes features"], plan: Plan
-) -> TileFunction:
+def diagonal_distances(scales: Float[Array, "classes features"], means: Points, plan: Plan) -> TileFunction:
     """`|scales[c] * (x - means[c])|²`. Expanding the square into matmuls would cancel for narrow classes."""
 
-    def unrolled(columns: Sequence[Array]) -> Array:
-        return _sum_of_squares(
-            (column - means[:, j, None]) * scales[:, j, None] for j, column in enumerate(columns)
-        )
+    nudges = scales * means.low
 
-    if _unrolls_features(means.shape[1], plan):
+    def unrolled(columns: Sequence[Array]) -> Array:
+        whitened = (
+            (column - means.high[:, j, None]) * scales[:, j, None] - nudges[:, j, None]
+            for j, column in enumerate(columns)
+        )
+        total: list[Array] = []
+        for j, term in enumerate(whitened):
+            if j and j % (MAX_VECTORIZED_TERMS // 4) == 0:  # Four loads for each term.
+                total = [plan.fence(_sum(total))]
+            total.append(term * term)
+        return _sum(total)
+
+    if _unrolls_features(means.high.shape[1], plan):
         return lambda x: _over_columns(unrolled, x, plan)
 
     def reduced(x: Tile) -> ClassScores:
         rows = plan.fence(x).reshape(-1, x.shape[-1])
-        distances = jnp.square((rows - means[:, None]) * scales[:, None]).sum(axis=-1)
-        return plan.fence(distances).reshape(len(means), *x.shape[:2])
+        distances = jnp.square(means.seen_from(rows) * scales[:, None]).sum(axis=-1)
+        return plan.fence(distances).reshape(len(scales), *x.shape[:2])
 
     return reduced
 
@@ -145,28 +153,31 @@ def _over_columns(formula: Callable[[Sequence[Array]], Array], x: Tile, plan: Pl
 
 def _unrolled_triangular(
     factors: Float[Array, "classes features features"],
-    means: Float[Array, "classes features"],
+    means: Points,
     plan: Plan,
     x: Tile,
 ) -> ClassScores:
     """Multiplies by no zero, and keeps the whitened values in registers."""
-    classes, features = means.shape
+    classes, features = means.high.shape
     entries = factors.reshape(1, classes, -1)
+    nudges = -(factors * means.low[:, None]).sum(axis=-1)
 
     def entry(i: int, j: int) -> Float[Array, "1 classes 1"]:
         return lax.slice_in_dim(entries, i * features + j, i * features + j + 1, axis=2)
 
     def formula(columns: Sequence[Array]) -> Array:
-        residuals = [column - means[:, j, None] for j, column in enumerate(columns)]
+        residuals = [column - means.high[:, j, None] for j, column in enumerate(columns)]
         squares: list[Array] = []
         terms = 0
         for i in range(features):
             if terms + i + 1 > MAX_VECTORIZED_TERMS:
                 squares, terms = [plan.fence(_sum(squares))], 0
                 # New residuals, or XLA would store the ones that both loops read.
-                centers = lax.optimization_barrier(means)
+                centers = lax.optimization_barrier(means.high)
                 residuals = [column - centers[:, j, None] for j, column in enumerate(columns)]
-            whitened = _sum(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))
+            whitened = _sum(
+                [nudges[None, :, i, None], *(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))]
+            )
             squares.append(whitened * whitened)
             terms += i + 1
         return _sum(squares)
@@ -181,17 +192,17 @@ def _group_size(classes: int, features: int) -> int:
 
 def _stacked_triangular(
     factors: Float[Array, "classes features features"],
-    means: Float[Array, "classes features"],
+    means: Points,
     plan: Plan,
 ) -> TileFunction:
     """A group of classes in one matmul for each horizontal band of the triangle, which skips most zeros."""
-    classes, features = means.shape
+    classes, features = means.high.shape
     center, _ = _common_center(factors, means)
     group = _group_size(classes, features)
     height = min(features, 8 * -(-max(features // MAX_BANDS, MIN_BAND_OUTPUTS // group) // 8))
     # A matmul with few outputs is faster with them last, at the price of summing across vector lanes.
     rows_first = group * height <= 256
-    offsets = einsum("cij,cj->ci", factors, means - center)
+    offsets = einsum("cij,cj->ci", factors, means.seen_from(center))
     padding = ((0, -classes % group), (-features % height, 0))
     factors, offsets = jnp.pad(factors, (*padding, (0, 0))), jnp.pad(offsets, padding)
     widths = range(features, 0, -height)[::-1]

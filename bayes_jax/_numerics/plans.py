@@ -49,7 +49,9 @@ class Plan:
             return array
         # Flattening pins the layout. Without it a transpose would be left to the reader.
         state = (lax.optimization_barrier(np.False_), array.reshape(-1) if array.ndim > 2 else array)
-        return lax.while_loop(lambda state: state[0], lax.optimization_barrier, state)[1].reshape(array.shape)
+        return lax.while_loop(
+            lambda state: state[0], lambda state: tuple(map(lax.optimization_barrier, state)), state
+        )[1].reshape(array.shape)
 
     def fence_scores(
         self, scores: Float[Array, "classes blocks lanes"]

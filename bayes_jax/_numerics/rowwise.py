@@ -2,43 +2,64 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Int, Shaped
 
 T = TypeVar("T")
 
 
 def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, dict[str, Any]]:
-    """Takes out the `per_row` fields that have row axes, each flattened to one row axis.
+    """Takes out the `per_row` fields that have a value for every row, each flattened to one row axis.
 
-    `dataclasses.replace(shared, **tile)` puts a tile of them back.
+    Fields that broadcast along some row axes stay behind, so that they are never expanded in full.
     """
     rows = {}
-    for field in dataclasses.fields(record):  # type: ignore[arg-type]
-        value, rank = getattr(record, field.name), field.metadata.get("rank")
-        if rank is not None and value is not None and value.ndim > rank:
-            rows[field.name] = flatten_rows(value, rank, row_shape, field.name)
+    for name, value, rank in _row_fields(record):
+        check_row_axes(value.shape, rank, row_shape, name)
+        leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]
+        if math.prod(leading) == math.prod(row_shape):
+            rows[name] = value.reshape(math.prod(leading), *core)
     return dataclasses.replace(record, **dict.fromkeys(rows)), rows  # type: ignore[type-var]
 
 
-def flatten_rows(
-    value: Shaped[Array, "..."], rank: int, row_shape: tuple[int, ...], name: str
-) -> Shaped[Array, "rows ..."]:
-    """Broadcasts all but the last `rank` axes of `value` to the rows, and joins them into one."""
-    leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]
+def join_per_row(
+    record: T, tile: dict[str, Any], index: Int[Array, "blocks lanes"], row_shape: tuple[int, ...]
+) -> T:
+    """The record for one tile, from the two parts of `split_per_row` and the rows' flat indices."""
+    gathered = {}
+    for name, value, rank in _row_fields(record):
+        position, rest = [], index
+        for axis in range(1, value.ndim - rank + 1):
+            rest, coordinate = jnp.divmod(rest, max(1, row_shape[-axis]))
+            position.append(coordinate % max(1, value.shape[-rank - axis]))
+        gathered[name] = value[tuple(position[::-1])]
+    return dataclasses.replace(record, **gathered, **tile)  # type: ignore[type-var]
+
+
+def per_row_bytes(record: Any) -> int:
+    """The size of one row's own values, once widened to floats."""
+    sizes = (
+        math.prod(value.shape[value.ndim - rank :]) * max(4, value.dtype.itemsize)
+        for _, value, rank in _row_fields(record)
+    )
+    return sum(sizes)
+
+
+def check_row_axes(shape: tuple[int, ...], rank: int, row_shape: tuple[int, ...], name: str) -> None:
+    """All but the last `rank` axes must broadcast to the rows."""
+    leading = shape[: len(shape) - rank]
     try:
         matches = np.broadcast_shapes(leading, row_shape) == row_shape
     except ValueError:
         matches = False
     if not matches:
         raise ValueError(
-            f"{name} has shape {value.shape}, whose axes {leading} do not match the rows' {row_shape}."
+            f"{name} has shape {shape}, whose axes {leading} do not match the rows' {row_shape}."
         )
-    return jnp.broadcast_to(value, row_shape + core).reshape(math.prod(row_shape), *core)
 
 
 def rows_last(value: Shaped[Array, "..."], rank: int) -> Shaped[Array, "... #blocks #lanes"]:
@@ -46,6 +67,9 @@ def rows_last(value: Shaped[Array, "..."], rank: int) -> Shaped[Array, "... #blo
     return value[..., None, None] if value.ndim == rank else jnp.moveaxis(value, (0, 1), (-2, -1))
 
 
-def per_row_bytes(rows: Any) -> int:
-    """The size of one row of a tree of flattened per-row arrays, once widened to floats."""
-    return sum(math.prod(leaf.shape[1:]) * max(4, leaf.dtype.itemsize) for leaf in jax.tree.leaves(rows))
+def _row_fields(record: Any) -> Iterator[tuple[str, Any, int]]:
+    """The name, value and rank of each field that has row axes."""
+    for field in dataclasses.fields(record):
+        value, rank = getattr(record, field.name), field.metadata.get("rank")
+        if rank is not None and value is not None and value.ndim > rank:
+            yield field.name, value, rank

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from bayes_jax._numerics.plans import ACCELERATOR, CPU, PLAIN, Plan
 
@@ -22,8 +22,8 @@ MAX_ROUNDING = 1e-3
 _forced_plan = jax.make_user_context(default_value=None)
 
 
-Kernel: TypeAlias = Callable[[Any], Any]
-"""A function of a tile. Every leaf of its input and output starts with the tile's two row axes."""
+Kernel: TypeAlias = Callable[[Any, Array], Any]
+"""A function of a tile and its rows' indices. Every input and output leaf starts with two row axes."""
 
 
 @runtime_checkable
@@ -91,12 +91,27 @@ def _count(rows: PyTree[Array]) -> int:
 
 
 def _run_tile(
-    kernel: Kernel, tile: PyTree[Array], plan: Plan = PLAIN, lanes: int | None = None
+    kernel: Kernel,
+    tile: PyTree[Array],
+    start: Int[Array, ""] | int = 0,
+    plan: Plan = PLAIN,
+    lanes: int | None = None,
 ) -> PyTree[Array]:
     count = _count(tile)
     shape = (1, count) if lanes is None else (count // lanes, lanes)
-    outputs = kernel(jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tile))
+    index = start + jnp.arange(count).reshape(shape)
+    outputs = kernel(jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tile), index)
     return jax.tree.map(lambda leaf: plan.fence(leaf).reshape(count, *leaf.shape[2:]), outputs)
+
+
+def _slice_rows(
+    rows: Shaped[Array, "rows ..."], start: Int[Array, ""], size: int
+) -> Shaped[Array, "size ..."]:
+    if rows.dtype != jnp.bfloat16:
+        return lax.dynamic_slice_in_dim(rows, start, size, allow_negative_indices=False)
+    # XLA's CPU backend would widen the whole array to slice it. The barrier keeps the cast in the loop.
+    bits = lax.bitcast_convert_type(lax.optimization_barrier((rows, start))[0], jnp.uint16)
+    return lax.bitcast_convert_type(_slice_rows(bits, start, size), jnp.bfloat16)
 
 
 def _even_tiles(count: int, most: int, lanes: int | None) -> tuple[int, int | None]:
@@ -120,14 +135,13 @@ def _map_in_place(
         return _run_tile(kernel, rows)
     size, lanes = _even_tiles(count, tile_rows(job.row_bytes(shared, plan), plan, memory_budget), plan.lanes)
     if size == count:
-        return _run_tile(kernel, rows, plan, lanes)
+        return _run_tile(kernel, rows, 0, plan, lanes)
 
     @jax.jit  # Traced once, for the output types and for the loop.
     def run_from(start: Int[Array, ""]) -> PyTree[Array]:
-        tile = jax.tree.map(
-            lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size, allow_negative_indices=False), rows
+        return _run_tile(
+            kernel, jax.tree.map(lambda leaf: _slice_rows(leaf, start, size), rows), start, plan, lanes
         )
-        return _run_tile(kernel, tile, plan, lanes)
 
     def step(outputs: PyTree[Array], start: Int[Array, ""]) -> tuple[PyTree[Array], None]:
         update = functools.partial(
@@ -161,8 +175,9 @@ def _map_differentiably(
     if _count(rows) <= size:
         return run(rows)
     whole, rest = split_tiles(rows, size)
-    outputs = lax.map(jax.checkpoint(run, prevent_cse=False), whole)
+    starts = jnp.arange(_count(whole)) * size
+    outputs = lax.map(jax.checkpoint(lambda tile: run(*tile), prevent_cse=False), (whole, starts))
     outputs = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), outputs)
     if _count(rest) == 0:
         return outputs
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, run(rest))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, run(rest, _count(outputs)))

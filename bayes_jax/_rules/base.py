@@ -81,6 +81,7 @@ class Rule(abc.ABC):
     """
 
     action_labels: tuple[Hashable, ...] | None
+    class_labels: tuple[Hashable, ...] | None
     outlier_level: Float[Array, ""] | None
 
     @abc.abstractmethod
@@ -92,9 +93,17 @@ class Rule(abc.ABC):
         """Each row's action and its conditional risk. The risk of an `INVALID` row is arbitrary."""
 
 
-def check_rule(rule: object, num_classes: int) -> None:
+def check_rule(rule: object, labels: tuple[Hashable, ...] | None = None) -> None:
+    """Raises unless this is a rule, and one that fits classes with these labels."""
     if not isinstance(rule, Rule):
         raise ValueError(
             f"Expected a rule; got {type(rule).__name__}. For a loss matrix, pass min_risk(loss)."
         )
-    rule.num_actions(num_classes)
+    if labels is None:
+        return
+    rule.num_actions(len(labels))
+    if rule.class_labels not in (None, labels) and not set(labels).isdisjoint(rule.class_labels or ()):
+        raise ValueError(
+            f"The loss has columns {rule.class_labels}, but the model's classes are {labels}. "
+            "Put its columns in that order."
+        )

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, namespace, nan_unless, narrow
-from bayes_jax._numerics.checks import as_count, require
+from bayes_jax._numerics.checks import as_count, require, shown
 from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.rowwise import check_row_axes
 
 
 def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
@@ -18,7 +19,8 @@ def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
         require(
             namespace(loss).isfinite(loss),
             lambda a, c: (
-                f"loss[{a}, {c}] is {loss[a, c]}. Costs must be finite: use a large one to forbid an action."
+                f"loss[{a}, {c}] is {shown(loss)[a, c]}. Costs must be finite: "
+                "use a large one to forbid an action."
             ),
         )
     return narrow(loss, float_dtype(loss))
@@ -42,7 +44,7 @@ def zero_one_loss(num_classes: int, error_cost: ArrayInput = 1.0) -> Float[Array
     mistakes = ~jnp.eye(as_count(num_classes, "num_classes"), dtype=bool)
     allowed = (cost >= 0) & (cost < jnp.inf)
     if cost.ndim == 0:
-        require(allowed, lambda: f"error_cost must be finite and not negative; got {cost}.")
+        require(allowed, lambda: f"error_cost must be finite and not negative; got {shown(cost)}.")
     return nan_unless(allowed, narrow(cost, float_dtype(cost)))[..., None, None] * mistakes
 
 
@@ -59,6 +61,8 @@ def conditional_risk(loss: ArrayInput, log_posterior: ArrayInput) -> Float[Array
     if scores.ndim == 0:
         raise ValueError("log_posterior must have shape (..., classes); got a scalar.")
     check_loss_columns(loss, scores.shape[-1])
+    if scores.ndim > 1:
+        check_row_axes(loss.shape, 2, scores.shape[:-1], "loss")
     return _conditional_risk(loss, scores)
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from bayes_jax._models.schema import as_names
+from bayes_jax._models.schema import as_names, column_names
 from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, nan_unless, narrow
-from bayes_jax._numerics.checks import require
+from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.distances import ClassScores
 from bayes_jax._numerics.pytree import per_row, pytree, static
 from bayes_jax._numerics.rowwise import rows_last
@@ -30,6 +30,8 @@ class MinRisk(Rule):
     min_margin: Float[Array, "..."] | None = per_row(0, default=None)
     outlier_level: Float[Array, ""] | None = None
     action_labels: tuple[Hashable, ...] | None = static(default=None)
+    class_labels: tuple[Hashable, ...] | None = static(default=None)
+    """The columns of a loss that came as a DataFrame."""
 
     def num_actions(self, num_classes: int) -> int:
         if self.loss is not None:
@@ -123,7 +125,8 @@ def min_risk(
 
     Args:
         loss: `loss[action, true_class]`, with any number of actions; zero-one by default. MATLAB's
-            cost matrix is the transpose. Leading axes give each row its own loss.
+            cost matrix is the transpose. Leading axes give each row its own loss. A DataFrame's
+            index names the actions, and its columns are checked against the model's labels.
         reject_cost: the cost of `REJECT`: a scalar, or an array whose last axis has length C (by
             true class) or 1, and whose leading axes match the rows. Infinity means never reject.
         min_margin: rejects where the two best log-discriminants are closer than this.
@@ -139,6 +142,9 @@ def min_risk(
     >>> bj.to_labels(model, bj.decide(model, [[-1.0], [1.1], [9.0]], rule)).tolist()
     [0, 'reject', 'outlier']
     """
+    class_labels = column_names(loss)
+    if action_labels is None and hasattr(loss, "columns"):
+        action_labels = column_names(loss.T)  # type: ignore[union-attr]
     loss = None if loss is None else as_loss(loss)
     if action_labels is not None:
         action_labels = as_names(action_labels, None if loss is None else loss.shape[-2], "action_labels")
@@ -148,6 +154,7 @@ def min_risk(
         min_margin=None if min_margin is None else _as_margin(min_margin),
         outlier_level=None if outlier_level is None else _as_outlier_level(outlier_level),
         action_labels=action_labels,
+        class_labels=class_labels,
     )
     if loss is not None:
         rule.num_actions(loss.shape[-1])
@@ -164,7 +171,7 @@ def _as_reject_cost(value: ArrayInput) -> Float[Array, "... #classes"]:
 def _as_margin(value: ArrayInput) -> Float[Array, "..."]:
     margin = as_operand(value, "min_margin")
     if margin.ndim == 0:
-        require(margin >= 0, lambda: f"min_margin must be 0 or more; got {margin}.")
+        require(margin >= 0, lambda: f"min_margin must be 0 or more; got {shown(margin)}.")
     return narrow(margin, float_dtype(margin))
 
 
@@ -172,5 +179,7 @@ def _as_outlier_level(value: ArrayInput) -> Float[Array, ""]:
     level = as_operand(value, "outlier_level")
     if level.ndim:
         raise ValueError(f"outlier_level must be a scalar; got shape {level.shape}.")
-    valid = require((level >= 0) & (level < 1), lambda: f"outlier_level must be in [0, 1); got {level}.")
+    valid = require(
+        (level >= 0) & (level < 1), lambda: f"outlier_level must be in [0, 1); got {shown(level)}."
+    )
     return narrow(nan_unless(valid, level), float_dtype(level))

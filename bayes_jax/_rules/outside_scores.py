@@ -9,7 +9,7 @@ from jaxtyping import Array, Int32, PRNGKeyArray
 
 from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype
 from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.rowwise import flatten_rows, per_row_bytes, split_per_row
+from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, split_per_row
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import Beliefs, Rule, check_rule
 
@@ -40,7 +40,8 @@ def apply_rule(
     scores = as_operand(log_posterior, "log_posterior")
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"log_posterior must have shape (..., classes); got {scores.shape}.")
-    check_rule(rule, scores.shape[-1])
+    check_rule(rule)
+    rule.num_actions(scores.shape[-1])
     if rule.outlier_level is not None:
         raise ValueError("outlier_level needs a model's distances: use decide, or a rule without it.")
     return _apply(rule, scores)
@@ -48,6 +49,7 @@ def apply_rule(
 
 @dataclasses.dataclass(frozen=True)
 class _ApplyJob:
+    row_shape: tuple[int, ...]
     bytes_per_row: int
 
     def row_bytes(self, rule: Rule, plan: Plan) -> int:
@@ -57,12 +59,12 @@ class _ApplyJob:
         return None
 
     def kernel(self, rule: Rule, plan: Plan) -> Kernel:
-        def act(tile: tuple[Array, dict[str, Any]]) -> Int32[Array, "blocks lanes"]:
+        def act(tile: tuple[Array, dict[str, Any]], index: Array) -> Int32[Array, "blocks lanes"]:
             scores, costs = tile
             beliefs = Beliefs(
                 plan.fence_scores(jnp.moveaxis(scores.astype(float_dtype(scores)), -1, 0)), plan
             )
-            return dataclasses.replace(rule, **costs).choose(beliefs)[0]  # type: ignore[type-var]
+            return join_per_row(rule, costs, index, self.row_shape).choose(beliefs)[0]
 
         return act
 
@@ -71,6 +73,6 @@ class _ApplyJob:
 def _apply(rule: Rule, scores: Array) -> Int32[Array, "..."]:
     row_shape, classes = scores.shape[:-1], scores.shape[-1]
     shared, costs = split_per_row(rule, row_shape)
-    rows = (flatten_rows(scores, 1, row_shape, "log_posterior"), costs)
-    job = _ApplyJob(3 * per_row_bytes(rows) + 8 * rule.num_actions(classes))
+    rows = (scores.reshape(-1, classes), costs)
+    job = _ApplyJob(row_shape, 3 * per_row_bytes(rule) + 8 * (2 * classes + rule.num_actions(classes)))
     return map_rows(job, None, shared, rows).reshape(row_shape)

@@ -14,7 +14,8 @@ from bayes_jax._models.priors import is_distribution
 from bayes_jax._numerics.arrays import float_dtype, nan_unless, safe_log
 from bayes_jax._numerics.distances import ClassScores, Tile
 from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.rowwise import flatten_rows, per_row_bytes, rows_last, split_per_row
+from bayes_jax._numerics.pytree import per_row, pytree
+from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, rows_last, split_per_row
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
 
@@ -27,15 +28,26 @@ class Request(NamedTuple):
     memory_budget: int | None
 
 
+@pytree
+class RowPriors:
+    priors: Float[Array, "... classes"] | None = per_row(1, default=None)
+
+
+class Settings(NamedTuple):
+    """The records whose fields may differ from row to row."""
+
+    rule: Rule
+    priors: RowPriors
+
+
 class _Shared(NamedTuple):
     model: Model
-    rule: Rule
+    settings: Settings
 
 
 class _Rows(NamedTuple):
     x: Array
-    priors: Array | None
-    costs: dict[str, Any]
+    settings: tuple[dict[str, Any], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +118,7 @@ class _TileOutputs:
 @dataclasses.dataclass(frozen=True)
 class _ScoringJob:
     outputs: tuple[str, ...]
+    row_shape: tuple[int, ...]
     other_bytes_per_row: int
 
     def row_bytes(self, shared: _Shared, plan: Plan) -> int:
@@ -115,17 +128,20 @@ class _ScoringJob:
         return shared.model.rounding(plan)
 
     def kernel(self, shared: _Shared, plan: Plan) -> Kernel:
-        model, rule = shared
-        level = rule.outlier_level
+        model = shared.model
+        level = shared.settings.rule.outlier_level
         outlier_test = None if level is None else model.outlier_test(level.astype(model.dtype))
         scorer = model.scorer(plan)
         log_priors = rows_last(safe_log(model.priors), 1)
 
-        def score_tile(tile: _Rows) -> list[Array]:
+        def score_tile(tile: _Rows, index: Array) -> list[Array]:
+            parts: Any = zip(shared.settings, tile.settings, strict=True)
+            own = Settings(*(join_per_row(record, values, index, self.row_shape) for record, values in parts))
+            priors = own.priors.priors
             results = _TileOutputs(
                 _score_finite_rows(scorer, tile.x.astype(model.dtype), plan),
-                log_priors if tile.priors is None else _log_priors(tile.priors.astype(model.dtype), plan),
-                dataclasses.replace(rule, **tile.costs),  # type: ignore[type-var]
+                log_priors if priors is None else _log_priors(priors.astype(model.dtype), plan),
+                own.rule,
                 outlier_test,
                 plan,
             )
@@ -138,7 +154,8 @@ def _score_finite_rows(scorer: Callable[[Tile], Scores], x: Tile, plan: Plan) ->
     """Keeps NaN and infinity out of the arithmetic wherever they could reach a gradient."""
     if not plan.differentiable:
         return scorer(x)
-    finite = jnp.isfinite(x)
+    # Values near the largest float, which often stand for "no data", would overflow on the way back.
+    finite = abs(x) < jnp.finfo(x.dtype).max * jnp.finfo(x.dtype).eps
     marks = jnp.where(finite.all(axis=-1), 0, jnp.nan).astype(x.dtype)
     return scorer(jnp.where(finite, x, 0)).shifted(marks)
 
@@ -155,18 +172,16 @@ def _rows_first(output: Shaped[Array, "... blocks lanes"], plan: Plan) -> Shaped
 
 @functools.partial(jax.jit, static_argnums=0)
 def score(
-    request: Request, model: Model, x: Shaped[Array, "*rows features"], rule: Rule, priors: Array | None
+    request: Request, model: Model, x: Shaped[Array, "*rows features"], settings: Settings
 ) -> list[Array]:
-    """The requested outputs, with the leading shape of `x`. `priors` are per row."""
+    """The requested outputs, with the leading shape of `x`."""
     row_shape, dtype = x.shape[:-1], float_dtype(x, model.prior_roots)
     model = jax.tree.map(lambda leaf: leaf.astype(dtype), model)
-    shared_rule, costs = split_per_row(rule, row_shape)
-    rows = _Rows(
-        flatten_rows(x, 1, row_shape, "x"),
-        None if priors is None else flatten_rows(priors, 1, row_shape, "priors"),
-        costs,
+    shared, per_row_values = zip(*(split_per_row(record, row_shape) for record in settings), strict=True)
+    values = 2 * model.num_classes + settings.rule.num_actions(model.num_classes)
+    job = _ScoringJob(
+        request.outputs, row_shape, values * dtype.itemsize + 2 * sum(map(per_row_bytes, settings))
     )
-    values = 2 * model.num_classes + rule.num_actions(model.num_classes)
-    job = _ScoringJob(request.outputs, values * dtype.itemsize + 2 * per_row_bytes(rows[1:]))
-    outputs = map_rows(job, request.memory_budget, _Shared(model, shared_rule), rows)
+    rows = _Rows(x.reshape(-1, x.shape[-1]), per_row_values)
+    outputs = map_rows(job, request.memory_budget, _Shared(model, Settings(*shared)), rows)
     return [output.reshape(row_shape + output.shape[1:]) for output in outputs]

@@ -10,7 +10,7 @@ from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_operand
 from bayes_jax._numerics.checks import as_count
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
-from bayes_jax._scoring.engine import Request, score
+from bayes_jax._scoring.engine import Request, RowPriors, Settings, score
 
 MAXIMUM_A_POSTERIORI = MinRisk()
 
@@ -39,7 +39,7 @@ def run(
     check_model(model)
     if rule is None:
         rule = MAXIMUM_A_POSTERIORI
-    check_rule(rule, model.num_classes)
+    check_rule(rule, model.labels)
     if priors is not None:
         priors = as_prior_array(priors, model.labels)
         if priors.ndim == 1:
@@ -48,4 +48,6 @@ def run(
             priors = as_operand(priors, "priors")
     if memory_budget is not None:
         memory_budget = as_count(memory_budget, "memory_budget")
-    return score(Request(tuple(outputs), memory_budget), model, as_rows(model, x), rule, priors)
+    return score(
+        Request(tuple(outputs), memory_budget), model, as_rows(model, x), Settings(rule, RowPriors(priors))
+    )
