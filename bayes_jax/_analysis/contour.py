@@ -103,7 +103,7 @@ def trace_contour(spectrum: Spectrum, log_priors: Float[Array, " 2"]) -> Contour
         z *= jnp.exp(relative_step / jnp.maximum(1, abs(relative_step) / 2))
         return lax.complex(z.real, abs(z.imag))
 
-    def place_node(guess: Complex[Array, ""], t: Scalar) -> tuple[Array, tuple[Array, Array, Array]]:
+    def place_node(guess: Complex[Array, ""], t: Scalar) -> tuple[Any, Any]:
         def correct(_: Any, z: Complex[Array, ""]) -> Complex[Array, ""]:
             fall, derivative = saddle.fall(z)
             return advance(z, -(fall + t * t / 2) / (z * derivative))
