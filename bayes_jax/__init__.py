@@ -19,6 +19,15 @@ from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
 from bayes_jax._fitting.moments import merge_moments, moments
 from bayes_jax._models.base import Model
 from bayes_jax._models.gaussian_factory import gaussian, gaussian_from_cholesky
+from bayes_jax._models.noise import (
+    Noise,
+    custom_noise,
+    gaussian_noise,
+    laplace_noise,
+    student_t_noise,
+    uniform_noise,
+)
+from bayes_jax._models.noisy_classes import add_noise
 from bayes_jax._models.operations import marginalize, project, sample, with_priors
 from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
 from bayes_jax._rules.losses import conditional_risk, zero_one_loss
@@ -35,6 +44,7 @@ from bayes_jax._scoring.api import (
     posterior,
     squared_mahalanobis,
 )
+from bayes_jax._scoring.approximations import monte_carlo_posterior, probit_posterior
 
 __version__ = "0.1.0"
 
@@ -43,7 +53,9 @@ __all__ = [
     "OUTLIER",
     "REJECT",
     "Model",
+    "Noise",
     "Rule",
+    "add_noise",
     "apply_rule",
     "bayes_error",
     "bhattacharyya_bound",
@@ -53,6 +65,7 @@ __all__ = [
     "chernoff_k",
     "classify",
     "conditional_risk",
+    "custom_noise",
     "d_prime",
     "decide",
     "error_bounds",
@@ -61,6 +74,8 @@ __all__ = [
     "gaussian",
     "gaussian_from_cholesky",
     "gaussian_from_moments",
+    "gaussian_noise",
+    "laplace_noise",
     "log_discriminant",
     "log_evidence",
     "log_likelihood",
@@ -69,13 +84,17 @@ __all__ = [
     "merge_moments",
     "min_risk",
     "moments",
+    "monte_carlo_posterior",
     "optimize_projection",
     "posterior",
+    "probit_posterior",
     "project",
     "sample",
     "select_features",
     "squared_mahalanobis",
+    "student_t_noise",
     "to_labels",
+    "uniform_noise",
     "with_priors",
     "zero_one_loss",
 ]

@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks import harness
 
-SUITES = ("full", "simple", "rules", "fit", "latency", "shapes", "bounds", "design")
+SUITES = ("full", "simple", "rules", "fit", "latency", "shapes", "bounds", "design", "missing", "noise")
 
 
 def main():

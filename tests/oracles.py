@@ -52,6 +52,20 @@ class Truth(NamedTuple):
         ]
         return np.stack([density.logpdf(x).reshape(x.shape[:-1]) for density in densities], axis=-1)
 
+    def partial_log_likelihood(self, x, noise=0.0):
+        """Row by row, from the visible block of each covariance plus that row's noise covariance."""
+        x, result = np.asarray(x, np.float64), np.zeros((len(x), len(self.means)))
+        for row, extra, scores in zip(
+            x, np.broadcast_to(noise, (len(x), *self.dense.shape[1:])), result, strict=True
+        ):
+            if (seen := ~np.isnan(row)).any():
+                block = (self.dense + extra)[:, seen][:, :, seen]
+                scores[:] = Truth(self.means[:, seen], block, self.priors).log_likelihood(row[seen])
+        return result
+
+    def partial_posterior(self, x, noise=0.0):
+        return special.softmax(self.partial_log_likelihood(x, noise) + np.log(self.priors), axis=-1)
+
     def posterior(self, x, priors=None):
         with np.errstate(divide="ignore"):
             joint = self.log_likelihood(x) + np.log(self.priors if priors is None else priors)
@@ -71,6 +85,11 @@ def random_truth(rng, covariance_type="full", classes=3, features=4, condition=1
         rng.dirichlet(np.full(classes, 5.0)),
         covariance_type,
     )
+
+
+def with_gaps(rng, x):
+    """Rows range from whole to empty."""
+    return np.where(rng.random(x.shape) < np.linspace(0, 1, len(x))[rng.permutation(len(x)), None], np.nan, x)
 
 
 def stack(trees):

@@ -1,5 +1,7 @@
 """jit, vmap and derivatives, training with optax, and working memory."""
 
+import math
+import re
 import subprocess
 import sys
 
@@ -13,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets
 
 import bayes_jax as bj
+from bayes_jax._numerics import lapack
 from tests.oracles import TYPES, Truth, all_finite, directional_difference, random_truth, stack
 
 MIB = 2**20
@@ -228,3 +231,17 @@ def test_errors_are_readable_under_grad(rng):
     model = random_truth(rng).model()
     with pytest.raises(ValueError, match=r"sum to 1\.5;"):
         jax.grad(lambda priors: bj.with_priors(model, priors).priors[0])(jnp.full(3, 0.5))
+
+
+@pytest.mark.skipif(not lapack.FANS_OUT, reason="this jaxlib runs every LAPACK batch in place")
+def test_no_lapack_batch_is_large_enough_to_deadlock(rng):
+    def everything(model, x):
+        results = bj.chernoff_bound(model).bound, bj.bayes_error(model).value
+        return sum(results) + bj.posterior(model, x, missing=True)[0]
+
+    models = stack([random_truth(rng, classes=2, features=10).model()] * 1000)
+    text = jax.jit(jax.vmap(jax.grad(everything))).lower(models, np.zeros((1000, 10))).as_text()
+    calls = [line.rpartition(") -> ")[0] for line in text.splitlines() if "@lapack_" in line]
+    shapes = [list(map(int, re.findall(r"(\d+)x", call.rpartition("tensor<")[2]))) for call in calls]
+    assert len(shapes) > 4
+    assert max(math.prod(shape) * shape[-2] for shape in shapes) < 200_000

@@ -2,15 +2,15 @@
 
 import abc
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Complex, Float, Inexact
 
 from bayes_jax._models.whitening import Whitening
+from bayes_jax._numerics import lapack
 from bayes_jax._numerics.linalg import cholesky, diagonal, matmul
 from bayes_jax._numerics.pytree import pytree
 
@@ -123,7 +123,7 @@ class DensePair(Pair):
         root = cholesky(
             (1 - weight) * jnp.eye(len(factor), dtype=factor.dtype) + weight * matmul(other, other.T)
         )
-        whitened = solve_triangular(root, matmul(factor, self.gap), lower=True)
+        whitened = lapack.solve_lower(root, matmul(factor, self.gap)[:, None])
         log_ratio = 2 * (jnp.log(diagonal(root)) - weight * jnp.log(abs(diagonal(other)))).sum()
         return jnp.square(whitened).sum(), log_ratio
 
@@ -136,7 +136,7 @@ class DensePair(Pair):
 
     def spectrum(self) -> Spectrum:
         other = matmul(self.factors[0], self.colorings[1])
-        ratios, axes = jnp.linalg.eigh(matmul(other, other.T), symmetrize_input=False)
+        ratios, axes = lapack.eigh(matmul(other, other.T))
         # Rounding blurs the small ratios, though not their product.
         ratios = jnp.maximum(ratios, ratios[-1] * jnp.finfo(ratios.dtype).eps)
         smallest = jnp.exp(2 * jnp.log(abs(diagonal(other))).sum() - jnp.log(ratios[1:]).sum())
@@ -147,7 +147,7 @@ class DensePair(Pair):
     def continuation(self) -> tuple[Spectrum, ComplexChernoff]:
         # `k` is the same in every basis, so the basis needs no derivative, and repeated ratios do no harm.
         factor, coloring = lax.stop_gradient((self.factors[0], self.colorings[1]))
-        axes, deviations, _ = jnp.linalg.svd(matmul(factor, coloring))
+        axes, deviations, _ = lapack.svd(matmul(factor, coloring))
         ratios, basis = jnp.square(deviations), matmul(axes.T, factor)
         gap, roots = matmul(basis, self.gap), matmul(basis, self.colorings)
         first, second = map(variation, matmul(roots, roots.mT))
@@ -155,9 +155,7 @@ class DensePair(Pair):
         def k(beta: Complex[Array, ""], complement: Complex[Array, ""]) -> Complex[Array, ""]:
             blend = complement + beta * ratios
             change = (complement * first + beta * second) / blend[:, None]
-            squared_distance = (
-                gap * jnp.linalg.solve(jnp.eye(len(gap), dtype=gap.dtype) + change, gap / blend)
-            ).sum()
+            squared_distance = (gap * matmul(_inverse_near_identity(change), gap / blend)).sum()
             own = complement * _log_det_near_identity(first) + beta * _log_det_near_identity(
                 second / ratios[:, None]
             )
@@ -171,9 +169,9 @@ class DensePair(Pair):
     def tilt(self, beta: Scalar, white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
         # The QR factor of the stacked roots is the precision's root, without squaring its condition number.
         weighted = jnp.sqrt(jnp.stack([beta, 1 - beta]))[:, None, None] * self.factors
-        rotation, root = jnp.linalg.qr(jnp.concatenate(weighted))
+        rotation, root = lapack.qr(jnp.concatenate(weighted))
         center = matmul(matmul(weighted[1], self.gap), rotation[len(root) :])
-        return solve_triangular(root, (center + white).T).T
+        return matmul(center + white, lapack.invert_lower(root.T))
 
 
 def variation(value: Inexact[Array, "*shape"]) -> Inexact[Array, "*shape"]:
@@ -181,6 +179,24 @@ def variation(value: Inexact[Array, "*shape"]) -> Inexact[Array, "*shape"]:
     return value - lax.stop_gradient(value)
 
 
+@jax.custom_jvp
+def _inverse_near_identity(change: Inexact[Array, "d d"]) -> Inexact[Array, "d d"]:
+    """`(I + change)⁻¹` for a `variation`. Only the derivatives need any work."""
+    return jnp.eye(len(change), dtype=change.dtype) - change
+
+
+@_inverse_near_identity.defjvp
+def _inverse_near_identity_jvp(primals: Any, tangents: Any) -> Any:
+    inverse = _inverse_near_identity(*primals)
+    return inverse, -matmul(matmul(inverse, tangents[0]), inverse)
+
+
+@jax.custom_jvp
 def _log_det_near_identity(change: Inexact[Array, "d d"]) -> Inexact[Array, ""]:
-    """`ln |I + change|`, where no pivot or branch of the logarithm can come into play."""
-    return jnp.log(diagonal(jax.lax.linalg.lu(jnp.eye(len(change), dtype=change.dtype) + change)[0])).sum()
+    """`ln |I + change|` for a `variation`."""
+    return diagonal(change).sum()
+
+
+@_log_det_near_identity.defjvp
+def _log_det_near_identity_jvp(primals: Any, tangents: Any) -> Any:
+    return _log_det_near_identity(*primals), (_inverse_near_identity(*primals).T * tangents[0]).sum()

@@ -15,6 +15,7 @@ from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._models.whitening import DenseWhitening
+from bayes_jax._numerics import lapack
 from bayes_jax._numerics.arrays import is_concrete, nan_unless
 from bayes_jax._numerics.checks import as_count
 from bayes_jax._numerics.linalg import einsum, matmul
@@ -99,7 +100,7 @@ def _optimize(
         starts = jnp.concatenate(
             [
                 starts,
-                jnp.linalg.qr(jax.random.normal(key, (RANDOM_STARTS, *starts.shape[1:]), model.dtype))[0],
+                lapack.qr(jax.random.normal(key, (RANDOM_STARTS, *starts.shape[1:]), model.dtype))[0],
             ]
         )
     if optimizer is None:
@@ -129,7 +130,7 @@ def _optimize(
 
     runs = lax.map(descend, starts)
     best, history, scores = (part[jnp.argmin(runs[2][:, -1])] for part in runs)
-    matrix = matmul(whiten.T, jnp.linalg.qr(best * model.used[:, None])[0])
+    matrix = matmul(whiten.T, lapack.qr(best * model.used[:, None])[0])
     valid = is_finite(model) & (dim <= model.used.sum())
     settled = (
         (scores[int(0.9 * (steps - 1))] - scores[-1] < SETTLED) & jnp.isfinite(history[-1]) & (steps >= 10)
@@ -146,11 +147,11 @@ def _starts(
 ) -> Float[Array, "3 d dim"]:
     """Leading axes of the scatter of the means (Fisher's), of the log-covariances, and of their sum."""
     of_means = einsum("c,ci,cj->ij", priors, means, means)
-    variances, axes = jnp.linalg.eigh(covariances)
+    variances, axes = lapack.eigh(covariances)
     logs = jnp.log(jnp.maximum(variances, jnp.finfo(variances.dtype).eps))
     of_covariances = einsum("cik,ck,cjk->ij", axes, priors[: len(logs), None] * logs**2 / 2, axes)
     # Each takes a little of the other, to order the axes that it leaves tied.
     blends = jnp.stack(
         [of_means + 1e-3 * of_covariances, of_means + of_covariances, 1e-3 * of_means + of_covariances]
     )
-    return jnp.linalg.eigh(blends - jnp.diag(~used))[1][..., ::-1][..., :dim]
+    return lapack.eigh(blends - jnp.diag(~used))[1][..., ::-1][..., :dim]

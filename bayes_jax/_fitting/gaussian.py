@@ -1,33 +1,45 @@
 """Gaussian models from labeled rows."""
 
+import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
+from bayes_jax._fitting.em import FitInfo, Schedule, expected_moments
+from bayes_jax._fitting.estimates import estimate
 from bayes_jax._fitting.moments import Moments, summarize
-from bayes_jax._fitting.shrinkage import shrink
 from bayes_jax._fitting.training_set import class_priors, training_set
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
+from bayes_jax._models.noise import AdditiveNoise, Noise, check_noise
 from bayes_jax._models.schema import as_labels, describe_column
 from bayes_jax._numerics.arrays import (
-    AnyArray,
     ArrayInput,
-    as_array,
     is_concrete,
     namespace,
     nan_unless,
-    safe_divide,
     widen,
 )
-from bayes_jax._numerics.checks import require, shown
+from bayes_jax._numerics.checks import as_count, require, shown
 
 
+@overload
 def fit_gaussian(
+    x: ArrayInput, y: ArrayInput, *, return_info: Literal[False] = False, **options: Any
+) -> Gaussian: ...
+
+
+@overload
+def fit_gaussian(
+    x: ArrayInput, y: ArrayInput, *, return_info: Literal[True], **options: Any
+) -> tuple[Gaussian, FitInfo]: ...
+
+
+def fit_gaussian(  # type: ignore[misc]
     x: ArrayInput,
     y: ArrayInput,
     *,
@@ -38,7 +50,12 @@ def fit_gaussian(
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
-) -> Gaussian:
+    missing: bool = False,
+    noise: Noise | None = None,
+    max_steps: int = 500,
+    tolerance: ArrayInput = 1e-5,
+    return_info: bool = False,
+) -> Gaussian | tuple[Gaussian, FitInfo]:
     """Fits a Gaussian to each class. A column that is constant over all rows is ignored.
 
     Args:
@@ -53,6 +70,12 @@ def fit_gaussian(
         num_classes: makes the fit work under `jit`, `vmap` and `grad`. There, a class with no rows
             gets prior 0 and pooled parameters.
         labels: the classes in the order wanted, or with `num_classes` a name for each index.
+        missing: reads NaN as not observed, and fits by EM.
+        noise: `gaussian_noise` in `x`, which EM takes out: the model describes the true rows.
+        max_steps: the most steps of EM. If they do not suffice, there is a warning, except under
+            tracing or with `return_info`.
+        tolerance: EM stops when no mean or covariance moves by more, in standard deviations.
+        return_info: returns `(model, info)`, where `info` has `.converged` and `.steps`.
 
     Raises:
         ValueError: naming the class or column that cannot be fitted, and the remedy. Under tracing
@@ -63,10 +86,28 @@ def fit_gaussian(
     (('high', 'low'), [[9.0], [1.0]])
     """
     data = training_set(x, y, weights, num_classes, labels)
-    statistics = summarize(data, structure_of(covariance_type))
-    return gaussian_from_moments(
+    structure = structure_of(covariance_type)
+    if missing or noise is not None:
+        if noise is not None:
+            check_noise(noise, data.x.shape[1])
+            if not (isinstance(noise, AdditiveNoise) and noise.is_gaussian):
+                raise ValueError("Only Gaussian noise can be taken out of a fit.")
+        schedule = Schedule(shrinkage, ddof, as_count(max_steps, "max_steps"), tolerance)
+        statistics, info = expected_moments(data, structure, missing, noise, schedule)
+    else:
+        statistics, info = summarize(data, structure), FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
+    model = gaussian_from_moments(
         statistics, shrinkage=shrinkage, ddof=ddof, priors=priors, labels=data.labels
     )
+    if return_info:
+        return model, info
+    if is_concrete(info) and not info.converged:
+        warnings.warn(
+            f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance, or add shrinkage.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return model
 
 
 def gaussian_from_moments(
@@ -84,37 +125,20 @@ def gaussian_from_moments(
     """
     if not isinstance(moments, Moments) or moments.counts.ndim != 1:
         raise ValueError("Expected one result of moments or merge_moments. Map over a stack with jax.vmap.")
-    valid = require(as_array(ddof, "ddof") >= 0, "ddof must be 0 or more.")
     known_to = moments.scatter.dtype
     if is_concrete(moments):
         moments = jax.tree.map(widen, moments)
     structure, names = structure_of(moments.covariance_type), as_labels(labels, len(moments.counts))
-    counts, scatter, xp = moments.counts, moments.scatter, namespace(moments, ddof)
+    counts, scatter, xp = moments.counts, moments.scatter, namespace(moments)
     require(
         xp.isfinite(moments.means).all() & xp.isfinite(scatter).all(),
         "The rows or weights have NaN or infinity.",
     )
     priors = class_priors(counts, priors, names, traced=not is_concrete(moments, shrinkage, priors, ddof))
 
-    class_dof = xp.maximum(counts - ddof, 0)
-    dof = class_dof.sum(keepdims=True) if structure.tied else class_dof
-    per_matrix = (-1,) + (1,) * (scatter.ndim - 1)
-    valid &= require(
-        (dof > 0) | (structure.form.diagonals(scatter) == 0).all(axis=-1),
-        "A class's weights sum to no more than ddof. They count as repeated rows: "
-        "scale them up, or pass ddof=0.",
-    )
-    valid &= require(
-        class_dof.sum() > 0,
-        "No class has more rows than ddof, so there is no spread to fit or for shrinkage to borrow.",
-    )
-    pooled = safe_divide(scatter.sum(axis=0), class_dof.sum())
-    covariances = safe_divide(scatter, dof.reshape(per_matrix))
-    if not structure.tied:
-        covariances = xp.where((counts == 0).reshape(per_matrix), pooled, covariances)
-    covariances = shrink(covariances, dof, structure.form.diagonals(pooled[None])[0], shrinkage, structure)
+    means, covariances, valid = estimate(moments, shrinkage, ddof)
     return assemble(
-        nan_unless(valid, _means_of_all_classes(moments)),
+        nan_unless(valid, means),
         covariances,
         priors,
         structure=structure,
@@ -123,15 +147,6 @@ def gaussian_from_moments(
         feature_names=moments.feature_names,
         known_to=known_to,
         advice=lambda index: _advice(moments, index),
-    )
-
-
-def _means_of_all_classes(moments: Moments) -> Float[AnyArray, "classes d"]:
-    """A class with no rows gets the overall mean, taken so that a constant column stays exactly constant."""
-    counts, means, xp = moments.counts[:, None], moments.means, namespace(moments)
-    pivot = means[xp.argmax(counts)]
-    return xp.where(
-        counts == 0, pivot + safe_divide((counts * (means - pivot)).sum(axis=0), counts.sum()), means
     )
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -136,7 +138,7 @@ def _summarize_members(
         row, column = map(int, np.argwhere(~np.isfinite(rows))[0])
         raise ValueError(
             f"x is {rows[row, column]} in row {members[row]}, {describe_column(column, data.feature_names)}. "
-            "Drop that row, or give it weight 0."
+            "For gaps, pass missing=True to fit_gaussian; otherwise drop that row."
         )
     weights = np.ones(len(rows)) if data.weights is None else data.weights[members]
     # Deviations from one of the rows are exactly 0 in a constant column, which a mean would not be.
@@ -158,25 +160,38 @@ def _summarize_on_device(
     count: int,
     structure: Structure,
 ) -> Moments:
-    """Merges tile by tile, which bounds memory and keeps float32 sums short."""
-    features, dtype = x.shape[1], float_dtype(x)
-    copies = count if count <= MAX_MASKED_CLASSES else features
-    row_values = features * (copies if structure.name == "full" else 1)
-
-    def add(total: Moments, tile: tuple[Array, Array, Array]) -> tuple[Moments, None]:
-        return merge_moments(total, _summarize_tile(*tile, count, structure)), None
-
-    whole, rest = split_tiles(
-        (x, classes, weights.astype(dtype)), min(4096, max(64, TILE_VALUES * 4 // row_values))
+    rows = (x, classes, weights.astype(float_dtype(x)))
+    return accumulate(
+        lambda tile: summarize_tile(*tile, count=count, structure=structure), rows, count, structure
     )
-    total, _ = add(_empty(count, features, structure, dtype, dtype), rest)
+
+
+def accumulate(
+    summary: Callable[[Any], Moments], rows: Any, count: int, structure: Structure, extra_row_values: int = 0
+) -> Moments:
+    """Merges the `summary` of each tile, which bounds memory and keeps float32 sums short.
+
+    The first leaf of `rows` is `x`.
+    """
+    features, dtype = rows[0].shape[1], float_dtype(rows[0])
+    copies = count if count <= MAX_MASKED_CLASSES else features
+    row_values = features * (copies if structure.name == "full" else 1) + extra_row_values
+
+    def add(total: Moments, tile: Any) -> tuple[Moments, None]:
+        return merge_moments(total, summary(tile)), None
+
+    whole, rest = split_tiles(rows, min(4096, max(64, TILE_VALUES * 4 // row_values)))
+    total = _empty(count, features, structure, dtype, dtype)
+    if len(rest[0]):
+        total, _ = add(total, rest)
     return lax.scan(jax.checkpoint(add, prevent_cse=False), total, whole)[0] if len(whole[0]) else total
 
 
-def _summarize_tile(
+def summarize_tile(
     x: Shaped[Array, "rows d"],
     classes: Int[Array, " rows"],
     weights: Float[Array, " rows"],
+    *,
     count: int,
     structure: Structure,
 ) -> Moments:

@@ -27,6 +27,8 @@ class TrainingSet(NamedTuple):
     """NaN for a row whose traced weight or class is bad, so that the whole fit is invalid."""
     labels: Names
     feature_names: Names | None
+    row_shape: tuple[int, ...]
+    """The leading shape that `x` came with."""
 
 
 def training_set(
@@ -51,7 +53,7 @@ def training_set(
     classes, known = _as_indices(y, len(names))
     if not is_concrete(known):
         weights = _invalidate(weights, known)
-    return TrainingSet(x.reshape(len(y), x.shape[-1]), classes, weights, names, feature_names)
+    return TrainingSet(x.reshape(len(y), x.shape[-1]), classes, weights, names, feature_names, x.shape[:-1])
 
 
 def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,14 @@ from bayes_jax._numerics.distances import ClassScores, Tile
 from bayes_jax._numerics.plans import Plan
 
 
+class Sampling(NamedTuple):
+    """How far Monte Carlo likelihoods can be trusted."""
+
+    covariance: Float[Array, "classes ..."]
+    """Of the estimates' relative errors, class by class."""
+    ess: Float[Array, "classes ..."]
+
+
 class Scores(NamedTuple):
     """A tile's scores, class-major. A row that cannot be scored has no finite score."""
 
@@ -21,16 +29,20 @@ class Scores(NamedTuple):
     """The log-likelihood up to a term that the row's classes share. Posteriors come from this."""
     log_likelihood: ClassScores
     squared_distance: ClassScores
+    dof: Int[Array, "blocks lanes"] | None = None
+    """The features behind each row's distances, if that is not all of them."""
+    sampling: Sampling | None = None
 
     def shifted(self, marks: Float[Array, "blocks lanes"]) -> "Scores":
         """Adds `marks`, which are 0 or NaN, to every score of each row."""
-        relative, log_likelihood, distance = (part + marks for part in self)
-        return Scores(
-            relative, relative if self.log_likelihood is self.relative else log_likelihood, distance
-        )
+        relative, log_likelihood, distance = (part + marks for part in self[:3])
+        shared = self.log_likelihood is self.relative
+        return Scores(relative, relative if shared else log_likelihood, distance, self.dof, self.sampling)
 
 
 Scorer: TypeAlias = Callable[[Tile], Scores]
+PartialScorer: TypeAlias = Callable[[Tile, Bool[Array, "blocks lanes features"], Any], Scores]
+"""Takes rows that are 0 where hidden, which features are visible, and each row's noise or None."""
 OutlierTest: TypeAlias = Callable[[Scores], Bool[Array, "classes blocks lanes"]]
 
 
@@ -76,7 +88,15 @@ class Model(abc.ABC):
         """How many intermediate values the scorer holds for each row."""
 
     @abc.abstractmethod
-    def outlier_test(self, level: Float[Array, ""]) -> OutlierTest:
+    def partial_scorer(self, plan: Plan) -> PartialScorer:
+        """Scores a tile of rows that have gaps, or noise of their own with a closed form."""
+
+    @abc.abstractmethod
+    def partial_row_values(self, plan: Plan, *, noisy: bool) -> int:
+        """`row_values` of the partial scorer."""
+
+    @abc.abstractmethod
+    def outlier_test(self, level: Float[Array, ""], *, partial: bool) -> OutlierTest:
         """Tells which rows lie in each class's outer tail of mass `level`."""
 
     @abc.abstractmethod

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import final
+from typing import Any, final
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_jax._models import linear_rule
-from bayes_jax._models.base import Model, OutlierTest, Scorer, Scores, is_finite
+from bayes_jax._models.base import Model, OutlierTest, PartialScorer, Scorer, Scores, is_finite
 from bayes_jax._models.covariance import Structure, structure_of
+from bayes_jax._models.gaussian_partial import PartialDistances, partial_row_values
 from bayes_jax._models.schema import Names
 from bayes_jax._models.whitening import DenseWhitening, Whitening
 from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
@@ -124,9 +125,31 @@ class Gaussian(Model):
         count = linear_rule.linear_row_values if self.structure.tied else self.structure.form.row_values
         return count(self.num_classes, self.num_features, plan)
 
-    def outlier_test(self, level: Float[Array, ""]) -> OutlierTest:
-        limit = chi_square_upper_quantile(level, self.used.sum().astype(self.dtype))
-        return lambda scores: scores.squared_distance > limit
+    def partial_scorer(self, plan: Plan) -> PartialScorer:
+        measure = PartialDistances(self.whitening(), self.centers(), self.used, self.structure.tied, plan)
+
+        def score(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Scores:
+            columns, seen = (
+                plan.fence(part.reshape(-1, self.num_features).T[None])[0] for part in (x, visible)
+            )
+            rows = jax.tree.map(
+                lambda part: part.reshape(len(part), *x.shape[:2]), measure(columns, seen, noise)
+            )
+            dof = plan.fence((visible & self.used).sum(axis=-1, dtype=jnp.int32))
+            log_likelihood = rows.log_dets - dof.astype(x.dtype) * LOG_SQRT_2PI - rows.squared / 2
+            return Scores(
+                log_likelihood if rows.linear is None else rows.linear, log_likelihood, rows.squared, dof
+            )
+
+        return score
+
+    def partial_row_values(self, plan: Plan, *, noisy: bool) -> int:
+        return partial_row_values(self.num_classes, self.num_features, self.structure, noisy, plan)
+
+    def outlier_test(self, level: Float[Array, ""], *, partial: bool) -> OutlierTest:
+        dofs = jnp.arange(self.num_features + 1) if partial else self.used.sum()
+        limits = chi_square_upper_quantile(level, dofs.astype(self.dtype))
+        return lambda scores: scores.squared_distance > (limits[scores.dof] if partial else limits)
 
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
         whitening = self.whitening()

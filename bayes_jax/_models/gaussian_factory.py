@@ -24,10 +24,7 @@ from bayes_jax._numerics.arrays import (
     widen,
 )
 from bayes_jax._numerics.checks import require
-from bayes_jax._numerics.linalg import diagonal, invert_lower
-
-SYMMETRY_TOLERANCE = 1e-3
-"""The largest difference between a correlation and its mirror image."""
+from bayes_jax._numerics.linalg import diagonal, invert_lower, is_symmetric
 
 
 def gaussian(
@@ -146,9 +143,7 @@ def assemble(
     )
     valid &= require(used.any(), lambda: f"{subject(0)} is zero: no column varies. {advice(0)}")
     if form is DenseWhitening:
-        allowed = SYMMETRY_TOLERANCE * form.outer(xp.sqrt(abs(form.diagonals(covariances))))
-        symmetric = (abs(covariances - covariances.mT) <= allowed).all(axis=axes)
-        valid &= require(symmetric, lambda c: f"{subject(c)} is not symmetric.")
+        valid &= require(is_symmetric(covariances), lambda c: f"{subject(c)} is not symmetric.")
     loose = (covariances == form.isolate(covariances, used, 0.0)).all(axis=axes)
 
     covariances = form.isolate(covariances, used, 1.0)

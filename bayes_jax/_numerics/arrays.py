@@ -21,6 +21,9 @@ else:
 ArrayInput: TypeAlias = Any
 """What users may pass for an array: NumPy, JAX, pandas, or nested lists."""
 
+Keys: TypeAlias = jax.Array
+"""One random key, or an array of them with the rows' leading shape."""
+
 
 def is_concrete(*trees: Any) -> bool:
     """Whether every value is known now, and can therefore be checked."""

@@ -5,9 +5,9 @@ import contextlib
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
-from jaxtyping import Float, Inexact
+from jaxtyping import Bool, Float, Inexact
 
+from bayes_jax._numerics import lapack
 from bayes_jax._numerics.arrays import AnyArray, namespace
 
 
@@ -30,10 +30,17 @@ def diagonal(matrices: Inexact[AnyArray, "*batch d d"]) -> Inexact[AnyArray, "*b
     return matrices.reshape(*matrices.shape[:-2], size * size)[..., :: size + 1]
 
 
+def is_symmetric(matrices: Float[AnyArray, "*batch d d"]) -> Bool[AnyArray, " *batch"]:
+    """Whether each correlation is within 1e-3 of its mirror image."""
+    deviations = abs(diagonal(matrices)) ** 0.5
+    allowed = 1e-3 * deviations[..., None] * deviations[..., None, :]
+    return (abs(matrices - matrices.mT) <= allowed).all(axis=(-2, -1))
+
+
 def cholesky(matrices: Float[AnyArray, "*batch d d"]) -> Float[AnyArray, "*batch d d"]:
     """Lower factors of the symmetric parts; NaN for each matrix that is not positive definite."""
     if namespace(matrices) is jnp:
-        return jnp.linalg.cholesky(matrices)
+        return lapack.cholesky((matrices + matrices.mT) / 2)
     factors = np.full_like(matrices, np.nan)
     for index in np.ndindex(matrices.shape[:-2]):
         with contextlib.suppress(np.linalg.LinAlgError):
@@ -43,7 +50,6 @@ def cholesky(matrices: Float[AnyArray, "*batch d d"]) -> Float[AnyArray, "*batch
 
 def invert_lower(factors: Float[AnyArray, "*batch d d"]) -> Float[AnyArray, "*batch d d"]:
     if namespace(factors) is jnp:
-        identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
-        return solve_triangular(factors, identity, lower=True)
+        return lapack.invert_lower(factors)
     # As an upper triangle it is solved without pivoting, which keeps the result free of units.
     return np.linalg.inv(factors.mT).mT

@@ -28,6 +28,8 @@ class Plan:
     """Bytes that a tile may grow to, so that wide rows still make an efficient matmul."""
     max_unrolled_terms: int = 0
     """Sums up to this long are written out, so that they fuse into one loop over the rows."""
+    max_swept_size: int = 0
+    """Matrices up to this size are factored across the rows, a column at a time, and not by LAPACK."""
     lanes: int | None = None
     """Rows per block of a tile, whose row axes are `(blocks, lanes)`. None makes one block."""
     fenced: bool = False
@@ -122,6 +124,14 @@ class Plan:
 
 PLAIN = Plan("plain", working_set=8 * MIB, max_working_set=16 * MIB)
 CPU = Plan(
-    "cpu", working_set=4 * MIB, max_working_set=10 * MIB, max_unrolled_terms=351, lanes=128, fenced=True
+    "cpu",
+    working_set=4 * MIB,
+    max_working_set=10 * MIB,
+    max_unrolled_terms=351,
+    max_swept_size=16,
+    lanes=128,
+    fenced=True,
 )
-ACCELERATOR = Plan("accelerator", working_set=512 * MIB, max_working_set=512 * MIB, max_unrolled_terms=36)
+ACCELERATOR = Plan(
+    "accelerator", working_set=512 * MIB, max_working_set=512 * MIB, max_unrolled_terms=36, max_swept_size=8
+)

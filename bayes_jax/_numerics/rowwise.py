@@ -17,13 +17,13 @@ def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, dict[str, A
 
     Fields that broadcast along some row axes stay behind, so that they are never expanded in full.
     """
-    rows = {}
+    rows: dict[str, Any] = {}
     for name, value, rank in _row_fields(record):
         check_row_axes(value.shape, rank, row_shape, name)
         leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]
         if math.prod(leading) == math.prod(row_shape):
             rows[name] = value.reshape(math.prod(leading), *core)
-    return dataclasses.replace(record, **dict.fromkeys(rows)), rows  # type: ignore[type-var]
+    return _replace(record, dict.fromkeys(rows)), rows
 
 
 def join_per_row(
@@ -37,7 +37,7 @@ def join_per_row(
             rest, coordinate = jnp.divmod(rest, max(1, row_shape[-axis]))
             position.append(coordinate % max(1, value.shape[-rank - axis]))
         gathered[name] = value[tuple(position[::-1])]
-    return dataclasses.replace(record, **gathered, **tile)  # type: ignore[type-var]
+    return _replace(record, gathered | tile)
 
 
 def per_row_bytes(record: Any) -> int:
@@ -69,7 +69,11 @@ def rows_last(value: Shaped[Array, "..."], rank: int) -> Shaped[Array, "... #blo
 
 def _row_fields(record: Any) -> Iterator[tuple[str, Any, int]]:
     """The name, value and rank of each field that has row axes."""
-    for field in dataclasses.fields(record):
+    for field in () if record is None else dataclasses.fields(record):
         value, rank = getattr(record, field.name), field.metadata.get("rank")
         if rank is not None and value is not None and value.ndim > rank:
             yield field.name, value, rank
+
+
+def _replace(record: Any, values: dict[str, Any]) -> Any:
+    return dataclasses.replace(record, **values) if values else record

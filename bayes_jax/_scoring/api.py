@@ -1,9 +1,10 @@
 """The public scoring functions."""
 
-from jaxtyping import Array, Float, Int32, PRNGKeyArray
+from jaxtyping import Array, Float, Int32
 
 from bayes_jax._models.base import Model
-from bayes_jax._numerics.arrays import ArrayInput
+from bayes_jax._models.noise import Noise
+from bayes_jax._numerics.arrays import ArrayInput, Keys
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.inputs import run
@@ -28,7 +29,10 @@ def decide(
     rule: Rule | None = None,
     *,
     priors: ArrayInput | None = None,
-    key: PRNGKeyArray | None = None,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Int32[Array, "..."]:
     """The action for each row: an index from 0, or `REJECT`, `OUTLIER` or `INVALID`.
@@ -38,14 +42,28 @@ def decide(
         x: `(..., d)`, of any real dtype. A DataFrame is matched by column name if the model has names.
         rule: from `min_risk`. Without one, the most probable class.
         priors: instead of the model's: `(C,)`, or `(..., C)` with one set for each row.
-        key: for what is random. Exact scores and deterministic rules do not read it.
+        missing: reads NaN as not observed, and integrates it out. Otherwise such a row is `INVALID`.
+        noise: measurement noise in `x`, from `gaussian_noise` or a sibling.
+        key: for noise with no closed form: one key for the batch, or one for each row.
+        num_samples: Monte Carlo draws for each row and class.
         memory_budget: about how many bytes of working memory to use, beyond inputs and outputs.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
     >>> bj.decide(model, [[0.5], [1.5], [float("nan")]]).tolist()
     [0, 1, -3]
     """
-    return run(["action"], model, x, rule, priors=priors, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["action"],
+        model,
+        x,
+        rule,
+        priors=priors,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]
 
 
 def classify(
@@ -55,7 +73,10 @@ def classify(
     *,
     posterior: bool = False,
     priors: ArrayInput | None = None,
-    key: PRNGKeyArray | None = None,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Classification:
     """`decide`, with what lay behind each decision, in one pass over the rows.
@@ -70,11 +91,31 @@ def classify(
     (-1, 0.25, 0.5)
     """
     outputs = ["action", "risk", "confidence", "log_evidence"] + (["log_posterior"] if posterior else [])
-    return Classification(*run(outputs, model, x, rule, priors=priors, key=key, memory_budget=memory_budget))
+    return Classification(
+        *run(
+            outputs,
+            model,
+            x,
+            rule,
+            priors=priors,
+            missing=missing,
+            noise=noise,
+            key=key,
+            num_samples=num_samples,
+            memory_budget=memory_budget,
+        )
+    )
 
 
 def log_likelihood(
-    model: Model, x: ArrayInput, *, key: PRNGKeyArray | None = None, memory_budget: int | None = None
+    model: Model,
+    x: ArrayInput,
+    *,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
+    memory_budget: int | None = None,
 ) -> Float[Array, "... classes"]:
     """`ln p(x | class)`; NaN for a bad row. Arguments are as in `decide`.
 
@@ -82,7 +123,16 @@ def log_likelihood(
     >>> np.asarray(bj.log_likelihood(model, [0.0])).round(3)
     array([-0.919, -2.919], dtype=float32)
     """
-    return run(["log_likelihood"], model, x, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["log_likelihood"],
+        model,
+        x,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]
 
 
 def log_discriminant(
@@ -90,7 +140,10 @@ def log_discriminant(
     x: ArrayInput,
     *,
     priors: ArrayInput | None = None,
-    key: PRNGKeyArray | None = None,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Float[Array, "... classes"]:
     """`ln p(x | class) + ln P(class)`; NaN for a bad row. Arguments are as in `decide`.
@@ -99,7 +152,17 @@ def log_discriminant(
     >>> np.asarray(bj.log_discriminant(model, [0.0])).round(3)
     array([-1.612, -3.612], dtype=float32)
     """
-    return run(["log_discriminant"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["log_discriminant"],
+        model,
+        x,
+        priors=priors,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]
 
 
 def log_posterior(
@@ -107,7 +170,10 @@ def log_posterior(
     x: ArrayInput,
     *,
     priors: ArrayInput | None = None,
-    key: PRNGKeyArray | None = None,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Float[Array, "... classes"]:
     """`ln P(class | x)`, never clipped; NaN for a bad row. Arguments are as in `decide`.
@@ -116,7 +182,17 @@ def log_posterior(
     >>> bj.log_posterior(model, [1001.0]).tolist()
     [-2000.0, 0.0]
     """
-    return run(["log_posterior"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["log_posterior"],
+        model,
+        x,
+        priors=priors,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]
 
 
 def posterior(
@@ -124,7 +200,10 @@ def posterior(
     x: ArrayInput,
     *,
     priors: ArrayInput | None = None,
-    key: PRNGKeyArray | None = None,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Float[Array, "... classes"]:
     """`P(class | x)`; NaN for a bad row. Arguments are as in `decide`.
@@ -133,7 +212,17 @@ def posterior(
     >>> np.asarray(bj.posterior(model, [1.0], priors=[0.9, 0.1])).round(3)
     array([0.9, 0.1], dtype=float32)
     """
-    return run(["posterior"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["posterior"],
+        model,
+        x,
+        priors=priors,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]
 
 
 def log_evidence(
@@ -141,7 +230,10 @@ def log_evidence(
     x: ArrayInput,
     *,
     priors: ArrayInput | None = None,
-    key: PRNGKeyArray | None = None,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Float[Array, "..."]:
     """`ln p(x)`, the density of the mixture of all classes; NaN for a bad row. Arguments are as in `decide`.
@@ -150,11 +242,28 @@ def log_evidence(
     >>> np.asarray(bj.log_evidence(model, [1.0])).round(3)
     np.float32(-1.419)
     """
-    return run(["log_evidence"], model, x, priors=priors, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["log_evidence"],
+        model,
+        x,
+        priors=priors,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]
 
 
 def squared_mahalanobis(
-    model: Model, x: ArrayInput, *, key: PRNGKeyArray | None = None, memory_budget: int | None = None
+    model: Model,
+    x: ArrayInput,
+    *,
+    missing: bool = False,
+    noise: Noise | None = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
+    memory_budget: int | None = None,
 ) -> Float[Array, "... classes"]:
     """`(x - μ)' Σ⁻¹ (x - μ)` for each class; NaN for a bad row. Arguments are as in `decide`.
 
@@ -162,4 +271,13 @@ def squared_mahalanobis(
     >>> bj.squared_mahalanobis(model, [3.0]).tolist()
     [9.0, 1.0]
     """
-    return run(["squared_mahalanobis"], model, x, key=key, memory_budget=memory_budget)[0]
+    return run(
+        ["squared_mahalanobis"],
+        model,
+        x,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+    )[0]

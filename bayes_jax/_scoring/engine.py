@@ -2,22 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
 from bayes_jax._models.base import Model, OutlierTest, Scores
+from bayes_jax._models.noise import Noise
 from bayes_jax._models.priors import is_distribution
-from bayes_jax._numerics.arrays import float_dtype, nan_unless, safe_log
-from bayes_jax._numerics.distances import ClassScores, Tile
+from bayes_jax._numerics.arrays import float_dtype, nan_unless, safe_divide, safe_log
+from bayes_jax._numerics.distances import ClassScores
+from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.logspace import safe_sqrt
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.pytree import per_row, pytree
 from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, rows_last, split_per_row
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
+from bayes_jax._scoring.observation import Observation, RowKeys
 
 
 class Request(NamedTuple):
@@ -25,6 +29,7 @@ class Request(NamedTuple):
 
     outputs: tuple[str, ...]
     """Attributes of `_TileOutputs`."""
+    observation: Observation
     memory_budget: int | None
 
 
@@ -38,6 +43,8 @@ class Settings(NamedTuple):
 
     rule: Rule
     priors: RowPriors
+    noise: Noise | None
+    keys: RowKeys | None
 
 
 class _Shared(NamedTuple):
@@ -103,6 +110,25 @@ class _TileOutputs:
         return nan_unless(joint.valid, joint.log_total)
 
     @property
+    def stderr(self) -> ClassScores:
+        """By the delta method: a posterior moves by its class's relative error, less their weighted mean."""
+        assert self.scores.sampling is not None
+        covariance, posterior = self.scores.sampling.covariance, self.posterior
+        with_mean = einsum("jk...,k...->j...", covariance, posterior)
+        own, of_mean = einsum("jj...->j...", covariance), (posterior * with_mean).sum(axis=0)
+        # Shared draws can make the terms cancel to within their rounding, which must not pass for 0.
+        variance = jnp.maximum(own - 2 * with_mean + of_mean, 0) + 4 * jnp.finfo(own.dtype).eps * (
+            own + of_mean
+        )
+        return lax.stop_gradient(posterior * safe_sqrt(variance))
+
+    @property
+    def ess(self) -> Float[Array, "blocks lanes"]:
+        assert self.scores.sampling is not None
+        inverse = safe_divide(self.posterior, self.scores.sampling.ess).sum(axis=0)
+        return lax.stop_gradient(safe_divide(jnp.ones_like(inverse), inverse))
+
+    @property
     def action(self) -> Array:
         return self._choice[0]
 
@@ -118,20 +144,26 @@ class _TileOutputs:
 @dataclasses.dataclass(frozen=True)
 class _ScoringJob:
     outputs: tuple[str, ...]
+    observation: Observation
     row_shape: tuple[int, ...]
     other_bytes_per_row: int
 
     def row_bytes(self, shared: _Shared, plan: Plan) -> int:
-        return shared.model.row_values(plan) * shared.model.dtype.itemsize + self.other_bytes_per_row
+        values = self.observation.row_values(shared.model, plan)
+        return values * shared.model.dtype.itemsize + self.other_bytes_per_row
 
     def rounding(self, shared: _Shared, plan: Plan) -> Float[Array, ""] | None:
-        return shared.model.rounding(plan)
+        return shared.model.rounding(plan) if self.observation.is_plain else None
 
     def kernel(self, shared: _Shared, plan: Plan) -> Kernel:
         model = shared.model
         level = shared.settings.rule.outlier_level
-        outlier_test = None if level is None else model.outlier_test(level.astype(model.dtype))
-        scorer = model.scorer(plan)
+        outlier_test = (
+            None
+            if level is None
+            else model.outlier_test(level.astype(model.dtype), partial=not self.observation.is_plain)
+        )
+        read = self.observation.reader(model, plan)
         log_priors = rows_last(safe_log(model.priors), 1)
 
         def score_tile(tile: _Rows, index: Array) -> list[Array]:
@@ -139,7 +171,7 @@ class _ScoringJob:
             own = Settings(*(join_per_row(record, values, index, self.row_shape) for record, values in parts))
             priors = own.priors.priors
             results = _TileOutputs(
-                _score_finite_rows(scorer, tile.x.astype(model.dtype), plan),
+                read(tile.x.astype(model.dtype), own.noise, own.keys, index),
                 log_priors if priors is None else _log_priors(priors.astype(model.dtype), plan),
                 own.rule,
                 outlier_test,
@@ -148,16 +180,6 @@ class _ScoringJob:
             return [_rows_first(getattr(results, name), plan) for name in self.outputs]
 
         return score_tile
-
-
-def _score_finite_rows(scorer: Callable[[Tile], Scores], x: Tile, plan: Plan) -> Scores:
-    """Keeps NaN and infinity out of the arithmetic wherever they could reach a gradient."""
-    if not plan.differentiable:
-        return scorer(x)
-    # Values near the largest float, which often stand for "no data", would overflow on the way back.
-    finite = abs(x) < jnp.finfo(x.dtype).max * jnp.finfo(x.dtype).eps
-    marks = jnp.where(finite.all(axis=-1), 0, jnp.nan).astype(x.dtype)
-    return scorer(jnp.where(finite, x, 0)).shifted(marks)
 
 
 def _log_priors(priors: Float[Array, "blocks lanes classes"], plan: Plan) -> ClassScores:
@@ -180,7 +202,10 @@ def score(
     shared, per_row_values = zip(*(split_per_row(record, row_shape) for record in settings), strict=True)
     values = 2 * model.num_classes + settings.rule.num_actions(model.num_classes)
     job = _ScoringJob(
-        request.outputs, row_shape, values * dtype.itemsize + 2 * sum(map(per_row_bytes, settings))
+        request.outputs,
+        request.observation,
+        row_shape,
+        values * dtype.itemsize + 2 * sum(map(per_row_bytes, settings)),
     )
     rows = _Rows(x.reshape(-1, x.shape[-1]), per_row_values)
     outputs = map_rows(job, request.memory_budget, _Shared(model, Settings(*shared)), rows)

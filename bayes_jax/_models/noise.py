@@ -1,0 +1,282 @@
+"""How an observed row differs from the true one."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from bayes_jax._models.noise_shapes import Laplace, NoiseShape, Normal, StudentT, Uniform
+from bayes_jax._models.whitening import DenseWhitening
+from bayes_jax._numerics.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_operand,
+    float_dtype,
+    is_concrete,
+    namespace,
+    narrow,
+    widen,
+)
+from bayes_jax._numerics.checks import require, shown
+from bayes_jax._numerics.linalg import cholesky, diagonal, is_symmetric
+from bayes_jax._numerics.pytree import per_row, pytree, static
+
+
+class Noise(abc.ABC):
+    """Measurement noise: an immutable pytree. Build it with `gaussian_noise` or a sibling.
+
+    The methods are internal.
+    """
+
+    @abc.abstractmethod
+    def check_features(self, count: int) -> None:
+        """Raises `ValueError` if the noise does not fit rows of this length."""
+
+    @abc.abstractmethod
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+        """Each row's noise, harmless where it is hidden or bad; and whether it is good where visible."""
+
+    @property
+    def is_gaussian(self) -> bool:
+        return False
+
+    @property
+    def names_features(self) -> bool:
+        """Whether the order of the features matters to it."""
+        return True
+
+
+class AdditiveNoise(Noise):
+    """`observed = true + root @ u`, where the entries of `u` are independent and have one `shape`."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> NoiseShape: ...
+
+    @property
+    @abc.abstractmethod
+    def is_shared(self) -> bool: ...
+
+    @abc.abstractmethod
+    def root(self) -> Float[Array, "features features"]:
+        """For one cleaned row."""
+
+    @abc.abstractmethod
+    def spread(self) -> tuple[Float[AnyArray, "..."], int]:
+        """`root @ root'`, as matrices (rank 2) or as their diagonals (rank 1), and that rank."""
+
+
+@final
+@pytree
+class IndependentNoise(AdditiveNoise):
+    scale: Float[Array, "... #features"] = per_row(1)
+    df: Float[Array, "... #features"] | None = per_row(1)
+    family: str = static()
+
+    @property
+    def shape(self) -> NoiseShape:
+        shapes = {"gaussian": Normal(), "laplace": Laplace(), "uniform": Uniform()}
+        return shapes[self.family] if self.df is None else StudentT(self.df)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.family == "gaussian"
+
+    @property
+    def is_shared(self) -> bool:
+        return all(leaf.ndim == 1 for leaf in jax.tree.leaves(self))
+
+    @property
+    def names_features(self) -> bool:
+        return any(leaf.shape[-1] > 1 for leaf in jax.tree.leaves(self))
+
+    def check_features(self, count: int) -> None:
+        for leaf in jax.tree.leaves(self):
+            if leaf.shape[-1] not in (1, count):
+                raise ValueError(
+                    f"The noise has shape {leaf.shape}, which does not broadcast against rows of {count} "
+                    "features. For one value per row, add a last axis of length 1."
+                )
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+        good = (self.scale >= 0) & (self.scale < jnp.inf)
+        if self.df is not None:
+            good = good & (self.df > 0) & (self.df < jnp.inf)
+        kept = good & visible
+        df = None if self.df is None else jnp.where(kept, self.df, 5)
+        return dataclasses.replace(self, scale=jnp.where(kept, self.scale, 0), df=df), (kept == visible).all(
+            axis=-1
+        )
+
+    def root(self) -> Float[Array, "features features"]:
+        return jnp.diag(self.scale)
+
+    def spread(self) -> tuple[Float[AnyArray, "..."], int]:
+        return self.scale**2, 1
+
+
+@final
+@pytree
+class CorrelatedNoise(AdditiveNoise):
+    covariance: Float[Array, "... features features"] = per_row(2)
+
+    @property
+    def shape(self) -> NoiseShape:
+        return Normal()
+
+    @property
+    def is_gaussian(self) -> bool:
+        return True
+
+    @property
+    def is_shared(self) -> bool:
+        return self.covariance.ndim == 2
+
+    def check_features(self, count: int) -> None:
+        if self.covariance.shape[-1] != count:
+            raise ValueError(
+                f"The noise covariance must end in shape ({count}, {count}); got {self.covariance.shape}."
+            )
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+        covariance = jnp.where(DenseWhitening.outer(visible), self.covariance, 0)
+        good = _is_covariance(jax.lax.stop_gradient(covariance), covariance.dtype)
+        covariance = jnp.where(good[..., None, None], (covariance + covariance.mT) / 2, 0)
+        return dataclasses.replace(self, covariance=covariance), good
+
+    def root(self) -> Float[Array, "features features"]:
+        return _semidefinite_root(self.covariance, self.covariance.dtype)
+
+    def spread(self) -> tuple[Float[AnyArray, "..."], int]:
+        return self.covariance, 2
+
+
+@final
+@pytree
+class CustomNoise(Noise):
+    params: Any
+    log_prob: Callable[..., Any] = static()
+    sample: Callable[..., Any] = static()
+
+    def check_features(self, count: int) -> None:
+        """Its functions' shapes are checked when they are traced."""
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+        return self, jnp.ones(visible.shape[:-1], bool)
+
+
+def _semidefinite_root(
+    covariance: Float[AnyArray, "*rows d d"], dtype: np.dtype
+) -> Float[AnyArray, "*rows d d"]:
+    """Noise may be singular, so the variances are raised by what rounding to `dtype` may have taken off."""
+    xp, variances = namespace(covariance), diagonal(covariance)
+    slack = xp.where(variances == 0, 1, 4 * covariance.shape[-1] * np.finfo(dtype).eps * variances)
+    return cholesky(covariance + DenseWhitening.from_diagonals(slack)) * (variances != 0)[..., None]
+
+
+def _is_covariance(matrices: Float[AnyArray, "*rows d d"], dtype: np.dtype) -> Bool[AnyArray, " *rows"]:
+    xp = namespace(matrices)
+    loose = (DenseWhitening.outer(diagonal(matrices) != 0) | (matrices == 0)).all(axis=(-2, -1))
+    return (
+        loose & is_symmetric(matrices) & xp.isfinite(_semidefinite_root(matrices, dtype)).all(axis=(-2, -1))
+    )
+
+
+def _as_parameter(value: ArrayInput, name: str, *, positive: bool = False) -> Float[Array, "... #features"]:
+    """NaN passes: it makes a bad row, unless that feature is missing."""
+    array = as_operand(value, name)
+    allowed = ~(array <= 0 if positive else array < 0)
+    require(
+        allowed,
+        lambda *at: f"{name} must be {'positive' if positive else '0 or more'}; got {shown(array)[at]}.",
+    )
+    return narrow(array if array.ndim else array[None], float_dtype(array))
+
+
+def gaussian_noise(std: ArrayInput | None = None, *, covariance: ArrayInput | None = None) -> Noise:
+    """Additive Gaussian noise, which Gaussian classes handle in closed form.
+
+    Args:
+        std: standard deviations that broadcast against `x`: a scalar, `(d,)`, or error bars for each row.
+        covariance: instead of `std`: `(d, d)`, or `(..., d, d)` for each row. It may be singular.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 0.25], [0.7, 0.3], covariance_type="spherical")
+    >>> print(f"{bj.posterior(model, [4.0], noise=bj.gaussian_noise(1.5))[1]:.3f}")
+    0.720
+    """
+    if (std is None) == (covariance is None):
+        raise ValueError("gaussian_noise takes either std or covariance.")
+    if covariance is None:
+        return IndependentNoise(_as_parameter(std, "std"), None, "gaussian")
+    matrices = as_operand(covariance, "covariance")
+    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
+        raise ValueError(f"The noise covariance must have shape (..., d, d); got {matrices.shape}.")
+    require(~(diagonal(matrices) < 0), "The noise covariance has a negative variance.")
+    if matrices.ndim == 2 and is_concrete(matrices) and np.isfinite(matrices).all():
+        require(
+            _is_covariance(widen(matrices), float_dtype(matrices)),
+            "The noise covariance must be symmetric and positive semidefinite.",
+        )
+    return CorrelatedNoise(narrow(matrices, float_dtype(matrices)))
+
+
+def laplace_noise(scale: ArrayInput) -> Noise:
+    """Additive noise with density `exp(-|v| / scale) / (2 scale)` in each feature. Scoring needs a key.
+
+    `scale` broadcasts against `x`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 0.25], [0.7, 0.3], covariance_type="spherical")
+    >>> int(bj.decide(model, [3.0], noise=bj.laplace_noise(1.5), key=jax.random.key(0)))
+    1
+    """
+    return IndependentNoise(_as_parameter(scale, "scale"), None, "laplace")
+
+
+def uniform_noise(half_width: ArrayInput) -> Noise:
+    """Additive noise that is uniform within `±half_width` in each feature, as from rounding.
+
+    `half_width` broadcasts against `x`. Scoring needs a key.
+    """
+    return IndependentNoise(_as_parameter(half_width, "half_width"), None, "uniform")
+
+
+def student_t_noise(df: ArrayInput, scale: ArrayInput) -> Noise:
+    """Additive noise that is `scale` times an independent Student-t variable in each feature.
+
+    `df` and `scale` broadcast against `x`. Scoring needs a key.
+    """
+    return IndependentNoise(
+        _as_parameter(scale, "scale"), _as_parameter(df, "df", positive=True), "student_t"
+    )
+
+
+def custom_noise(log_prob: Callable[..., Any], sample: Callable[..., Any], params: Any = None) -> Noise:
+    """Any noise, given by two JAX functions of one row. Scoring needs a key.
+
+    Args:
+        log_prob: `log_prob(params, observed, true)` is `ln p(observed | true)`: a scalar, or one term
+            for each feature.
+        sample: `sample(params, key, observed)` returns `(true, log_proposal)`: a guess at the true row,
+            and its log-density in the same form. The guesses must cover every row that could have
+            given `observed`.
+        params: a pytree of arrays that all rows share.
+
+    With `missing=True`, terms for each feature are dropped where it is missing. Scalar functions get
+    NaN in `observed` there, and must leave those features out themselves.
+    """
+    if not (callable(log_prob) and callable(sample)):
+        raise ValueError("custom_noise takes two functions, log_prob and sample, and then their params.")
+    return CustomNoise(jax.tree.map(jnp.asarray, params), log_prob, sample)
+
+
+def check_noise(noise: object, num_features: int) -> None:
+    if not isinstance(noise, Noise):
+        raise ValueError(
+            f"Expected noise; got {type(noise).__name__}. For error bars, pass gaussian_noise(std)."
+        )
+    noise.check_features(num_features)

@@ -1,0 +1,119 @@
+"""Posteriors under noise, by sampling with error bars or by the probit formula."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from bayes_jax._models.base import Model
+from bayes_jax._models.noise import AdditiveNoise, Noise
+from bayes_jax._models.operations import as_gaussian
+from bayes_jax._numerics.arrays import ArrayInput, Keys, float_dtype, nan_unless
+from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.pytree import pytree
+from bayes_jax._numerics.rowwise import split_per_row
+from bayes_jax._scoring.api import log_posterior
+from bayes_jax._scoring.inputs import as_rows, check_noise_fits, run
+
+
+@pytree
+class MonteCarloPosterior:
+    """What `monte_carlo_posterior` returns."""
+
+    posterior: Float[Array, "*rows classes"]
+    log_posterior: Float[Array, "*rows classes"]
+    stderr: Float[Array, "*rows classes"]
+    ess: Float[Array, " *rows"]
+
+
+def monte_carlo_posterior(
+    model: Model,
+    x: ArrayInput,
+    noise: Noise,
+    key: Keys,
+    *,
+    num_samples: int = 1024,
+    priors: ArrayInput | None = None,
+    missing: bool = False,
+    memory_budget: int | None = None,
+) -> MonteCarloPosterior:
+    """The posterior of noisy rows by importance sampling, with its error. Arguments are as in `decide`.
+
+    It samples even Gaussian noise, as a check on the closed form.
+
+    Returns:
+        A record with `.posterior`, `.log_posterior`, `.stderr` of the posterior, and each row's `.ess`:
+        the effective sample size, as a harmonic mean over the classes weighted by the posterior.
+        Distrust a row whose `.ess` is below about 30.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 0.25], [0.7, 0.3], covariance_type="spherical")
+    >>> result = bj.monte_carlo_posterior(model, [4.0], bj.gaussian_noise(1.5), jax.random.key(0))
+    >>> bool(abs(result.posterior[1] - 0.720) < 3 * result.stderr[1] < 0.02)
+    True
+    """
+    if noise is None:
+        raise ValueError("monte_carlo_posterior needs noise. Without any, use posterior.")
+    results = run(
+        ["posterior", "log_posterior", "stderr", "ess"],
+        model,
+        x,
+        priors=priors,
+        missing=missing,
+        noise=noise,
+        key=key,
+        num_samples=num_samples,
+        memory_budget=memory_budget,
+        always_sample=True,
+    )
+    return MonteCarloPosterior(*results)
+
+
+def probit_posterior(
+    model: Model, x: ArrayInput, noise: Noise, *, priors: ArrayInput | None = None, missing: bool = False
+) -> Float[Array, "... 2"]:
+    """`sigmoid(a / √(1 + π var(a) / 8))`, for two tied classes whose noise-free log-odds are `a`.
+
+    This approximates the average of noise-free posteriors, which is not the true posterior. The two
+    agree only where the noise is small beside the classes. `posterior(model, x, noise=noise)` is exact.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> noise = bj.gaussian_noise(0.3)
+    >>> approximate, exact = bj.probit_posterior(model, [2.0], noise), bj.posterior(model, [2.0], noise=noise)
+    >>> print(f"{approximate[1]:.3f} {exact[1]:.3f}")
+    0.867 0.862
+    """
+    if not as_gaussian(model, "probit_posterior").structure.tied or model.num_classes != 2:
+        raise ValueError(
+            "probit_posterior needs two classes with a tied covariance. Use posterior(..., noise=)."
+        )
+    check_noise_fits(model, x, noise)
+    if not isinstance(noise, AdditiveNoise):
+        raise ValueError("probit_posterior needs additive noise. Use monte_carlo_posterior for custom noise.")
+    rows = as_rows(model, x)
+    split_per_row(noise, rows.shape[:-1])
+    rows = jnp.asarray(rows, float_dtype(rows, model.prior_roots))
+
+    def log_odds(rows: Array) -> Array:
+        scores = log_posterior(model, rows, priors=priors, missing=missing)
+        return scores[..., 1] - scores[..., 0]
+
+    # The rule is linear, so its slope is its weights, whichever features a row has.
+    odds, pull_back = jax.vjp(log_odds, rows)
+    return _probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), noise)
+
+
+@jax.jit
+def _probit(
+    odds: Float[Array, " *rows"],
+    weights: Float[Array, "*rows features"],
+    visible: Array,
+    noise: AdditiveNoise,
+) -> Float[Array, "*rows 2"]:
+    noise, good = noise.cleaned(visible)
+    spread, rank = noise.spread()
+    if rank == 2:
+        variance = einsum("...i,...ij,...j->...", weights, spread, weights)
+    else:
+        terms = weights**2 * spread
+        variance = (terms * jnp.where(terms == 0, 0, noise.shape.variance())).sum(axis=-1)
+    softened = nan_unless(good & (variance < jnp.inf), odds / jnp.sqrt(1 + jnp.pi / 8 * variance))
+    return jax.nn.sigmoid(jnp.stack([-softened, softened], axis=-1))

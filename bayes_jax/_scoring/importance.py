@@ -1,0 +1,184 @@
+"""`∫ p(observed | true) p(true | class) d true` for one row, by importance sampling.
+
+The true row is written as `center + root @ u`, so that zero noise and hidden features need no special
+case. Half of the draws of `u` follow the noise, which suits narrow noise and bounds every weight. The
+others follow a heavy-tailed fit to each class's posterior of `u`, which suits wide noise and outliers.
+Each draw is weighed against both densities. Classes share the random numbers, so much of the error
+cancels in the posterior.
+
+Derivatives hold `u` fixed. That is unbiased even for uniform noise, whose density has no slope.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayes_jax._models.base import Sampling
+from bayes_jax._models.noise_shapes import NoiseShape, Site
+from bayes_jax._models.whitening import DenseWhitening
+from bayes_jax._numerics.arrays import safe_divide, safe_log
+from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
+from bayes_jax._numerics.plans import Plan
+
+PROPOSAL_DF = 12
+"""The fitted proposal is a Student-t with these degrees of freedom, so that its tails cover the target's."""
+CHUNK_VALUES = 2**16
+
+
+class Channel(NamedTuple):
+    """One row's noise, in terms of `u`. Draws are `(..., features, draws)`, and 0 where hidden."""
+
+    center: Float[Array, " features"]
+    root: Float[Array, "features features"]
+    shape: NoiseShape
+    """Guides the fitted proposal."""
+    log_density: Callable[[Array], Array]
+    """`ln p(observed | true)`, times the volume that a unit of `u` has in true rows."""
+    log_mass: Float[Array, ""] | float
+    """Roughly the logarithm of its integral. An error here costs efficiency, and no bias."""
+    draw: Callable[[PRNGKeyArray, int], tuple[Array, Array | None]]
+    """Draws, with their log-density unless that is `log_density` itself."""
+
+
+def chunk_draws(classes: int, features: int, num_samples: int) -> tuple[int, int]:
+    """The number of chunks, and the pairs of draws in each. Neither may depend on the tiling."""
+    pairs = -(-num_samples // 2)
+    chunks = -(-pairs // max(16, min(512, CHUNK_VALUES // (classes * features))))
+    return chunks, -(-pairs // chunks)
+
+
+def integrate(
+    channel: Channel,
+    factors: Float[Array, "classes features features"],
+    residuals: Float[Array, "classes features"],
+    visible: Bool[Array, " features"],
+    key: PRNGKeyArray,
+    num_samples: int,
+    plan: Plan,
+) -> tuple[Float[Array, " classes"], Sampling]:
+    """The logarithm of the mean of `exp(-½ |factors (residuals + root u)|²)` over the noise."""
+    (classes, features), dtype, count = residuals.shape, residuals.dtype, visible.sum()
+    offsets, slopes = einsum("cij,cj->ci", factors, residuals)[..., None], matmul(factors, channel.root)
+    mode, precision_root = _fit_posterior(channel.shape, *lax.stop_gradient((offsets[..., 0], slopes)))
+    coloring = invert_lower(precision_root).mT
+    log_peak = jnp.where(visible, jnp.log(diagonal(precision_root)), 0).sum(axis=-1, keepdims=True)
+    log_peak += (
+        gammaln((PROPOSAL_DF + count) / 2)
+        - math.lgamma(PROPOSAL_DF / 2)
+        - count / 2 * math.log(PROPOSAL_DF * math.pi)
+    )
+    mask, mode = visible[:, None], (mode * visible)[..., None]
+    chunks, size = chunk_draws(classes, features, num_samples)
+
+    def log_weights(
+        u: Array, squared_radius: Float[Array, "#classes draws"], own_density: Array | None
+    ) -> Float[Array, "classes draws"]:
+        log_noise = channel.log_density(u)
+        log_ideal = lax.stop_gradient(log_noise) - channel.log_mass
+        log_fitted = log_peak - (PROPOSAL_DF + count) / 2 * jnp.log1p(squared_radius / PROPOSAL_DF)
+        log_weight = (
+            log_noise
+            - _squared_norm(offsets + _times(slopes, u, plan), plan) / 2
+            - jnp.logaddexp(log_ideal, log_fitted)
+        )
+        return (log_weight if own_density is None else log_weight + log_ideal - own_density).astype(dtype)
+
+    def add_chunk(sums: _Sums, key: PRNGKeyArray) -> tuple[_Sums, None]:
+        noise_key, normal_key, radius_key = jax.random.split(key, 3)
+        u, own_density = lax.stop_gradient(channel.draw(noise_key, size))
+        u = plan.fence(u)[None]
+        from_noise = log_weights(
+            u, _squared_norm(_times(precision_root.mT, u - mode, plan), plan), own_density
+        )
+        uniforms = 1 - jax.random.uniform(radius_key, (PROPOSAL_DF // 2, size), dtype)
+        chi_square = jnp.maximum(-2 * jnp.log(uniforms).sum(axis=0), 1e-3)
+        white = plan.fence(
+            mask
+            * jax.random.normal(normal_key, (features, size), dtype)
+            * lax.rsqrt(chi_square / PROPOSAL_DF)
+        )[None]
+        from_fit = log_weights(
+            plan.fence(mode + _times(coloring, white, plan)), _squared_norm(white, plan), None
+        )
+        return sums.plus(plan.fence(from_noise), plan.fence(from_fit)), None
+
+    zeros = jnp.zeros_like(offsets[:, 0, 0])
+    start = _Sums(zeros - jnp.inf, zeros, zeros, zeros + zeros[:, None])
+    sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, jax.random.split(key, chunks))
+    pairs, total = chunks * size, lax.stop_gradient(sums.total)
+    covariance = (safe_divide(sums.products, DenseWhitening.outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
+    sampling = Sampling(covariance, safe_divide(total**2, sums.squares))
+    return sums.scale + safe_log(sums.total / pairs), sampling
+
+
+class _Sums(NamedTuple):
+    """Running sums of the weights, in units of `exp(scale)` for each class."""
+
+    scale: Float[Array, " classes"]
+    total: Float[Array, " classes"]
+    squares: Float[Array, " classes"]
+    products: Float[Array, "classes classes"]
+    """Of the pairs' sums, which are independent and alike."""
+
+    def plus(self, first: Float[Array, "classes draws"], second: Float[Array, "classes draws"]) -> "_Sums":
+        scale = lax.stop_gradient(jnp.maximum(self.scale, jnp.maximum(first, second).max(axis=-1)))
+        unit = jnp.where(scale == -jnp.inf, 0, scale)
+        fade, first, second = (
+            jnp.exp(self.scale - unit),
+            jnp.exp(first - unit[:, None]),
+            jnp.exp(second - unit[:, None]),
+        )
+        both, frozen = first + second, lax.stop_gradient(first + second)
+        return _Sums(
+            scale,
+            self.total * fade + both.sum(axis=-1),
+            self.squares * fade**2 + lax.stop_gradient(first**2 + second**2).sum(axis=-1),
+            self.products * DenseWhitening.outer(fade) + matmul(frozen, frozen.T),
+        )
+
+
+def _fit_posterior(
+    shape: NoiseShape,
+    offsets: Float[Array, "classes features"],
+    slopes: Float[Array, "classes features features"],
+) -> tuple[Float[Array, "classes features"], Float[Array, "classes features features"]]:
+    """Each class's mean of `u` and the Cholesky factor of its precision, with the noise as a Gaussian."""
+    curvature, pull = matmul(slopes.mT, slopes), -einsum("cij,ci->cj", slopes, offsets)
+    # Keeps the factorization alive where the classes are far narrower than the noise.
+    curvature += DenseWhitening.from_diagonals(4 * jnp.finfo(slopes.dtype).eps * diagonal(curvature))
+
+    def solve(site: Site) -> tuple[Array, Array, Array]:
+        root = cholesky(curvature + DenseWhitening.from_diagonals(site.precision))
+        inverse = invert_lower(root)
+        mean = einsum("cij,ci->cj", inverse, einsum("cij,cj->ci", inverse, pull + site.shift))
+        return mean, jnp.square(inverse).sum(axis=1), root
+
+    # From a wide start, heavy-tailed noise gets the blame for an outlier, if it deserves it.
+    site = Site(jnp.full_like(pull, 1e-4 if shape.refinements else 1), jnp.zeros_like(pull))
+    site = lax.fori_loop(
+        0, shape.refinements, lambda _, site: lax.stop_gradient(shape.refine(site, *solve(site)[:2])), site
+    )
+    mean, _, root = solve(site)
+    return mean, root
+
+
+def _times(
+    matrices: Float[Array, "classes features features"],
+    vectors: Float[Array, "#classes features draws"],
+    plan: Plan,
+) -> Float[Array, "classes features draws"]:
+    features = matrices.shape[-1]
+    if features > min(8, plan.max_swept_size):
+        return matmul(matrices, vectors)
+    return functools.reduce(jnp.add, (matrices[:, :, j, None] * vectors[:, None, j] for j in range(features)))
+
+
+def _squared_norm(vectors: Float[Array, "stack features draws"], plan: Plan) -> Float[Array, "stack draws"]:
+    return plan.sum(jnp.square(vectors).swapaxes(0, 1))

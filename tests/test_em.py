@@ -1,0 +1,137 @@
+"""Fits to rows with gaps and with known noise."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize
+
+import bayes_jax as bj
+from tests.oracles import Truth, all_finite, densify, random_truth, with_gaps
+
+TRUTH = Truth(
+    np.array([[0.0, 0, 0], [2, 1, 0]]),
+    np.array([0.7 + 0.3 * np.eye(3), 0.5 + np.eye(3)]),
+    np.array([0.5, 0.5]),
+)
+
+
+def misfit(model, truth=TRUTH):
+    return max(abs(model.means - truth.means).max(), abs(model.covariances - truth.covariances).max())
+
+
+def test_em_recovers_what_dropping_rows_does_not(rng):
+    x, y = TRUTH.rows(rng, 30_000)
+    x[(x[:, 0] > 0.5) & (rng.random(len(x)) < 0.7), 1] = np.nan  # Missing at random, given the first column.
+    x[rng.random(len(x)) < 0.3, 2] = np.nan
+    whole = np.isfinite(x).all(axis=1)
+    model, info = bj.fit_gaussian(x, y, missing=True, return_info=True)
+    assert info.converged
+    assert misfit(model) < 0.06 < 0.2 < misfit(bj.fit_gaussian(x[whole], y[whole]))
+
+
+def test_deconvolution_recovers_what_ignoring_the_noise_does_not(rng):
+    x, y = TRUTH.rows(rng, 30_000)
+    std = rng.lognormal(-0.7, 1, x.shape)
+    x += std * rng.normal(size=x.shape)
+    assert misfit(bj.fit_gaussian(x, y)) > 1
+    x[rng.random(x.shape) < 0.1] = np.nan
+    assert misfit(bj.fit_gaussian(x, y, missing=True, noise=bj.gaussian_noise(std + 0 * x))) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("covariance_type", "correlated"),
+    [("full", True), ("tied", False), ("diag", True), ("tied_spherical", False)],
+)
+def test_em_reaches_the_maximum_that_scipy_finds(covariance_type, correlated, rng):
+    truth = random_truth(rng, covariance_type, 2, 2, condition=2)
+    x, y = truth.rows(rng, 60)
+    roots = rng.normal(size=(60, 2, 2)) * (0.3 if correlated else 0.5 * np.eye(2))
+    x, spread = x + (roots @ rng.normal(size=(60, 2, 1)))[..., 0], roots @ roots.mT
+    x[rng.random(x.shape) < 0.2] = np.nan
+    noise = (
+        bj.gaussian_noise(covariance=spread)
+        if correlated
+        else bj.gaussian_noise(abs(np.einsum("nii->ni", roots)))
+    )
+    options = {"covariance_type": covariance_type, "ddof": 0, "tolerance": 1e-8, "max_steps": 5000}
+    model = bj.fit_gaussian(x, y, missing=True, noise=noise, **options)
+    seen = np.isfinite(x)
+
+    def unpack(vector):
+        values = vector[4:].reshape(np.shape(truth.covariances))
+        return vector[:4].reshape(2, 2), values @ values.mT if covariance_type in (
+            "full",
+            "tied",
+        ) else values**2
+
+    def deviance(vector):
+        means, covariances = unpack(vector)
+        blocks = np.where(
+            seen[:, None] & seen[..., None],
+            densify(covariances, covariance_type, 2, 2)[y] + spread,
+            np.eye(2),
+        )
+        residuals = np.nan_to_num(x - means[y])[..., None]
+        return np.linalg.slogdet(blocks)[1].sum() + (residuals * np.linalg.solve(blocks, residuals)).sum()
+
+    start = np.r_[truth.means.ravel(), np.ravel(truth.covariances)]
+    for fitted, best in zip(
+        (model.means, model.covariances), unpack(optimize.minimize(deviance, start).x), strict=True
+    ):
+        assert_allclose(fitted, best, atol=1e-4)
+
+
+def test_without_gaps_em_is_the_direct_fit(rng):
+    x, y = TRUTH.rows(rng, 50)
+    x = np.c_[x * [1e7, 1, 1e-3], np.full(50, 0.1)]
+    options = {"shrinkage": "auto", "weights": rng.integers(0, 3, 50)}
+    assert_allclose(
+        bj.fit_gaussian(x, y, missing=True, **options).covariances,
+        bj.fit_gaussian(x, y, **options).covariances,
+        rtol=1e-6,
+    )
+    model = bj.fit_gaussian(with_gaps(rng, x), y, missing=True, **options)
+    assert_array_equal(model.covariances[:, 3], 0)
+
+
+def test_em_says_when_it_has_not_converged(rng):
+    x, y = TRUTH.rows(rng, 100)
+    x = with_gaps(rng, x)
+    with pytest.warns(RuntimeWarning, match="did not converge in 2 steps"):
+        bj.fit_gaussian(x, y, missing=True, max_steps=2)
+    _, info = bj.fit_gaussian(x, y, missing=True, max_steps=2, return_info=True)
+    assert (info.converged, info.steps) == (False, 2)
+
+
+def test_em_under_jit_and_grad_with_an_absent_class(rng):
+    x, y = TRUTH.rows(rng, 100)
+    x[rng.random(x.shape) < 0.2] = np.nan
+
+    def total_variance(x, y):
+        return jnp.trace(bj.fit_gaussian(x, y, num_classes=3, missing=True, max_steps=60).covariances[0])
+
+    value, gradient = jax.jit(jax.value_and_grad(total_variance))(x, y)
+    assert all_finite(gradient)
+    assert not gradient[np.isnan(x)].any()
+    assert_allclose(value, np.trace(bj.fit_gaussian(x, y, missing=True).covariances[0]), rtol=1e-4)
+    # Scaling the rows by s scales the variances by s².
+    assert_allclose(np.nansum(gradient * x), 2 * value, rtol=1e-3)
+
+
+def test_bad_input(rng):
+    x, y = TRUTH.rows(rng, 20)
+    unseen = np.where((y == 1)[:, None] & (np.arange(3) == 2), np.nan, x)
+    for rows, options, message in (
+        (unseen, {"missing": True}, "Class 1 has no value in column 2"),
+        (unseen, {}, "missing=True"),
+        (unseen, {"noise": bj.gaussian_noise(0.1)}, "missing=True"),
+        (np.where(np.isnan(unseen), np.inf, x), {"missing": True}, "x is inf"),
+        (x, {"noise": bj.laplace_noise(0.1)}, "Only Gaussian noise"),
+        (x, {"noise": bj.gaussian_noise(np.ones((5, 3)))}, "do not match the rows"),
+        (x, {"noise": bj.gaussian_noise(0 * unseen)}, "noise of row"),
+        (x[:, [0, 0, 1]], {"missing": True}, "singular"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            bj.fit_gaussian(rows, y, **options)
