@@ -229,9 +229,9 @@ def _condition(
     if spread is not None:
         observed = own + (spread if spread.ndim == 3 else DenseWhitening.from_diagonals(spread))
     observed = jnp.where(DenseWhitening.outer(visible), observed, jnp.eye(own.shape[-1], dtype=own.dtype))
-    factor = row_cholesky(plan.fence(jnp.moveaxis(observed, 0, -1)[:, :, None]), plan)
+    factor = row_cholesky(plan.fence_in_order(jnp.moveaxis(observed, 0, -1)[:, :, None]), plan)
     columns = jnp.concatenate([own * visible[..., None], residuals[..., None]], axis=-1)
-    solved = factor.forward(plan.fence(jnp.moveaxis(columns, 0, -1)))
+    solved = factor.forward(plan.fence_in_order(jnp.moveaxis(columns, 0, -1)))
     if plan.unrolls_classes(len(solved)):
         products = jnp.moveaxis(plan.fence(plan.sum(solved[:, :-1, None] * solved[:, None])), -1, 0)
     else:

@@ -130,7 +130,7 @@ class Gaussian(Model):
 
         def score(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Scores:
             columns, seen = (
-                plan.fence(part.reshape(-1, self.num_features).T[None])[0] for part in (x, visible)
+                plan.fence_in_order(part.reshape(-1, self.num_features).T[None])[0] for part in (x, visible)
             )
             rows = jax.tree.map(
                 lambda part: part.reshape(len(part), *x.shape[:2]), measure(columns, seen, noise)

@@ -44,7 +44,7 @@ class PartialDistances:
         if self.plan.differentiable or largest <= 2:
             return solve(largest, (x, visible))
         sizes = [2**power for power in range(1, (largest - 1).bit_length())] + [largest]
-        return map_by_size(solve, sizes, row_whitening.small_side(visible), (x, visible))
+        return map_by_size(solve, sizes, row_whitening.small_side(visible), (x, visible), self.plan)
 
     def _measure(
         self, whitening: RowWhitening, x: Float[Array, "features rows"], visible: Visible
@@ -54,13 +54,13 @@ class PartialDistances:
     def _through_noise(self, noise: AdditiveNoise, visible: Visible) -> RowWhitening:
         spread, rank = noise.spread()
         if rank == 1:
-            spread = self.plan.fence((spread.reshape(-1, len(visible)) * self.used).T[None])
+            spread = self.plan.fence_in_order((spread.reshape(-1, len(visible)) * self.used).T[None])
             if self.gaps is None:
                 return row_whitening.diagonal_whitening(self.covariances[..., None] + spread, visible)
             spread = jnp.where(jnp.eye(len(visible), dtype=bool)[..., None], spread, 0)
         else:
             spread = spread.reshape(-1, len(visible), len(visible)) * DenseWhitening.outer(self.used)
-            spread = self.plan.fence(jnp.moveaxis(spread, 0, -1))
+            spread = self.plan.fence_in_order(jnp.moveaxis(spread, 0, -1))
         covariances = jnp.moveaxis(self.whitening.dense(self.covariances), 0, -1)
         return row_whitening.dense_whitening(covariances[..., None] + spread[:, :, None], visible, self.plan)
 

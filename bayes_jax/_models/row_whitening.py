@@ -126,7 +126,7 @@ def gap_whitening(whitening: Whitening, plan: Plan) -> Callable[[int, Visible], 
         def apply(residuals: Residuals) -> Residuals:
             sources = jnp.where(fill, times(precisions, residuals), residuals)
             picked = jnp.take_along_axis(sources, clipped[None], axis=1, mode="promise_in_bounds")
-            halfway = factor.forward(plan.fence(jnp.where(real, picked, 0).swapaxes(0, 1)))
+            halfway = factor.forward(plan.fence_in_order(jnp.where(real, picked, 0).swapaxes(0, 1)))
             solved = plan.fence(spread(plan.fence(jnp.where(fill, factor.backward(halfway), halfway))))
             return jnp.where(fill, times(factors, residuals - solved), solved)
 

@@ -85,7 +85,7 @@ def diagonal_distances(scales: Float[Array, "classes features"], means: Points, 
         total: list[Array] = []
         for j, term in enumerate(whitened):
             if j and j % (MAX_VECTORIZED_TERMS // 4) == 0:  # Four loads for each term.
-                total = [plan.fence(_sum(total))]
+                total = [plan.fence_in_order(_sum(total))]
             total.append(term * term)
         return _sum(total)
 
@@ -93,9 +93,9 @@ def diagonal_distances(scales: Float[Array, "classes features"], means: Points, 
         return lambda x: _over_columns(unrolled, x, plan)
 
     def reduced(x: Tile) -> ClassScores:
-        rows = plan.fence(x).reshape(-1, x.shape[-1])
+        rows = plan.fence_in_order(x).reshape(-1, x.shape[-1])
         distances = jnp.square(means.seen_from(rows) * scales[:, None]).sum(axis=-1)
-        return plan.fence(distances).reshape(len(scales), *x.shape[:2])
+        return plan.fence_in_order(distances).reshape(len(scales), *x.shape[:2])
 
     return reduced
 
@@ -114,10 +114,10 @@ def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> Til
     if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
         return lambda x: _over_columns(unrolled, x, plan)
     # Whole vectors of outputs are faster than fewer outputs.
-    padded = plan.fence(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
+    padded = plan.fence_in_order(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
 
     def multiplied(x: Tile) -> ClassScores:
-        products = plan.fence(matmul(plan.fence(x.reshape(-1, x.shape[-1])), padded))
+        products = plan.fence_in_order(matmul(plan.fence_in_order(x.reshape(-1, x.shape[-1])), padded))
         return plan.fence_scores(
             jnp.moveaxis(products.reshape(*x.shape[:2], padded.shape[1])[..., : len(weights)], -1, 0)
         )
@@ -146,9 +146,9 @@ def _over_columns(formula: Callable[[Sequence[Array]], Array], x: Tile, plan: Pl
 
     A transposed block stays in the first-level cache while every class reads it.
     """
-    blocks = plan.fence(x.mT)
+    blocks = plan.fence_in_order(x.mT)
     columns = [lax.slice_in_dim(blocks, j, j + 1, axis=1) for j in range(x.shape[-1])]
-    return plan.fence(formula(columns)).swapaxes(0, 1)
+    return plan.fence_in_order(formula(columns)).swapaxes(0, 1)
 
 
 def _unrolled_triangular(
@@ -171,7 +171,7 @@ def _unrolled_triangular(
         terms = 0
         for i in range(features):
             if terms + i + 1 > MAX_VECTORIZED_TERMS:
-                squares, terms = [plan.fence(_sum(squares))], 0
+                squares, terms = [plan.fence_in_order(_sum(squares))], 0
                 # New residuals, or XLA would store the ones that both loops read.
                 centers = lax.optimization_barrier(means.high)
                 residuals = [column - centers[:, j, None] for j, column in enumerate(columns)]
@@ -224,17 +224,17 @@ def _stacked_triangular(
         def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
             if rows_first:
                 whitened = (
-                    plan.fence(matmul(part, w)) - offset
+                    plan.fence_in_order(matmul(part, w)) - offset
                     for part, w, offset in zip(leading, *bands, strict=True)
                 )
-                squares = plan.fence(_sum_of_squares(whitened)).reshape(-1, group, height)
+                squares = plan.fence_in_order(_sum_of_squares(whitened)).reshape(-1, group, height)
                 total = _sum(squares[..., i] for i in range(height)) if height <= 16 else squares.sum(axis=-1)
-                return plan.fence(total).T
+                return plan.fence_in_order(total).T
             whitened = (
-                plan.fence(einsum("mk,tk->mt", w, part)) - offset[:, None]
+                plan.fence_in_order(einsum("mk,tk->mt", w, part)) - offset[:, None]
                 for part, w, offset in zip(leading, *bands, strict=True)
             )
-            return plan.fence(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
+            return plan.fence_in_order(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
 
         return lax.map(one_group, bands).reshape(-1, *x.shape[:2])[:classes]
 

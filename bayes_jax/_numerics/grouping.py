@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from bayes_jax._numerics.plans import Plan
+
 GROUPS = 16
 """Groups in a tile. Only one group's intermediates are in memory at a time."""
 
 
 def map_by_size(
-    kernel: Callable[[int, Any], Any], sizes: Sequence[int], needs: Int[Array, " rows"], rows: Any
+    kernel: Callable[[int, Any], Any], sizes: Sequence[int], needs: Int[Array, " rows"], rows: Any, plan: Plan
 ) -> Any:
     """`kernel(size, group)`, with the least of the ascending `sizes` that covers each row of the group.
 
@@ -29,7 +31,9 @@ def map_by_size(
 
     def run(keys: Int[Array, " length"]) -> Any:
         return lax.switch(
-            keys[-1] // count, branches, jax.tree.map(lambda leaf: _take(leaf, keys % count), rows)
+            keys[-1] // count,
+            branches,
+            jax.tree.map(lambda leaf: plan.fence_in_order(_take(leaf, keys % count)[None])[0], rows),
         )
 
     places = (

@@ -41,7 +41,7 @@ class Plan:
         return self.name == "plain"
 
     def fence(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-        """Has `array` written to memory, in row-major order, before anything reads it.
+        """Has `array` written to memory before anything reads it.
 
         Left alone, XLA's CPU backend fuses a whole tile into the update of the output, and emits that
         as a scalar loop on one thread. It drops optimization barriers before it fuses, but it cannot
@@ -49,17 +49,22 @@ class Plan:
         """
         if not self.fenced:
             return array
-        # Flattening pins the layout. Without it a transpose would be left to the reader.
-        state = (lax.optimization_barrier(np.False_), array.reshape(-1) if array.ndim > 2 else array)
-        return lax.while_loop(
-            lambda state: state[0], lambda state: tuple(map(lax.optimization_barrier, state)), state
-        )[1].reshape(array.shape)
+        state = (lax.optimization_barrier(np.False_), array)
+        return lax.while_loop(lambda s: s[0], lambda s: tuple(map(lax.optimization_barrier, s)), state)[1]
+
+    def fence_in_order(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+        """`fence` in row-major order. Otherwise XLA may leave a transpose to the readers."""
+        return (
+            self.fence(array.reshape(-1)).reshape(array.shape)
+            if self.fenced and array.ndim > 2
+            else self.fence(array)
+        )
 
     def fence_scores(
         self, scores: Float[Array, "classes blocks lanes"]
     ) -> Float[Array, "classes blocks lanes"]:
         """`fence` with the blocks outermost, so that threads split the rows and not the classes."""
-        return self.fence(scores.swapaxes(0, 1)).swapaxes(0, 1) if self.fenced else scores
+        return self.fence_in_order(scores.swapaxes(0, 1)).swapaxes(0, 1) if self.fenced else scores
 
     def fence_each(
         self, scores: Float[Array, "classes blocks lanes"]
@@ -67,7 +72,7 @@ class Plan:
         """`fence_scores` for readers that take one class at a time, which spares them a transposed copy."""
         if not (self.fenced and self.unrolls_classes(len(scores))):
             return self.fence_scores(scores)
-        stored = self.fence(scores.swapaxes(0, 1))
+        stored = self.fence_in_order(scores.swapaxes(0, 1))
         return jnp.stack([stored[:, index] for index in range(len(scores))])
 
     def unrolls_classes(self, count: int) -> bool:
@@ -100,7 +105,7 @@ class Plan:
             return index
         if not (self.fenced or tolerance):
             return lax.argmax(values, 0, jnp.int32)
-        values = self.fence(values)
+        values = self.fence_in_order(values)
         best = values.max(axis=0)
         # A float minimum is vectorized on a CPU, where `argmax` is not.
         order = lax.broadcasted_iota(values.dtype, values.shape, 0)
@@ -119,7 +124,7 @@ class Plan:
                     for row in matrix
                 ]
             )
-        return einsum("ac,c...->a...", matrix, self.fence(values))
+        return einsum("ac,c...->a...", matrix, self.fence_in_order(values))
 
 
 PLAIN = Plan("plain", working_set=8 * MIB, max_working_set=16 * MIB)

@@ -101,7 +101,7 @@ def _run_tile(
     shape = (1, count) if lanes is None else (count // lanes, lanes)
     index = start + jnp.arange(count).reshape(shape)
     outputs = kernel(jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tile), index)
-    return jax.tree.map(lambda leaf: plan.fence(leaf).reshape(count, *leaf.shape[2:]), outputs)
+    return jax.tree.map(lambda leaf: plan.fence_in_order(leaf).reshape(count, *leaf.shape[2:]), outputs)
 
 
 def _slice_rows(

@@ -27,7 +27,7 @@ from bayes_jax._numerics.arrays import safe_divide, safe_log
 from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
 from bayes_jax._numerics.plans import Plan
 
-PROPOSAL_DF = 12
+PROPOSAL_DF = 8
 """The fitted proposal is a Student-t with these degrees of freedom, so that its tails cover the target's."""
 CHUNK_VALUES = 2**16
 
