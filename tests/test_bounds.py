@@ -172,6 +172,11 @@ def test_identical_classes_zero_priors_and_invalid_models(covariance_type, rng):
     assert not converged.any()
 
 
+def test_a_pair_of_impossible_classes_has_bound_zero(rng):
+    model = random_truth(rng, "diag")._replace(priors=np.array([1.0, 0, 0])).model()
+    assert bj.chernoff_bound(model, pair=(1, 2)).bound == 0
+
+
 def test_one_class_never_errs():
     model = bj.gaussian([[0.0, 0.0]], [np.eye(2)])
     bounds = bj.error_bounds(model)

@@ -135,3 +135,14 @@ def test_bad_input(rng):
     ):
         with pytest.raises(ValueError, match=message):
             bj.fit_gaussian(rows, y, **options)
+
+
+def test_ddof_and_shrinkage_do_not_compound(rng):
+    x, y = TRUTH.rows(rng, 2000)
+    x += rng.normal(size=x.shape)
+    noise = bj.gaussian_noise(1.0)
+    best = np.array([np.cov(x[y == c].T, ddof=0) - np.eye(3) for c in range(2)])
+    assert_allclose(bj.fit_gaussian(x, y, noise=noise, ddof=0).covariances, best, atol=1e-3)
+    counts = np.bincount(y)[:, None, None]
+    shrunk = bj.fit_gaussian(x, y, noise=noise, ddof=20, shrinkage=0.3).covariances
+    assert_allclose(shrunk[:, 0, 1], (0.7 * best * counts / (counts - 20))[:, 0, 1], rtol=0.02)

@@ -204,3 +204,24 @@ def test_memory_is_bounded_whatever_the_rows_and_samples(rng):
     )
     decide = jax.jit(lambda x: bj.decide(model, x, noise=bj.laplace_noise(1.0), key=KEY, num_samples=10**6))
     assert decide.lower(x).compile().memory_analysis().temp_size_in_bytes < 2**26
+
+
+def test_custom_noise_that_leaves_a_feature_exact():
+    def log_prob(_, observed, true):
+        return jax.scipy.stats.norm.logpdf(observed[0], true[0])
+
+    def sample(_, key, observed):
+        step = jax.random.normal(key)
+        return observed.at[0].add(step), jax.scipy.stats.norm.logpdf(step)
+
+    truth = Truth(np.array([[0.0, 0], [2, 1]]), np.array(1.0), np.array([0.5, 0.5]), "tied_spherical")
+    x = np.array([[1.5, 1], [1.5, 0.3], [1.5, 0]])
+    likelihood = bj.log_likelihood(truth.model(), x, noise=bj.custom_noise(log_prob, sample), key=KEY)
+    assert_allclose(likelihood, truth.partial_log_likelihood(x, np.diag([1, 0])), atol=0.06)
+
+
+def test_a_row_too_far_to_resolve_is_invalid():
+    model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    result = bj.monte_carlo_posterior(model, [[1e3], [1e9]], bj.laplace_noise(1.0), KEY)
+    assert abs(result.posterior[0, 1] - special.expit(2)) < 4 * result.stderr[0, 1] < 0.01
+    assert np.isnan(result.posterior[1]).all()

@@ -17,7 +17,7 @@ from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._numerics.arrays import nan_unless
-from bayes_jax._numerics.checks import as_count
+from bayes_jax._numerics.checks import as_count, key_data
 from bayes_jax._numerics.logspace import safe_sqrt
 from bayes_jax._numerics.pytree import pytree
 
@@ -57,6 +57,8 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
             f"The error of {model.num_classes} classes in {model.num_features} dimensions is found by Monte "
             "Carlo, which needs a key: pass key=jax.random.key(0), or use error_bounds."
         )
+    if key_data(key).ndim != 1:
+        raise ValueError(f"bayes_error takes one key; got shape {key.shape}.")
     return _sampled(model, key, num_samples)
 
 

@@ -21,11 +21,14 @@ def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) 
     """At `beta`, or at the best β if that is None. A zero prior makes the bound 0."""
     absent = log_priors == -jnp.inf
     log_priors = jnp.where(absent, 0, log_priors)
-    converged = jnp.asarray(True)
     if beta is None:
-        beta, converged = _best_beta(pair, log_priors[0] - log_priors[1])
+        beta, converged, expected_k = _best_beta(pair, log_priors[0] - log_priors[1])
         beta = jnp.where(absent.any(), absent[0].astype(beta.dtype), beta)
-    k = pair.k(beta)
+        k = pair.k(beta)
+        # The search and the value take different routes to `k`. If they part, precision has run out.
+        converged &= absent.any() | (abs(k - expected_k) <= 1e-3 * (1 + k))
+    else:
+        k, converged = pair.k(beta), jnp.asarray(True)
     exponents = jnp.stack([beta, 1 - beta])
     log_bound = (exponents * log_priors).sum() - k
     broken = jnp.isnan(log_bound)
@@ -36,7 +39,8 @@ def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) 
 
 
 @jax.custom_jvp
-def _best_beta(pair: Pair, log_odds: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
+def _best_beta(pair: Pair, log_odds: Scalar) -> tuple[Scalar, Bool[Array, ""], Scalar]:
+    """The best β, whether it was found, and `k` there as a check, without a derivative."""
     spectrum = pair.spectrum()
     slope = jax.grad(lambda beta: beta * log_odds - spectrum.k(beta, 1 - beta))
     zero, half, one = jnp.array([0, 0.5, 1], log_odds.dtype)
@@ -45,13 +49,14 @@ def _best_beta(pair: Pair, log_odds: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
     flat = abs(at_half) <= 4 * len(spectrum.ratios) * jnp.finfo(half.dtype).eps
     known = jnp.where(flat, half, jnp.where(at_zero >= 0, zero, one))
     search = ~flat & (at_zero < 0) & (at_one > 0)
-    return newton(slope, jnp.where(search, zero, known), jnp.where(search, one, known))
+    beta, found = newton(slope, jnp.where(search, zero, known), jnp.where(search, one, known))
+    return beta, found, spectrum.k(beta, 1 - beta)
 
 
 @_best_beta.defjvp
 def _best_beta_jvp(primals: tuple[Pair, Scalar], tangents: Any) -> Any:
     """The slope in β stays 0 as the classes move. The rule calls `_best_beta`, so it holds at every order."""
-    beta, converged = _best_beta(*primals)
+    beta, converged, k = _best_beta(*primals)
 
     def slope(beta: Scalar, pair: Pair, log_odds: Scalar) -> Scalar:
         return log_odds - jax.grad(pair.k)(beta)
@@ -60,4 +65,8 @@ def _best_beta_jvp(primals: tuple[Pair, Scalar], tangents: Any) -> Any:
     moves = (beta > 0) & (beta < 1) & (curvature > 64 * jnp.finfo(beta.dtype).eps)
     _, drift = jax.jvp(lambda *parameters: slope(beta, *parameters), primals, tangents)
     rate = jnp.where(moves, -1 / jnp.where(moves, curvature, 1), 0)
-    return (beta, converged), (rate * drift, jnp.zeros_like(converged, jax.dtypes.float0))
+    return (beta, converged, k), (
+        rate * drift,
+        jnp.zeros_like(converged, jax.dtypes.float0),
+        jnp.zeros_like(k),
+    )

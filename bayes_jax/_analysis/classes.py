@@ -12,7 +12,7 @@ from bayes_jax._analysis.pairs import DensePair, DiagonalPair, Pair, TiedPair
 from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, nan_unless, safe_log
+from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, nan_unless, safe_divide, safe_log
 from bayes_jax._numerics.checks import require
 from bayes_jax._numerics.pytree import pytree, static
 
@@ -97,5 +97,5 @@ def pair_of(model: Gaussian, index: PairIndex) -> tuple[Pair, Float[Array, " 2"]
         whitening = jax.tree.map(lambda factors: factors[index], whitening)
     means = nan_unless(is_finite(model) & (index[0] >= 0), model.recentered().means[index])
     priors = model.priors[index]
-    classes = classes_from(means, whitening, safe_log(priors / priors.sum()), tied)
+    classes = classes_from(means, whitening, safe_log(safe_divide(priors, priors.sum())), tied)
     return classes.pair(np.arange(2)), classes.log_priors

@@ -135,6 +135,10 @@ class DensePair(Pair):
         return self._blend(jnp.asarray(0.5, self.gap.dtype))[0]
 
     def spectrum(self) -> Spectrum:
+        if self.gap.dtype == jnp.float32:
+            return self.continuation()[
+                0
+            ]  # Squaring the factor for `eigh` is quicker, but costs half the digits.
         other = matmul(self.factors[0], self.colorings[1])
         ratios, axes = lapack.eigh(matmul(other, other.T))
         # Rounding blurs the small ratios, though not their product.

@@ -51,7 +51,6 @@ class FitInfo:
 
 class Schedule(NamedTuple):
     shrinkage: ArrayInput | str
-    ddof: ArrayInput
     max_steps: int
     tolerance: ArrayInput
 
@@ -80,7 +79,6 @@ def expected_moments(
         moments, info = _iterate(
             rows,
             shrinkage,
-            schedule.ddof,
             schedule.tolerance,
             len(data.labels),
             structure,
@@ -131,7 +129,6 @@ def _checked_rows(
 def _iterate(
     rows: _Rows,
     shrinkage: Array | None,
-    ddof: Any,
     tolerance: Any,
     count: int,
     structure: Structure,
@@ -147,7 +144,8 @@ def _iterate(
     tolerance = jnp.maximum(tolerance, 32 * jnp.finfo(rows.x.dtype).eps)
 
     def parameters(moments: Moments) -> tuple[Array, Array]:
-        means, covariances, _ = estimate(moments, "auto" if shrinkage is None else shrinkage, ddof)
+        # A correction made at every step would compound, so ddof and the full shrinkage wait for the end.
+        means, covariances, _ = estimate(moments, "auto" if shrinkage is None else shrinkage, 0, lightly=True)
         used = form.diagonals(covariances).any(axis=0)
         return means, form.isolate(structure.stack(structure.unstack(covariances, used), features), used, 0.0)
 

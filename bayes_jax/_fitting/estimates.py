@@ -10,7 +10,7 @@ from bayes_jax._numerics.checks import require
 
 
 def estimate(
-    moments: Moments, shrinkage: ArrayInput | str, ddof: ArrayInput
+    moments: Moments, shrinkage: ArrayInput | str, ddof: ArrayInput, *, lightly: bool = False
 ) -> tuple[Float[AnyArray, "classes d"], Float[AnyArray, "stack ..."], Bool[AnyArray, ""]]:
     """The means, the shrunk covariances in the whitening's form, and whether the counts allow them."""
     structure, counts, scatter = structure_of(moments.covariance_type), moments.counts, moments.scatter
@@ -32,7 +32,9 @@ def estimate(
     covariances = safe_divide(scatter, dof.reshape(per_matrix))
     if not structure.tied:
         covariances = xp.where((counts == 0).reshape(per_matrix), pooled, covariances)
-    covariances = shrink(covariances, dof, structure.form.diagonals(pooled[None])[0], shrinkage, structure)
+    covariances = shrink(
+        covariances, dof, structure.form.diagonals(pooled[None])[0], shrinkage, structure, lightly=lightly
+    )
     return _means_of_all_classes(moments), covariances, valid
 
 

@@ -92,7 +92,7 @@ def fit_gaussian(  # type: ignore[misc]
             check_noise(noise, data.x.shape[1])
             if not (isinstance(noise, AdditiveNoise) and noise.is_gaussian):
                 raise ValueError("Only Gaussian noise can be taken out of a fit.")
-        schedule = Schedule(shrinkage, ddof, as_count(max_steps, "max_steps"), tolerance)
+        schedule = Schedule(shrinkage, as_count(max_steps, "max_steps"), tolerance)
         statistics, info = expected_moments(data, structure, missing, noise, schedule)
     else:
         statistics, info = summarize(data, structure), FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
@@ -103,7 +103,7 @@ def fit_gaussian(  # type: ignore[misc]
         return model, info
     if is_concrete(info) and not info.converged:
         warnings.warn(
-            f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance, or add shrinkage.",
+            f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -26,8 +26,13 @@ def shrink(
     pooled: Float[AnyArray, " d"],
     shrinkage: ArrayInput | str,
     structure: Structure,
+    *,
+    lightly: bool = False,
 ) -> Float[AnyArray, "stack ..."]:
-    """`(1 - s) Σ + s diag(pooled)`, for covariances that were estimated with `dof` degrees of freedom."""
+    """`(1 - s) Σ + s diag(pooled)`, for covariances that were estimated with `dof` degrees of freedom.
+
+    `lightly` lets the target count for one row at most.
+    """
     if isinstance(shrinkage, str):
         if shrinkage != "auto":
             raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
@@ -38,6 +43,8 @@ def shrink(
             raise ValueError(f"shrinkage must be a scalar, or one per covariance; got shape {amount.shape}.")
         allowed = (amount >= 0) & (amount <= 1)
         amount = nan_unless(require(allowed, "shrinkage must be from 0 to 1."), amount)
+    if lightly:
+        amount = namespace(amount, dof).minimum(amount, 1 / (dof + 1))
     amount = amount.reshape((-1,) + (1,) * (covariances.ndim - 1))
     return (1 - amount) * covariances + amount * structure.form.from_diagonals(pooled)
 

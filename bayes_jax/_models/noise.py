@@ -248,7 +248,8 @@ def uniform_noise(half_width: ArrayInput) -> Noise:
 def student_t_noise(df: ArrayInput, scale: ArrayInput) -> Noise:
     """Additive noise that is `scale` times an independent Student-t variable in each feature.
 
-    `df` and `scale` broadcast against `x`. Scoring needs a key.
+    `df` and `scale` broadcast against `x`. Scoring needs a key. With `df` of 2 or less the noise has no
+    variance, and that feature adds nothing to distances or to the outlier test.
     """
     return IndependentNoise(
         _as_parameter(scale, "scale"), _as_parameter(df, "df", positive=True), "student_t"

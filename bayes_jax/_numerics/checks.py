@@ -39,3 +39,11 @@ def as_count(value: Any, name: str, *, minimum: int = 1) -> int:
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {count}.")
     return count
+
+
+def key_data(key: Any) -> jax.Array:
+    """The words of a random key, or of an array of keys."""
+    try:
+        return jax.random.key_data(key)
+    except TypeError:
+        raise ValueError(f"key must come from jax.random.key; got {key!r}.") from None

@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from bayes_jax._models.base import Sampling
 from bayes_jax._models.noise_shapes import NoiseShape, Site
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import safe_divide, safe_log
+from bayes_jax._numerics.arrays import nan_unless, safe_divide, safe_log
 from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
 from bayes_jax._numerics.plans import Plan
 
@@ -33,10 +33,12 @@ CHUNK_VALUES = 2**16
 
 
 class Channel(NamedTuple):
-    """One row's noise, in terms of `u`. Draws are `(..., features, draws)`, and 0 where hidden."""
+    """One row's noise, in terms of `u`. Draws are `(..., features, draws)`, and 0 where not `free`."""
 
     center: Float[Array, " features"]
     root: Float[Array, "features features"]
+    free: Bool[Array, " features"]
+    """The entries of `u` that are drawn."""
     shape: NoiseShape
     """Guides the fitted proposal."""
     log_density: Callable[[Array], Array]
@@ -58,23 +60,22 @@ def integrate(
     channel: Channel,
     factors: Float[Array, "classes features features"],
     residuals: Float[Array, "classes features"],
-    visible: Bool[Array, " features"],
     key: PRNGKeyArray,
     num_samples: int,
     plan: Plan,
 ) -> tuple[Float[Array, " classes"], Sampling]:
     """The logarithm of the mean of `exp(-½ |factors (residuals + root u)|²)` over the noise."""
-    (classes, features), dtype, count = residuals.shape, residuals.dtype, visible.sum()
+    (classes, features), dtype, count = residuals.shape, residuals.dtype, channel.free.sum()
     offsets, slopes = einsum("cij,cj->ci", factors, residuals)[..., None], matmul(factors, channel.root)
     mode, precision_root = _fit_posterior(channel.shape, *lax.stop_gradient((offsets[..., 0], slopes)))
     coloring = invert_lower(precision_root).mT
-    log_peak = jnp.where(visible, jnp.log(diagonal(precision_root)), 0).sum(axis=-1, keepdims=True)
+    log_peak = jnp.where(channel.free, jnp.log(diagonal(precision_root)), 0).sum(axis=-1, keepdims=True)
     log_peak += (
         gammaln((PROPOSAL_DF + count) / 2)
         - math.lgamma(PROPOSAL_DF / 2)
         - count / 2 * math.log(PROPOSAL_DF * math.pi)
     )
-    mask, mode = visible[:, None], (mode * visible)[..., None]
+    mask, mode = channel.free[:, None], (mode * channel.free)[..., None]
     chunks, size = chunk_draws(classes, features, num_samples)
 
     def log_weights(
@@ -114,8 +115,17 @@ def integrate(
     sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, jax.random.split(key, chunks))
     pairs, total = chunks * size, lax.stop_gradient(sums.total)
     covariance = (safe_divide(sums.products, DenseWhitening.outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
-    sampling = Sampling(covariance, safe_divide(total**2, sums.squares))
-    return sums.scale + safe_log(sums.total / pairs), sampling
+    log_means = sums.scale + safe_log(sums.total / pairs)
+    # Far from the classes, rounding outweighs the sampling error, and may hide which class leads.
+    frozen = lax.stop_gradient(log_means)
+    rounding = jnp.finfo(dtype).eps * jnp.where(jnp.isfinite(frozen), abs(frozen), 0)
+    blur = rounding[jnp.argmax(frozen)]
+    lost = (blur > 0.25) & ((frozen >= frozen.max() - 4 * blur).sum() > 1)
+    sampling = Sampling(
+        covariance + jnp.diag(jnp.minimum(rounding, 1) ** 2 * (blur < 0.25)),
+        safe_divide(total**2, sums.squares),
+    )
+    return nan_unless(~lost, log_means), sampling
 
 
 class _Sums(NamedTuple):

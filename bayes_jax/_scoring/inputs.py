@@ -10,7 +10,7 @@ from bayes_jax._models.operations import with_priors
 from bayes_jax._models.priors import as_prior_array
 from bayes_jax._models.schema import select_columns
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, Keys, as_operand
-from bayes_jax._numerics.checks import as_count
+from bayes_jax._numerics.checks import as_count, key_data
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.engine import Request, RowPriors, Settings, score
@@ -45,10 +45,7 @@ def _as_keys(key: Keys | None) -> RowKeys:
         raise ValueError(
             "This noise has no closed form, and Monte Carlo needs a key: pass key=jax.random.key(0)."
         )
-    try:
-        return RowKeys(jax.random.key_data(key), jax.random.key_impl(key))
-    except TypeError:
-        raise ValueError(f"key must come from jax.random.key; got {key!r}.") from None
+    return RowKeys(key_data(key), jax.random.key_impl(key))
 
 
 def run(

@@ -62,7 +62,7 @@ def sampled_scores(
             own = DenseWhitening.of(DenseWhitening.isolate(covariances, visible, 1.0))
         residuals = -means.seen_from(channel.center) * visible
         log_mean, sampling = integrate(
-            channel, jnp.broadcast_to(own.factors, shape), residuals, visible, key, num_samples, plan
+            channel, jnp.broadcast_to(own.factors, shape), residuals, key, num_samples, plan
         )
         log_likelihood = log_mean + own.log_determinants() - visible.sum(dtype=x.dtype) * LOG_SQRT_2PI
 
@@ -99,7 +99,7 @@ def _additive_channel(
     def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, "features draws"], None]:
         return jnp.where(mask, shape.draw(key, (count, len(x)), x.dtype).T, 0), None
 
-    return Channel(x, noise.root() * mask, shape, log_density, 0.0, draw)
+    return Channel(x, noise.root() * mask, visible, shape, log_density, 0.0, draw)
 
 
 def _custom_channel(
@@ -136,10 +136,14 @@ def _custom_channel(
     log_total = log_sum_exp(log_weights)
     found = log_total > -jnp.inf
     weights = jnp.where(found, jnp.exp(log_weights - log_total), 1 / PILOT_DRAWS)
-    center = matmul(weights, pilot)
-    variance = matmul(weights, (pilot - center) ** 2) + pilot.var(axis=0) * matmul(weights, weights)
-    scale = jnp.sqrt(variance)
-    log_volume = jnp.where(visible, jnp.log(scale), 0).sum()
+    # A feature that the noise leaves exact is no part of the integral.
+    free = (pilot != pilot[0]).any(axis=0)
+    center = jnp.where(free, matmul(weights, pilot), jnp.where(pilot[0] == x, x, pilot[0]))
+    variance = matmul(weights, (pilot - lax.stop_gradient(center)) ** 2) + pilot.var(axis=0) * matmul(
+        weights, weights
+    )
+    scale = jnp.where(free, jnp.sqrt(variance), 0)
+    log_volume = jnp.where(free, jnp.log(scale), 0).sum()
 
     def log_density(u: Float[Array, "... features draws"]) -> Float[Array, "... draws"]:
         return jnp.vectorize(log_prob, signature="(d)->()")(center + scale * u.mT) + log_volume
@@ -149,4 +153,4 @@ def _custom_channel(
         return safe_divide(true - center, scale).T, densities + log_volume
 
     log_mass = jnp.where(found, log_total - jnp.log(PILOT_DRAWS), 0).astype(x.dtype)
-    return Channel(center, jnp.diag(scale), Normal(), log_density, log_mass, draw)
+    return Channel(center, jnp.diag(scale), free, Normal(), log_density, log_mass, draw)
