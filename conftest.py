@@ -1,5 +1,10 @@
 """Set-up shared by the tests and the doctests."""
 
+import os
+
+# The test processes already fill the cores, and spinning BLAS threads would starve them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import jaxtyping
 import numpy as np

@@ -125,7 +125,7 @@ def _checked_rows(
     return _Rows(jnp.where(visible, x, 0), jnp.asarray(data.classes), weights, visible, spread), valid
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _iterate(
     rows: _Rows,
     shrinkage: Array | None,
