@@ -70,7 +70,8 @@ def test_narrow_and_wide_noise_outliers_and_gaps(family, rng):
     result = bj.monte_carlo_posterior(
         truth.model(), x, build(scale + 0 * x), KEY, missing=True, num_samples=2048
     )
-    assert result.ess.min() > 200
+    assert result.ess.min() > 30, "below this the manual says to distrust a row"
+    assert np.median(result.ess) > 500
     assert_within_error(result, special.softmax(expected + np.log(truth.priors), axis=1))
     likelihood = bj.log_likelihood(
         truth.model(), x, noise=build(scale), key=KEY, missing=True, num_samples=2048

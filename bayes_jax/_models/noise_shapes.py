@@ -137,7 +137,5 @@ class Uniform(NoiseShape):
         weights = jax.nn.softmax(steps * (slope - precision * steps / 2), axis=0)
         offset = (weights * steps).sum(axis=0)
         cut_variance = (weights * (steps - offset) ** 2).sum(axis=0)
-        # Pressed against a wall the posterior is exponential, and its tail needs a wider stand-in.
-        cut_variance *= 1 + jnp.minimum(slope**2 * cut_variance, 1)
         new_precision = jnp.maximum(1 / cut_variance - precision, 1e-3)
         return Site(new_precision, new_precision * (mode + offset) + precision * offset - slope)

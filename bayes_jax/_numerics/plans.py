@@ -88,6 +88,9 @@ class Plan:
     def sum(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
         return functools.reduce(lax.add, values) if self.unrolls_classes(len(values)) else values.sum(axis=0)
 
+    def product(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
+        return functools.reduce(lax.mul, values) if self.unrolls_classes(len(values)) else values.prod(axis=0)
+
     def argmax(
         self, values: Float[Array, "classes blocks lanes"], tolerance: float = 0.0
     ) -> Int32[Array, "blocks lanes"]:

@@ -17,18 +17,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayes_jax._models.base import Sampling
-from bayes_jax._models.noise_shapes import NoiseShape, Site
+from bayes_jax._models.noise_shapes import NoiseShape, Site, StudentT
 from bayes_jax._models.whitening import DenseWhitening
 from bayes_jax._numerics.arrays import nan_unless, safe_divide, safe_log
 from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
 from bayes_jax._numerics.plans import Plan
 
-PROPOSAL_DF = 8
-"""The fitted proposal is a Student-t with these degrees of freedom, so that its tails cover the target's."""
 CHUNK_VALUES = 2**16
 
 
@@ -70,20 +67,19 @@ def integrate(
     mode, precision_root = _fit_posterior(channel.shape, *lax.stop_gradient((offsets[..., 0], slopes)))
     coloring = invert_lower(precision_root).mT
     log_peak = jnp.where(channel.free, jnp.log(diagonal(precision_root)), 0).sum(axis=-1, keepdims=True)
-    log_peak += (
-        gammaln((PROPOSAL_DF + count) / 2)
-        - math.lgamma(PROPOSAL_DF / 2)
-        - count / 2 * math.log(PROPOSAL_DF * math.pi)
-    )
+    # A Student-t in each direction covers the target's tails. Lighter tails waste less in many dimensions.
+    df = max(3, math.isqrt(2 * features))
+    heavy_tailed = StudentT(jnp.full(1, df, dtype))
+    log_peak += count * heavy_tailed.log_density(jnp.zeros(1, dtype))
     mask, mode = channel.free[:, None], (mode * channel.free)[..., None]
     chunks, size = chunk_draws(classes, features, num_samples)
 
     def log_weights(
-        u: Array, squared_radius: Float[Array, "#classes draws"], own_density: Array | None
+        u: Array, white: Float[Array, "#classes features draws"], own_density: Array | None
     ) -> Float[Array, "classes draws"]:
         log_noise = channel.log_density(u)
         log_ideal = lax.stop_gradient(log_noise) - channel.log_mass
-        log_fitted = log_peak - (PROPOSAL_DF + count) / 2 * jnp.log1p(squared_radius / PROPOSAL_DF)
+        log_fitted = log_peak - (df + 1) / 2 * jnp.log(plan.product((1 + white * white / df).swapaxes(0, 1)))
         log_weight = (
             log_noise
             - _squared_norm(offsets + _times(slopes, u, plan), plan) / 2
@@ -92,22 +88,12 @@ def integrate(
         return (log_weight if own_density is None else log_weight + log_ideal - own_density).astype(dtype)
 
     def add_chunk(sums: _Sums, key: PRNGKeyArray) -> tuple[_Sums, None]:
-        noise_key, normal_key, radius_key = jax.random.split(key, 3)
+        noise_key, fit_key = jax.random.split(key)
         u, own_density = lax.stop_gradient(channel.draw(noise_key, size))
         u = plan.fence(u)[None]
-        from_noise = log_weights(
-            u, _squared_norm(_times(precision_root.mT, u - mode, plan), plan), own_density
-        )
-        uniforms = 1 - jax.random.uniform(radius_key, (PROPOSAL_DF // 2, size), dtype)
-        chi_square = jnp.maximum(-2 * jnp.log(uniforms).sum(axis=0), 1e-3)
-        white = plan.fence(
-            mask
-            * jax.random.normal(normal_key, (features, size), dtype)
-            * lax.rsqrt(chi_square / PROPOSAL_DF)
-        )[None]
-        from_fit = log_weights(
-            plan.fence(mode + _times(coloring, white, plan)), _squared_norm(white, plan), None
-        )
+        from_noise = log_weights(u, _times(precision_root.mT, u - mode, plan), own_density)
+        white = plan.fence(mask * heavy_tailed.draw(fit_key, (features, size), dtype))[None]
+        from_fit = log_weights(plan.fence(mode + _times(coloring, white, plan)), white, None)
         return sums.plus(plan.fence(from_noise), plan.fence(from_fit)), None
 
     zeros = jnp.zeros_like(offsets[:, 0, 0])
