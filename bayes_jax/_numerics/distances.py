@@ -23,6 +23,7 @@ TileFunction: TypeAlias = Callable[[Tile], ClassScores]
 MAX_STACKED_OUTPUTS = 4096
 """Whitened values per row in one round of matmuls. More classes than that go in groups."""
 MIN_BAND_OUTPUTS = 128
+"""A matmul with fewer outputs for each row spends its time on reading the rows."""
 MAX_BANDS = 6
 """More bands skip more zeros, but each one adds kernels to compile."""
 MAX_VECTORIZED_TERMS = 175
@@ -201,7 +202,7 @@ def _stacked_triangular(
     group = _group_size(classes, features)
     height = min(features, 8 * -(-max(features // MAX_BANDS, MIN_BAND_OUTPUTS // group) // 8))
     # A matmul with few outputs is faster with them last, at the price of summing across vector lanes.
-    rows_first = group * height <= 256
+    rows_first = group * height <= 2 * MIN_BAND_OUTPUTS
     offsets = einsum("cij,cj->ci", factors, means.seen_from(center))
     padding = ((0, -classes % group), (-features % height, 0))
     factors, offsets = jnp.pad(factors, (*padding, (0, 0))), jnp.pad(offsets, padding)

@@ -1,4 +1,4 @@
-"""Root finding in a fixed number of steps, so that NaN input cannot make it loop forever."""
+"""Root finding in a bounded number of steps, so that NaN input cannot make it loop forever."""
 
 from collections.abc import Callable
 from typing import NamedTuple

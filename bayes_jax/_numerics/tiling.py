@@ -56,15 +56,11 @@ def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Arra
         return plain(shared, rows)
 
     def tuned_if_accurate(plan: Plan, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
-        tuned, rounding = (
-            functools.partial(_map_in_place, job, memory_budget, plan),
-            job.rounding(shared, plan),
-        )
-        return (
-            tuned(shared, rows)
-            if rounding is None
-            else lax.cond(rounding < MAX_ROUNDING, tuned, plain, shared, rows)
-        )
+        tuned = functools.partial(_map_in_place, job, memory_budget, plan)
+        rounding = job.rounding(shared, plan)
+        if rounding is None:
+            return tuned(shared, rows)
+        return lax.cond(rounding < MAX_ROUNDING, tuned, plain, shared, rows)
 
     if forced:
         return tuned_if_accurate(forced, shared, rows)
