@@ -5,7 +5,20 @@ import importlib
 
 from benchmarks import harness
 
-SUITES = ("full", "simple", "rules", "fit", "latency", "shapes", "bounds", "design", "missing", "noise")
+SUITES = (
+    "full",
+    "simple",
+    "rules",
+    "fit",
+    "latency",
+    "shapes",
+    "bounds",
+    "design",
+    "missing",
+    "noise",
+    "discrete",
+    "predictive",
+)
 
 
 def main():

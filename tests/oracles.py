@@ -1,5 +1,6 @@
 """Random problems, and their answers from SciPy in float64."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -132,3 +133,53 @@ def gx2_error(truth):
         for c, side in enumerate(("lower", "upper"))
     ]
     return truth.priors @ errors
+
+
+class Tables(NamedTuple):
+    """Independent discrete features, answered by listing every outcome."""
+
+    tables: list
+    priors: np.ndarray
+    binary: bool = False
+
+    def model(self, **options):
+        if self.binary:
+            return bj.bernoulli(
+                np.stack([table[:, 1] for table in self.tables], axis=1), self.priors, **options
+            )
+        return bj.categorical(self.tables, self.priors, **options)
+
+    @property
+    def outcomes(self):
+        return np.array(list(itertools.product(*(range(table.shape[1]) for table in self.tables))))
+
+    @property
+    def masses(self):
+        """`(outcomes, classes)`."""
+        return np.prod(
+            [table[:, codes].T for table, codes in zip(self.tables, self.outcomes.T, strict=True)], axis=0
+        )
+
+    def rows(self, rng, count):
+        y = rng.integers(len(self.priors), size=count)
+        chosen = (self.masses.cumsum(axis=0)[:-1, y] < rng.random(count)).sum(axis=0)
+        return self.outcomes[chosen].astype(float), y
+
+    def likelihood(self, x, flip=0.0):
+        """Sums over every true row that could have been seen as each row of `x`."""
+        sizes = np.array([table.shape[1] for table in self.tables])
+        x, flip = x[:, None], np.broadcast_to(flip, x.shape)[:, None]
+        channel = np.where(x == self.outcomes, 1 - flip, flip / (sizes - 1))
+        return np.where(np.isnan(x), 1, channel).prod(axis=-1) @ self.masses
+
+    def posterior(self, x, flip=0.0, priors=None):
+        return normalized(self.likelihood(x, flip) * (self.priors if priors is None else priors))
+
+
+def random_tables(rng, sizes=(3, 2, 5, 4), classes=3):
+    tables = [rng.dirichlet(np.full(size, 2.0), classes) for size in sizes]
+    return Tables(tables, rng.dirichlet(np.full(classes, 5.0)), set(sizes) == {2})
+
+
+def normalized(joint):
+    return joint / joint.sum(axis=-1, keepdims=True)

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from bayes_jax._analysis.classes import Classes, classes_of
+from bayes_jax._analysis.classes import GaussianClasses, classes_of, has_chernoff_function
 from bayes_jax._analysis.contour import log_contour_error
 from bayes_jax._analysis.d_prime import log_tied_error
 from bayes_jax._analysis.one_dimension import log_line_error
+from bayes_jax._analysis.outcomes import count_outcomes, map_outcomes
 from bayes_jax._analysis.pairs import Scalar
-from bayes_jax._analysis.sampled_error import log_sampled_error
-from bayes_jax._models.base import Model, is_finite
+from bayes_jax._analysis.sampled_error import log_error_density, log_sampled_error
+from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.operations import as_gaussian
-from bayes_jax._numerics.arrays import nan_unless
-from bayes_jax._numerics.checks import as_count, key_data
-from bayes_jax._numerics.logspace import safe_sqrt
+from bayes_jax._numerics.arrays import nan_unless, safe_log
+from bayes_jax._numerics.checks import as_count, one_key
+from bayes_jax._numerics.logspace import log_sum_exp, safe_sqrt
 from bayes_jax._numerics.pytree import pytree
 
 
@@ -35,8 +35,8 @@ class BayesError:
 def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: int = 100_000) -> BayesError:
     """The probability that the most probable class is the wrong one.
 
-    It is exact for two classes, and for any number of classes with one feature. Otherwise it is
-    estimated by importance sampling, which needs `key`.
+    It is exact for two Gaussian classes, for any number of them with one feature, and for binary and
+    categorical features with up to 2²⁰ outcomes. Otherwise it is estimated by Monte Carlo, which needs `key`.
 
     The estimate's gradient holds the samples fixed. It is an unbiased estimate of the true error's
     gradient, and not the slope of the estimate at a fixed key. Its second derivative raises an error.
@@ -48,25 +48,22 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     >>> print(f"{bj.bayes_error(model).value:.6f}")
     0.002073
     """
-    model = as_gaussian(model, "bayes_error")
+    check_model(model)
     num_samples = as_count(num_samples, "num_samples", minimum=2)
-    if has_exact_error(model.num_classes, model.num_features):
+    if isinstance(model, Gaussian) and has_exact_error(model.num_classes, model.num_features):
         return _exact(model)
-    if key is None:
-        raise ValueError(
-            f"The error of {model.num_classes} classes in {model.num_features} dimensions is found by Monte "
-            "Carlo, which needs a key: pass key=jax.random.key(0), or use error_bounds."
-        )
-    if key_data(key).ndim != 1:
-        raise ValueError(f"bayes_error takes one key; got shape {key.shape}.")
-    return _sampled(model, key, num_samples)
+    if count_outcomes(model):
+        return _enumerated(model)
+    hint = ", or use error_bounds" if has_chernoff_function(model) else ""
+    subject = f"The error of these {model.num_classes} classes in {model.num_features} dimensions"
+    return _sampled(model, one_key(key, subject, hint), num_samples)
 
 
 def has_exact_error(num_classes: int, num_features: int) -> bool:
     return num_classes <= 2 or num_features == 1
 
 
-def log_exact_error(classes: Classes) -> tuple[Scalar, Bool[Array, ""]]:
+def log_exact_error(classes: GaussianClasses) -> tuple[Scalar, Bool[Array, ""]]:
     """The logarithm of the error, and whether its method converged."""
     converged = jnp.asarray(True)
     if classes.count == 1:
@@ -84,9 +81,9 @@ def log_exact_error(classes: Classes) -> tuple[Scalar, Bool[Array, ""]]:
 
 
 def _record(
-    model: Gaussian, log_error: Scalar, relative_stderr: Scalar | float, converged: Bool[Array, ""] | bool
+    model: Model, log_error: Scalar, relative_stderr: Scalar | float, converged: Bool[Array, ""] | bool
 ) -> BayesError:
-    log_error = nan_unless(is_finite(model), log_error)
+    log_error = nan_unless(model.is_valid(), log_error)
     value = jnp.exp(log_error)
     return BayesError(value, log_error, value * relative_stderr, converged & ~jnp.isnan(log_error))
 
@@ -97,6 +94,13 @@ def _exact(model: Gaussian) -> BayesError:
     return _record(model, log_error, 0.0, converged)
 
 
+@jax.jit
+def _enumerated(model: Model) -> BayesError:
+    log_priors = safe_log(model.priors)
+    chunks = map_outcomes(lambda _, scores: log_sum_exp(log_error_density(scores + log_priors)), model)
+    return _record(model, log_sum_exp(chunks), 0.0, True)
+
+
 @functools.partial(jax.jit, static_argnames="num_samples")
-def _sampled(model: Gaussian, key: PRNGKeyArray, num_samples: int) -> BayesError:
+def _sampled(model: Model, key: PRNGKeyArray, num_samples: int) -> BayesError:
     return _record(model, *log_sampled_error(model, key, num_samples), True)

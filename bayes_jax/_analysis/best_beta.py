@@ -26,7 +26,7 @@ def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) 
         beta = jnp.where(absent.any(), absent[0].astype(beta.dtype), beta)
         k = pair.k(beta)
         # The search and the value take different routes to `k`. If they part, precision has run out.
-        converged &= absent.any() | (abs(k - expected_k) <= 1e-3 * (1 + k))
+        converged &= absent.any() | (k == expected_k) | (abs(k - expected_k) <= 1e-3 * (1 + k))
     else:
         k, converged = pair.k(beta), jnp.asarray(True)
     exponents = jnp.stack([beta, 1 - beta])
@@ -41,16 +41,16 @@ def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) 
 @jax.custom_jvp
 def _best_beta(pair: Pair, log_odds: Scalar) -> tuple[Scalar, Bool[Array, ""], Scalar]:
     """The best β, whether it was found, and `k` there as a check, without a derivative."""
-    spectrum = pair.spectrum()
-    slope = jax.grad(lambda beta: beta * log_odds - spectrum.k(beta, 1 - beta))
+    k, terms = pair.quick_k()
+    slope = jax.grad(lambda beta: beta * log_odds - k(beta))
     zero, half, one = jnp.array([0, 0.5, 1], log_odds.dtype)
     # The log-bound is convex, so its slopes at the ends tell whether the minimum lies between them.
     at_zero, at_half, at_one = jax.vmap(slope)(jnp.stack([zero, half, one]))
-    flat = abs(at_half) <= 4 * len(spectrum.ratios) * jnp.finfo(half.dtype).eps
+    flat = abs(at_half) <= 4 * terms * jnp.finfo(half.dtype).eps
     known = jnp.where(flat, half, jnp.where(at_zero >= 0, zero, one))
     search = ~flat & (at_zero < 0) & (at_one > 0)
     beta, found = newton(slope, jnp.where(search, zero, known), jnp.where(search, one, known))
-    return beta, found, spectrum.k(beta, 1 - beta)
+    return beta, found, k(beta)
 
 
 @_best_beta.defjvp

@@ -7,11 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._analysis.best_beta import pair_bound
-from bayes_jax._analysis.classes import Classes, PairIndex, all_pairs, checked_pair, classes_of, pair_of
+from bayes_jax._analysis.classes import (
+    Classes,
+    PairIndex,
+    all_pairs,
+    check_chernoff_function,
+    checked_pair,
+    classes_of,
+    pair_of,
+)
 from bayes_jax._analysis.pairs import Pair, Scalar
-from bayes_jax._models.base import Model, is_finite
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.base import Model
 from bayes_jax._numerics.arrays import ArrayInput, as_array, nan_unless, narrow
 from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.logspace import log_sum_exp, safe_sqrt
@@ -50,7 +56,7 @@ def chernoff_k(model: Model, beta: ArrayInput, *, pair: ArrayInput | None = None
     >>> bj.chernoff_k(model, [0.0, 0.5, 1.0]).tolist()
     [0.0, 0.5, 0.0]
     """
-    model = as_gaussian(model, "chernoff_k")
+    check_chernoff_function(model, "chernoff_k")
     return _chernoff_k(model, checked_pair(model, pair), _checked_beta(beta, model))
 
 
@@ -68,7 +74,7 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffB
     >>> print(f"{result.bound:.6f} at {result.beta:.4f}")
     0.008190 at 0.4972
     """
-    model = as_gaussian(model, "chernoff_bound")
+    check_chernoff_function(model, "chernoff_bound")
     return _bound(model, checked_pair(model, pair), optimize=True)
 
 
@@ -79,7 +85,7 @@ def bhattacharyya_bound(model: Model, *, pair: ArrayInput | None = None) -> Cher
     >>> print(f"{bj.bhattacharyya_bound(model).k:.4f}")
     4.1116
     """
-    model = as_gaussian(model, "bhattacharyya_bound")
+    check_chernoff_function(model, "bhattacharyya_bound")
     return _bound(model, checked_pair(model, pair), optimize=False)
 
 
@@ -90,7 +96,8 @@ def chernoff_information(model: Model) -> Float[Array, "classes classes"]:
     >>> bj.chernoff_information(model).tolist()
     [[0.0, 2.0], [2.0, 0.0]]
     """
-    return _table(as_gaussian(model, "chernoff_information"), optimize=True)
+    check_chernoff_function(model, "chernoff_information")
+    return _table(model, optimize=True)
 
 
 def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
@@ -100,7 +107,8 @@ def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
     >>> bj.bhattacharyya_distance(model)[0].tolist()
     [0.0, 2.0, 0.5]
     """
-    return _table(as_gaussian(model, "bhattacharyya_distance"), optimize=False)
+    check_chernoff_function(model, "bhattacharyya_distance")
+    return _table(model, optimize=False)
 
 
 def error_bounds(model: Model, *, beta: ArrayInput | None = None) -> ErrorBounds:
@@ -118,7 +126,7 @@ def error_bounds(model: Model, *, beta: ArrayInput | None = None) -> ErrorBounds
     >>> print(f"{bounds.lower:.4f} <= {bj.bayes_error(model).value:.4f} <= {bounds.upper:.4f}")
     0.0031 <= 0.0303 <= 0.0903
     """
-    model = as_gaussian(model, "error_bounds")
+    check_chernoff_function(model, "error_bounds")
     if beta is not None:
         beta = _checked_beta(beta, model)
         if beta.ndim:
@@ -144,24 +152,24 @@ def _half(dtype: jnp.dtype) -> Scalar:
 
 
 @jax.jit
-def _chernoff_k(model: Gaussian, index: PairIndex, beta: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def _chernoff_k(model: Model, index: PairIndex, beta: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.vectorize(pair_of(model, index)[0].k)(beta)
 
 
 @functools.partial(jax.jit, static_argnames="optimize")
-def _bound(model: Gaussian, index: PairIndex, optimize: bool) -> ChernoffBound:
+def _bound(model: Model, index: PairIndex, optimize: bool) -> ChernoffBound:
     result = pair_bound(*pair_of(model, index), None if optimize else _half(model.dtype))
     return ChernoffBound(jnp.exp(result.log_bound), *result)
 
 
 @functools.partial(jax.jit, static_argnames="optimize")
-def _table(model: Gaussian, optimize: bool) -> Float[Array, "classes classes"]:
+def _table(model: Model, optimize: bool) -> Float[Array, "classes classes"]:
     beta, count = None if optimize else _half(model.dtype), model.num_classes
     values = classes_of(model).map_pairs(
         lambda pair, priors: pair_bound(pair, jnp.zeros_like(priors), beta).k
     )
     upper = jnp.zeros((count, count), model.dtype).at[*all_pairs(count).T].set(values)
-    return nan_unless(is_finite(model), upper + upper.T)
+    return nan_unless(model.is_valid(), upper + upper.T)
 
 
 def _log_lower_bound(pair: Pair, log_priors: Float[Array, " 2"]) -> Scalar:
@@ -173,8 +181,8 @@ def _log_lower_bound(pair: Pair, log_priors: Float[Array, " 2"]) -> Scalar:
 
 
 @jax.jit
-def _error_bounds(model: Gaussian, beta: Scalar | None) -> ErrorBounds:
-    classes, valid = classes_of(model), is_finite(model)
+def _error_bounds(model: Model, beta: Scalar | None) -> ErrorBounds:
+    classes, valid = classes_of(model), model.is_valid()
     union, converged = log_union(classes, beta)
     guessing = log_sum_exp(classes.log_priors.at[jnp.argmax(classes.log_priors)].set(-jnp.inf))
     upper = jnp.where(guessing < union, guessing, union)

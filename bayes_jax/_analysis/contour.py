@@ -17,7 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Complex, Float
 
-from bayes_jax._analysis.pairs import Pair, Scalar, Spectrum, variation
+from bayes_jax._analysis.gaussian_pairs import GaussianPair, Spectrum
+from bayes_jax._analysis.pairs import Scalar
+from bayes_jax._numerics.arrays import variation
 from bayes_jax._numerics.roots import bisect
 
 NODES_AND_REACH = {4: (24, 8.0), 8: (64, 11.0)}
@@ -127,7 +129,7 @@ def trace_contour(spectrum: Spectrum, log_priors: Float[Array, " 2"]) -> Contour
 
 
 @jax.custom_jvp
-def log_contour_error(pair: Pair, log_priors: Float[Array, " 2"]) -> tuple[Scalar, Bool[Array, ""]]:
+def log_contour_error(pair: GaussianPair, log_priors: Float[Array, " 2"]) -> tuple[Scalar, Bool[Array, ""]]:
     """`ln ∫ min(P0 p0, P1 p1)`, and whether every node reached the path. Differentiable to any order."""
     contour = trace_contour(pair.continuation()[0], log_priors)
     return contour.log_error, contour.converged
@@ -138,7 +140,9 @@ def _log_contour_error_jvp(primals: Any, tangents: Any) -> Any:
     return jax.jvp(_on_a_frozen_contour, primals, tangents)
 
 
-def _on_a_frozen_contour(pair: Pair, log_priors: Float[Array, " 2"]) -> tuple[Scalar, Bool[Array, ""]]:
+def _on_a_frozen_contour(
+    pair: GaussianPair, log_priors: Float[Array, " 2"]
+) -> tuple[Scalar, Bool[Array, ""]]:
     """The integral does not depend on the path, so only the integrand is differentiated."""
     spectrum, k = pair.continuation()
     contour = trace_contour(spectrum, lax.stop_gradient(log_priors))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from bayes_jax._analysis.bayes_error import has_exact_error, log_exact_error
 from bayes_jax._analysis.bounds import log_union
-from bayes_jax._analysis.classes import Classes
+from bayes_jax._analysis.classes import GaussianClasses
 from bayes_jax._analysis.pairs import Scalar
 
 OBJECTIVES = ("bhattacharyya", "chernoff", "bayes_error")
@@ -23,7 +23,7 @@ def check_objective(objective: str, num_classes: int, num_features: int) -> None
         )
 
 
-def objective_and_guide(classes: Classes, objective: str) -> tuple[Scalar, Scalar]:
+def objective_and_guide(classes: GaussianClasses, objective: str) -> tuple[Scalar, Scalar]:
     """The logarithms of the objective and of the summed Bhattacharyya bounds.
 
     Under heavy overlap the best Chernoff bound, and nearly the exact error, is the smaller prior

@@ -5,8 +5,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from bayes_jax._analysis.classes import all_pairs
-from bayes_jax._analysis.pairs import Scalar, variation
-from bayes_jax._numerics.arrays import nan_unless, safe_divide
+from bayes_jax._analysis.pairs import Scalar
+from bayes_jax._numerics.arrays import nan_unless, safe_divide, variation
 from bayes_jax._numerics.logspace import log_normal_mass, log_sum_exp
 
 TAIL_DEVIATIONS = 30.0

@@ -2,7 +2,8 @@
 
 The proposal mixes each pair's tilted density `p_i^β p_j^(1-β)` in proportion to its Chernoff bound.
 Unnormalized, it is nowhere below the error density, so no weight exceeds the union bound and the
-relative precision hardly depends on how rare the errors are.
+relative precision hardly depends on how rare the errors are. Classes with no closed form for that
+density are sampled as they are, which averages `1 - max posterior`.
 """
 
 import functools
@@ -14,29 +15,48 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_jax._analysis.best_beta import pair_bound
-from bayes_jax._analysis.classes import Classes, all_pairs, classes_of
+from bayes_jax._analysis.classes import Classes, all_pairs, classes_of, has_chernoff_function, recentered
 from bayes_jax._analysis.pairs import Scalar
-from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.base import Model
+from bayes_jax._models.operations import sample
 from bayes_jax._numerics.logspace import log_sum_exp
 from bayes_jax._scoring.api import log_discriminant
 
 CHUNK_ROWS = 512
 
 
-def log_sampled_error(model: Gaussian, key: PRNGKeyArray, num_samples: int) -> tuple[Scalar, Scalar]:
+def log_sampled_error(model: Model, key: PRNGKeyArray, num_samples: int) -> tuple[Scalar, Scalar]:
     """The logarithm of an unbiased estimate, and its relative standard error."""
-    model = model.recentered()  # Where `classes_of` puts the classes, and so the samples.
+    model = recentered(model)  # Where `classes_of` puts the classes, and so the samples.
+    propose = _near_boundaries if has_chernoff_function(model) else _from_the_classes
+    joint, log_proposal = propose(model, key, num_samples)
+    log_weights = log_error_density(_once_differentiable(joint)) - log_proposal
+    log_error = log_sum_exp(log_weights) - jnp.log(num_samples)
+    spread = jnp.exp(lax.stop_gradient(log_weights - jnp.where(log_error > -jnp.inf, log_error, 0))).std(
+        ddof=1
+    )
+    return log_error, spread / num_samples**0.5
+
+
+def _from_the_classes(
+    model: Model, key: PRNGKeyArray, count: int
+) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
+    """The log-discriminants of samples, and the samples' log-density without a derivative."""
+    joint = log_discriminant(model, sample(lax.stop_gradient(model), key, count)[0])
+    return joint, log_sum_exp(lax.stop_gradient(joint), axis=1)
+
+
+def _near_boundaries(
+    model: Model, key: PRNGKeyArray, count: int
+) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
     classes = classes_of(lax.stop_gradient(model))
     bounds = classes.map_pairs(functools.partial(pair_bound, beta=None))
     log_union = log_sum_exp(bounds.log_bound)
-    errs = log_union > -jnp.inf
-    shares = jnp.where(errs, jnp.exp(bounds.log_bound - log_union), 1)
-    joint = log_discriminant(model, _draw(classes, bounds.beta, shares, key, num_samples))
-    log_proposal = _log_tilted_sum(lax.stop_gradient(joint), bounds.beta) - log_union
-    log_weights = _log_error_density(joint) - jnp.where(errs, log_proposal, 0)
-    log_error = log_sum_exp(log_weights) - jnp.log(num_samples)
-    spread = jnp.exp(lax.stop_gradient(log_weights - jnp.where(errs, log_error, 0))).std(ddof=1)
-    return jnp.where(jnp.isnan(log_union), jnp.nan, log_error), spread / num_samples**0.5
+    never_errs = log_union == -jnp.inf
+    shares = jnp.where(never_errs, 1, jnp.exp(bounds.log_bound - log_union))
+    joint = log_discriminant(model, _draw(classes, bounds.beta, shares, key, (count, model.num_features)))
+    joint = jnp.where(never_errs, -jnp.inf, joint)
+    return joint, jnp.where(never_errs, 0, _log_tilted_sum(lax.stop_gradient(joint), bounds.beta) - log_union)
 
 
 def _draw(
@@ -44,22 +64,20 @@ def _draw(
     betas: Float[Array, " pairs"],
     shares: Float[Array, " pairs"],
     key: PRNGKeyArray,
-    count: int,
+    shape: tuple[int, int],
 ) -> Float[Array, "samples d"]:
     """Sorted by pair, so that one pair's factors at a time are in memory."""
-    pair_key, row_key = jax.random.split(key)
+    (count, features), (pair_key, row_key) = shape, jax.random.split(key)
     chosen = jnp.sort(jax.random.choice(pair_key, len(shares), (count,), p=shares))
-    white = jax.random.normal(row_key, (count + CHUNK_ROWS, classes.means.shape[1]), classes.means.dtype)
+    white = jax.random.normal(row_key, (count + CHUNK_ROWS, features), betas.dtype)
     indices = jnp.asarray(all_pairs(classes.count))
 
     def fill(state: tuple[Int[Array, ""], Array]) -> tuple[Int[Array, ""], Array]:
         """Writes a whole chunk from one pair. The next chunk overwrites what lies past that pair's rows."""
         start, rows = state
         pair = chosen[start]
-        offsets = classes.pair(indices[pair]).tilt(
-            betas[pair], lax.dynamic_slice_in_dim(white, start, CHUNK_ROWS)
-        )
-        rows = lax.dynamic_update_slice_in_dim(rows, classes.means[indices[pair, 0]] + offsets, start, 0)
+        drawn = classes.tilt(indices[pair], betas[pair], lax.dynamic_slice_in_dim(white, start, CHUNK_ROWS))
+        rows = lax.dynamic_update_slice_in_dim(rows, drawn, start, 0)
         return jnp.minimum(start + CHUNK_ROWS, jnp.searchsorted(chosen, pair, side="right")), rows
 
     return lax.while_loop(lambda state: state[0] < count, fill, (jnp.int32(0), jnp.zeros_like(white)))[1][
@@ -79,12 +97,10 @@ def _log_tilted_sum(
     return lax.map(one, joint, batch_size=max(1, 2**20 // len(betas)))
 
 
-def _log_error_density(joint: Float[Array, "samples classes"]) -> Float[Array, " samples"]:
+def log_error_density(joint: Float[Array, "samples classes"]) -> Float[Array, " samples"]:
     """The joint density of all classes but the winner."""
     winner = jnp.argmax(joint, axis=1, keepdims=True)
-    return log_sum_exp(
-        jnp.where(jnp.arange(joint.shape[1]) == winner, -jnp.inf, _once_differentiable(joint)), axis=1
-    )
+    return log_sum_exp(jnp.where(jnp.arange(joint.shape[1]) == winner, -jnp.inf, joint), axis=1)
 
 
 @jax.custom_jvp

@@ -113,7 +113,8 @@ def _checked_rows(
     )
     spread = None
     if noise is not None:
-        check_row_axes(noise.spread()[0].shape, noise.spread()[1], data.row_shape, "noise")
+        spread, rank = noise.spread()
+        check_row_axes(spread.shape, rank, data.row_shape, "noise")
         noise, good = jax.tree.map(lambda leaf: leaf.astype(x.dtype), noise).cleaned(
             visible.reshape(*data.row_shape, x.shape[1])
         )

@@ -35,13 +35,11 @@ def estimate(
     covariances = shrink(
         covariances, dof, structure.form.diagonals(pooled[None])[0], shrinkage, structure, lightly=lightly
     )
-    return _means_of_all_classes(moments), covariances, valid
+    return xp.where(counts[:, None] == 0, overall_mean(moments), moments.means), covariances, valid
 
 
-def _means_of_all_classes(moments: Moments) -> Float[AnyArray, "classes d"]:
-    """A class with no rows gets the overall mean, taken so that a constant column stays exactly constant."""
-    counts, means, xp = moments.counts[:, None], moments.means, namespace(moments)
-    pivot = means[xp.argmax(counts)]
-    return xp.where(
-        counts == 0, pivot + safe_divide((counts * (means - pivot)).sum(axis=0), counts.sum()), means
-    )
+def overall_mean(moments: Moments) -> Float[AnyArray, " d"]:
+    """Taken so that a constant column stays exactly constant."""
+    counts, means = moments.counts[:, None], moments.means
+    pivot = means[namespace(moments).argmax(counts)]
+    return pivot + safe_divide((counts * (means - pivot)).sum(axis=0), counts.sum())

@@ -11,7 +11,7 @@ import numpy as np
 from bayes_jax._fitting.em import FitInfo, Schedule, expected_moments
 from bayes_jax._fitting.estimates import estimate
 from bayes_jax._fitting.moments import Moments, summarize
-from bayes_jax._fitting.training_set import class_priors, training_set
+from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
@@ -86,26 +86,48 @@ def fit_gaussian(  # type: ignore[misc]
     (('high', 'low'), [[9.0], [1.0]])
     """
     data = training_set(x, y, weights, num_classes, labels)
+    schedule = Schedule(shrinkage, max_steps, tolerance)
+    return reported(*gaussian_fit(data, covariance_type, ddof, priors, missing, noise, schedule), return_info)
+
+
+def gaussian_fit(
+    data: TrainingSet,
+    covariance_type: str,
+    ddof: ArrayInput,
+    priors: ArrayInput | None,
+    missing: bool,
+    noise: Noise | None,
+    schedule: Schedule,
+) -> tuple[Gaussian, FitInfo]:
     structure = structure_of(covariance_type)
     if missing or noise is not None:
         if noise is not None:
             check_noise(noise, data.x.shape[1])
             if not (isinstance(noise, AdditiveNoise) and noise.is_gaussian):
                 raise ValueError("Only Gaussian noise can be taken out of a fit.")
-        schedule = Schedule(shrinkage, as_count(max_steps, "max_steps"), tolerance)
+        schedule = schedule._replace(max_steps=as_count(schedule.max_steps, "max_steps"))
         statistics, info = expected_moments(data, structure, missing, noise, schedule)
     else:
-        statistics, info = summarize(data, structure), FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
+        statistics, info = summarize(data, structure), without_steps()
     model = gaussian_from_moments(
-        statistics, shrinkage=shrinkage, ddof=ddof, priors=priors, labels=data.labels
+        statistics, shrinkage=schedule.shrinkage, ddof=ddof, priors=priors, labels=data.labels
     )
+    return model, info
+
+
+def without_steps() -> FitInfo:
+    return FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
+
+
+def reported(model: Any, info: FitInfo, return_info: bool) -> Any:
+    """The model with `info` if that was asked for; else alone, with a warning if EM did not converge."""
     if return_info:
         return model, info
     if is_concrete(info) and not info.converged:
         warnings.warn(
             f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return model
 

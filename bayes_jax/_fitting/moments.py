@@ -138,7 +138,7 @@ def _summarize_members(
         row, column = map(int, np.argwhere(~np.isfinite(rows))[0])
         raise ValueError(
             f"x is {rows[row, column]} in row {members[row]}, {describe_column(column, data.feature_names)}. "
-            "For gaps, pass missing=True to fit_gaussian; otherwise drop that row."
+            "For gaps, use fit_gaussian or fit_independent with missing=True; otherwise drop that row."
         )
     weights = np.ones(len(rows)) if data.weights is None else data.weights[members]
     # Deviations from one of the rows are exactly 0 in a constant column, which a mean would not be.

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._models.priors import checked_priors
-from bayes_jax._models.schema import Names, as_labels, as_names, column_names
+from bayes_jax._models.schema import Categories, Names, as_labels, as_names, column_names
+from bayes_jax._models.tables import read_table
 from bayes_jax._numerics.arrays import (
     AnyArray,
     ArrayInput,
@@ -29,6 +30,7 @@ class TrainingSet(NamedTuple):
     feature_names: Names | None
     row_shape: tuple[int, ...]
     """The leading shape that `x` came with."""
+    categories: Categories | None = None
 
 
 def training_set(
@@ -37,8 +39,11 @@ def training_set(
     weights: ArrayInput | None,
     num_classes: int | None,
     labels: Iterable[Any] | None,
+    *,
+    words: bool = False,
 ) -> TrainingSet:
-    feature_names, x = column_names(x), as_array(x, "x")
+    """With `words`, columns that do not hold numbers become codes."""
+    x, feature_names, categories = read_table(x) if words else (as_array(x, "x"), column_names(x), None)
     y = _as_label_array(y)
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")
@@ -53,7 +58,8 @@ def training_set(
     classes, known = _as_indices(y, len(names))
     if not is_concrete(known):
         weights = _invalidate(weights, known)
-    return TrainingSet(x.reshape(len(y), x.shape[-1]), classes, weights, names, feature_names, x.shape[:-1])
+    rows = x.reshape(len(y), x.shape[-1])
+    return TrainingSet(rows, classes, weights, names, feature_names, x.shape[:-1], categories)
 
 
 def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:

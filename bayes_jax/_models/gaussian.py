@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, final
 
 import jax
@@ -11,10 +12,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_jax._models import linear_rule
-from bayes_jax._models.base import Model, OutlierTest, PartialScorer, Scorer, Scores, is_finite
+from bayes_jax._models.base import (
+    Continuous,
+    Guide,
+    NoiseMethod,
+    OutlierTest,
+    PartialScorer,
+    Scorer,
+    Scores,
+    is_finite,
+)
 from bayes_jax._models.covariance import Structure, structure_of
 from bayes_jax._models.gaussian_partial import PartialDistances, partial_row_values
-from bayes_jax._models.schema import Names
+from bayes_jax._models.noise import check_for_measurements
+from bayes_jax._models.row_whitening import RowDistances
+from bayes_jax._models.schema import Names, pick
 from bayes_jax._models.whitening import DenseWhitening, Whitening
 from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
 from bayes_jax._numerics.distances import Tile
@@ -28,8 +40,10 @@ LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 @final
 @pytree
-class Gaussian(Model):
+class Gaussian(Continuous):
     """See `gaussian`."""
+
+    has_distances = True
 
     means: Float[Array, "classes d"]
     mean_remainders: Float[Array, "classes d"]
@@ -125,18 +139,27 @@ class Gaussian(Model):
         count = linear_rule.linear_row_values if self.structure.tied else self.structure.form.row_values
         return count(self.num_classes, self.num_features, plan)
 
-    def partial_scorer(self, plan: Plan) -> PartialScorer:
+    def partial_distances(self, plan: Plan) -> Callable[..., tuple[RowDistances, Int[Array, "blocks lanes"]]]:
+        """Takes what a partial scorer takes. Also gives the number of features behind each distance."""
         measure = PartialDistances(self.whitening(), self.centers(), self.used, self.structure.tied, plan)
 
-        def score(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Scores:
+        def distances(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Any:
             columns, seen = (
                 plan.fence_in_order(part.reshape(-1, self.num_features).T[None])[0] for part in (x, visible)
             )
             rows = jax.tree.map(
                 lambda part: part.reshape(len(part), *x.shape[:2]), measure(columns, seen, noise)
             )
-            dof = plan.fence((visible & self.used).sum(axis=-1, dtype=jnp.int32))
-            log_likelihood = rows.log_dets - dof.astype(x.dtype) * LOG_SQRT_2PI - rows.squared / 2
+            return rows, plan.fence((visible & self.used).sum(axis=-1, dtype=jnp.int32))
+
+        return distances
+
+    def partial_scorer(self, plan: Plan) -> PartialScorer:
+        measure = self.partial_distances(plan)
+
+        def score(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Scores:
+            rows, dof = measure(x, visible, noise)
+            log_likelihood = _log_density(rows.squared, rows.log_dets, dof)
             return Scores(
                 log_likelihood if rows.linear is None else rows.linear, log_likelihood, rows.squared, dof
             )
@@ -146,12 +169,30 @@ class Gaussian(Model):
     def partial_row_values(self, plan: Plan, *, noisy: bool) -> int:
         return partial_row_values(self.num_classes, self.num_features, self.structure, noisy, plan)
 
-    def outlier_test(self, level: Float[Array, ""], *, partial: bool) -> OutlierTest:
+    def noise_method(self, noise: Any, *, prefer_sampling: bool = False) -> NoiseMethod:
+        check_for_measurements(noise)
+        return "exact" if noise.is_gaussian and not prefer_sampling else "guided"
+
+    def guide(self) -> Guide:
+        return Guide(self.centers(), self.whitening(), self.used)
+
+    def log_density(
+        self, rows: Array, squared: Array, log_dets: Array, count: Array, plan: Plan
+    ) -> Float[Array, "classes draws"]:
+        return _log_density(squared, log_dets, count)
+
+    def outlier_test(self, level: Float[Array, ""], *, partial: bool, noisy: bool) -> OutlierTest:
         dofs = jnp.arange(self.num_features + 1) if partial else self.used.sum()
         limits = chi_square_upper_quantile(level, dofs.astype(self.dtype))
-        return lambda scores: scores.squared_distance > (limits[scores.dof] if partial else limits)
+        return lambda scores, _: scores.squared_distance > (limits[scores.dof] if partial else limits)
+
+    def is_valid(self) -> Bool[Array, ""]:
+        return is_finite(self)
 
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
+        return self.means[classes] + self.draw_deviations(key, classes)
+
+    def draw_deviations(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
         whitening = self.whitening()
         coloring = whitening.coloring()
         white = jax.random.normal(key, (len(classes), self.num_features), self.dtype)
@@ -161,7 +202,7 @@ class Gaussian(Model):
             # In batches, because each row gathers its class's factor.
             color = jax.checkpoint(lambda row: whitening.multiply(coloring[row[0]], row[1]))
             spread = lax.map(color, (classes, white), batch_size=max(1, 2**20 // coloring[0].size))
-        return self.means[classes] + jnp.where(self.used, spread, 0)
+        return jnp.where(self.used, spread, 0)
 
     def marginal(self, keep: tuple[int, ...]) -> "Gaussian":
         columns, wide = np.array(keep), self.widened()
@@ -178,5 +219,11 @@ class Gaussian(Model):
             mean_remainders=self.mean_remainders[:, columns],
             inverse_factors=narrow(factors, self.dtype),
             column_mask=self.column_mask[columns],
-            feature_names=self.feature_names and tuple(self.feature_names[column] for column in keep),
+            feature_names=pick(self.feature_names, keep),
         )
+
+
+def _log_density(
+    squared: Float[Array, "classes ..."], log_dets: Float[Array, "stack ..."], count: Int[Array, "..."]
+) -> Float[Array, "classes ..."]:
+    return log_dets - count.astype(squared.dtype) * LOG_SQRT_2PI - squared / 2

@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, final
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +46,18 @@ class Noise(abc.ABC):
         return False
 
     @property
+    @abc.abstractmethod
+    def is_shared(self) -> bool:
+        """Whether it is the same for every row."""
+
+    @property
     def names_features(self) -> bool:
         """Whether the order of the features matters to it."""
         return True
+
+
+NoiseInput: TypeAlias = Noise | Sequence[Noise | None] | None
+"""A noise, or one for each block of an `independent` model."""
 
 
 class AdditiveNoise(Noise):
@@ -57,10 +66,6 @@ class AdditiveNoise(Noise):
     @property
     @abc.abstractmethod
     def shape(self) -> NoiseShape: ...
-
-    @property
-    @abc.abstractmethod
-    def is_shared(self) -> bool: ...
 
     @abc.abstractmethod
     def root(self) -> Float[Array, "features features"]:
@@ -71,21 +76,8 @@ class AdditiveNoise(Noise):
         """`root @ root'`, as matrices (rank 2) or as their diagonals (rank 1), and that rank."""
 
 
-@final
-@pytree
-class IndependentNoise(AdditiveNoise):
-    scale: Float[Array, "... #features"] = per_row(1)
-    df: Float[Array, "... #features"] | None = per_row(1)
-    family: str = static()
-
-    @property
-    def shape(self) -> NoiseShape:
-        shapes = {"gaussian": Normal(), "laplace": Laplace(), "uniform": Uniform()}
-        return shapes[self.family] if self.df is None else StudentT(self.df)
-
-    @property
-    def is_gaussian(self) -> bool:
-        return self.family == "gaussian"
+class FeatureNoise(Noise):
+    """Noise whose parameters all broadcast against the rows."""
 
     @property
     def is_shared(self) -> bool:
@@ -102,6 +94,23 @@ class IndependentNoise(AdditiveNoise):
                     f"The noise has shape {leaf.shape}, which does not broadcast against rows of {count} "
                     "features. For one value per row, add a last axis of length 1."
                 )
+
+
+@final
+@pytree
+class IndependentNoise(FeatureNoise, AdditiveNoise):
+    scale: Float[Array, "... #features"] = per_row(1)
+    df: Float[Array, "... #features"] | None = per_row(1)
+    family: str = static()
+
+    @property
+    def shape(self) -> NoiseShape:
+        shapes = {"gaussian": Normal(), "laplace": Laplace(), "uniform": Uniform()}
+        return shapes[self.family] if self.df is None else StudentT(self.df)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.family == "gaussian"
 
     def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
         good = (self.scale >= 0) & (self.scale < jnp.inf)
@@ -158,10 +167,24 @@ class CorrelatedNoise(AdditiveNoise):
 
 @final
 @pytree
+class FlipNoise(FeatureNoise):
+    probability: Float[Array, "... #features"] = per_row(1)
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+        kept = (self.probability >= 0) & (self.probability <= 1) & visible
+        return FlipNoise(jnp.where(kept, self.probability, 0)), (kept == visible).all(axis=-1)
+
+
+@final
+@pytree
 class CustomNoise(Noise):
     params: Any
     log_prob: Callable[..., Any] = static()
     sample: Callable[..., Any] = static()
+
+    @property
+    def is_shared(self) -> bool:
+        return True
 
     def check_features(self, count: int) -> None:
         """Its functions' shapes are checked when they are traced."""
@@ -256,6 +279,21 @@ def student_t_noise(df: ArrayInput, scale: ArrayInput) -> Noise:
     )
 
 
+def flip_noise(probability: ArrayInput) -> Noise:
+    """Each binary feature is reported wrongly with this `probability`, which broadcasts against `x`.
+
+    A categorical feature changes to one of its other values, each as likely as the next. Both have a
+    closed form.
+
+    >>> model = bj.bernoulli([[0.0], [1.0]])
+    >>> print(f"{bj.posterior(model, [1], noise=bj.flip_noise(0.1))[1]:.2f}")
+    0.90
+    """
+    values = as_operand(probability, "probability")
+    require(~(values > 1), lambda *at: f"probability must be at most 1; got {shown(values)[at]}.")
+    return FlipNoise(_as_parameter(values, "probability"))
+
+
 def custom_noise(log_prob: Callable[..., Any], sample: Callable[..., Any], params: Any = None) -> Noise:
     """Any noise, given by two JAX functions of one row. Scoring needs a key.
 
@@ -281,3 +319,11 @@ def check_noise(noise: object, num_features: int) -> None:
             f"Expected noise; got {type(noise).__name__}. For error bars, pass gaussian_noise(std)."
         )
     noise.check_features(num_features)
+
+
+def check_for_measurements(noise: Noise) -> None:
+    if isinstance(noise, FlipNoise):
+        raise ValueError(
+            "flip_noise needs bernoulli or categorical columns. For measurements, pass gaussian_noise or a "
+            "sibling; for a custom model of codes, custom_noise."
+        )

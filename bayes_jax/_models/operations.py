@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from bayes_jax._models.base import Model, check_model, is_finite
+from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
@@ -107,4 +107,4 @@ def _sample(
 ) -> tuple[Float[Array, "rows features"], Int32[Array, " rows"]]:
     class_key, row_key = jax.random.split(key)
     classes = jax.random.choice(class_key, model.num_classes, (count,), p=model.priors).astype(jnp.int32)
-    return nan_unless(is_finite(model), model.draw(row_key, classes)), classes
+    return nan_unless(model.is_valid(), model.draw(row_key, classes)), classes

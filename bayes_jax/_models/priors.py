@@ -56,11 +56,14 @@ def checked_priors(priors: ArrayInput | None, labels: Names) -> Float[AnyArray, 
 
 
 def prior_roots(priors: ArrayInput | None, labels: Names, dtype: np.dtype) -> Float[Array, " classes"]:
-    """Priors as a model stores them.
+    return probability_roots(checked_priors(priors, labels), dtype)
 
-    Any nonzero vector of square roots stands for valid priors, and a zero root has a zero gradient,
-    so an optimizer can neither break the priors nor revive a class that was ruled out.
+
+def probability_roots(values: Float[AnyArray, "*shape"], dtype: np.dtype) -> Float[Array, "*shape"]:
+    """Probabilities as a model stores them.
+
+    Any nonzero vector of square roots stands for a distribution, and a zero root has a zero gradient,
+    so an optimizer can neither break the distribution nor revive what was ruled out.
     """
-    values = checked_priors(priors, labels)
     xp = namespace(values)
     return narrow(xp.where(values == 0, 0, xp.sqrt(xp.where(values == 0, 1, values))), dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from bayes_jax._numerics.arrays import ArrayInput
 
 Names: TypeAlias = tuple[Hashable, ...]
+Categories: TypeAlias = tuple[Names | None, ...]
 
 
 def as_names(values: Iterable[Any], count: int | None, what: str) -> Names:
@@ -43,6 +44,11 @@ def column_names(x: ArrayInput) -> Names | None:
 
 def describe_column(index: int, names: Names | None) -> str:
     return f"column {index if names is None else names[index]!r}"
+
+
+def pick(entries: tuple[Any, ...] | None, keep: Iterable[int]) -> tuple[Any, ...] | None:
+    """The kept columns' entries, if there are any."""
+    return entries and tuple(entries[column] for column in keep)
 
 
 def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:

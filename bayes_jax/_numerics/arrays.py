@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Inexact, Shaped
 
 if TYPE_CHECKING:
     AnyArray: TypeAlias = Any
@@ -90,6 +90,13 @@ def narrow(array: Shaped[AnyArray, "*shape"], dtype: np.dtype) -> Float[Array, "
     return array.astype(dtype) if isinstance(array, jax.Array) else jax.device_put(np.asarray(array, dtype))
 
 
+def cast_floats(tree: Any, dtype: np.dtype) -> Any:
+    """Leaves that are not floats, such as a custom density's counts, stay as they are."""
+    return jax.tree.map(
+        lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree
+    )
+
+
 def nan_unless(valid: Bool[AnyArray, "..."], array: Float[AnyArray, "..."]) -> Float[AnyArray, "..."]:
     return namespace(valid, array).where(valid, array, np.nan)
 
@@ -107,3 +114,8 @@ def safe_divide(
     xp = namespace(numerator, denominator)
     empty = denominator <= 0
     return xp.where(empty, 0, numerator / xp.where(empty, 1, denominator))
+
+
+def variation(value: Inexact[Array, "*shape"]) -> Inexact[Array, "*shape"]:
+    """Zero, with the derivatives of `value`."""
+    return value - jax.lax.stop_gradient(value)

@@ -47,3 +47,14 @@ def key_data(key: Any) -> jax.Array:
         return jax.random.key_data(key)
     except TypeError:
         raise ValueError(f"key must come from jax.random.key; got {key!r}.") from None
+
+
+def one_key(key: Any, subject: str, hint: str = "") -> jax.Array:
+    """The single key that Monte Carlo needs to find `subject`."""
+    if key is None:
+        raise ValueError(
+            f"{subject} is found by Monte Carlo, which needs a key: pass key=jax.random.key(0){hint}."
+        )
+    if key_data(key).ndim != 1:
+        raise ValueError(f"This takes one key; got shape {key.shape}.")
+    return key

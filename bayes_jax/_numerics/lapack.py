@@ -6,6 +6,7 @@ runs in place, so batches are cut up here, also those that a caller's `vmap` mak
 factorization in the package must come from this module.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,8 +72,7 @@ _solve = _in_small_batches(
 )
 
 
-def _product(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 @jax.custom_jvp

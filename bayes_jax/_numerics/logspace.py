@@ -31,3 +31,18 @@ def safe_sqrt(value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """With a zero gradient at 0. Rounding below 0 counts as 0."""
     zero = value <= 0
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+
+
+def log_gamma_ratio(base: Float[Array, "..."], step: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`ln Γ(base + step) - ln Γ(base) - step ln base`, by Stirling's series where the terms would cancel."""
+
+    def remainder(z: Array) -> Array:
+        series = jnp.array([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], z.dtype)
+        return jnp.polyval(series, z**-2) / z
+
+    small, large = jnp.where(base < 10, base, 1), jnp.where(base < 10, 10, base)
+    direct = lax.lgamma(small + step) - lax.lgamma(small) - step * jnp.log(small)
+    stirling = (
+        (large + step - 0.5) * jnp.log1p(step / large) - step + remainder(large + step) - remainder(large)
+    )
+    return jnp.where(base < 10, direct, stirling)

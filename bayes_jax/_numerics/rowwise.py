@@ -12,11 +12,15 @@ from jaxtyping import Array, Int, Shaped
 T = TypeVar("T")
 
 
-def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, dict[str, Any]]:
+def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, Any]:
     """Takes out the `per_row` fields that have a value for every row, each flattened to one row axis.
 
     Fields that broadcast along some row axes stay behind, so that they are never expanded in full.
+    Here and below, a tuple of records may stand for a record.
     """
+    if isinstance(record, tuple):
+        shared, own = zip(*(split_per_row(part, row_shape) for part in record), strict=True)
+        return _like(record, shared), own
     rows: dict[str, Any] = {}
     for name, value, rank in _row_fields(record):
         check_row_axes(value.shape, rank, row_shape, name)
@@ -26,10 +30,12 @@ def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, dict[str, A
     return _replace(record, dict.fromkeys(rows)), rows
 
 
-def join_per_row(
-    record: T, tile: dict[str, Any], index: Int[Array, "blocks lanes"], row_shape: tuple[int, ...]
-) -> T:
+def join_per_row(record: T, tile: Any, index: Int[Array, "blocks lanes"], row_shape: tuple[int, ...]) -> T:
     """The record for one tile, from the two parts of `split_per_row` and the rows' flat indices."""
+    if isinstance(record, tuple):
+        return _like(
+            record, [join_per_row(*parts, index, row_shape) for parts in zip(record, tile, strict=True)]
+        )
     gathered = {}
     for name, value, rank in _row_fields(record):
         position, rest = [], index
@@ -42,6 +48,8 @@ def join_per_row(
 
 def per_row_bytes(record: Any) -> int:
     """The size of one row's own values, once widened to floats."""
+    if isinstance(record, tuple):
+        return sum(map(per_row_bytes, record))
     sizes = (
         math.prod(value.shape[value.ndim - rank :]) * max(4, value.dtype.itemsize)
         for _, value, rank in _row_fields(record)
@@ -77,3 +85,7 @@ def _row_fields(record: Any) -> Iterator[tuple[str, Any, int]]:
 
 def _replace(record: Any, values: dict[str, Any]) -> Any:
     return dataclasses.replace(record, **values) if values else record
+
+
+def _like(records: tuple[Any, ...], parts: Any) -> Any:
+    return getattr(records, "_make", tuple)(parts)

@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float, Int32
 
 from bayes_jax._models.base import Model
-from bayes_jax._models.noise import Noise
+from bayes_jax._models.noise import NoiseInput
 from bayes_jax._numerics.arrays import ArrayInput, Keys
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._rules.base import Rule
@@ -30,7 +30,7 @@ def decide(
     *,
     priors: ArrayInput | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -42,8 +42,10 @@ def decide(
         x: `(..., d)`, of any real dtype. A DataFrame is matched by column name if the model has names.
         rule: from `min_risk`. Without one, the most probable class.
         priors: instead of the model's: `(C,)`, or `(..., C)` with one set for each row.
-        missing: reads NaN as not observed, and integrates it out. Otherwise such a row is `INVALID`.
-        noise: measurement noise in `x`, from `gaussian_noise` or a sibling.
+        missing: reads NaN, and a categorical code of -1, as not observed, and integrates that feature
+            out. Otherwise such a row is `INVALID`.
+        noise: measurement noise in `x`, from `gaussian_noise` or a sibling. For an `independent`
+            model, a list with one noise or None for each block.
         key: for noise with no closed form: one key for the batch, or one for each row.
         num_samples: Monte Carlo draws for each row and class.
         memory_budget: about how many bytes of working memory to use, beyond inputs and outputs.
@@ -74,7 +76,7 @@ def classify(
     posterior: bool = False,
     priors: ArrayInput | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -112,7 +114,7 @@ def log_likelihood(
     x: ArrayInput,
     *,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -141,7 +143,7 @@ def log_discriminant(
     *,
     priors: ArrayInput | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -171,7 +173,7 @@ def log_posterior(
     *,
     priors: ArrayInput | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -201,7 +203,7 @@ def posterior(
     *,
     priors: ArrayInput | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -231,7 +233,7 @@ def log_evidence(
     *,
     priors: ArrayInput | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
@@ -260,12 +262,15 @@ def squared_mahalanobis(
     x: ArrayInput,
     *,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: NoiseInput = None,
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
 ) -> Float[Array, "... classes"]:
     """`(x - μ)' Σ⁻¹ (x - μ)` for each class; NaN for a bad row. Arguments are as in `decide`.
+
+    For Student-t classes `Σ` is the scale matrix. The blocks of an `independent` model that have a distance
+    add theirs.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
     >>> bj.squared_mahalanobis(model, [3.0]).tolist()

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_jax._models.base import Model
-from bayes_jax._models.noise import AdditiveNoise, Noise
+from bayes_jax._models.noise import AdditiveNoise, Noise, NoiseInput, check_noise
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._numerics.arrays import ArrayInput, Keys, float_dtype, nan_unless
 from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.pytree import pytree
-from bayes_jax._numerics.rowwise import split_per_row
+from bayes_jax._numerics.rowwise import check_row_axes
 from bayes_jax._scoring.api import log_posterior
-from bayes_jax._scoring.inputs import as_rows, check_noise_fits, run
+from bayes_jax._scoring.inputs import as_rows, check_noise_order, run
 
 
 @pytree
@@ -28,7 +28,7 @@ class MonteCarloPosterior:
 def monte_carlo_posterior(
     model: Model,
     x: ArrayInput,
-    noise: Noise,
+    noise: NoiseInput,
     key: Keys,
     *,
     num_samples: int = 1024,
@@ -38,7 +38,7 @@ def monte_carlo_posterior(
 ) -> MonteCarloPosterior:
     """The posterior of noisy rows by importance sampling, with its error. Arguments are as in `decide`.
 
-    It samples even Gaussian noise, as a check on the closed form.
+    It samples even Gaussian noise, as a check on the closed form. `flip_noise` stays exact.
 
     Returns:
         A record with `.posterior`, `.log_posterior`, `.stderr` of the posterior, and each row's `.ess`:
@@ -85,11 +85,13 @@ def probit_posterior(
         raise ValueError(
             "probit_posterior needs two classes with a tied covariance. Use posterior(..., noise=)."
         )
-    check_noise_fits(model, x, noise)
+    check_noise(noise, model.num_features)
+    check_noise_order(model, x, noise)
     if not isinstance(noise, AdditiveNoise):
         raise ValueError("probit_posterior needs additive noise. Use monte_carlo_posterior for custom noise.")
     rows = as_rows(model, x)
-    split_per_row(noise, rows.shape[:-1])
+    spread, rank = noise.spread()
+    check_row_axes(spread.shape, rank, rows.shape[:-1], "noise")
     rows = jnp.asarray(rows, float_dtype(rows, model.prior_roots))
 
     def log_odds(rows: Array) -> Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
-from bayes_jax._models.base import Model, OutlierTest, Scores
+from bayes_jax._models.base import Model, Scores
 from bayes_jax._models.noise import Noise
 from bayes_jax._models.priors import is_distribution
-from bayes_jax._numerics.arrays import float_dtype, nan_unless, safe_divide, safe_log
+from bayes_jax._numerics.arrays import cast_floats, float_dtype, nan_unless, safe_divide, safe_log
 from bayes_jax._numerics.distances import ClassScores
 from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.logspace import safe_sqrt
@@ -21,7 +21,8 @@ from bayes_jax._numerics.pytree import per_row, pytree
 from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, rows_last, split_per_row
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
-from bayes_jax._scoring.observation import Observation, RowKeys
+from bayes_jax._scoring import blocks
+from bayes_jax._scoring.observation import RowKeys
 
 
 class Request(NamedTuple):
@@ -29,7 +30,7 @@ class Request(NamedTuple):
 
     outputs: tuple[str, ...]
     """Attributes of `_TileOutputs`."""
-    observation: Observation
+    observations: blocks.Observations
     memory_budget: int | None
 
 
@@ -43,7 +44,8 @@ class Settings(NamedTuple):
 
     rule: Rule
     priors: RowPriors
-    noise: Noise | None
+    noises: tuple[Noise | None, ...]
+    """One for each block of the model."""
     keys: RowKeys | None
 
 
@@ -54,7 +56,7 @@ class _Shared(NamedTuple):
 
 class _Rows(NamedTuple):
     x: Array
-    settings: tuple[dict[str, Any], ...]
+    settings: tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,18 +64,17 @@ class _TileOutputs:
     """Everything that can be asked of a tile. Only what is read gets computed."""
 
     scores: Scores
+    outlying: Bool[Array, "classes blocks lanes"] | None
     log_priors: Float[Array, "classes ..."]
     rule: Rule
-    outlier_test: OutlierTest | None
     plan: Plan
 
     @functools.cached_property
     def _beliefs(self) -> Beliefs:
-        outlier = None
-        if self.outlier_test is not None:
-            within_reach = jnp.where(self.outlier_test(self.scores), -jnp.inf, self.log_priors)
-            outlier = self.plan.max(within_reach) == -jnp.inf
-        return Beliefs(self.scores.relative + self.log_priors, self.plan, outlier)
+        discriminant, outlier = self.scores.relative + self.log_priors, None
+        if self.outlying is not None:
+            outlier = self.plan.max(jnp.where(self.outlying, -jnp.inf, discriminant)) == -jnp.inf
+        return Beliefs(discriminant, self.plan, outlier)
 
     @functools.cached_property
     def _choice(self) -> tuple[Array, Array]:
@@ -89,6 +90,10 @@ class _TileOutputs:
 
     @property
     def squared_mahalanobis(self) -> ClassScores:
+        if self.scores.squared_distance is None:
+            raise ValueError(
+                "squared_mahalanobis needs Gaussian or Student-t columns. Use log_likelihood for this model."
+            )
         return nan_unless(self._scored, self.scores.squared_distance)
 
     @property
@@ -112,7 +117,8 @@ class _TileOutputs:
     @property
     def stderr(self) -> ClassScores:
         """By the delta method: a posterior moves by its class's relative error, less their weighted mean."""
-        assert self.scores.sampling is not None
+        if self.scores.sampling is None:
+            return 0 * self.posterior
         covariance, posterior = self.scores.sampling.covariance, self.posterior
         with_mean = einsum("jk...,k...->j...", covariance, posterior)
         own, of_mean = einsum("jj...->j...", covariance), (posterior * with_mean).sum(axis=0)
@@ -124,9 +130,10 @@ class _TileOutputs:
 
     @property
     def ess(self) -> Float[Array, "blocks lanes"]:
-        assert self.scores.sampling is not None
-        inverse = safe_divide(self.posterior, self.scores.sampling.ess).sum(axis=0)
-        return lax.stop_gradient(safe_divide(jnp.ones_like(inverse), inverse))
+        ess = jnp.full(1, jnp.inf) if self.scores.sampling is None else self.scores.sampling.ess
+        return 1 / lax.stop_gradient(safe_divide(self.posterior, ess.astype(self.posterior.dtype))).sum(
+            axis=0
+        )
 
     @property
     def action(self) -> Array:
@@ -144,37 +151,33 @@ class _TileOutputs:
 @dataclasses.dataclass(frozen=True)
 class _ScoringJob:
     outputs: tuple[str, ...]
-    observation: Observation
+    observations: blocks.Observations
     row_shape: tuple[int, ...]
     other_bytes_per_row: int
 
     def row_bytes(self, shared: _Shared, plan: Plan) -> int:
-        values = self.observation.row_values(shared.model, plan)
+        values = blocks.row_values(shared.model, self.observations, plan)
         return values * shared.model.dtype.itemsize + self.other_bytes_per_row
 
     def rounding(self, shared: _Shared, plan: Plan) -> Float[Array, ""] | None:
-        return shared.model.rounding(plan) if self.observation.is_plain else None
+        return blocks.rounding(shared.model, self.observations, plan)
 
     def kernel(self, shared: _Shared, plan: Plan) -> Kernel:
         model = shared.model
-        level = shared.settings.rule.outlier_level
-        outlier_test = (
-            None
-            if level is None
-            else model.outlier_test(level.astype(model.dtype), partial=not self.observation.is_plain)
-        )
-        read = self.observation.reader(model, plan)
+        read = blocks.row_reader(model, self.observations, shared.settings.rule.outlier_level, plan)
         log_priors = rows_last(safe_log(model.priors), 1)
 
         def score_tile(tile: _Rows, index: Array) -> list[Array]:
-            parts: Any = zip(shared.settings, tile.settings, strict=True)
-            own = Settings(*(join_per_row(record, values, index, self.row_shape) for record, values in parts))
+            own = join_per_row(shared.settings, tile.settings, index, self.row_shape)
             priors = own.priors.priors
             results = _TileOutputs(
-                read(tile.x.astype(model.dtype), own.noise, own.keys, index),
+                *read(
+                    tile.x.astype(model.dtype),
+                    own.noises,
+                    None if own.keys is None else own.keys.for_tile(index),
+                ),
                 log_priors if priors is None else _log_priors(priors.astype(model.dtype), plan),
                 own.rule,
-                outlier_test,
                 plan,
             )
             return [_rows_first(getattr(results, name), plan) for name in self.outputs]
@@ -198,15 +201,15 @@ def score(
 ) -> list[Array]:
     """The requested outputs, with the leading shape of `x`."""
     row_shape, dtype = x.shape[:-1], float_dtype(x, model.prior_roots)
-    model = jax.tree.map(lambda leaf: leaf.astype(dtype), model)
-    shared, per_row_values = zip(*(split_per_row(record, row_shape) for record in settings), strict=True)
+    model = cast_floats(model, dtype)
+    shared, per_row_values = split_per_row(settings, row_shape)
     values = 2 * model.num_classes + settings.rule.num_actions(model.num_classes)
     job = _ScoringJob(
         request.outputs,
-        request.observation,
+        request.observations,
         row_shape,
-        values * dtype.itemsize + 2 * sum(map(per_row_bytes, settings)),
+        values * dtype.itemsize + 2 * per_row_bytes(settings),
     )
     rows = _Rows(x.reshape(-1, x.shape[-1]), per_row_values)
-    outputs = map_rows(job, request.memory_budget, _Shared(model, Settings(*shared)), rows)
+    outputs = map_rows(job, request.memory_budget, _Shared(model, shared), rows)
     return [output.reshape(row_shape + output.shape[1:]) for output in outputs]

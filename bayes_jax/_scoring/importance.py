@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
 from bayes_jax._models.base import Sampling
 from bayes_jax._models.noise_shapes import NoiseShape, Site, StudentT
@@ -57,11 +57,15 @@ def integrate(
     channel: Channel,
     factors: Float[Array, "classes features features"],
     residuals: Float[Array, "classes features"],
+    log_class_density: Callable[[Array, Array], Array],
     key: PRNGKeyArray,
     num_samples: int,
     plan: Plan,
 ) -> tuple[Float[Array, " classes"], Sampling]:
-    """The logarithm of the mean of `exp(-½ |factors (residuals + root u)|²)` over the noise."""
+    """The logarithm of each class's mean density over the noise.
+
+    `log_class_density` takes true rows and their distances `|factors (residuals + root u)|²`.
+    """
     (classes, features), dtype, count = residuals.shape, residuals.dtype, channel.free.sum()
     offsets, slopes = einsum("cij,cj->ci", factors, residuals)[..., None], matmul(factors, channel.root)
     mode, precision_root = _fit_posterior(channel.shape, *lax.stop_gradient((offsets[..., 0], slopes)))
@@ -80,31 +84,42 @@ def integrate(
         log_noise = channel.log_density(u)
         log_ideal = lax.stop_gradient(log_noise) - channel.log_mass
         log_fitted = log_peak - (df + 1) / 2 * jnp.log(plan.product((1 + white * white / df).swapaxes(0, 1)))
-        log_weight = (
-            log_noise
-            - _squared_norm(offsets + _times(slopes, u, plan), plan) / 2
-            - jnp.logaddexp(log_ideal, log_fitted)
-        )
+        true = channel.center[:, None] + _times(channel.root[None], u, plan)
+        log_class = log_class_density(true, _squared_norm(offsets + _times(slopes, u, plan), plan))
+        log_weight = log_noise + log_class - jnp.logaddexp(log_ideal, log_fitted)
         return (log_weight if own_density is None else log_weight + log_ideal - own_density).astype(dtype)
 
-    def add_chunk(sums: _Sums, key: PRNGKeyArray) -> tuple[_Sums, None]:
+    def weigh_chunk(key: PRNGKeyArray) -> tuple[Array, Array]:
         noise_key, fit_key = jax.random.split(key)
         u, own_density = lax.stop_gradient(channel.draw(noise_key, size))
         u = plan.fence(u)[None]
         from_noise = log_weights(u, _times(precision_root.mT, u - mode, plan), own_density)
         white = plan.fence(mask * heavy_tailed.draw(fit_key, (features, size), dtype))[None]
         from_fit = log_weights(plan.fence(mode + _times(coloring, white, plan)), white, None)
-        return sums.plus(plan.fence(from_noise), plan.fence(from_fit)), None
+        return plan.fence(from_noise), plan.fence(from_fit)
 
-    zeros = jnp.zeros_like(offsets[:, 0, 0])
+    return average(weigh_chunk, jax.random.split(key, chunks), size, jnp.zeros_like(offsets[:, 0, 0]))
+
+
+def average(
+    weigh_chunk: Callable[[PRNGKeyArray], tuple[Array, Array]],
+    keys: Key[Array, " chunks"],
+    size: int,
+    zeros: Float[Array, " classes"],
+) -> tuple[Float[Array, " classes"], Sampling]:
+    """The logarithm of the mean sum of a pair of weights. A chunk gives the log-weights of `size` pairs."""
+
+    def add_chunk(sums: _Sums, key: PRNGKeyArray) -> tuple[_Sums, None]:
+        return sums.plus(*weigh_chunk(key)), None
+
     start = _Sums(zeros - jnp.inf, zeros, zeros, zeros + zeros[:, None])
-    sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, jax.random.split(key, chunks))
-    pairs, total = chunks * size, lax.stop_gradient(sums.total)
+    sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, keys)
+    pairs, total = len(keys) * size, lax.stop_gradient(sums.total)
     covariance = (safe_divide(sums.products, DenseWhitening.outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
     log_means = sums.scale + safe_log(sums.total / pairs)
     # Far from the classes, rounding outweighs the sampling error, and may hide which class leads.
     frozen = lax.stop_gradient(log_means)
-    rounding = jnp.finfo(dtype).eps * jnp.where(jnp.isfinite(frozen), abs(frozen), 0)
+    rounding = jnp.finfo(zeros.dtype).eps * jnp.where(jnp.isfinite(frozen), abs(frozen), 0)
     blur = rounding[jnp.argmax(frozen)]
     lost = (blur > 0.25) & ((frozen >= frozen.max() - 4 * blur).sum() > 1)
     sampling = Sampling(
@@ -166,10 +181,10 @@ def _fit_posterior(
 
 
 def _times(
-    matrices: Float[Array, "classes features features"],
+    matrices: Float[Array, "#classes features features"],
     vectors: Float[Array, "#classes features draws"],
     plan: Plan,
-) -> Float[Array, "classes features draws"]:
+) -> Float[Array, "#classes features draws"]:
     features = matrices.shape[-1]
     if features > min(8, plan.max_swept_size):
         return matmul(matrices, vectors)

@@ -4,11 +4,13 @@ import jax
 from jaxtyping import Array, Shaped
 
 from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.noise import AdditiveNoise, Noise, check_noise
-from bayes_jax._models.noisy_classes import add_known_noise, add_noise
+from bayes_jax._models.independent import with_families
+from bayes_jax._models.noise import Noise, NoiseInput
+from bayes_jax._models.noisy_classes import noise_by_block, through, through_known
 from bayes_jax._models.operations import with_priors
 from bayes_jax._models.priors import as_prior_array
 from bayes_jax._models.schema import select_columns
+from bayes_jax._models.tables import encode
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, Keys, as_operand
 from bayes_jax._numerics.checks import as_count, key_data
 from bayes_jax._rules.base import Rule, check_rule
@@ -21,7 +23,8 @@ MAXIMUM_A_POSTERIORI = MinRisk()
 
 def as_rows(model: Model, x: ArrayInput) -> Shaped[AnyArray, "*rows features"]:
     """`x` as an array with the model's columns, in its own dtype."""
-    rows = as_operand(select_columns(x, model.feature_names), "x")
+    x, categories = select_columns(x, model.feature_names), model.categories
+    rows = as_operand(x if categories is None else encode(x, categories, model.feature_names), "x")
     if rows.shape[-1:] != (model.num_features,):
         hint = " For many rows of one feature, pass x[:, None]." if model.num_features == 1 else ""
         raise ValueError(
@@ -30,8 +33,7 @@ def as_rows(model: Model, x: ArrayInput) -> Shaped[AnyArray, "*rows features"]:
     return rows
 
 
-def check_noise_fits(model: Model, x: ArrayInput, noise: Noise) -> None:
-    check_noise(noise, model.num_features)
+def check_noise_order(model: Model, x: ArrayInput, noise: Noise) -> None:
     if hasattr(x, "columns") and noise.names_features:
         wanted = list(select_columns(x, model.feature_names).columns)
         if [column for column in x.columns if column in wanted] != wanted:
@@ -56,7 +58,7 @@ def run(
     *,
     priors: ArrayInput | None = None,
     missing: bool,
-    noise: Noise | None,
+    noise: NoiseInput,
     key: Keys | None,
     num_samples: int,
     memory_budget: int | None,
@@ -76,14 +78,31 @@ def run(
     if memory_budget is not None:
         memory_budget = as_count(memory_budget, "memory_budget")
 
-    observation, keys = Observation(bool(missing), noisy=noise is not None), None
-    if noise is not None:
-        check_noise_fits(model, x, noise)
-        if always_sample or not (isinstance(noise, AdditiveNoise) and noise.is_gaussian):
-            keys = _as_keys(key)
-            observation = observation._replace(num_samples=as_count(num_samples, "num_samples", minimum=4))
-        elif noise.is_shared:
-            model, noise = add_known_noise(model, noise) if missing else (add_noise(model, noise), None)
-            observation = observation._replace(noisy=False)
-    request = Request(tuple(outputs), observation, memory_budget)
-    return score(request, model, rows, Settings(rule, RowPriors(priors), noise, keys))
+    model, observations, noises = observe(model, x, bool(missing), noise, num_samples, always_sample)
+    keys = _as_keys(key) if any(seen.is_sampled for seen in observations) else None
+    request = Request(tuple(outputs), observations, memory_budget)
+    return score(request, model, rows, Settings(rule, RowPriors(priors), noises, keys))
+
+
+def observe(
+    model: Model, x: ArrayInput, missing: bool, noise: NoiseInput, num_samples: int, always_sample: bool
+) -> tuple[Model, tuple[Observation, ...], tuple[Noise | None, ...]]:
+    """The model with shared closed-form noise folded in; how each block is seen; and the noise left."""
+    noises = noise_by_block(model, noise)
+    if noise is None:
+        return model, (Observation(missing),) * len(noises), noises
+    parts = []
+    for (_, family), own in zip(model.blocks, noises, strict=True):
+        seen = Observation(missing)
+        if own is not None:
+            check_noise_order(model, x, own)
+            method = family.noise_method(own, prefer_sampling=always_sample)
+            if method != "exact":
+                seen = Observation(missing, method, as_count(num_samples, "num_samples", minimum=4))
+            elif own.is_shared:
+                family, own = through_known(family, own) if missing else (through(family, own), None)
+            else:
+                seen = Observation(missing, method)
+        parts.append((family, seen, own))
+    families, observations, noises = zip(*parts, strict=True)
+    return with_families(model, families), observations, noises

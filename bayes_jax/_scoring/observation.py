@@ -1,20 +1,19 @@
 """How rows were observed (whole, with gaps, through noise) decides which scorer reads them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-from bayes_jax._models.base import Model, Scores
-from bayes_jax._models.noise import AdditiveNoise, Noise
-from bayes_jax._models.operations import as_gaussian
-from bayes_jax._numerics.arrays import nan_unless
+from bayes_jax._models.base import Family, NoiseMethod, Scores, is_visible
+from bayes_jax._models.noise import Noise
+from bayes_jax._numerics.arrays import cast_floats, nan_unless
 from bayes_jax._numerics.distances import Tile
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.pytree import per_row, pytree, static
-from bayes_jax._scoring.sampled_scores import sampled_row_values, sampled_scores
+from bayes_jax._scoring.sampled_scores import direct_scorer, guided_scorer, sampled_row_values
 
 
 @pytree
@@ -32,59 +31,55 @@ class RowKeys:
         return jax.vmap(jax.vmap(jax.random.fold_in))(keys, counters.astype(jnp.uint32))
 
 
-Reader: TypeAlias = Callable[[Tile, Noise | None, RowKeys | None, Array], Scores]
+Reader: TypeAlias = Callable[[Tile, Noise | None, Array | None], tuple[Scores, Array | None]]
+"""From rows, their noise and their keys to scores, and to which features were visible if not all."""
 
 
 class Observation(NamedTuple):
+    """Of one block of columns."""
+
     missing: bool = False
-    noisy: bool = False
-    """Whether there is noise that the model does not already hold."""
-    num_samples: int | None = None
-    """None where the noise has a closed form."""
+    noise_method: NoiseMethod | None = None
+    """None if there is no noise, or if the model already holds it."""
+    num_samples: int = 0
 
     @property
     def is_plain(self) -> bool:
-        return not (self.missing or self.noisy)
+        return not (self.missing or self.noise_method)
 
-    def row_values(self, model: Model, plan: Plan) -> int:
-        if self.num_samples is not None:
-            return sampled_row_values(as_gaussian(model, "Monte Carlo noise"), self.num_samples)
-        return model.row_values(plan) if self.is_plain else model.partial_row_values(plan, noisy=self.noisy)
+    @property
+    def is_sampled(self) -> bool:
+        return self.noise_method in ("guided", "direct")
 
-    def reader(self, model: Model, plan: Plan) -> Reader:
+    def row_values(self, model: Family, plan: Plan) -> int:
+        if self.is_sampled:
+            return sampled_row_values(model, self.num_samples, plan)
+        if self.is_plain:
+            return model.row_values(plan)
+        return model.partial_row_values(plan, noisy=self.noise_method is not None)
+
+    def reader(self, model: Family, plan: Plan) -> Reader:
         if self.is_plain:
             scorer = model.scorer(plan)
-            return lambda x, *_: _score_whole_rows(scorer, x, plan)
-        partial_scorer = model.partial_scorer(plan)
+            return lambda x, *_: (_score_whole_rows(scorer, x, plan), None)
+        score: Callable[..., Scores]
+        if self.is_sampled:
+            sampler: Any = guided_scorer if self.noise_method == "guided" else direct_scorer
+            score = sampler(model, self.num_samples, plan, missing=self.missing)
+        else:
+            exact = model.partial_scorer(plan)
 
-        def read(
-            x: Tile, noise: Noise | None, keys: RowKeys | None, index: Int[Array, "blocks lanes"]
-        ) -> Scores:
-            visible = ~jnp.isnan(x) if self.missing else jnp.ones(x.shape, bool)
-            usable = _is_usable(x)
+            def score(x: Tile, visible: Array, noise: Noise | None, keys: Any) -> Scores:
+                return exact(x, visible, noise if self.noise_method else None)
+
+        def read(x: Tile, noise: Any, keys: Any) -> tuple[Scores, Array]:
+            visible = is_visible(x, model.missing_code) if self.missing else jnp.ones(x.shape, bool)
+            usable = _is_usable(x) & visible
             good, x = (usable == visible).all(axis=-1), jnp.where(usable, x, 0)
             if noise is not None:
-                if isinstance(noise, AdditiveNoise):
-                    noise = jax.tree.map(lambda leaf: leaf.astype(x.dtype), noise)
-                noise, noise_is_good = noise.cleaned(visible)
+                noise, noise_is_good = cast_floats(noise, x.dtype).cleaned(visible)
                 good &= noise_is_good
-            if self.num_samples is None:
-                scores = partial_scorer(x, visible, noise if self.noisy else None)
-            else:
-                assert noise is not None
-                assert keys is not None
-                gaussian = as_gaussian(model, "Monte Carlo noise")
-                scores = sampled_scores(
-                    gaussian,
-                    x,
-                    visible,
-                    noise,
-                    keys.for_tile(index),
-                    self.num_samples,
-                    plan,
-                    missing=self.missing,
-                )
-            return scores.shifted(nan_unless(good, jnp.zeros((), x.dtype)))
+            return score(x, visible, noise, keys).shifted(nan_unless(good, jnp.zeros((), x.dtype))), visible
 
         return read
 

@@ -1,0 +1,51 @@
+"""Every row that a discrete model can give, so that sums over them are exact."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from bayes_jax._models.base import Model
+from bayes_jax._scoring.api import log_likelihood
+
+MAX_OUTCOMES = 2**20
+CHUNK_VALUES = 2**20
+
+
+def count_outcomes(model: Model) -> int | None:
+    """None unless the model is discrete and has `MAX_OUTCOMES` at most."""
+    sizes: Any = model.num_categories
+    return None if None in sizes or math.prod(sizes) > MAX_OUTCOMES else math.prod(sizes)
+
+
+def map_outcomes(
+    function: Callable[[Int32[Array, "rows features"], Float[Array, "rows classes"]], Any], model: Model
+) -> Any:
+    """`function(rows, their log-likelihoods)` for chunks of all outcomes, stacked.
+
+    The last chunk is filled up with rows that are impossible in every class.
+    """
+    sizes, count = np.array(model.num_categories, np.int32), count_outcomes(model)
+    assert count is not None
+    strides = count // np.cumprod(sizes, dtype=np.int32)
+    chunks = -(-count * (model.num_classes + len(sizes)) // CHUNK_VALUES)
+
+    def one(index: Int32[Array, " rows"]) -> Any:
+        rows = index[:, None] // strides % sizes
+        return function(rows, possible_log_likelihood(model, rows, index < count))
+
+    index = jnp.arange(chunks * -(-count // chunks), dtype=jnp.int32).reshape(chunks, -1)
+    return lax.map(jax.checkpoint(one, prevent_cse=False), index)
+
+
+def possible_log_likelihood(
+    model: Model, rows: Array, kept: Bool[Array, " rows"] | bool = True
+) -> Float[Array, "rows classes"]:
+    """Minus infinity, and not NaN, for a row that no class can give or that is not `kept`."""
+    values = log_likelihood(model, rows)
+    return jnp.where(jnp.isnan(values) | ~jnp.asarray(kept)[..., None], -jnp.inf, values)

@@ -1,0 +1,157 @@
+"""Blocks of columns that are independent within each class, each with a family of its own."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+from bayes_jax._models.base import Block, Family, Model, check_model, with_roots
+from bayes_jax._models.priors import prior_roots
+from bayes_jax._models.schema import Names, as_names, pick
+from bayes_jax._numerics.arrays import AnyArray, ArrayInput, float_dtype, nan_unless
+from bayes_jax._numerics.pytree import pytree, static
+
+
+@final
+@pytree
+class Independent(Model):
+    """See `independent`."""
+
+    parts: tuple[Family, ...]
+    """They have no priors."""
+    prior_roots: Float[Array, " classes"]
+    columns: tuple[tuple[int, ...], ...] = static()
+    labels: Names = static()
+    feature_names: Names | None = static()
+
+    @property
+    def num_features(self) -> int:
+        return sum(map(len, self.columns))
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(
+            Block(columns, with_roots(part, self.prior_roots))
+            for columns, part in zip(self.columns, self.parts, strict=True)
+        )
+
+    def is_valid(self) -> Bool[Array, ""]:
+        return jnp.stack([block.model.is_valid() for block in self.blocks]).all()
+
+    def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows features"]:
+        keys = jax.random.split(key, len(self.parts))
+        drawn = [block.model.draw(key, classes) for block, key in zip(self.blocks, keys, strict=True)]
+        return join_columns(drawn, self.columns)
+
+    def marginal(self, keep: tuple[int, ...]) -> "Independent":
+        blocks = []
+        for columns, family in self.blocks:
+            if kept := tuple(place for place, column in enumerate(columns) if column in keep):
+                blocks.append((tuple(keep.index(columns[place]) for place in kept), family.marginal(kept)))
+        roots = nan_unless(self.is_valid(), self.prior_roots)
+        return join(blocks, roots, pick(self.feature_names, keep))
+
+
+def independent(blocks: Iterable[tuple[Any, Model]], priors: ArrayInput | None = None) -> Independent:
+    """Joins models of separate columns, which are taken to be independent within each class.
+
+    Args:
+        blocks: pairs `(columns, model)`, where `columns` gives the position in a row of each of the
+            model's features. Together they must cover each column once. Names instead of positions
+            become `feature_names`, in the order given. The models must have the same labels.
+        priors: as in `gaussian`. The first block's by default.
+
+    Returns:
+        A `Model` that also has `.blocks`: the pairs, with any nested blocks listed one by one.
+        `noise=` takes a list with one noise, or None, for each of them.
+
+    >>> size = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> color = bj.categorical([[[0.8, 0.1, 0.1], [0.1, 0.1, 0.8]]])
+    >>> bj.decide(bj.independent([([0], size), ([1], color)]), [[1.5, 0], [1.5, 1]]).tolist()
+    [0, 1]
+    """
+    try:
+        pairs = [(np.atleast_1d(np.asarray(columns, object)).tolist(), model) for columns, model in blocks]
+        first = pairs[0][1]
+    except (TypeError, ValueError, IndexError):
+        raise ValueError("independent takes a list of pairs (columns, model), with static columns.") from None
+    for index, (columns, model) in enumerate(pairs):
+        check_model(model)
+        if model.labels != first.labels:
+            raise ValueError(
+                f"The blocks must agree on the classes, but block 0 has {first.labels} "
+                f"and block {index} has {model.labels}."
+            )
+        if len(columns) != model.num_features:
+            raise ValueError(f"Block {index} lists {len(columns)} columns for {model.num_features} features.")
+    positions, names = _positions(pairs)
+    flat = [
+        (tuple(places[column] for column in inner), family)
+        for places, (_, model) in zip(positions, pairs, strict=True)
+        for inner, family in model.blocks
+    ]
+    dtype = float_dtype(*(model.prior_roots for _, model in pairs))
+    roots = first.prior_roots.astype(dtype) if priors is None else prior_roots(priors, first.labels, dtype)
+    return join(flat, roots, names)
+
+
+def _positions(pairs: list[tuple[list[Any], Model]]) -> tuple[list[list[int]], Names | None]:
+    """Where each block's features lie in a row, and the row's column names if they are known."""
+    listed = [column for columns, _ in pairs for column in columns]
+    if all(isinstance(column, str) for column in listed):
+        for index, (columns, model) in enumerate(pairs):
+            if model.feature_names not in (None, tuple(columns)):
+                raise ValueError(f"Block {index} lists {columns}, but its model has {model.feature_names}.")
+        names = as_names(listed, None, "The blocks' columns")
+        return [[names.index(column) for column in columns] for columns, _ in pairs], names
+    if not all(isinstance(column, int | np.integer) and not isinstance(column, bool) for column in listed):
+        raise ValueError(f"The blocks' columns must be all positions or all names; got {listed}.")
+    times = Counter(listed)
+    for column in range(len(listed)):
+        if times[column] != 1:
+            raise ValueError(
+                f"The blocks must cover each of the columns 0 to {len(listed) - 1} once, "
+                f"but column {column} is in {times[column]} of them."
+            )
+    own = [name for _, model in pairs for name in model.feature_names or ()]
+    known = (
+        as_names(map(own.__getitem__, np.argsort(listed)), None, "column names")
+        if len(own) == len(listed)
+        else None
+    )
+    return [list(map(int, columns)) for columns, _ in pairs], known
+
+
+def join(
+    blocks: Sequence[tuple[tuple[int, ...], Any]], roots: Float[Array, " classes"], names: Names | None
+) -> Independent:
+    columns, families = zip(*blocks, strict=True)
+    parts = tuple(with_roots(family, None) for family in families)
+    return Independent(parts, roots, columns, families[0].labels, names)
+
+
+def with_families(model: Model, families: Sequence[Family]) -> Model:
+    """The model with each block's family exchanged."""
+    if isinstance(model, Independent):
+        return dataclasses.replace(model, parts=tuple(with_roots(family, None) for family in families))
+    return families[0]
+
+
+def take_columns(
+    x: Shaped[AnyArray, "... features"], columns: tuple[int, ...]
+) -> Shaped[AnyArray, "... kept"]:
+    """As a slice where possible, which is far faster than a gather."""
+    if columns == tuple(range(columns[0], columns[0] + len(columns))):
+        return x[..., columns[0] : columns[-1] + 1]
+    return x[..., np.array(columns)]
+
+
+def join_columns(
+    parts: Sequence[Shaped[Array, "rows _"]], columns: Sequence[tuple[int, ...]]
+) -> Shaped[Array, "rows features"]:
+    return take_columns(jnp.concatenate(parts, axis=-1), tuple(np.argsort(np.concatenate(columns)).tolist()))
