@@ -1,5 +1,7 @@
 """Student-t, custom and independent models, and their fits."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,16 +115,20 @@ def test_the_predictive_fit_is_the_ratio_of_marginal_likelihoods(x64, rng):
     assert_allclose(bj.posterior(traced, (new + 5) * units), [*bj.posterior(model, new), 0], rtol=1e-9)
 
 
-@pytest.mark.parametrize("load", [datasets.load_wine, datasets.load_digits])
+@pytest.mark.parametrize("load", [datasets.load_wine, datasets.load_breast_cancer])
 def test_with_few_rows_the_predictive_fit_has_less_log_loss(load, rng):
     x, y = load(return_X_y=True)
-    x = x + rng.uniform(size=x.shape) * (load is datasets.load_digits)
-    train = np.concatenate([rng.permutation(np.flatnonzero(y == c))[:8] for c in np.unique(y)])
-    test = np.setdiff1d(np.arange(len(y)), train)
-    models = bj.fit_predictive(x[train], y[train]), bj.fit_gaussian(x[train], y[train], shrinkage="auto")
-    ours, plug_in = (
-        metrics.log_loss(y[test], normalized(np.float64(bj.posterior(m, x[test])))) for m in models
-    )
+
+    def log_loss(fit, train):
+        test = np.setdiff1d(np.arange(len(y)), train)
+        posterior = bj.posterior(fit(x[train], y[train]), x[test])
+        return metrics.log_loss(y[test], normalized(np.float64(posterior)))
+
+    splits = [
+        np.concatenate([rng.permutation(np.flatnonzero(y == c))[:5] for c in np.unique(y)]) for _ in range(10)
+    ]
+    fits = bj.fit_predictive, functools.partial(bj.fit_gaussian, shrinkage="auto")
+    ours, plug_in = (np.mean([log_loss(fit, train) for train in splits]) for fit in fits)
     assert ours < 0.9 * plug_in
 
 

@@ -34,7 +34,7 @@ def fit_predictive(
     x: ArrayInput,
     y: ArrayInput,
     *,
-    prior_strength: ArrayInput = 5.0,
+    prior_strength: ArrayInput = 10.0,
     priors: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,

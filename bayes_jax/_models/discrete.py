@@ -209,7 +209,7 @@ class Categorical(Discrete):
         return None
 
     def row_values(self, plan: Plan) -> int:
-        return table_row_values(self.num_classes, self.num_features, plan)
+        return table_row_values(self.num_classes, self.sizes, plan)
 
 
 def as_codes(

@@ -131,7 +131,8 @@ def min_risk(
             true class) or 1, and whose leading axes match the rows. Infinity means never reject.
         min_margin: rejects where the two best log-discriminants are closer than this.
         outlier_level: gives `OUTLIER` to rows that lie, for every class with a positive prior, in
-            the outer tail of this probability. For a Gaussian that is a chi-square tail.
+            the outer tail of this probability. For a Gaussian that is a chi-square tail. A `custom`
+            model has none.
         action_labels: names for `to_labels` to use.
 
     Returns:
