@@ -12,8 +12,17 @@ from bayes_jax._analysis.bounds import (
     chernoff_k,
     error_bounds,
 )
+from bayes_jax._analysis.constrained import constrained_risk
+from bayes_jax._analysis.curves import empirical_roc, neyman_pearson_threshold, reject_curve
 from bayes_jax._analysis.d_prime import d_prime, error_from_d_prime
+from bayes_jax._analysis.ellipsoids import ellipsoid_volume, principal_axes, whitening
+from bayes_jax._analysis.evaluation import evaluate
+from bayes_jax._analysis.expectation import expected_performance
+from bayes_jax._analysis.minimax import minimax
+from bayes_jax._analysis.neyman_pearson import neyman_pearson, roc
 from bayes_jax._analysis.projection import optimize_projection
+from bayes_jax._analysis.quadrics import decision_boundary, discriminant_coefficients
+from bayes_jax._analysis.regions import decision_regions_1d
 from bayes_jax._analysis.selection import select_features
 from bayes_jax._fitting.discrete import fit_bernoulli, fit_categorical
 from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
@@ -42,6 +51,7 @@ from bayes_jax._rules.losses import conditional_risk, zero_one_loss
 from bayes_jax._rules.min_risk import min_risk
 from bayes_jax._rules.naming import to_labels
 from bayes_jax._rules.outside_scores import apply_rule
+from bayes_jax._rules.two_classes import likelihood_ratio_threshold, reject_interval
 from bayes_jax._scoring.api import (
     classify,
     decide,
@@ -75,12 +85,20 @@ __all__ = [
     "chernoff_k",
     "classify",
     "conditional_risk",
+    "constrained_risk",
     "custom",
     "custom_noise",
     "d_prime",
     "decide",
+    "decision_boundary",
+    "decision_regions_1d",
+    "discriminant_coefficients",
+    "ellipsoid_volume",
+    "empirical_roc",
     "error_bounds",
     "error_from_d_prime",
+    "evaluate",
+    "expected_performance",
     "fit_bernoulli",
     "fit_categorical",
     "fit_gaussian",
@@ -93,6 +111,7 @@ __all__ = [
     "gaussian_noise",
     "independent",
     "laplace_noise",
+    "likelihood_ratio_threshold",
     "log_discriminant",
     "log_evidence",
     "log_likelihood",
@@ -100,12 +119,19 @@ __all__ = [
     "marginalize",
     "merge_moments",
     "min_risk",
+    "minimax",
     "moments",
     "monte_carlo_posterior",
+    "neyman_pearson",
+    "neyman_pearson_threshold",
     "optimize_projection",
     "posterior",
+    "principal_axes",
     "probit_posterior",
     "project",
+    "reject_curve",
+    "reject_interval",
+    "roc",
     "sample",
     "select_features",
     "squared_mahalanobis",
@@ -113,6 +139,7 @@ __all__ = [
     "student_t_noise",
     "to_labels",
     "uniform_noise",
+    "whitening",
     "with_priors",
     "zero_one_loss",
 ]

@@ -18,6 +18,7 @@ SUITES = (
     "noise",
     "discrete",
     "predictive",
+    "criteria",
 )
 
 

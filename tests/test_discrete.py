@@ -86,6 +86,7 @@ def test_certain_and_impossible_values(binary, plan):
     x = np.c_[[[1, 1, 1], [0, 1, 0], [0, 1, 1], [0, 0, 1], [1, 1, 0], [0, 1, 7]], np.ones((6, 17))]
     assert_allclose(bj.posterior(model, x)[:3], [[0, 1], [1, 0], [0.375, 0.625]], rtol=1e-5)
     assert_array_equal(bj.decide(model, x), [1, 0, 1, -3, -3, -3])
+    assert_array_equal(bj.log_evidence(model, x)[3:], [-np.inf, -np.inf, np.nan])
     gradient = jax.jit(
         jax.grad(lambda model, x: jnp.nansum(bj.log_evidence(model, x) + bj.posterior(model, x)[:, 0]))
     )
@@ -175,7 +176,13 @@ def test_words_are_coded_and_matched_by_name():
     model = bj.fit_categorical(frame, ["a", "a", "b", "b"], missing=True)
     assert model.categories == (("blue", "red"), (30, 20, 10), (False, True), None)
     codes = [[1, 0, 1, 0], [1, 2, -1, 1], [-1, 2, 0, 2], [0, 0, 0, 2]]
-    expected = bj.posterior(model, codes, missing=True)
+    expected = bj.posterior(model, jnp.array(codes), missing=True)
+    with pytest.raises(ValueError, match="a value or a code"):
+        bj.posterior(model, codes)
+    sizes = bj.marginalize(model, ["size"])
+    assert_array_equal(
+        bj.posterior(sizes, frame[["size"]].astype(int).iloc[1]), bj.posterior(sizes, frame)[1]
+    )
     for x in (frame[frame.columns[::-1]], frame.to_numpy(), frame.to_numpy().tolist()):
         assert_array_equal(bj.posterior(model, x, missing=True), expected)
     assert_array_equal(bj.posterior(model, frame.iloc[0], missing=True), expected[0])

@@ -137,6 +137,12 @@ def test_the_predictive_fit_takes_one_row_a_class_and_constant_columns():
     assert_array_equal(bj.decide(model, [[1.0, -50.0], [3.0, 7.0]]), [0, 1])
 
 
+def test_the_predictive_fit_is_steady_where_a_class_weighs_one_row():
+    x, y = datasets.load_iris(return_X_y=True)
+    below, above = (bj.fit_predictive(x, y, weights=np.full(150, weight)) for weight in (0.0199, 0.0201))
+    assert_allclose(below.scales, above.scales, rtol=0.02, atol=1e-4)
+
+
 def mixture_log_prob(params, row):
     terms = jax.scipy.stats.norm.logpdf(row[0], params["means"], params["deviations"])
     return jax.nn.logsumexp(terms + jnp.log(params["weights"]))
@@ -272,7 +278,7 @@ def test_blocks_sample_marginalize_stack_and_flag_outliers(rng):
     assert_allclose(rows[:, [3, 0]].mean(axis=0), gaussian.means[1], atol=0.04)
     assert_allclose(np.bincount(np.int32(rows[:, 1])) / len(rows), tables.tables[1][1], atol=0.01)
     actions = bj.decide(model, rows, bj.min_risk(outlier_level=0.05), priors=[0, 1, 0])
-    assert_allclose((actions == bj.OUTLIER).mean(), 0.05, atol=0.004)
+    assert 0.9 * (1 - 0.95 ** (1 / 3)) < (actions == bj.OUTLIER).mean() < 0.05
     other = mixed_problem(rng)[0]
     posteriors = jax.vmap(bj.posterior, (0, None))(stack([model, other]), x)
     assert_allclose(posteriors[1], bj.posterior(other, x), atol=1e-6)

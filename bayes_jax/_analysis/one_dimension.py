@@ -45,12 +45,7 @@ def _regions(
     ) / scales
     low, high = (means - reach).min(), (means + reach).max()
 
-    # In the first class's standard units, two classes are level where `a z² + 2 b z + c = 0`.
-    ratio, gap = scales[second] / scales[first], (means[second] - means[first]) * scales[second]
-    lead = 2 * (log_peaks[first] - log_peaks[second])
-    a, b, c = (ratio - 1) * (ratio + 1), -ratio * gap, gap * gap + lead
-    larger = -b - jnp.where(b < 0, -1, 1) * jnp.sqrt(gap * gap - a * lead)
-    roots = means[first] + jnp.stack([larger / a, c / larger]) / scales[first]
+    roots = crossings(means, scales, log_peaks)
     cuts = jnp.sort(jnp.where(jnp.isnan(roots), high, jnp.clip(roots, low, high)).ravel())
     cuts = jnp.concatenate([low[None], cuts, high[None]])
 
@@ -64,3 +59,16 @@ def _regions(
     inner = nan_unless(changes.sum() <= room, cuts[starts + 1])
     kept = jnp.concatenate([winners[:1], winners[jnp.minimum(starts + 1, len(changes))]])
     return jnp.concatenate([low[None], inner, high[None]]), kept
+
+
+def crossings(
+    means: Float[Array, " classes"], scales: Float[Array, " classes"], log_peaks: Float[Array, " classes"]
+) -> Float[Array, "2 pairs"]:
+    """Where each two weighted densities are equal. Not finite where there is no such point."""
+    first, second = all_pairs(len(means)).T
+    # In the first class's standard units, two classes are level where `a z² + 2 b z + c = 0`.
+    ratio, gap = scales[second] / scales[first], (means[second] - means[first]) * scales[second]
+    lead = 2 * (log_peaks[first] - log_peaks[second])
+    a, b, c = (ratio - 1) * (ratio + 1), -ratio * gap, gap * gap + lead
+    larger = -b - jnp.where(b < 0, -1, 1) * jnp.sqrt(gap * gap - a * lead)
+    return means[first] + jnp.stack([larger / a, c / larger]) / scales[first]

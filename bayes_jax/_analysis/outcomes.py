@@ -39,7 +39,9 @@ def map_outcomes(
         rows = index[:, None] // strides % sizes
         return function(rows, possible_log_likelihood(model, rows, index < count))
 
-    index = jnp.arange(chunks * -(-count // chunks), dtype=jnp.int32).reshape(chunks, -1)
+    # A multiple of 1,024, so that sums over many outcomes can go in short batches.
+    length = count if count <= 1024 else 1024 * -(-count // (1024 * chunks))
+    index = jnp.arange(-(-count // length) * length, dtype=jnp.int32).reshape(-1, length)
     return lax.map(jax.checkpoint(one, prevent_cse=False), index)
 
 

@@ -19,6 +19,7 @@ from bayes_jax._analysis.classes import Classes, all_pairs, classes_of, has_cher
 from bayes_jax._analysis.pairs import Scalar
 from bayes_jax._models.base import Model
 from bayes_jax._models.operations import sample
+from bayes_jax._numerics.checks import refuse_derivatives
 from bayes_jax._numerics.logspace import log_sum_exp
 from bayes_jax._scoring.api import log_discriminant
 
@@ -110,17 +111,8 @@ def _once_differentiable(values: Array) -> Array:
 
 @_once_differentiable.defjvp
 def _once_differentiable_jvp(primals: Any, tangents: Any) -> Any:
-    return _not_differentiable(primals[0]), tangents[0]
-
-
-@jax.custom_jvp
-def _not_differentiable(values: Array) -> Array:
-    return values
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise ValueError(
+    message = (
         "The Monte Carlo Bayes error has no second derivative: samples miss what the moving class "
         "boundaries add to it. Use error_bounds, or the exact error of two classes."
     )
+    return refuse_derivatives(message, primals[0]), tangents[0]

@@ -77,8 +77,8 @@ def fit_categorical(
         x: a column of numbers holds codes from 0. Any other column (text, Booleans, pandas' `category`)
             is coded by its sorted values, which the model keeps in `.categories`.
         smoothing: a count added to each value. With 0, a value that a class never had is impossible in it.
-        num_categories: `M`, for all features or for each. By default, one more than the largest code.
-            A traced `x` needs it.
+        num_categories: `M`, for all columns of codes or for each feature. By default, one more than the
+            largest code. A traced `x` needs it.
         missing: leaves NaN, nulls and the code -1 out of their feature's counts.
 
     The other arguments are those of `fit_gaussian`.
@@ -104,11 +104,18 @@ def category_counts(data: TrainingSet, given: int | Sequence[int] | None) -> seg
         x = np.asarray(data.x)
         if data.weights is not None and is_concrete(data.weights):
             x = x[data.weights != 0]
-        sizes = [int(code) + 1 for code in x.max(axis=0, initial=0, where=np.isfinite(x))]
+        sizes = [int(code) + 1 for code in x.max(axis=0, initial=x.dtype == bool, where=np.isfinite(x))]
     else:
         raise ValueError("A traced x needs num_categories.")
     for j, values in enumerate(categories):
-        sizes[j] = sizes[j] if values is None else len(values)
+        if values is not None:
+            if given is not None and np.ndim(given) and sizes[j] != len(values):
+                raise ValueError(
+                    f"num_categories gives {sizes[j]} for {describe_column(j, data.feature_names)}, "
+                    "which has "
+                    f"{len(values)} values. To add values that no row has, use pandas' category type."
+                )
+            sizes[j] = len(values)
         if sizes[j] > MAX_CATEGORIES:
             raise ValueError(
                 f"The {describe_column(j, data.feature_names)} would have {sizes[j]:,} categories; the "

@@ -10,9 +10,9 @@ from bayes_jax._fitting.discrete import category_counts, count_fit
 from bayes_jax._fitting.em import Schedule
 from bayes_jax._fitting.gaussian import gaussian_fit, reported, without_steps
 from bayes_jax._fitting.training_set import TrainingSet, training_set
+from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.discrete import Categorical
 from bayes_jax._models.independent import join, take_columns
-from bayes_jax._models.noise import Noise
 from bayes_jax._models.schema import column_indices, pick
 from bayes_jax._numerics.arrays import ArrayInput
 
@@ -32,7 +32,7 @@ def fit_independent(
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
     missing: bool = False,
-    noise: Noise | None = None,
+    noise: Any = None,
     max_steps: int = 500,
     tolerance: ArrayInput = 1e-5,
     return_info: bool = False,
@@ -64,6 +64,9 @@ def fit_independent(
         coded = column_indices(categorical, count, data.feature_names, "categorical")
     coded += tuple(j for j, values in enumerate(data.categories or ()) if values and j not in coded)
     measured = tuple(j for j in range(count) if j not in coded)
+    structure_of(covariance_type)
+    if isinstance(noise, list | tuple) and noise and all(own is None for own in noise[1:]):
+        noise = noise[0]
     if noise is not None and not measured:
         raise ValueError("noise is for Gaussian columns, and there is none.")
 

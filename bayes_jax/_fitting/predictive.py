@@ -89,7 +89,7 @@ def fit_predictive(
         labels=data.labels,
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=data.feature_names,
-        advice=lambda _: "Raise prior_strength.",
+        advice=lambda _: "Fit more rows, or raise prior_strength.",
     )
     return around(core, df)
 
@@ -98,6 +98,6 @@ def _typical_variances(moments: Moments, gaps: Float[AnyArray, "classes d"]) -> 
     """Pooled within the classes; or between them, for a column that never varies within one."""
     xp, counts = namespace(moments), moments.counts
     within = safe_divide(
-        DenseWhitening.diagonals(moments.scatter).sum(axis=0), xp.maximum(counts - 1, 0).sum()
+        DenseWhitening.diagonals(moments.scatter).sum(axis=0), xp.maximum(counts - 1, counts / 2).sum()
     )
     return xp.where(within > 0, within, safe_divide((counts[:, None] * gaps**2).sum(axis=0), counts.sum()))

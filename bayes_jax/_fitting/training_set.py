@@ -47,7 +47,7 @@ def training_set(
     y = _as_label_array(y)
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")
-    weights = None if weights is None else _checked_weights(weights, y.shape)
+    weights = None if weights is None else checked_weights(weights, y.shape)
     y = y.reshape(-1)
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
@@ -55,7 +55,7 @@ def training_set(
         y, names = _encode(y, labels)
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")
-    classes, known = _as_indices(y, len(names))
+    classes, known = as_indices(y, len(names))
     if not is_concrete(known):
         weights = _invalidate(weights, known)
     rows = x.reshape(len(y), x.shape[-1])
@@ -70,7 +70,7 @@ def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:
     return np.asarray(y, object) if array.dtype.kind == "U" and array is not y else array
 
 
-def _checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
+def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
     weights = widen(as_array(given, "weights"))
     if weights.shape != shape:
         raise ValueError(f"weights must have the shape of y, {shape}; got {weights.shape}.")
@@ -109,13 +109,13 @@ def _encode(
     return np.array([names.index(label) for label in found])[indices], names
 
 
-def _as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
+def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
     if y.dtype.kind in "OUSMm":
         raise ValueError(f"With num_classes, y must hold class indices; got dtype {y.dtype}.")
     xp = namespace(y)
     if y.dtype.itemsize < 4:
-        y = y.astype(np.float32)  # `count` may not fit in a narrow integer.
-    known = (y >= 0) & (y < count) & (y == xp.floor(y))
+        y = y.astype(np.int32 if y.dtype.kind in "iub" else np.float32)  # `count` may not fit in its type.
+    known = (y >= 0) & (y < count) & (y.dtype.kind in "iu" or y == xp.floor(y))
     require(known, lambda row: f"y[{row}] is {y[row]:g}, but class indices run from 0 to {count - 1}.")
     return xp.where(known, y, 0).astype(np.int32), known
 

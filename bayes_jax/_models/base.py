@@ -77,8 +77,8 @@ class Model(abc.ABC):
     feature_names: Names | None
 
     @property
-    def priors(self) -> Float[Array, "... classes"]:
-        weights = jnp.square(self.prior_roots)
+    def priors(self) -> Float[AnyArray, "... classes"]:
+        weights = self.prior_roots**2
         return weights / weights.sum(axis=-1, keepdims=True)
 
     @property
@@ -208,7 +208,7 @@ def is_visible(x: Shaped[AnyArray, "*shape"], missing_code: int | None) -> Bool[
     return x == x if missing_code is None else (x == x) & (x != missing_code)
 
 
-def with_roots(model: Any, roots: Float[Array, "... classes"] | None) -> Any:
+def with_roots(model: Any, roots: Float[AnyArray, "... classes"] | None) -> Any:
     """A model inside another keeps no priors of its own. It borrows the outer one's when it is used."""
     return dataclasses.replace(model, prior_roots=roots)
 

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
@@ -35,7 +36,16 @@ def encode(x: ArrayInput, categories: Categories, names: Names | None) -> ArrayI
 
     An array of numbers is taken to hold codes already.
     """
-    split = _columns(x)
+    split = _columns(x.astype(object) if hasattr(x, "iloc") and x.ndim == 1 else x)
+    if split is None and not isinstance(x, jax.Array) and is_concrete(x):
+        for j, values in enumerate(categories):
+            if any(
+                isinstance(value, numbers.Real) and value != code for code, value in enumerate(values or ())
+            ):
+                raise ValueError(
+                    f"The categories of {describe_column(j, names)} are numbers, so a bare number could be a "
+                    "value or a code. Pass values in a DataFrame, or codes in a jax.Array."
+                )
     if split is None or len(split[0]) != len(categories):
         return x
     encoded = [
@@ -54,14 +64,15 @@ def _columns(x: ArrayInput) -> tuple[Sequence[Any], tuple[int, ...]] | None:
     cells = np.asarray(x, object)
     if cells.ndim == 0 or cells.shape[-1] == 0:
         return None
-    if isinstance(x, list | tuple) and all(map(_is_number_or_flag, cells.flat)):
+    if isinstance(x, list | tuple) and all(map(_is_numeric, cells.flat)):
         return None
     return list(cells.reshape(-1, cells.shape[-1]).T), cells.shape
 
 
-def _is_number_or_flag(value: Any) -> bool:
-    return isinstance(value, numbers.Real | np.bool_ | Sequence | np.ndarray) and not isinstance(
-        value, str | bytes
+def _is_numeric(value: Any) -> bool:
+    """A ragged row counts, so that it gets the error for ragged numbers."""
+    return isinstance(value, numbers.Real | list | tuple | np.ndarray | jax.Array) and not isinstance(
+        value, bool
     )
 
 

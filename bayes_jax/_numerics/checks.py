@@ -1,14 +1,15 @@
 """One way to refuse bad values: an error if they are known, NaN if they are traced."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
-from bayes_jax._numerics.arrays import AnyArray, is_concrete
+from bayes_jax._numerics.arrays import AnyArray, as_array, is_concrete, nan_unless, widen
 
 
 def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> Bool[AnyArray, ""]:
@@ -19,9 +20,9 @@ def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> 
     """
     if not is_concrete(valid):
         return valid.all()
-    failures = np.argwhere(~np.asarray(valid))
-    if len(failures):
-        raise ValueError(message if isinstance(message, str) else message(*map(int, failures[0])))
+    known = np.asarray(valid)
+    if not known.all():
+        raise ValueError(message if isinstance(message, str) else message(*map(int, np.argwhere(~known)[0])))
     return np.True_
 
 
@@ -58,3 +59,23 @@ def one_key(key: Any, subject: str, hint: str = "") -> jax.Array:
     if key_data(key).ndim != 1:
         raise ValueError(f"This takes one key; got shape {key.shape}.")
     return key
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def refuse_derivatives(message: str, tree: Any) -> Any:
+    """`tree`, for work whose automatic derivative would be silently wrong."""
+    return tree
+
+
+@refuse_derivatives.defjvp
+def _refuse(message: str, primals: Any, tangents: Any) -> Any:
+    raise ValueError(message)
+
+
+def as_rate(value: Any, name: str) -> Float[AnyArray, ""]:
+    """A widened scalar strictly between 0 and 1."""
+    rate = widen(as_array(value, name))
+    if rate.ndim:
+        raise ValueError(f"{name} must be a scalar; got shape {rate.shape}. Map over several with jax.vmap.")
+    valid = require((rate > 0) & (rate < 1), lambda: f"{name} must be between 0 and 1; got {shown(rate)}.")
+    return nan_unless(valid, rate)

@@ -61,10 +61,11 @@ def _in_small_batches(function: Callable[..., Any], cost: int) -> Callable[..., 
     return call
 
 
-# These three are not to be differentiated.
+# These four are not to be differentiated.
 eigh = _in_small_batches(lambda matrices: tuple(jnp.linalg.eigh(matrices, symmetrize_input=False)), 10)
 svd = _in_small_batches(lambda matrices: tuple(jnp.linalg.svd(matrices)), 20)
 qr = _in_small_batches(lambda matrices: tuple(jnp.linalg.qr(matrices)), 4)
+inverse = _in_small_batches(jnp.linalg.inv, 3)
 
 _cholesky = _in_small_batches(lambda matrices: lax.linalg.cholesky(matrices, symmetrize_input=False), 1)
 _solve = _in_small_batches(
@@ -84,8 +85,8 @@ def cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]
 @cholesky.defjvp
 def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
     factors = cholesky(*primals)
-    inverse = invert_lower(factors)
-    whitened = _product(_product(inverse, (tangents[0] + tangents[0].mT) / 2), inverse.mT)
+    inverted = invert_lower(factors)
+    whitened = _product(_product(inverted, (tangents[0] + tangents[0].mT) / 2), inverted.mT)
     size = factors.shape[-1]
     return factors, _product(
         factors, whitened * (jnp.tri(size, dtype=factors.dtype) - jnp.eye(size, dtype=factors.dtype) / 2)
@@ -115,8 +116,8 @@ def invert_lower(factors: Float[Array, "*batch d d"]) -> Float[Array, "*batch d 
 
 @invert_lower.defjvp
 def _invert_lower_jvp(primals: Any, tangents: Any) -> Any:
-    inverse = invert_lower(*primals)
-    return inverse, -_product(_product(inverse, jnp.tril(tangents[0])), inverse)
+    inverted = invert_lower(*primals)
+    return inverted, -_product(_product(inverted, jnp.tril(tangents[0])), inverted)
 
 
 def solve_transposed(

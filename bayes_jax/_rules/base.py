@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Final
+from typing import Any, ClassVar, Final
 
 import jax.numpy as jnp
 from jax import lax
@@ -32,6 +32,10 @@ class Beliefs:
     """The log-posterior, up to a term that the row's classes share."""
     plan: Plan
     outlier: Bool[Array, "blocks lanes"] | None = None
+    log_likelihood: ClassScores | None = None
+    """Also up to a shared term."""
+    coin: Float[Array, "blocks lanes"] | None = None
+    """Uniform on [0, 1), for a randomized rule."""
 
     @functools.cached_property
     def top(self) -> Float[Array, "blocks lanes"]:
@@ -74,15 +78,36 @@ class Beliefs:
 
 
 class Rule(abc.ABC):
-    """How to act on class scores: an immutable pytree. Build one with `min_risk`.
+    """How to act on class scores: an immutable pytree. `min_risk` and the solvers build them.
 
-    The stable attributes are `action_labels` and those that the constructor lists. The methods are
-    internal.
+    The stable attributes are `loss`, `is_randomized`, `action_labels` and those that the constructor lists.
+    The methods are internal.
     """
 
     action_labels: tuple[Hashable, ...] | None
     class_labels: tuple[Hashable, ...] | None
     outlier_level: Float[Array, ""] | None
+    loss: Float[Array, "... actions classes"] | None
+    """None for zero-one."""
+    reject_cost: Float[Array, "... #classes"] | None
+    reads_priors: ClassVar[bool]
+
+    @property
+    @abc.abstractmethod
+    def is_randomized(self) -> bool:
+        """Whether it tosses a coin, and so needs a key."""
+
+    @abc.abstractmethod
+    def pure_parts(self) -> tuple[Float[Array, " parts"], Any]:
+        """The chance of each rule that the coin may pick, and those rules as a stack."""
+
+    @abc.abstractmethod
+    def class_weights(self, log_priors: Float[Array, " classes"]) -> Float[Array, " classes"]:
+        """What a pure rule adds to the log-likelihoods."""
+
+    @abc.abstractmethod
+    def switch_points(self) -> Float[Array, " points"]:
+        """For two classes, every weighted log-odds of class 1 at which a pure rule's action may change."""
 
     @abc.abstractmethod
     def num_actions(self, num_classes: int) -> int:

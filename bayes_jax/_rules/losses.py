@@ -2,9 +2,18 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, namespace, nan_unless, narrow
+from bayes_jax._numerics.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_operand,
+    float_dtype,
+    namespace,
+    nan_unless,
+    narrow,
+)
 from bayes_jax._numerics.checks import as_count, require, shown
 from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.rowwise import check_row_axes
@@ -32,6 +41,21 @@ def check_loss_columns(loss: Float[Array, "... actions columns"], num_classes: i
             f"loss must have one column for each of {num_classes} classes, as loss[action, true_class]; "
             f"got shape {loss.shape}."
         )
+
+
+def loss_or_zero_one(
+    loss: Float[Array, "... actions classes"] | None, num_classes: int
+) -> Float[Array, "... _ _"]:
+    return 1 - jnp.eye(num_classes) if loss is None else loss
+
+
+def level_log_odds(loss: Float[AnyArray, "actions 2"]) -> Float[Array, " pairs"]:
+    """The log-odds of class 1 at which each two actions are equally risky; 0 if there are none."""
+    first, second = np.triu_indices(len(loss), 1)
+    gaps = jnp.asarray(loss[first] - loss[second])
+    cross = (jnp.sign(gaps).prod(axis=1) < 0) & jnp.isfinite(gaps).all(axis=1)
+    logs = jnp.log(abs(jnp.where(cross[:, None], gaps, 1)))
+    return logs[:, 0] - logs[:, 1]
 
 
 def zero_one_loss(num_classes: int, error_cost: ArrayInput = 1.0) -> Float[Array, "... classes classes"]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import Any, final
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
@@ -14,7 +15,7 @@ from bayes_jax._numerics.distances import ClassScores
 from bayes_jax._numerics.pytree import per_row, pytree, static
 from bayes_jax._numerics.rowwise import rows_last
 from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Beliefs, Rule
-from bayes_jax._rules.losses import as_loss, check_loss_columns
+from bayes_jax._rules.losses import as_loss, check_loss_columns, level_log_odds, loss_or_zero_one
 
 TIE_ULPS = 4
 """Risks this close are a tie: equal sums differ by rounding when their terms come in another order."""
@@ -25,6 +26,8 @@ TIE_ULPS = 4
 class MinRisk(Rule):
     """See `min_risk`."""
 
+    reads_priors = True
+
     loss: Float[Array, "... actions classes"] | None = per_row(2, default=None)
     reject_cost: Float[Array, "... #classes"] | None = per_row(1, default=None)
     min_margin: Float[Array, "..."] | None = per_row(0, default=None)
@@ -32,6 +35,23 @@ class MinRisk(Rule):
     action_labels: tuple[Hashable, ...] | None = static(default=None)
     class_labels: tuple[Hashable, ...] | None = static(default=None)
     """The columns of a loss that came as a DataFrame."""
+
+    @property
+    def is_randomized(self) -> bool:
+        return False
+
+    def pure_parts(self) -> tuple[Float[Array, " parts"], Any]:
+        return jnp.ones(1), jax.tree.map(lambda leaf: leaf[None], self)
+
+    def class_weights(self, log_priors: Float[Array, " classes"]) -> Float[Array, " classes"]:
+        return log_priors
+
+    def switch_points(self) -> Float[Array, " points"]:
+        rows = loss_or_zero_one(self.loss, 2)
+        if self.reject_cost is not None:
+            rows = jnp.concatenate([rows, jnp.broadcast_to(self.reject_cost, (1, 2))])
+        points = level_log_odds(rows)
+        return points if self.min_margin is None else jnp.append(points, jnp.array([-1, 1]) * self.min_margin)
 
     def num_actions(self, num_classes: int) -> int:
         if self.loss is not None:
@@ -52,7 +72,7 @@ class MinRisk(Rule):
         # Risks stay scaled by `beliefs.total` until the end, which no comparison minds.
         if self.loss is None:
             action, valid = beliefs.most_probable, beliefs.valid
-            risk = beliefs.plan.sum(_without(action, beliefs.weights, 0))
+            risk = scaled_risk(None, action, beliefs)
         else:
             action, risk, valid = _cheapest_action(self.loss, beliefs)
         reject = jnp.zeros_like(valid)
@@ -71,6 +91,15 @@ class MinRisk(Rule):
             action = jnp.where(beliefs.outlier, OUTLIER, action)
             valid &= ~jnp.isnan(self.outlier_level)
         return jnp.where(valid, action, INVALID), risk / beliefs.total
+
+
+def scaled_risk(
+    loss: Float[Array, "actions classes"] | None, action: Int32[Array, "blocks lanes"], beliefs: Beliefs
+) -> Float[Array, "blocks lanes"]:
+    """Of the given actions, times `beliefs.total`."""
+    if loss is None:
+        return beliefs.plan.sum(_without(action, beliefs.weights, 0))
+    return beliefs.plan.sum(loss.astype(beliefs.weights.dtype).T[:, action] * beliefs.weights)
 
 
 def _without(index: Int32[Array, "blocks lanes"], values: ClassScores, fill: float) -> ClassScores:

@@ -12,12 +12,12 @@ from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
 CODE_NAMES = {INVALID: "invalid", OUTLIER: "outlier", REJECT: "reject"}
 
 
-def action_names(model: Model, rule: Rule | None) -> Sequence[Hashable]:
+def action_names(labels: tuple[Hashable, ...], rule: Rule | None) -> Sequence[Hashable]:
     """The rule's labels; else the class labels if there is one action per class; else numbers."""
     if rule is None:
-        return model.labels
-    count = rule.num_actions(model.num_classes)
-    return rule.action_labels or (model.labels if count == model.num_classes else range(count))
+        return labels
+    count = rule.num_actions(len(labels))
+    return rule.action_labels or (labels if count == len(labels) else range(count))
 
 
 def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Shaped[np.ndarray, "..."]:
@@ -32,7 +32,7 @@ def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Sh
     """
     if not is_concrete(actions):
         raise ValueError("to_labels returns Python objects, so call it outside jit and vmap.")
-    names, codes = list(action_names(model, rule)), np.asarray(actions)
+    names, codes = list(action_names(model.labels, rule)), np.asarray(actions)
     if codes.size and codes.dtype.kind not in "iu":
         raise ValueError(f"actions must be integers; got dtype {codes.dtype}.")
     unknown = codes[(codes < INVALID) | (codes >= len(names))]

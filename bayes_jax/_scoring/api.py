@@ -40,13 +40,13 @@ def decide(
     Args:
         model: the class densities and priors.
         x: `(..., d)`, of any real dtype. A DataFrame is matched by column name if the model has names.
-        rule: from `min_risk`. Without one, the most probable class.
+        rule: from `min_risk`, or from a solver such as `minimax`. Without one, the most probable class.
         priors: instead of the model's: `(C,)`, or `(..., C)` with one set for each row.
         missing: reads NaN, and a categorical code of -1, as not observed, and integrates that feature
             out. Otherwise such a row is `INVALID`.
         noise: measurement noise in `x`, from `gaussian_noise` or a sibling. For an `independent`
             model, a list with one noise or None for each block.
-        key: for noise with no closed form: one key for the batch, or one for each row.
+        key: for a randomized rule, or noise with no closed form: one key for the batch, or one for each row.
         num_samples: Monte Carlo draws for each row and class.
         memory_budget: about how many bytes of working memory to use, beyond inputs and outputs.
 

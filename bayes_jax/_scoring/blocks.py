@@ -36,14 +36,14 @@ def row_reader(
 ) -> RowReader:
     blocks = model.blocks
     readers = [seen.reader(block.model, plan) for block, seen in zip(blocks, observations, strict=True)]
-    tests = {} if outlier_level is None else _outlier_tests(model, observations, outlier_level)
+    tests = [] if outlier_level is None else _outlier_tests(model, observations, outlier_level)
 
     def read(x: Tile, noises: Sequence[Noise | None], keys: Array | None) -> tuple[Scores, Array | None]:
         parts = [
             reader(take_columns(x, block.columns), noise, _block_keys(keys, index))
             for index, (block, reader, noise) in enumerate(zip(blocks, readers, noises, strict=True))
         ]
-        outlying = [test(*parts[index]) for index, test in tests.items()]
+        outlying = [test(*parts[index]) for index, test in enumerate(tests)]
         scores = _joint([scores for scores, _ in parts])
         return scores, functools.reduce(jnp.logical_or, outlying) if outlying else None
 
@@ -56,22 +56,14 @@ def _block_keys(keys: Array | None, index: int) -> Array | None:
     return jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, 2**16 + index)))(keys)
 
 
-def _outlier_tests(
-    model: Model, observations: Observations, level: Float[Array, ""]
-) -> dict[int, OutlierTest]:
-    """The blocks with distances share the level, by Šidák's rule. Only without any are the others tested."""
-    families = dict(enumerate(block.model for block in model.blocks))
-    tested = {index: family for index, family in families.items() if family.has_distances} or families
-    level = level.astype(model.dtype)
-    share = level if len(tested) == 1 else -jnp.expm1(jnp.log1p(-level) / len(tested))
-    return {
-        index: family.outlier_test(
-            share,
-            partial=not observations[index].is_plain,
-            noisy=observations[index].noise_method is not None,
-        )
-        for index, family in tested.items()
-    }
+def _outlier_tests(model: Model, observations: Observations, level: Float[Array, ""]) -> list[OutlierTest]:
+    """The blocks share the level, by Šidák's rule."""
+    level, count = level.astype(model.dtype), len(observations)
+    share = level if count == 1 else -jnp.expm1(jnp.log1p(-level) / count)
+    return [
+        block.model.outlier_test(share, partial=not seen.is_plain, noisy=seen.noise_method is not None)
+        for block, seen in zip(model.blocks, observations, strict=True)
+    ]
 
 
 def _joint(parts: list[Scores]) -> Scores:

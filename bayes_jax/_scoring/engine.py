@@ -18,11 +18,11 @@ from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.logspace import safe_sqrt
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.pytree import per_row, pytree
+from bayes_jax._numerics.row_keys import RowKeys
 from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, rows_last, split_per_row
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
 from bayes_jax._scoring import blocks
-from bayes_jax._scoring.observation import RowKeys
 
 
 class Request(NamedTuple):
@@ -67,6 +67,7 @@ class _TileOutputs:
     outlying: Bool[Array, "classes blocks lanes"] | None
     log_priors: Float[Array, "classes ..."]
     rule: Rule
+    coin: Float[Array, "blocks lanes"] | None
     plan: Plan
 
     @functools.cached_property
@@ -74,7 +75,7 @@ class _TileOutputs:
         discriminant, outlier = self.scores.relative + self.log_priors, None
         if self.outlying is not None:
             outlier = self.plan.max(jnp.where(self.outlying, -jnp.inf, discriminant)) == -jnp.inf
-        return Beliefs(discriminant, self.plan, outlier)
+        return Beliefs(discriminant, self.plan, outlier, self.scores.relative, self.coin)
 
     @functools.cached_property
     def _choice(self) -> tuple[Array, Array]:
@@ -82,7 +83,11 @@ class _TileOutputs:
 
     @functools.cached_property
     def _scored(self) -> Bool[Array, "blocks lanes"]:
-        return self.plan.fence(Beliefs(self.scores.log_likelihood, self.plan).valid)
+        return self.plan.fence(self._is_known(Beliefs(self.scores.log_likelihood, self.plan)))
+
+    def _is_known(self, beliefs: Beliefs) -> Bool[Array, "blocks lanes"]:
+        """Minus infinity means that the row is impossible, unless a distance may have overflowed."""
+        return beliefs.top < jnp.inf if self.scores.squared_distance is None else beliefs.valid
 
     @property
     def log_likelihood(self) -> ClassScores:
@@ -112,7 +117,7 @@ class _TileOutputs:
     def log_evidence(self) -> Float[Array, "blocks lanes"]:
         same = self.scores.log_likelihood is self.scores.relative
         joint = self._beliefs if same else Beliefs(self.scores.log_likelihood + self.log_priors, self.plan)
-        return nan_unless(joint.valid, joint.log_total)
+        return nan_unless(self._is_known(joint), joint.log_total)
 
     @property
     def stderr(self) -> ClassScores:
@@ -130,10 +135,10 @@ class _TileOutputs:
 
     @property
     def ess(self) -> Float[Array, "blocks lanes"]:
-        ess = jnp.full(1, jnp.inf) if self.scores.sampling is None else self.scores.sampling.ess
-        return 1 / lax.stop_gradient(safe_divide(self.posterior, ess.astype(self.posterior.dtype))).sum(
-            axis=0
-        )
+        if self.scores.sampling is None:
+            return lax.stop_gradient(self.posterior[0]) + jnp.inf
+        inverse = safe_divide(self.posterior, self.scores.sampling.ess).sum(axis=0)
+        return lax.stop_gradient(safe_divide(jnp.ones_like(inverse), inverse))
 
     @property
     def action(self) -> Array:
@@ -141,11 +146,12 @@ class _TileOutputs:
 
     @property
     def risk(self) -> Float[Array, "blocks lanes"]:
-        return nan_unless(self.action != INVALID, self._choice[1])
+        return nan_unless((self.action != INVALID) & self._beliefs.valid, self._choice[1])
 
     @property
     def confidence(self) -> Float[Array, "blocks lanes"]:
-        return nan_unless(self.action != INVALID, self.plan.max(self._beliefs.weights) / self._beliefs.total)
+        valid = (self.action != INVALID) & self._beliefs.valid
+        return nan_unless(valid, self.plan.max(self._beliefs.weights) / self._beliefs.total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,6 +184,7 @@ class _ScoringJob:
                 ),
                 log_priors if priors is None else _log_priors(priors.astype(model.dtype), plan),
                 own.rule,
+                own.keys.coins(index, model.dtype) if own.keys and own.rule.is_randomized else None,
                 plan,
             )
             return [_rows_first(getattr(results, name), plan) for name in self.outputs]

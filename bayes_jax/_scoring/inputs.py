@@ -1,6 +1,5 @@
 """Checks the arguments of a scoring call, and hands them to the compiled engine."""
 
-import jax
 from jaxtyping import Array, Shaped
 
 from bayes_jax._models.base import Model, check_model
@@ -12,11 +11,12 @@ from bayes_jax._models.priors import as_prior_array
 from bayes_jax._models.schema import select_columns
 from bayes_jax._models.tables import encode
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, Keys, as_operand
-from bayes_jax._numerics.checks import as_count, key_data
+from bayes_jax._numerics.checks import as_count
+from bayes_jax._numerics.row_keys import as_row_keys
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.engine import Request, RowPriors, Settings, score
-from bayes_jax._scoring.observation import Observation, RowKeys
+from bayes_jax._scoring.observation import Observation
 
 MAXIMUM_A_POSTERIORI = MinRisk()
 
@@ -40,14 +40,6 @@ def check_noise_order(model: Model, x: ArrayInput, noise: Noise) -> None:
             raise ValueError(
                 f"Noise is matched to features by position: put x and the noise in the order {wanted}."
             )
-
-
-def _as_keys(key: Keys | None) -> RowKeys:
-    if key is None:
-        raise ValueError(
-            "This noise has no closed form, and Monte Carlo needs a key: pass key=jax.random.key(0)."
-        )
-    return RowKeys(key_data(key), jax.random.key_impl(key))
 
 
 def run(
@@ -79,7 +71,11 @@ def run(
         memory_budget = as_count(memory_budget, "memory_budget")
 
     model, observations, noises = observe(model, x, bool(missing), noise, num_samples, always_sample)
-    keys = _as_keys(key) if any(seen.is_sampled for seen in observations) else None
+    keys = None
+    if any(seen.is_sampled for seen in observations):
+        keys = as_row_keys(key, "This noise has no closed form, and Monte Carlo")
+    elif rule.is_randomized:
+        keys = as_row_keys(key, "This rule is randomized, and")
     request = Request(tuple(outputs), observations, memory_budget)
     return score(request, model, rows, Settings(rule, RowPriors(priors), noises, keys))
 

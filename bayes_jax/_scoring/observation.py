@@ -3,33 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float
 
 from bayes_jax._models.base import Family, NoiseMethod, Scores, is_visible
 from bayes_jax._models.noise import Noise
 from bayes_jax._numerics.arrays import cast_floats, nan_unless
 from bayes_jax._numerics.distances import Tile
 from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.pytree import per_row, pytree, static
 from bayes_jax._scoring.sampled_scores import direct_scorer, guided_scorer, sampled_row_values
-
-
-@pytree
-class RowKeys:
-    """One key for the batch, or one for each row."""
-
-    data: UInt32[Array, "... words"] = per_row(1)
-    implementation: object = static()
-
-    def for_tile(self, index: Int[Array, "blocks lanes"]) -> Array:
-        """A row's own key is folded with 0, so that it gives what it would under `vmap`."""
-        counters = index if self.data.ndim == 1 else jnp.zeros_like(index)
-        data = jnp.broadcast_to(self.data, index.shape + self.data.shape[-1:])
-        keys = jax.random.wrap_key_data(data, impl=self.implementation)  # type: ignore[arg-type]
-        return jax.vmap(jax.vmap(jax.random.fold_in))(keys, counters.astype(jnp.uint32))
-
 
 Reader: TypeAlias = Callable[[Tile, Noise | None, Array | None], tuple[Scores, Array | None]]
 """From rows, their noise and their keys to scores, and to which features were visible if not all."""

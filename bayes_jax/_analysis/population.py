@@ -1,0 +1,70 @@
+"""Rows that stand for a model's classes: every outcome if they can be listed, and else a sample."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+
+from bayes_jax._analysis.outcomes import count_outcomes, map_outcomes, possible_log_likelihood
+from bayes_jax._models.base import Model
+from bayes_jax._numerics.arrays import AnyArray, nan_unless
+from bayes_jax._numerics.checks import as_count, one_key
+from bayes_jax._numerics.logspace import log_sum_exp
+from bayes_jax._numerics.plans import CPU
+from bayes_jax._numerics.pytree import pytree, static
+
+BATCHES = 64
+"""A sample is this many independent batches, one after the other."""
+
+
+@pytree
+class Population:
+    rows: Shaped[Array, "rows features"]
+    log_likelihood: Float[Array, "classes rows"]
+    masses: Float[Array, "classes rows"]
+    """Each class's sum to 1. Every row of a sample speaks for every class, by its importance weight."""
+    blur: Float[Array, " rows"]
+    """How far rounding may move a row's log-likelihoods when it is scored again."""
+    is_sample: bool = static()
+
+    def stderr(self, values: Float[Array, "#classes rows"]) -> Float[Array, " classes"]:
+        """Of each class's mean of `values`. It has no derivative."""
+        masses, values = lax.stop_gradient((self.masses, values))
+        deviations = masses * (values - (masses * values).sum(axis=1, keepdims=True))
+        return jnp.sqrt(jnp.square(deviations).sum(axis=1)) * self.is_sample
+
+
+def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tuple[Any, int]:
+    """The checked key and count for `population`; None and 0 if the outcomes can be listed."""
+    count = as_count(num_samples, "num_samples", minimum=2)
+    return (None, 0) if count_outcomes(model) else (one_key(key, f"For this model, {subject}"), count)
+
+
+def has_no_ties(model: Model) -> bool:
+    """Whether the likelihood ratios are known to vary continuously, so that no rule needs a coin."""
+    return any(block.model.has_distances for block in model.blocks)
+
+
+def population(
+    model: Model, key: PRNGKeyArray | None, num_samples: int, classes: Int[AnyArray, " kept"] | None = None
+) -> Population:
+    """Derivatives hold a sample and its density fixed. The masses of an invalid model are NaN."""
+    chosen = jnp.arange(model.num_classes) if classes is None else jnp.asarray(classes)
+    if key is None:
+        rows, scores = (part.reshape(-1, part.shape[-1]) for part in map_outcomes(lambda *both: both, model))
+        log_masses = scores = scores.T[chosen]
+    else:
+        rounds = BATCHES * -(-num_samples // (BATCHES * len(chosen)))
+        rows = lax.stop_gradient(lax.stop_gradient(model).draw(key, jnp.tile(chosen, rounds)))
+        scores = possible_log_likelihood(model, rows).T[chosen]
+        log_mixture = log_sum_exp(lax.stop_gradient(scores), axis=0)
+        log_masses = scores - jnp.where(log_mixture == -jnp.inf, 0, log_mixture)
+    masses = jnp.exp(log_masses)
+    masses = nan_unless(model.is_valid(), masses / masses.sum(axis=1, keepdims=True))
+    shortcuts = [block.model.rounding(CPU) for block in model.blocks]
+    size = jnp.nan_to_num(abs(scores.max(axis=0)), posinf=0)
+    blur = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + sum(
+        jnp.minimum(own, 1e-3) for own in shortcuts if own is not None
+    )
+    return Population(rows, scores, masses, lax.stop_gradient(blur), key is not None)

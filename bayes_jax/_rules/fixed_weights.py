@@ -1,0 +1,73 @@
+"""Rules that weigh the likelihoods whatever the priors: Neyman-Pearson, constrained and minimax."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from bayes_jax._numerics.arrays import is_concrete
+from bayes_jax._numerics.pytree import pytree, static
+from bayes_jax._rules.base import Beliefs, Rule
+from bayes_jax._rules.min_risk import MinRisk, scaled_risk
+
+
+@final
+@pytree
+class FixedWeights(Rule):
+    """A coin picks a row of `log_weights`, which then stands for the priors in the rule of least risk."""
+
+    reads_priors = False
+    outlier_level = None
+    reject_cost = None
+
+    log_weights: Float[Array, "parts classes"]
+    shares: Float[Array, " parts"]
+    loss: Float[Array, "actions classes"] | None = None
+    action_labels: tuple[Hashable, ...] | None = static(default=None)
+    class_labels: tuple[Hashable, ...] | None = static(default=None)
+
+    @property
+    def is_randomized(self) -> bool:
+        return self.shares.shape[-1] > 1
+
+    def pure_parts(self) -> tuple[Float[Array, " parts"], Any]:
+        def part(log_weights: Float[Array, " classes"]) -> FixedWeights:
+            return dataclasses.replace(
+                self, log_weights=log_weights[None], shares=jnp.ones_like(self.shares[:1])
+            )
+
+        return self.shares, jax.vmap(part)(self.log_weights)
+
+    def class_weights(self, log_priors: Float[Array, " classes"]) -> Float[Array, " classes"]:
+        return self.log_weights[0].astype(log_priors.dtype)
+
+    def switch_points(self) -> Float[Array, " points"]:
+        return MinRisk(self.loss).switch_points()
+
+    def num_actions(self, num_classes: int) -> int:
+        if self.log_weights.ndim != 2:
+            raise ValueError("This is a stack of rules: map over it with jax.vmap.")
+        if self.log_weights.shape[1] != num_classes:
+            raise ValueError(f"This rule is for {self.log_weights.shape[1]} classes, not for {num_classes}.")
+        return num_classes if self.loss is None else len(self.loss)
+
+    def choose(self, beliefs: Beliefs) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"]]:
+        assert beliefs.log_likelihood is not None
+        options = self.log_weights.astype(beliefs.log_likelihood.dtype)[..., None, None]
+        weights, coin = options[0], beliefs.coin
+        for option, edge in zip(options[1:], self.shares.cumsum()[:-1], strict=True):
+            assert coin is not None
+            weights = jnp.where(beliefs.plan.fence(coin) >= edge, option, weights)
+        action, _ = MinRisk(self.loss).choose(Beliefs(beliefs.log_likelihood + weights, beliefs.plan))
+        return action, scaled_risk(self.loss, action, beliefs) / beliefs.total
+
+    def pruned(self) -> "FixedWeights":
+        """Without the parts that the coin never picks, if those are known."""
+        if not is_concrete(self):
+            return self
+        kept = np.flatnonzero(np.asarray(self.shares) != 0)
+        return dataclasses.replace(self, log_weights=self.log_weights[kept], shares=self.shares[kept])

@@ -1,0 +1,403 @@
+"""Neyman-Pearson, ROC, constrained and minimax rules, and the performance that a model expects."""
+
+import gx2
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, stats
+from sklearn import metrics
+
+import bayes_jax as bj
+from tests.oracles import (
+    Tables,
+    Truth,
+    directional_difference,
+    random_tables,
+    random_truth,
+    reference_cases,
+    stack,
+)
+
+KEY, COIN = jax.random.key(0), jax.random.key(1)
+
+
+def simulated(model, rule, rows=200_000):
+    """`evaluate` on rows from the model, with equal priors."""
+    count = model.num_classes
+    x, y = bj.sample(bj.with_priors(model, np.full(count, 1 / count)), jax.random.key(2), rows)
+    return bj.evaluate(bj.decide(model, x, rule, key=COIN), y, num_classes=count, rule=rule)
+
+
+def assert_rates(result, expected, stderr=0.0, rows=slice(None)):
+    spread = np.sqrt(np.abs(expected * (1 - expected)) / result.counts.sum(axis=0) + stderr**2)
+    assert (abs(result.rates[rows] - expected) <= 4.5 * spread + 2e-5).all(), (result.rates[rows], expected)
+
+
+def assert_risks(model, solution, loss):
+    loss, result = np.asarray(loss), simulated(model, solution.rule)
+    risks, squares = ((result.rates[: len(loss)] * loss**power).sum(axis=0) for power in (1, 2))
+    spread = np.sqrt((squares - risks**2) / result.counts.sum(axis=0) + solution.stderr**2)
+    assert (abs(risks - solution.class_risks) <= 4.5 * spread + 2e-5).all()
+    assert not result.counts[len(loss) :].any()
+
+
+def closeness(dtype):
+    return 3e-5 if dtype is np.float32 else 1e-7
+
+
+@reference_cases("neyman_pearson")
+def test_reference_gaussian_detectors(inputs, expected, dtype):
+    model = bj.gaussian(inputs["means"], inputs["covariances"])
+    result = bj.neyman_pearson(model, inputs["alpha"])
+    assert result.converged
+    for name, value in expected.items():
+        assert_allclose(getattr(result, name), value, rtol=closeness(dtype))
+    if dtype is np.float32:
+        other_priors = bj.with_priors(model, [1, 0])
+        assert_rates(
+            simulated(other_priors, result.rule), np.array([result.false_alarm, result.detection]), rows=1
+        )
+
+
+@pytest.mark.parametrize("features", [1, 3, 10])
+def test_tails_down_to_1e_9_match_noncentral_chi_squares(features, dtype):
+    alphas = np.array([1e-9, 1e-5, 0.01, 0.4, 0.7, 0.95])
+    for variance, gap in [(4.0, 0.0), (1.2, 1.0), (30.0, 5.0), (0.8, 3.0)]:
+        model = bj.gaussian(
+            np.outer([0, gap], np.eye(features)[0]), [1, variance], covariance_type="spherical"
+        )
+        # The ratio depends on the distance from one point alone.
+        center = gap / (1 - variance)
+        null, signal = (
+            stats.ncx2(features, center**2),
+            stats.ncx2(features, (center - gap) ** 2 / variance, 0, variance),
+        )
+        detection = signal.sf(null.isf(alphas)) if variance > 1 else signal.cdf(null.ppf(alphas))
+        results = jax.vmap(bj.neyman_pearson, (None, 0))(model, alphas)
+        assert results.converged.all()
+        assert_allclose(results.detection, detection, rtol=1e-4 if dtype is np.float32 else 1e-6)
+        assert_allclose(results.false_alarm, alphas, rtol=1e-4 if dtype is np.float32 else 1e-6)
+
+
+def test_a_threshold_that_cannot_be_held_rounds_toward_fewer_alarms(dtype):
+    model = bj.gaussian([[0.0], [0.0]], [1, 0.25], covariance_type="spherical")
+    result = bj.neyman_pearson(model, 1e-9)
+    assert not result.converged
+    assert result.false_alarm == result.detection == 0
+    assert_array_equal(bj.decide(model, np.linspace(-1e-3, 1e-3, 101)[:, None], result.rule), 0)
+    assert_allclose(
+        bj.neyman_pearson(model, 0.05).detection, 2 * stats.norm.cdf(2 * stats.norm.ppf(0.525)) - 1, rtol=1e-4
+    )
+    same = bj.gaussian([[0.0], [0.0]], [1, 1], covariance_type="spherical")
+    assert not bj.neyman_pearson(same, 0.05).converged
+    curve = bj.roc(same, false_alarm=[0.1, 0.6])
+    assert_allclose([*curve.detection, curve.auc], [0.1, 0.6, 0.5], rtol=1e-4)
+
+
+def gx2_rates(truth, threshold):
+    boundary = gx2.norm_class_opt_bd(truth.means[1], truth.dense[1], truth.means[0], truth.dense[0])
+    forms = (gx2.norm_quad_to_gx2_params(truth.means[c], truth.dense[c], boundary) for c in (0, 1))
+    return np.array([gx2.cdf(threshold, *form, side="upper") for form in forms])
+
+
+def test_the_roc_curve_of_a_pair_matches_gx2_and_its_area(x64, rng):
+    truth = random_truth(rng, features=5)
+    curve = bj.roc(truth.model(), pair=(2, 0), num_points=1001)
+    pair = Truth(truth.means[[2, 0]], truth.covariances[[2, 0]], truth.priors)
+    assert curve.converged
+    for point in (250, 350, 450):
+        assert_allclose(
+            gx2_rates(pair, float(curve.thresholds[point])),
+            [curve.false_alarm[point], curve.detection[point]],
+            atol=1e-6,
+        )
+    assert_allclose(curve.auc, np.trapezoid(curve.detection, curve.false_alarm), atol=1e-5)
+    assert_array_equal([curve.detection[0], curve.detection[-1], curve.thresholds[0]], [0, 1, np.inf])
+    result = bj.neyman_pearson(truth.model(), 0.1, pair=(2, 0))
+    rates = simulated(truth.model(), result.rule).rates
+    assert_allclose(
+        rates[:3, [2, 0]], [[0.1, result.detection], [0, 0], [0.9, 1 - result.detection]], atol=0.006
+    )
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+def test_detection_has_derivatives(covariance_type, x64, rng):
+    truth, other = (random_truth(rng, covariance_type, 2, 3) for _ in range(2))
+
+    @jax.jit
+    def results(means, covariances, alpha):
+        model = bj.gaussian(means, covariances, covariance_type=covariance_type)
+        found, cost = (
+            bj.neyman_pearson(model, alpha),
+            bj.expected_performance(model, bj.min_risk(reject_cost=100 * alpha)),
+        )
+        return jnp.stack(
+            [found.detection, found.log_threshold, bj.roc(model, num_points=2).auc, cost.error_rate]
+        )
+
+    point, direction = (*truth[:2], 1e-3), (*other[:2], 1e-3)
+    slopes = sum(
+        np.tensordot(part, own, np.ndim(own))
+        for part, own in zip(jax.jit(jax.jacrev(results, (0, 1, 2)))(*point), direction, strict=True)
+    )
+    assert_allclose(slopes, directional_difference(results, point, direction), rtol=1e-5)
+
+
+@reference_cases("neyman_pearson_discrete")
+def test_the_reference_coin_keeps_tied_outcomes_together(inputs, expected, dtype):
+    model = bj.bernoulli(inputs["probabilities"])
+    result = bj.neyman_pearson(model, inputs["alpha"])
+    assert result.converged
+    for name in ("log_threshold", "randomization", "detection"):
+        assert_allclose(getattr(result, name), expected[name], rtol=closeness(dtype))
+    promised = np.array([inputs["alpha"], expected["detection"]])
+    assert_allclose(bj.expected_performance(model, result.rule).rates[1], promised, rtol=closeness(dtype))
+    assert_rates(simulated(model, result.rule), promised, rows=1)
+    exactly = bj.neyman_pearson(model, expected["false_alarm_without_ties"])
+    assert not exactly.rule.is_randomized
+    assert_allclose(exactly.detection, expected["detection_without_ties"], rtol=closeness(dtype))
+
+
+def test_a_randomized_rule_on_every_plan_and_on_outside_scores(plan):
+    model = bj.bernoulli(np.tile([[0.2], [0.7]], 20))
+    result = bj.neyman_pearson(model, 0.01)
+    tied = np.random.default_rng(0).permuted(np.tile(np.arange(20) < 8, (4000, 1)), axis=1)
+    coin = (0.01 - stats.binom.sf(8, 20, 0.2)) / stats.binom.pmf(8, 20, 0.2)
+    assert_allclose(result.randomization, coin, atol=2e-6)
+    result = bj.neyman_pearson(model, stats.binom.sf(8, 20, 0.2) + 0.4 * stats.binom.pmf(8, 20, 0.2))
+    actions = bj.decide(model, tied, result.rule, key=KEY, memory_budget=200_000)
+    assert_allclose(actions.mean(), 0.4, atol=0.03)
+    assert_array_equal(
+        bj.apply_rule(result.rule, log_likelihood=bj.log_likelihood(model, tied), key=KEY), actions
+    )
+    posterior = bj.posterior(model, tied[0])
+    assert_allclose(bj.classify(model, tied, result.rule, key=KEY).risk, posterior[1 - actions], atol=1e-5)
+
+
+def linear_program(masses, loss, priors=None, limit=None):
+    """The least worst class risk; or with `priors`, the least expected cost with class 0's risk limited."""
+    (outcomes, classes), actions = masses.shape, len(loss)
+    risks = np.einsum("xc,ac->cxa", masses, loss).reshape(classes, -1)
+    one_action = np.c_[np.kron(np.eye(outcomes), np.ones(actions)), np.zeros(outcomes)]
+    bounds = [(0, 1)] * risks.shape[1] + [(None, None)]
+    if priors is None:
+        problem = np.eye(len(bounds))[-1], np.c_[risks, -np.ones(classes)], np.zeros(classes)
+    else:
+        problem = np.append(priors @ risks, 0), np.append(risks[0], 0)[None], [limit]
+    return optimize.linprog(*problem, one_action, np.ones(outcomes), bounds).fun
+
+
+def test_discrete_detectors_with_impossible_outcomes_match_linprog(x64, rng):
+    truth = random_tables(rng, classes=2)
+    truth.tables[2][:] = [[0, 0.5, 0.2, 0.3, 0], [0.1, 0, 0.5, 0.4, 0]]
+    alphas = np.array([1e-6, 0.05, 0.3, 0.8])
+    best = [1 - linear_program(truth.masses, 1 - np.eye(2), np.array([0, 1]), alpha) for alpha in alphas]
+    results = jax.vmap(bj.neyman_pearson, (None, 0))(truth.model(), alphas)
+    curve = bj.roc(truth.model(), false_alarm=alphas)
+    assert_allclose([results.detection, curve.detection], [best, best], atol=1e-9)
+    assert_allclose(results.false_alarm, np.minimum(alphas, 0.5))
+    achieved = jax.vmap(bj.expected_performance, (None, 0))(truth.model(), results.rule).rates[:, 1]
+    assert_allclose(achieved, np.c_[results.false_alarm, best], atol=1e-9)
+    scores = np.tile(truth.masses[:, 1] / (truth.masses.sum(axis=1) + 1e-300), 2)
+    assert_allclose(
+        curve.auc, metrics.roc_auc_score(np.arange(240) >= 120, scores, sample_weight=truth.masses.T.ravel())
+    )
+
+    def detection(table):
+        return bj.neyman_pearson(bj.categorical([table, *truth.tables[1:]]), 0.05).detection
+
+    direction = np.array([[1.0, -1.0, 0.0], [0.5, 0.5, -1.0]])
+    slope = np.vdot(jax.grad(detection)(truth.tables[0]), direction)
+    assert_allclose(slope, directional_difference(detection, truth.tables[:1], [direction], 1e-7), rtol=1e-5)
+
+
+def test_monte_carlo_detectors_keep_their_promises(rng):
+    truth = random_truth(rng, classes=2, features=2)
+    for model, has_ties in (
+        (bj.student_t(truth.means, truth.covariances, 4.0), False),
+        (bj.bernoulli(np.tile([[0.3], [0.5]], 30)), True),
+    ):
+        result = bj.neyman_pearson(model, 0.05, key=KEY)
+        assert result.converged
+        assert result.rule.is_randomized == has_ties
+        assert_rates(simulated(model, result.rule), np.array([0.05, result.detection]), result.stderr, 1)
+        assert_allclose(bj.roc(model, false_alarm=0.05, key=KEY).detection, result.detection, atol=2e-3)
+    assert not bj.neyman_pearson(bj.student_t(truth.means, truth.covariances, 4.0), 1e-9, key=KEY).converged
+
+    def detection(means, wrapped):
+        model = bj.gaussian(means, truth.covariances)
+        return bj.neyman_pearson(
+            bj.independent([([0, 1], model)]) if wrapped else model, 0.05, key=KEY
+        ).detection
+
+    assert_allclose(*(jax.grad(detection)(truth.means, wrapped) for wrapped in (True, False)), atol=0.01)
+
+
+@reference_cases("minimax")
+def test_reference_gaussian_minimax(inputs, expected, dtype):
+    model = bj.gaussian(inputs["means"], inputs["covariances"])
+    result = bj.minimax(model, inputs["loss"])
+    assert result.converged
+    assert result.gap < closeness(dtype)
+    assert_allclose(result.class_risks, expected["risk"], atol=closeness(dtype))
+    assert_allclose(result.least_favorable_prior, expected["least_favorable_prior"], atol=closeness(dtype))
+    regions = bj.decision_regions_1d(model, result.rule)
+    assert_array_equal(regions.labels, expected["labels"])
+    assert_allclose(regions.boundaries, expected["boundaries"], rtol=5 * closeness(dtype))
+
+
+@reference_cases("minimax_discrete")
+def test_reference_discrete_minimax(inputs, expected, dtype):
+    model = bj.categorical([inputs["likelihoods"]])
+    result = bj.minimax(model, inputs["loss"])
+    assert result.converged
+    for name in ("risk", "least_favorable_prior", "class_risks"):
+        assert_allclose(getattr(result, name), expected[name], atol=closeness(dtype))
+    chances = np.array(expected["rule"])
+    assert result.rule.is_randomized == bool((chances % 1).any())
+    actions = bj.decide(
+        model, np.tile(np.arange(len(chances))[:, None], (20_000, 1, 1)), result.rule, key=KEY
+    )
+    assert_allclose([(actions == action).mean(axis=0) for action in range(len(chances))], chances, atol=0.012)
+
+
+@pytest.mark.parametrize("classes", [3, 8])
+def test_discrete_minimax_and_constrained_rules_match_linprog(classes, dtype, rng):
+    for trial in range(4):
+        truth, loss = random_tables(rng, (3, 4, 2), classes), rng.uniform(-1, 3, (classes + 1, classes))
+        if trial == 0:  # Symmetric, so full of ties.
+            truth = Tables(
+                [np.eye(classes)[:, np.arange(size) % classes] + 1 for size in (3, 4, 2)],
+                np.full(classes, 1 / classes),
+            )
+            truth = truth._replace(
+                tables=[table / table.sum(axis=1, keepdims=True) for table in truth.tables]
+            )
+            loss = np.r_[1 - np.eye(classes), np.ones((1, classes))]
+        model, limit = truth.model(), loss[:, 0].min() + 0.1
+        for result, best in (
+            (bj.minimax(model, loss), linear_program(truth.masses, loss)),
+            (
+                bj.constrained_risk(model, loss, 0, limit),
+                linear_program(truth.masses, loss, truth.priors, limit),
+            ),
+        ):
+            assert result.converged
+            assert_allclose(result.risk, best, atol=10 * closeness(dtype))
+            achieved = (bj.expected_performance(model, result.rule).rates[: classes + 1] * loss).sum(axis=0)
+            assert_allclose(achieved, result.class_risks, atol=closeness(dtype))
+        assert result.class_risks[0] < limit + closeness(dtype)
+    assert_risks(model, result, loss)
+
+
+def test_monte_carlo_minimax_and_constrained_rules_keep_their_promises(rng):
+    model, loss = (
+        random_truth(rng, classes=5, features=3).model(),
+        rng.uniform(1, 2, (5, 5)) * (1 - np.eye(5)),
+    )
+    result = bj.minimax(model, loss, key=KEY)
+    assert result.converged
+    assert not result.rule.is_randomized
+    assert_risks(model, result, loss)
+    floor = bj.expected_performance(
+        bj.with_priors(model, result.least_favorable_prior), bj.min_risk(loss), key=COIN
+    )
+    assert abs(floor.expected_cost - result.risk) < 4.5 * floor.stderr.expected_cost + result.gap < 0.02
+    assert not bj.minimax(model, loss, key=KEY, max_steps=2).converged
+    result = bj.constrained_risk(model, loss, 2, 0.05, key=KEY)
+    assert result.converged
+    assert_allclose(result.class_risks[2], 0.05, atol=1e-3)
+    assert_risks(model, result, loss)
+
+
+def test_two_gaussians_under_jit_and_vmap(rng):
+    gaps = np.array([0.5, 3.0, 11.0])
+    models = stack(
+        [bj.gaussian([[0, 0], [gap, 0]], 1.0, [0.3, 0.7], covariance_type="tied_spherical") for gap in gaps]
+    )
+    results = jax.jit(jax.vmap(bj.minimax))(models)
+    assert results.converged.all()
+    assert_allclose(results.risk, stats.norm.cdf(-gaps / 2), rtol=1e-3)
+    results = jax.jit(jax.vmap(lambda model: bj.constrained_risk(model, None, 0, 0.01)))(models)
+    assert results.converged.all()
+    assert_allclose(results.class_risks[:2, 1], stats.norm.cdf(stats.norm.isf(0.01) - gaps[:2]), rtol=1e-4)
+    assert_allclose(results.risk[2], bj.error_from_d_prime(11.0, [0.3, 0.7]), rtol=1e-3)
+    assert results.multiplier[2] == 0
+    same = bj.gaussian([[0.0], [0.0]], 1.0, covariance_type="tied_spherical")
+    assert_allclose(bj.minimax(same).class_risks, 0.5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("classes", "features"), [(2, 3), (4, 1), (3, 2)])
+def test_expected_performance_matches_simulation(classes, features, rng):
+    truth = random_truth(rng, classes=classes, features=features, spread=3.0)
+    model, loss = (
+        truth.model(),
+        np.r_[rng.uniform(1, 3, (classes, classes)) * (1 - np.eye(classes)), np.full((1, classes), 0.5)],
+    )
+    for rule in (
+        bj.min_risk(loss, min_margin=0.3),
+        bj.min_risk(reject_cost=0.2, outlier_level=None if classes == 2 else 0.05),
+    ):
+        result = bj.expected_performance(model, rule, key=KEY)
+        x, y = bj.sample(model, COIN, 300_000)
+        observed = bj.evaluate(bj.decide(model, x, rule), y, num_classes=classes, rule=rule)
+        assert result.converged
+        assert result.stderr.rates.any() == (features == 2)
+        assert_rates(observed, result.rates, result.stderr.rates)
+        assert_allclose(
+            [observed.expected_cost, *observed.f_score], [result.expected_cost, *result.f_score], atol=0.012
+        )
+    if features != 2:
+        assert_allclose(bj.expected_performance(model).error_rate, bj.bayes_error(model).value, rtol=2e-5)
+
+
+def test_standard_errors_match_the_spread_between_keys(rng):
+    model = random_truth(rng).model()
+    results = jax.vmap(lambda key: bj.expected_performance(model, key=key, num_samples=4000))(
+        jax.random.split(KEY, 100)
+    )
+    for name in ("error_rate", "precision", "recall"):
+        assert_allclose(
+            getattr(results, name).std(axis=0), getattr(results.stderr, name).mean(axis=0), rtol=0.25
+        )
+
+
+LINE = bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical")
+COINS = bj.bernoulli([[0.2], [0.7]])
+HEAVY = bj.student_t([[0.0], [1.0]], np.ones((2, 1, 1)), 3.0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bj.neyman_pearson(LINE, 0), "between 0 and 1"),
+        (lambda: bj.neyman_pearson(LINE, 1.0), "between 0 and 1"),
+        (lambda: bj.neyman_pearson(LINE, [0.1, 0.2]), "scalar"),
+        (lambda: bj.neyman_pearson(HEAVY, 0.1), "needs a key"),
+        (lambda: bj.roc(LINE, false_alarm=[0.5, 1.5]), "from 0 to 1"),
+        (lambda: bj.decide(COINS, [1], bj.neyman_pearson(COINS, 0.1).rule), "randomized, and needs a key"),
+        (lambda: bj.apply_rule(bj.neyman_pearson(LINE, 0.1).rule, [0.0, 1.0]), "needs log_likelihood"),
+        (lambda: bj.constrained_risk(LINE, [[1, 2], [3, 0]], 0, 0.5), "infeasible: class 0 costs at least 1"),
+        (lambda: bj.constrained_risk(LINE, None, 2, 0.5), "class index"),
+        (lambda: bj.minimax(LINE, np.ones((3, 3))), "one column for each"),
+        (lambda: bj.expected_performance(LINE, bj.min_risk(np.ones((5, 2, 2)))), "for each row"),
+        (lambda: jax.grad(lambda model: bj.minimax(model).risk)(LINE), "no derivative"),
+        (
+            lambda: jax.grad(lambda model: bj.expected_performance(model, key=KEY).error_rate)(HEAVY),
+            "derivatives only",
+        ),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize("model", [LINE, COINS], ids=["gaussian", "discrete"])
+def test_bad_traced_targets_give_invalid_rules(model):
+    for solve in (bj.neyman_pearson, lambda model, limit: bj.constrained_risk(model, None, 0, limit)):
+        result = jax.jit(solve)(model, -0.1)
+        assert not result.converged
+        assert bj.decide(model, [1], result.rule, key=KEY) == bj.INVALID
