@@ -66,7 +66,7 @@ def _reciprocal(z: Complex[Array, "*shape"]) -> Complex[Array, "*shape"]:
 
 
 def _log_product(factors: Complex[Array, " factors"]) -> Complex[Array, ""]:
-    """The sum of their logarithms, from one logarithm and a count of turns around 0. It costs a few digits."""
+    """Their summed logarithms, from one logarithm and a count of turns. It costs a few digits."""
 
     def multiply(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         product, below = left[0] * right[0], left[0].imag < 0

@@ -5,7 +5,7 @@ linear program mixes the responses so far, which bounds it from above, and its d
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
