@@ -24,6 +24,8 @@ from bayes_jax._analysis.projection import optimize_projection
 from bayes_jax._analysis.quadrics import decision_boundary, discriminant_coefficients
 from bayes_jax._analysis.regions import decision_regions_1d
 from bayes_jax._analysis.selection import select_features
+from bayes_jax._batch.model_files import load, load_rule, save
+from bayes_jax._batch.stream import stream
 from bayes_jax._fitting.discrete import fit_bernoulli, fit_categorical
 from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
 from bayes_jax._fitting.independent import fit_independent
@@ -112,6 +114,8 @@ __all__ = [
     "independent",
     "laplace_noise",
     "likelihood_ratio_threshold",
+    "load",
+    "load_rule",
     "log_discriminant",
     "log_evidence",
     "log_likelihood",
@@ -133,8 +137,10 @@ __all__ = [
     "reject_interval",
     "roc",
     "sample",
+    "save",
     "select_features",
     "squared_mahalanobis",
+    "stream",
     "student_t",
     "student_t_noise",
     "to_labels",

@@ -18,7 +18,7 @@ def dtype(request):
         yield request.param
 
 
-@pytest.fixture(params=[plans.PLAIN, plans.CPU, plans.ACCELERATOR], ids=lambda plan: plan.name)
+@pytest.fixture(params=[plans.PLAIN, plans.CPU, plans.GPU, plans.TPU], ids=lambda plan: plan.name)
 def plan(request):
     jax.config.update("jax_disable_most_optimizations", request.param is not plans.CPU)
     with force_plan(request.param):

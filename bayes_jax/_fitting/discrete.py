@@ -101,9 +101,9 @@ def category_counts(data: TrainingSet, given: int | Sequence[int] | None) -> seg
             )
         sizes = [as_count(size, "num_categories") for size in listed]
     elif is_concrete(data.x):
-        x = np.asarray(data.x)
+        x = shown(data.x)
         if data.weights is not None and is_concrete(data.weights):
-            x = x[data.weights != 0]
+            x = x[shown(data.weights) != 0]
         sizes = [int(code) + 1 for code in x.max(axis=0, initial=x.dtype == bool, where=np.isfinite(x))]
     else:
         raise ValueError("A traced x needs num_categories.")
@@ -141,7 +141,7 @@ def count_fit(
         lambda: f"smoothing must be finite and 0 or more; got {shown(smoothing)}.",
     )
     count = _count_on_host if is_concrete(data[:3]) else _count_traced
-    rows, counts = count(data, sizes, family.missing_code, missing)
+    rows, counts = count(data.gathered(), sizes, family.missing_code, missing)
     valid &= require(rows.sum() > 0, "There are no rows to fit.")
     priors = class_priors(rows, priors, data.labels, traced=not is_concrete(counts, smoothing, priors))
     counts = namespace(counts).where(rows[:, None] == 0, counts.sum(axis=0), counts) + smoothing

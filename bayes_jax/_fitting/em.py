@@ -67,7 +67,7 @@ def expected_moments(
     data: TrainingSet, structure: Structure, missing: bool, noise: AdditiveNoise | None, schedule: Schedule
 ) -> tuple[Moments, FitInfo]:
     """The moments that the true rows would have had, at the last step of EM."""
-    dtype = float_dtype(data.x)
+    data, dtype = data.gathered(), float_dtype(data.x)
     # Outside any trace, and on hardware that has it, work in float64 as the direct fit does.
     eager = is_concrete(data[:3], noise, schedule, jnp.zeros(())) and jax.default_backend() != "tpu"
     with jax.enable_x64(eager or default_float() == np.float64):

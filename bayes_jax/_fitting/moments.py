@@ -17,6 +17,7 @@ from bayes_jax._models.schema import Names, describe_column
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_operand, float_dtype, is_concrete, safe_divide
 from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.pytree import pytree, static
+from bayes_jax._numerics.sharding import RowLayout, map_shards, row_layout
 from bayes_jax._numerics.tiling import split_tiles
 
 TILE_VALUES = 2**19
@@ -49,7 +50,7 @@ def moments(
     """The statistics of a chunk of rows, for `merge_moments` and `gaussian_from_moments`.
 
     `y` holds class indices, and classes may be absent. Weights count as repeated rows; a row of
-    weight 0 is not read.
+    weight 0 is not read. Row-sharded arrays are reduced where they lie.
 
     Returns:
         A pytree with `.counts` `(C,)` and `.means` `(C, d)`.
@@ -73,24 +74,30 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
     structure = structure_of(a.covariance_type)
     counts, gaps = a.counts + b.counts, b.means - a.means
     share = safe_divide(b.counts, counts)
-    between = structure.form.outer(gaps)
-    between = between * (a.counts * share).reshape((-1,) + (1,) * (between.ndim - 1))
     return Moments(
         counts,
         a.means + share[:, None] * gaps,
-        a.scatter + b.scatter + (between.sum(axis=0, keepdims=True) if structure.tied else between),
+        a.scatter + b.scatter + _scatter_of(gaps, a.counts * share, structure),
         a.covariance_type,
         np.promote_types(a.dtype, b.dtype),
         a.feature_names or b.feature_names,
     )
 
 
+def _scatter_of(
+    gaps: Float[AnyArray, "classes d"], counts: Float[AnyArray, " classes"], structure: Structure
+) -> Float[AnyArray, "stack ..."]:
+    products = structure.form.outer(gaps)
+    products = products * counts.reshape((-1,) + (1,) * (products.ndim - 1))
+    return products.sum(axis=0, keepdims=True) if structure.tied else products
+
+
 def summarize(data: TrainingSet, structure: Structure) -> Moments:
     """On the host in float64 if the rows are there; else where they are, in their precision."""
     if is_concrete(data[:3]) and _on_host(data.x):
-        return _summarize_on_host(data, structure)
-    weights = jnp.ones(len(data.x)) if data.weights is None else data.weights
-    result = _summarize_on_device(as_operand(data.x, "x"), data.classes, weights, len(data.labels), structure)
+        return _summarize_on_host(data.gathered(), structure)
+    x = as_operand(data.x, "x")
+    result = _summarize_on_device((x, data.classes, data.weights), len(data.labels), structure, row_layout(x))
     return dataclasses.replace(result, feature_names=data.feature_names)
 
 
@@ -152,18 +159,35 @@ def _summarize_members(
     return Moments(weights.sum()[None], (pivot + shift)[None], scatter[None], structure.name, float_dtype(x))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _summarize_on_device(
-    x: Shaped[Array, "rows d"],
-    classes: Int[Array, " rows"],
-    weights: Float[Array, " rows"],
-    count: int,
-    structure: Structure,
+    rows: tuple[Any, ...], count: int, structure: Structure, layout: RowLayout | None
 ) -> Moments:
-    rows = (x, classes, weights.astype(float_dtype(x)))
-    return accumulate(
-        lambda tile: summarize_tile(*tile, count=count, structure=structure), rows, count, structure
-    )
+    """`rows` holds `x`, the classes, and the weights or None."""
+
+    def of_shard(rows: tuple[Any, ...], _: None) -> Moments:
+        x, classes, weights = rows
+        weights = (
+            jnp.ones_like(classes, float_dtype(x)) if weights is None else weights.astype(float_dtype(x))
+        )
+        own = accumulate(
+            lambda tile: summarize_tile(*tile, count=count, structure=structure),
+            (x, classes, weights),
+            count,
+            structure,
+        )
+        return _merge_shards(own, layout.mesh_axes) if layout and layout.mesh_axes else own
+
+    return map_shards(of_shard, layout, rows, None, reduces=True)
+
+
+def _merge_shards(own: Moments, axes: tuple[str, ...]) -> Moments:
+    counts, present = lax.psum(own.counts, axes), own.counts[:, None]
+    pivots = lax.pmax(lax.stop_gradient(jnp.where(present > 0, own.means, -jnp.inf)), axes)
+    pivots = jnp.where(counts[:, None] > 0, pivots, 0)
+    means = pivots + safe_divide(lax.psum(present * (own.means - pivots), axes), counts[:, None])
+    scatter = own.scatter + _scatter_of(own.means - means, own.counts, structure_of(own.covariance_type))
+    return dataclasses.replace(own, counts=counts, means=means, scatter=lax.psum(scatter, axes))
 
 
 def accumulate(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
@@ -13,12 +14,14 @@ from bayes_jax._numerics.arrays import (
     AnyArray,
     ArrayInput,
     as_array,
+    float_dtype,
     is_concrete,
     namespace,
     nan_unless,
     widen,
 )
 from bayes_jax._numerics.checks import as_count, require, shown
+from bayes_jax._numerics.sharding import is_distributed
 
 
 class TrainingSet(NamedTuple):
@@ -31,6 +34,13 @@ class TrainingSet(NamedTuple):
     row_shape: tuple[int, ...]
     """The leading shape that `x` came with."""
     categories: Categories | None = None
+
+    def gathered(self) -> "TrainingSet":
+        """For fits that work on one device."""
+        x, classes, weights = jax.tree.map(
+            lambda part: shown(part) if is_distributed(part) else part, self[:3]
+        )
+        return self._replace(x=x, classes=classes, weights=weights)
 
 
 def training_set(
@@ -52,7 +62,7 @@ def training_set(
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
     elif is_concrete(y):
-        y, names = _encode(y, labels)
+        y, names = _encode(shown(y), labels)
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")
     classes, known = as_indices(y, len(names))
@@ -63,7 +73,7 @@ def training_set(
 
 
 def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:
-    if not is_concrete(y):
+    if not is_concrete(y) or is_distributed(y):
         return as_array(y, "y")
     array = np.asarray(y)
     # NumPy would turn a NaN among words into the word "nan".
@@ -71,7 +81,8 @@ def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:
 
 
 def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
-    weights = widen(as_array(given, "weights"))
+    weights = as_array(given, "weights")
+    weights = weights.astype(float_dtype(weights)) if is_distributed(weights) else widen(weights)
     if weights.shape != shape:
         raise ValueError(f"weights must have the shape of y, {shape}; got {weights.shape}.")
     weights = weights.reshape(-1)
@@ -116,7 +127,7 @@ def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, 
     if y.dtype.itemsize < 4:
         y = y.astype(np.int32 if y.dtype.kind in "iub" else np.float32)  # `count` may not fit in its type.
     known = (y >= 0) & (y < count) & (y.dtype.kind in "iu" or y == xp.floor(y))
-    require(known, lambda row: f"y[{row}] is {y[row]:g}, but class indices run from 0 to {count - 1}.")
+    require(known, lambda row: f"y[{row}] is {shown(y)[row]:g}, but class indices run from 0 to {count - 1}.")
     return xp.where(known, y, 0).astype(np.int32), known
 
 

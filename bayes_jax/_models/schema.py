@@ -16,7 +16,7 @@ def as_names(values: Iterable[Any], count: int | None, what: str) -> Names:
     """Distinct plain Python values, which can be part of a tree structure."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"{what} must be a sequence of names; got {values!r}.")
-    names = tuple(_plain(value) for value in values)
+    names = tuple(plain(value) for value in values)
     if count is not None and len(names) != count:
         raise ValueError(f"{what} must have {count} entries; got {len(names)}.")
     repeated = [name for name, times in Counter(names).items() if times > 1]
@@ -25,7 +25,7 @@ def as_names(values: Iterable[Any], count: int | None, what: str) -> Names:
     return names
 
 
-def _plain(value: Any) -> Hashable:
+def plain(value: Any) -> Hashable:
     # `item` would turn a NumPy date into an integer.
     return value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
 

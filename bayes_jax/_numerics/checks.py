@@ -1,5 +1,6 @@
 """One way to refuse bad values: an error if they are known, NaN if they are traced."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -20,15 +21,24 @@ def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> 
     """
     if not is_concrete(valid):
         return valid.all()
-    known = np.asarray(valid)
-    if not known.all():
-        raise ValueError(message if isinstance(message, str) else message(*map(int, np.argwhere(~known)[0])))
+    spread_out = not getattr(valid, "is_fully_replicated", True)
+    with jax.ensure_compile_time_eval() if spread_out else contextlib.nullcontext():
+        holds = (valid if spread_out else np.asarray(valid)).all()
+    if not holds:
+        raise ValueError(
+            message if isinstance(message, str) else message(*map(int, np.argwhere(~shown(valid))[0]))
+        )
     return np.True_
 
 
 def shown(value: Any) -> np.ndarray:
     """`value` for an error message. Under `grad` alone, tracers still have values to check and to print."""
-    return np.asarray(value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value)
+    value = value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
+    if not getattr(value, "is_fully_addressable", True):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(value, tiled=True)
+    return np.asarray(value)
 
 
 def as_count(value: Any, name: str, *, minimum: int = 1) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, Any]:
         return _like(record, shared), own
     rows: dict[str, Any] = {}
     for name, value, rank in _row_fields(record):
-        check_row_axes(value.shape, rank, row_shape, name)
         leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]
         if math.prod(leading) == math.prod(row_shape):
             rows[name] = value.reshape(math.prod(leading), *core)
@@ -44,6 +43,20 @@ def join_per_row(record: T, tile: Any, index: Int[Array, "blocks lanes"], row_sh
             position.append(coordinate % max(1, value.shape[-rank - axis]))
         gathered[name] = value[tuple(position[::-1])]
     return _replace(record, gathered | tile)
+
+
+def map_row_fields(function: Callable[[Any, int], Any], record: T) -> T:
+    """With `function(value, rank)` in place of each field that has row axes."""
+    if isinstance(record, tuple):
+        return _like(record, [map_row_fields(function, part) for part in record])
+    return _replace(record, {name: function(value, rank) for name, value, rank in _row_fields(record)})
+
+
+def check_row_fields(record: Any, row_shape: tuple[int, ...]) -> None:
+    for part in record if isinstance(record, tuple) else ():
+        check_row_fields(part, row_shape)
+    for name, value, rank in () if isinstance(record, tuple) else _row_fields(record):
+        check_row_axes(value.shape, rank, row_shape, name)
 
 
 def per_row_bytes(record: Any) -> int:

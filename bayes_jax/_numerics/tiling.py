@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from bayes_jax._numerics.plans import ACCELERATOR, CPU, PLAIN, Plan
+from bayes_jax._numerics.plans import CPU, GPU, PLAIN, PLAIN_ON_ACCELERATOR, TPU, Plan
 
 MIN_TUNED_ROWS = 1024
 """Below this the plain plan is as fast, and compiles sooner."""
 MATMUL_ROWS = 3072
 """Rows that a matmul needs to repay the packing of its weights."""
+ALIGNED_ROWS = 1024
+"""Tiles start at multiples of this, where an accelerator's memory does."""
 MAX_ROUNDING = 1e-3
 """The error in a log-likelihood at which a tuned plan gives way to the plain one."""
 
@@ -50,35 +52,47 @@ def force_plan(plan: Plan) -> Iterator[None]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
     """The job's outputs for all rows. Each leaf of `rows` and of the result has the rows on axis 0."""
-    plain = functools.partial(_map_in_place, job, memory_budget, PLAIN)
+    if _count(rows) > jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+        raise ValueError(
+            "One device can index 2³¹ rows at most while x64 is off. Use stream, or shard the rows."
+        )
     forced = _forced_plan.value
     if forced == PLAIN or _count(rows) < (1 if forced else MIN_TUNED_ROWS):
-        return plain(shared, rows)
+        return _map_in_place(job, memory_budget, PLAIN, shared, rows)
 
     def tuned_if_accurate(plan: Plan, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
         tuned = functools.partial(_map_in_place, job, memory_budget, plan)
         rounding = job.rounding(shared, plan)
         if rounding is None:
             return tuned(shared, rows)
-        return lax.cond(rounding < MAX_ROUNDING, tuned, plain, shared, rows)
+        exact = functools.partial(
+            _map_in_place, job, memory_budget, PLAIN if plan == CPU else PLAIN_ON_ACCELERATOR
+        )
+        return lax.cond(rounding < MAX_ROUNDING, tuned, exact, shared, rows)
 
     if forced:
         return tuned_if_accurate(forced, shared, rows)
-    cpu, accelerator = (functools.partial(tuned_if_accurate, plan) for plan in (CPU, ACCELERATOR))
-    return lax.platform_dependent(shared, rows, cpu=cpu, default=accelerator)
+    cpu, gpu, tpu = (functools.partial(tuned_if_accurate, plan) for plan in (CPU, GPU, TPU))
+    return lax.platform_dependent(shared, rows, cpu=cpu, tpu=tpu, default=gpu)
 
 
 @map_rows.defjvp
 def _map_rows_jvp(job: Job, memory_budget: int | None, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(functools.partial(_map_differentiably, job, memory_budget), primals, tangents)
+    cpu, accelerator = (
+        functools.partial(_map_differentiably, job, memory_budget, plan)
+        for plan in (PLAIN, PLAIN_ON_ACCELERATOR)
+    )
+    if _count(primals[1]) <= tile_rows(job.row_bytes(primals[0], PLAIN), PLAIN, memory_budget):
+        return jax.jvp(cpu, primals, tangents)
+    return jax.jvp(functools.partial(lax.platform_dependent, cpu=cpu, default=accelerator), primals, tangents)
 
 
 def tile_rows(row_bytes: int, plan: Plan, memory_budget: int | None) -> int:
     """The most rows that a tile may have."""
     working_set = min(max(plan.working_set, MATMUL_ROWS * row_bytes), plan.max_working_set)
     if memory_budget is not None:
-        # On a CPU the cache sets the best size, so a budget only lowers it.
-        working_set = memory_budget if plan.name == "accelerator" else min(working_set, memory_budget)
+        # Except on a GPU, a cache sets the best size, so a budget only lowers it.
+        working_set = memory_budget if plan == GPU else min(working_set, memory_budget)
     return max(1, working_set // row_bytes)
 
 
@@ -113,7 +127,7 @@ def _slice_rows(
 def _even_tiles(count: int, most: int, lanes: int | None) -> tuple[int, int | None]:
     """The rows of a tile and of a block, such that equal tiles cover `count` rows with little overlap."""
     most = min(most, count)
-    step = 1
+    step = ALIGNED_ROWS if count > most >= ALIGNED_ROWS else 1
     if lanes is not None:
         # Threads split a tile by blocks, and XLA does not vectorize a loop that they split unevenly.
         lanes = min(lanes, max(1, most // 2))
@@ -160,14 +174,14 @@ def split_tiles(rows: PyTree[Array], size: int) -> tuple[PyTree[Array], PyTree[A
 
 
 def _map_differentiably(
-    job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Array]
+    job: Job, memory_budget: int | None, plan: Plan, shared: Any, rows: PyTree[Array]
 ) -> PyTree[Array]:
     """Scans over stacked tiles: the transpose of a dynamic slice would touch all rows for each tile.
 
     The backward pass computes each tile again, so it keeps nothing of size rows × classes × features.
     """
-    run = functools.partial(_run_tile, job.kernel(shared, PLAIN))
-    size = tile_rows(job.row_bytes(shared, PLAIN), PLAIN, memory_budget)
+    run = functools.partial(_run_tile, job.kernel(shared, plan))
+    size = tile_rows(job.row_bytes(shared, plan), plan, memory_budget)
     if _count(rows) <= size:
         return run(rows)
     whole, rest = split_tiles(rows, size)

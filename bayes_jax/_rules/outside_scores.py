@@ -1,6 +1,7 @@
 """Rules applied to the scores of any classifier."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from jaxtyping import Array, Int32, PRNGKeyArray
 from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.row_keys import RowKeys, as_row_keys
-from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, split_per_row
+from bayes_jax._numerics.rowwise import check_row_fields, join_per_row, per_row_bytes, split_per_row
+from bayes_jax._numerics.sharding import RowLayout, map_shards, row_layout
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import Beliefs, Rule, check_rule
 
@@ -48,9 +50,8 @@ def apply_rule(
     rule.num_actions(scores.shape[-1])
     if rule.outlier_level is not None:
         raise ValueError("outlier_level needs a model's distances: use decide, or a rule without it.")
-    return _apply(
-        rule, as_row_keys(key, "This rule is randomized, and") if rule.is_randomized else None, scores
-    )
+    keys = as_row_keys(key, "This rule is randomized, and") if rule.is_randomized else None
+    return _apply(row_layout(scores), scores, (rule, keys))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +75,19 @@ class _ApplyJob:
         return act
 
 
-@jax.jit
-def _apply(rule: Rule, keys: RowKeys | None, scores: Array) -> Int32[Array, "..."]:
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(
+    layout: RowLayout | None, scores: Array, settings: tuple[Rule, RowKeys | None]
+) -> Int32[Array, "..."]:
+    check_row_fields(settings, scores.shape[:-1])
+    return map_shards(functools.partial(_apply_to_shard, layout), layout, scores, settings)
+
+
+def _apply_to_shard(
+    layout: RowLayout | None, scores: Array, settings: tuple[Rule, RowKeys | None]
+) -> Int32[Array, "..."]:
+    rule, keys = settings
+    keys = keys.in_shard(layout) if keys and layout else keys
     row_shape, classes = scores.shape[:-1], scores.shape[-1]
     shared, own = split_per_row((rule, keys), row_shape)
     rows = (scores.reshape(-1, classes), own)

@@ -23,6 +23,10 @@ class Classification:
     log_posterior: Float[Array, "*rows classes"] | None = None
 
 
+def classification_fields(posterior: bool) -> list[str]:
+    return ["action", "risk", "confidence", "log_evidence"] + (["log_posterior"] if posterior else [])
+
+
 def decide(
     model: Model,
     x: ArrayInput,
@@ -92,10 +96,9 @@ def classify(
     >>> int(result.action), float(result.risk), float(result.confidence)
     (-1, 0.25, 0.5)
     """
-    outputs = ["action", "risk", "confidence", "log_evidence"] + (["log_posterior"] if posterior else [])
     return Classification(
         *run(
-            outputs,
+            classification_fields(posterior),
             model,
             x,
             rule,

@@ -19,7 +19,14 @@ from bayes_jax._numerics.logspace import safe_sqrt
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.pytree import per_row, pytree
 from bayes_jax._numerics.row_keys import RowKeys
-from bayes_jax._numerics.rowwise import join_per_row, per_row_bytes, rows_last, split_per_row
+from bayes_jax._numerics.rowwise import (
+    check_row_fields,
+    join_per_row,
+    per_row_bytes,
+    rows_last,
+    split_per_row,
+)
+from bayes_jax._numerics.sharding import RowLayout, map_shards
 from bayes_jax._numerics.tiling import Kernel, map_rows
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
 from bayes_jax._scoring import blocks
@@ -32,6 +39,7 @@ class Request(NamedTuple):
     """Attributes of `_TileOutputs`."""
     observations: blocks.Observations
     memory_budget: int | None
+    layout: RowLayout | None
 
 
 @pytree
@@ -206,7 +214,15 @@ def _rows_first(output: Shaped[Array, "... blocks lanes"], plan: Plan) -> Shaped
 def score(
     request: Request, model: Model, x: Shaped[Array, "*rows features"], settings: Settings
 ) -> list[Array]:
-    """The requested outputs, with the leading shape of `x`."""
+    """The requested outputs, with the leading shape and the sharding of `x`."""
+    check_row_fields(settings, x.shape[:-1])
+    return map_shards(functools.partial(_score_shard, request), request.layout, x, _Shared(model, settings))
+
+
+def _score_shard(request: Request, x: Shaped[Array, "*rows features"], given: _Shared) -> list[Array]:
+    model, settings = given
+    if request.layout and settings.keys:
+        settings = settings._replace(keys=settings.keys.in_shard(request.layout))
     row_shape, dtype = x.shape[:-1], float_dtype(x, model.prior_roots)
     model = cast_floats(model, dtype)
     shared, per_row_values = split_per_row(settings, row_shape)

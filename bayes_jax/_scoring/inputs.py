@@ -13,6 +13,7 @@ from bayes_jax._models.tables import encode
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, Keys, as_operand
 from bayes_jax._numerics.checks import as_count
 from bayes_jax._numerics.row_keys import as_row_keys
+from bayes_jax._numerics.sharding import row_layout
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.engine import Request, RowPriors, Settings, score
@@ -55,6 +56,7 @@ def run(
     num_samples: int,
     memory_budget: int | None,
     always_sample: bool = False,
+    first_row: int = 0,
 ) -> list[Array]:
     check_model(model)
     if rule is None:
@@ -73,10 +75,10 @@ def run(
     model, observations, noises = observe(model, x, bool(missing), noise, num_samples, always_sample)
     keys = None
     if any(seen.is_sampled for seen in observations):
-        keys = as_row_keys(key, "This noise has no closed form, and Monte Carlo")
+        keys = as_row_keys(key, "This noise has no closed form, and Monte Carlo", first_row)
     elif rule.is_randomized:
-        keys = as_row_keys(key, "This rule is randomized, and")
-    request = Request(tuple(outputs), observations, memory_budget)
+        keys = as_row_keys(key, "This rule is randomized, and", first_row)
+    request = Request(tuple(outputs), observations, memory_budget, row_layout(rows))
     return score(request, model, rows, Settings(rule, RowPriors(priors), noises, keys))
 
 

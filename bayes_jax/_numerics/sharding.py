@@ -1,0 +1,99 @@
+"""Runs a function on each device's own rows, so that a loop over tiles never gathers them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from bayes_jax._numerics.rowwise import map_row_fields
+
+
+class RowLayout(NamedTuple):
+    mesh: AbstractMesh
+    shape: tuple[int, ...]
+    axes: tuple[tuple[str, ...], ...]
+    """The mesh axes that split each axis of the rows."""
+
+    @property
+    def shards(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.mesh.shape[name] for name in names) for names in self.axes)
+
+    @property
+    def mesh_axes(self) -> tuple[str, ...]:
+        return sum(self.axes, ())
+
+    def spec(self, leading: tuple[int, ...]) -> PartitionSpec:
+        """For an array whose `leading` axes broadcast against the rows."""
+        axes = self.axes[len(self.axes) - len(leading) :]
+        return PartitionSpec(
+            *(names if names and size > 1 else None for names, size in zip(axes, leading, strict=True))
+        )
+
+
+def row_layout(x: Any) -> RowLayout | None:
+    """How the rows of `x[..., d]` lie on a mesh; None without one, or inside a caller's `shard_map`."""
+    if not isinstance(x, jax.Array):
+        return None
+    traced = isinstance(x, jax.core.Tracer)
+    sharding = jax.typeof(x).sharding if traced else x.sharding
+    if not isinstance(sharding, NamedSharding):
+        return None
+    mesh, shape = sharding.mesh.abstract_mesh, x.shape[:-1]
+    if mesh.empty or mesh.manual_axes or 0 in shape:
+        return None
+    entries = (*sharding.spec, *[None] * len(shape))[: len(shape)]
+    axes = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
+    layout = RowLayout(mesh, shape, tuple(axes))
+    # Under jit, automatic axes hide their sharding. Each is taken to split the first row axis that it
+    # divides.
+    for name in mesh.auto_axes if traced else ():
+        fits = [j for j, size in enumerate(shape) if size % (layout.shards[j] * mesh.shape[name]) == 0]
+        if fits:
+            axes[fits[0]] += (name,)
+            layout = layout._replace(axes=tuple(axes))
+    return layout
+
+
+def is_distributed(array: Any) -> bool:
+    """Whether `array` has values, and no one device holds them all."""
+    return (
+        isinstance(array, jax.Array)
+        and not isinstance(array, jax.core.Tracer)
+        and not array.is_fully_replicated
+    )
+
+
+def map_shards(
+    function: Callable[..., Any], layout: RowLayout | None, rows: Any, records: Any, *, reduces: bool = False
+) -> Any:
+    """`function(rows, records)` on each shard.
+
+    The leaves of `rows` start with the row axes, as do the results unless the function `reduces` across
+    shards. The `per_row` fields of `records` are split likewise, and the rest is replicated.
+    """
+    if layout is None:
+        return function(rows, records)
+    whole = layout.spec(layout.shape)
+    marked = map_row_fields(lambda value, rank: layout.spec(value.shape[: value.ndim - rank]), records)
+    specs = (
+        jax.tree.map(lambda _: whole, rows),
+        jax.tree.map(lambda leaf: leaf if isinstance(leaf, PartitionSpec) else PartitionSpec(), marked),
+    )
+
+    def place(leaf: Any, spec: PartitionSpec) -> Any:
+        explicit = (
+            tuple(name for name in np.atleast_1d(entry).tolist() if name in layout.mesh.explicit_axes)
+            for entry in spec
+        )
+        return jax.sharding.reshard(
+            leaf, NamedSharding(layout.mesh, PartitionSpec(*(names or None for names in explicit)))
+        )
+
+    arguments = jax.tree.map(place, (rows, records), specs) if layout.mesh.explicit_axes else (rows, records)
+    out_specs = PartitionSpec() if reduces else whole
+    return jax.shard_map(function, mesh=layout.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)(
+        *arguments
+    )

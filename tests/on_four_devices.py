@@ -1,0 +1,147 @@
+"""Sharded scoring, fitting and streaming. `test_sharding.py` runs this in a process with four CPU devices."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from numpy.testing import assert_allclose, assert_array_equal
+
+import bayes_jax as bj
+from bayes_jax._batch import stream
+from tests.oracles import random_tables, random_truth, with_gaps
+
+KEY = jax.random.key(0)
+ROWS = 4 * 1100
+
+
+@pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=["explicit", "automatic"])
+def kind(request):
+    return request.param
+
+
+def put(array, mesh, *spec):
+    return jax.device_put(array, NamedSharding(mesh, jax.P(*spec)))
+
+
+def collectives(function, *arguments):
+    text = jax.jit(function).lower(*arguments).compile().as_text()
+    return set(re.findall(r" (all-gather|all-to-all|all-reduce|collective-permute)", text))
+
+
+def test_rows_stay_where_they_are(kind, rng):
+    mesh, truth = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng, "tied")
+    x, priors, loss = (
+        with_gaps(rng, truth.rows(rng, ROWS)[0]),
+        rng.dirichlet(np.ones(3), ROWS),
+        rng.uniform(size=(ROWS, 2, 3)),
+    )
+
+    def classify(x, priors, loss):
+        return bj.classify(
+            truth.model(),
+            x,
+            bj.min_risk(loss),
+            priors=priors,
+            missing=True,
+            posterior=True,
+            memory_budget=10**5,
+        )
+
+    sharded = [put(part, mesh, "rows") for part in (x, priors, loss)]
+    assert not collectives(classify, *sharded)
+    expected = classify(x, priors, loss)
+    with jax.set_mesh(mesh):
+        inside = classify(*sharded)
+    for result in (
+        classify(*sharded),
+        jax.jit(classify)(*sharded),
+        classify(sharded[0], priors, loss),
+        inside,
+    ):
+        assert_allclose(result.log_posterior, expected.log_posterior, atol=1e-5)
+        assert_array_equal(result.action, expected.action)
+        assert result.action.sharding.is_equivalent_to(sharded[0].sharding, 1)
+        assert result.log_posterior.sharding.is_equivalent_to(sharded[0].sharding, 2)
+
+
+def test_coins_do_not_depend_on_the_mesh(kind, rng):
+    mesh, model = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), bj.bernoulli([[0.4], [0.6]])
+    rule, x = bj.neyman_pearson(model, 0.2).rule, np.ones((6, 10, 1))
+    expected = bj.decide(model, x, rule, key=KEY)
+    assert 0 < expected.mean() < 1
+    for spec in [("a", "b"), (None, "a"), ("b",), ()]:
+        actions = bj.decide(model, put(x, mesh, *spec), rule, key=KEY)
+        assert_array_equal(actions, expected)
+        assert actions.sharding.is_equivalent_to(NamedSharding(mesh, jax.P(*spec)), 2)
+    scores = put(bj.log_likelihood(model, x), mesh, "b", "a")
+    assert_array_equal(bj.apply_rule(rule, log_likelihood=scores, key=KEY), expected)
+    keys = jax.random.split(KEY, (6, 10))
+    by_row = jax.vmap(jax.vmap(lambda x, key: bj.decide(model, x, rule, key=key)))
+    assert_array_equal(by_row(put(x, mesh, "a"), put(keys, mesh, "a")), bj.decide(model, x, rule, key=keys))
+
+
+def test_gradients_sum_over_the_shards(kind, rng):
+    mesh, truth = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng)
+    x = truth.rows(rng, 400)[0]
+    gradient = jax.grad(lambda model, x: bj.log_evidence(model, x).sum())
+    with jax.set_mesh(mesh):
+        assert collectives(gradient, truth.model(), put(x, mesh, "rows")) == {"all-reduce"}
+        sharded = jax.jit(gradient)(truth.model(), put(x, mesh, "rows"))
+    assert_allclose(sharded.means, gradient(truth.model(), x).means, rtol=1e-4)
+
+
+def test_inside_a_callers_shard_map(rng):
+    mesh, truth, tables = jax.make_mesh((4,), ("rows",)), random_truth(rng, features=6), random_tables(rng)
+    model = bj.independent([(range(6), truth.model()), (range(6, 10), tables.model())])
+    x, keys = np.c_[truth.rows(rng, ROWS)[0], tables.rows(rng, ROWS)[0]], jax.random.split(KEY, ROWS)
+
+    def scores(x, keys):
+        sampled = bj.posterior(model, x, noise=[bj.laplace_noise(0.3), None], key=keys, num_samples=8)
+        return bj.posterior(model, x), bj.posterior(model, x, missing=True), sampled
+
+    mapped = jax.shard_map(scores, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    assert_allclose(
+        jax.jit(mapped)(put(x, mesh, "rows"), put(keys, mesh, "rows")), scores(x, keys), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied_diag"])
+def test_moments_reduce_across_shards(covariance_type, kind, rng):
+    mesh = jax.make_mesh((4,), ("rows",), (kind,))
+    x, y = random_truth(rng).rows(rng, ROWS)
+    x, y, weights = np.float32(np.c_[x + 1000, np.full(ROWS, 0.1)]), np.sort(y), rng.uniform(size=ROWS)
+
+    def moments(x, y, weights):
+        return bj.moments(x, y, 3, covariance_type=covariance_type, weights=weights)
+
+    sharded = [put(part, mesh, "rows") for part in (x, y, weights)]
+    assert collectives(moments, *sharded) == {"all-reduce"}
+    expected = bj.fit_gaussian(x, y, covariance_type=covariance_type, weights=weights)
+    for result in (moments(*sharded), jax.jit(moments)(*sharded), moments(sharded[0], y, weights)):
+        model = bj.gaussian_from_moments(result)
+        assert_allclose(model.means, expected.means, rtol=1e-6)
+        assert_allclose(model.covariances, expected.covariances, atol=2e-4)
+    for fit in (bj.fit_predictive, bj.fit_independent):
+        assert_allclose(*(bj.posterior(fit(*rows[:2]), x[:9]) for rows in (sharded, (x, y))), atol=1e-3)
+    with pytest.raises(ValueError, match=r"y\[\d+\] is 2"):
+        bj.moments(*sharded[:2], 2)
+
+
+def test_a_stream_uses_every_device(rng, monkeypatch):
+    model, used = bj.bernoulli([[0.4], [0.6]]), []
+    rule, x = bj.neyman_pearson(model, 0.2).rule, np.ones((1001, 1), np.uint8)
+    priors = rng.dirichlet([1, 1], 1001)
+
+    def run(fields, model, x, *arguments, original=stream.run, **options):
+        used.append(len(x.devices()))
+        return original(fields, model, x, *arguments, **options)
+
+    monkeypatch.setattr(stream, "run", run)
+    results = list(bj.stream(model, x, rule, key=KEY, priors=priors, chunk_rows=99))
+    expected = bj.classify(model, x, rule, key=KEY, priors=priors)
+    assert_array_equal(jnp.concatenate([result.action for result in results]), expected.action)
+    assert_allclose(jnp.concatenate([result.risk for result in results]), expected.risk, atol=1e-6)
+    assert set(used) == {4}

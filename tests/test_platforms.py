@@ -1,0 +1,132 @@
+"""What can be checked of GPUs and TPUs without one: lowering, export, and the last rows of large batches."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import bayes_jax as bj
+from tests.oracles import random_tables, random_truth, with_gaps
+
+KEY = jax.random.key(0)
+RULE = bj.min_risk(np.arange(60.0).reshape(20, 3) % 7, reject_cost=0.2, outlier_level=0.01)
+LABELS = np.arange(2000) % 3
+
+
+def mixed(model):
+    parts = [
+        (range(19), bj.bernoulli(np.full((3, 19), 0.5))),
+        ([19], bj.categorical(np.full((1, 3, 4), 0.25))),
+    ]
+    return bj.independent([*parts, (range(20, 40), bj.student_t(model.means, model.covariances, 5.0))])
+
+
+def tied(model):
+    return bj.gaussian(model.means, model.covariances[0], covariance_type="tied")
+
+
+def two(model):
+    return bj.gaussian(model.means[:2], model.covariances[:2])
+
+
+CALLS = {
+    "classify": lambda m, x: [bj.classify(own, x, RULE, posterior=True) for own in (m, tied(m))],
+    "gradient": jax.grad(lambda m, x: bj.log_evidence(m, jnp.tile(x, (9, 1))).sum()),
+    "gaps": lambda m, x: [bj.posterior(m, x, missing=True), bj.posterior(m, x, noise=bj.gaussian_noise(x))],
+    "sampling": lambda m, x: [
+        bj.monte_carlo_posterior(m, x, bj.laplace_noise(1.0), KEY),
+        bj.sample(m, KEY, 9),
+    ],
+    "families": lambda m, x: bj.classify(mixed(m), jnp.tile(x, 2), RULE, missing=True),
+    "rules": lambda m, x: [
+        bj.apply_rule(bj.min_risk(RULE.loss), x[:, :3]),
+        bj.conditional_risk(RULE.loss, x[:, :3]),
+    ],
+    "fits": lambda m, x: [
+        bj.fit_gaussian(x, LABELS, num_classes=3, shrinkage="auto", missing=True),
+        bj.fit_predictive(x, LABELS, num_classes=3),
+        bj.fit_independent(x, LABELS, num_classes=3, categorical=[0], num_categories=2),
+    ],
+    "bounds": lambda m, x: [
+        bj.error_bounds(m),
+        bj.bayes_error(m, key=KEY),
+        jax.grad(lambda m: bj.bayes_error(two(m)).value)(m),
+    ],
+    "design": lambda m, x: [
+        bj.optimize_projection(m, 2),
+        bj.select_features(m, 2),
+        bj.project(m, x[:20, :2]),
+    ],
+    "criteria": lambda m, x: [
+        bj.roc(two(m)),
+        bj.minimax(m, key=KEY),
+        bj.constrained_risk(two(m), None, 0, 0.1),
+    ],
+    "geometry": lambda m, x: [
+        bj.whitening(m),
+        bj.decision_boundary(two(m)),
+        bj.expected_performance(m, RULE, key=KEY),
+    ],
+}
+
+
+def faults(text):
+    products = re.findall(r"stablehlo\.(?:dot_general|dot|convolution)\b.*", text)
+    assert products
+    return [line for line in products if line.count("HIGHEST") != 2] + re.findall(
+        r"@\w*callback|stablehlo.send", text
+    )
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_lowering_has_full_precision_and_no_callback(name, rng):
+    traced = jax.jit(CALLS[name]).trace(
+        random_truth(rng, features=20).model(), jax.ShapeDtypeStruct((2000, 20), np.float32)
+    )
+    for platform in ("cuda", "tpu"):
+        assert faults(traced.lower(lowering_platforms=(platform,)).as_text()) == []
+
+
+def test_that_check_finds_a_default_product_and_a_callback():
+    def careless(x):
+        jax.debug.print("{}", x)
+        return x @ x
+
+    assert len(faults(jax.jit(careless).lower(np.eye(2)).as_text())) == 2
+
+
+def test_a_decision_function_survives_export(rng):
+    truth, loss = random_truth(rng, features=30), rng.uniform(size=(4, 3))
+    model, rule, x = truth.model(), bj.min_risk(loss), truth.rows(rng, 3000)[0].astype(np.float32)
+    exported = jax.export.export(
+        jax.jit(lambda x: bj.decide(model, x, rule)), platforms=("cpu", "cuda", "tpu")
+    )(x)
+    restored = jax.export.deserialize(exported.serialize())
+    assert_array_equal(restored.call(x), (truth.posterior(x) @ loss.T).argmin(axis=1))
+
+
+@pytest.mark.parametrize("path", ["few", "many", "tied", "gaps", "error bars", "codes"])
+def test_the_last_rows_of_a_large_batch(path, rng):
+    """Batched solvers on GPUs have gone wrong past 2²⁰ matrices. A CPU gets fewer rows where they are slow."""
+    truth = random_truth(
+        rng, "tied" if path == "tied" else "full", features={"few": 4, "many": 40}.get(path, 10)
+    )
+    truth = random_tables(rng) if path == "codes" else truth
+    x, options = truth.rows(rng, 257)[0], {}
+    if path == "gaps":
+        x, options = with_gaps(rng, x), {"missing": True}
+    expected = (
+        truth.posterior(x)
+        if path == "codes"
+        else truth.partial_posterior(x, 0.25 * np.eye(10) if path == "error bars" else 0)
+    )
+    repeats = 4100 if jax.default_backend() != "cpu" or path == "few" else 100
+    if path == "error bars":
+        options = {"noise": bj.gaussian_noise(jnp.full((repeats * 257, 1), 0.5))}
+    posterior = bj.posterior(truth.model(), jnp.tile(jnp.asarray(x), (repeats, 1)), **options).reshape(
+        repeats, 257, 3
+    )
+    assert_allclose(abs(posterior - expected).max(axis=0), 0, atol=1e-4)

@@ -1,0 +1,158 @@
+"""Streams: order, settings for each row, compilation, and stopping."""
+
+import threading
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import bayes_jax as bj
+from bayes_jax._batch import stream
+from bayes_jax._scoring import engine
+from bayes_jax._scoring.inputs import run
+from tests.oracles import random_truth, with_gaps
+
+KEY = jax.random.key(0)
+LINE = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+EDGES = [0, 0, 3, 70, 70, 71, 300, 364, 500]
+
+
+def joined(results):
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+def ragged(values):
+    return np.split(values, EDGES[1:-1])
+
+
+def test_a_memory_map_with_gaps_noise_and_priors_for_each_row(tmp_path, rng):
+    truth = random_truth(rng)
+    x, bars, priors = (
+        with_gaps(rng, truth.rows(rng, 500)[0]),
+        rng.uniform(size=(500, 1)),
+        rng.dirichlet(np.ones(3), 500),
+    )
+    np.save(tmp_path / "x.npy", x)
+    expected = truth._replace(priors=priors).partial_posterior(x, bars[..., None] ** 2 * np.eye(4))
+    options = {"missing": True, "posterior": True, "chunk_rows": 64}
+    chunks = [
+        {"x": x, "priors": p, "noise": bj.gaussian_noise(s)}
+        for x, p, s in zip(*map(ragged, (x, priors, bars)), strict=True)
+    ]
+    own = {"priors": priors, "noise": bj.gaussian_noise(bars)}
+    for source, settings in (
+        (np.load(tmp_path / "x.npy", mmap_mode="r"), own),
+        (ragged(x), own),
+        (chunks, {}),
+    ):
+        result = joined(bj.stream(truth.model(), source, **options, **settings))
+        assert_allclose(np.exp(result.log_posterior), expected, atol=1e-5)
+
+
+def test_ragged_chunks_compile_once_keep_their_type_and_report_progress(monkeypatch, rng):
+    traces, done, x = [], [], rng.integers(0, 3, (500, 1), np.uint8)
+
+    def spy(request, x, given, original=engine._score_shard):
+        traces.append((x.shape, x.dtype))
+        return original(request, x, given)
+
+    monkeypatch.setattr(engine, "_score_shard", spy)
+    results = list(bj.stream(LINE, iter(ragged(x)), chunk_rows=123, progress=done.append))
+    assert traces == [((123, 1), np.uint8)]
+    assert done == [0, 3, 70, 70, 71, 194, 300, 364, 487, 500]
+    assert_array_equal(joined(results).action, x[:, 0] > 1)
+    assert list(bj.stream(LINE, [])) == []
+    assert joined(bj.stream(LINE, [[], x[:0]], posterior=True)).log_posterior.shape == (0, 2)
+
+
+def test_chunks_bring_their_own_rules_and_may_reuse_their_arrays():
+    def source():
+        x, priors = np.empty((2, 1)), np.empty(2)
+        for value, prior, cost in ((0.9, 0.5, 0.1), (1.1, 0.5, 0.9), (1.1, 0.99, 0.9), (7, 0.99, 0.9)):
+            x[:], priors[:] = value, (prior, 1 - prior)
+            yield {"x": x, "priors": priors, "rule": bj.min_risk(reject_cost=cost)}
+
+    for rows in (2, 16):
+        assert [result.action[1] for result in bj.stream(LINE, source(), chunk_rows=rows)] == [
+            bj.REJECT,
+            1,
+            0,
+            1,
+        ]
+
+
+def test_data_frames_with_words():
+    frame = pd.DataFrame({"size": [1.0, 2.0, 1.5, 4.0] * 5, "skin": ["red", "red", "blue", "blue"] * 5})
+    model = bj.fit_independent(frame, [0, 0, 1, 1] * 5)
+    for source in (frame.iloc[:, ::-1], [frame[:7], frame[7:].to_numpy().tolist()]):
+        assert_allclose(
+            joined(bj.stream(model, source, chunk_rows=8)).risk, bj.classify(model, frame).risk, atol=1e-6
+        )
+
+
+def test_a_key_counts_rows_across_chunks_and_past_32_bits(rng):
+    x, noise = rng.normal(size=(500, 1)), bj.laplace_noise(1.0)
+    options = {"noise": noise, "key": KEY, "num_samples": 8}
+    streamed = joined(bj.stream(LINE, ragged(x), chunk_rows=64, **options))
+    assert_allclose(streamed.confidence, bj.classify(LINE, x, **options).confidence, atol=1e-5)
+
+    def draws(first_row):
+        return run(
+            ["confidence"],
+            LINE,
+            np.ones((4, 1)),
+            missing=False,
+            memory_budget=None,
+            first_row=first_row,
+            **options,
+        )[0]
+
+    for edge in (2**31, 2**32, 2**33):
+        assert_array_equal(draws(edge - 2)[2:], draws(edge)[:2])
+    assert len(np.unique([draws(first) for first in (0, 2**31, 2**32, 2**33)])) == 16
+
+
+def test_reading_runs_ahead_by_a_bounded_amount_and_leaves_no_thread():
+    read = []
+
+    def endless():
+        while True:
+            read.append(threading.current_thread())
+            yield np.zeros((8, 1))
+
+    before = set(threading.enumerate())
+    results = bj.stream(LINE, endless(), chunk_rows=8)
+    next(results)
+    assert read == [threading.current_thread()] * (stream.IN_FLIGHT + 1)
+    results.close()
+    assert set(threading.enumerate()) == before
+
+
+def test_the_rows_before_an_error_are_not_lost():
+    def source():
+        yield from ragged(np.zeros((500, 1)))
+        raise OSError("the disk went away")
+
+    seen = []
+    with pytest.raises(OSError, match="disk"):
+        seen.extend(bj.stream(LINE, source(), chunk_rows=64))
+    assert len(joined(seen).action) == 500
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("rows.npy", {}, "mmap_mode"),
+        (np.zeros((4, 2)), {}, "features last"),
+        (np.zeros((4, 2, 1)), {}, "Reshape"),
+        ([{"rows": np.zeros((4, 1))}], {}, "keys must be x"),
+        (np.zeros((4, 1)), {"priors": np.full((3, 2), 0.5)}, "given for 3 rows"),
+        ([np.zeros((4, 1))], {"priors": np.full((5, 2), 0.5)}, "do not match"),
+        ([{"x": np.zeros((4, 1)), "priors": np.full((5, 2), 0.5)}], {}, "do not match"),
+    ],
+)
+def test_bad_sources_are_refused(source, options, message):
+    with pytest.raises(ValueError, match=message):
+        list(bj.stream(LINE, source, **options))
