@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for the environment, such as PINS='jax==0.11.*'.
 PINS ?=
+ACCURACY := last_rows or export or every_score or thousand or condition_number
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench accelerator clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m bayes_jax._demo
@@ -19,6 +20,11 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Accuracy and speed on whatever device JAX finds. Pass PINS='jax[cuda13]' or PINS='jax[tpu]'.
+accelerator: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q tests/test_platforms.py tests/test_scoring.py tests/test_missing.py -k '$(ACCURACY)'
+	$(BIN)/python -m benchmarks full missing --rounds 2
 
 clean:
 	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache

@@ -16,7 +16,7 @@ import tests.typecheck  # noqa: F401
 jaxtyping.install_import_hook("bayes_jax", "tests.typecheck.check_functions")
 
 # Most of the suite's time is compilation. Tests of the CPU plan turn LLVM's optimizations back on.
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 @pytest.fixture(autouse=True)

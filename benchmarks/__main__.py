@@ -19,6 +19,7 @@ SUITES = (
     "discrete",
     "predictive",
     "criteria",
+    "stream",
 )
 
 

@@ -20,10 +20,11 @@ def dtype(request):
 
 @pytest.fixture(params=[plans.PLAIN, plans.CPU, plans.GPU, plans.TPU], ids=lambda plan: plan.name)
 def plan(request):
-    jax.config.update("jax_disable_most_optimizations", request.param is not plans.CPU)
+    skipped = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", skipped and request.param is not plans.CPU)
     with force_plan(request.param):
         yield request.param
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", skipped)
 
 
 @pytest.fixture

@@ -91,9 +91,39 @@ def test_a_threshold_that_cannot_be_held_rounds_toward_fewer_alarms(dtype):
         bj.neyman_pearson(model, 0.05).detection, 2 * stats.norm.cdf(2 * stats.norm.ppf(0.525)) - 1, rtol=1e-4
     )
     same = bj.gaussian([[0.0], [0.0]], [1, 1], covariance_type="spherical")
-    assert not bj.neyman_pearson(same, 0.05).converged
+    assert not jax.jit(bj.neyman_pearson)(same, 0.05).converged
+    assert_allclose(
+        bj.expected_performance(same, bj.neyman_pearson(same, 0.05).rule).rates[1], 0.05, rtol=1e-6
+    )
     curve = bj.roc(same, false_alarm=[0.1, 0.6])
     assert_allclose([*curve.detection, curve.auc], [0.1, 0.6, 0.5], rtol=1e-4)
+
+
+def test_thresholds_in_the_bulk_of_mixed_ratios(dtype, rng):
+    variances = np.r_[[[1.28, 0.84, 1.17, 0.68], [0.98, 1.04, 1.01, 1]], rng.lognormal(0, 0.2, (40, 4))]
+    models = stack(
+        [bj.gaussian(np.zeros((2, 4)), [np.ones(4), own], covariance_type="diag") for own in variances]
+    )
+    alphas = np.linspace(0.2, 0.8, 7)
+    results = jax.vmap(jax.vmap(bj.neyman_pearson, (None, 0)), (0, None))(models, alphas)
+    assert results.converged.all()
+    assert_allclose(results.false_alarm / alphas, 1, rtol=1e-4)
+    ratios = (rng.normal(size=(100_000, 4)) ** 2 @ (1 - 1 / variances.T) - np.log(variances).sum(axis=1)) / 2
+    assert_allclose(
+        (ratios[..., None] > np.asarray(results.log_threshold)).mean(axis=0) - alphas, 0, atol=0.007
+    )
+
+
+def test_the_curve_holds_where_its_thresholds_cannot(dtype):
+    alphas = np.array([1e-9, 1e-8, 1e-6, 1e-4, 1e-2])
+    for mean, variance in ((0.5, 0.1), (1.0, 0.25)):
+        curve = bj.roc(
+            bj.gaussian([[0], [mean]], [1, variance], covariance_type="spherical"), false_alarm=alphas
+        )
+        center, signal = mean / (1 - variance), stats.norm(mean, variance**0.5)
+        reach = np.sqrt(stats.ncx2(1, center**2).ppf(alphas))
+        assert curve.converged
+        assert_allclose(curve.detection, signal.cdf(center + reach) - signal.cdf(center - reach), rtol=1e-4)
 
 
 def gx2_rates(truth, threshold):

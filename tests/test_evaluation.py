@@ -70,6 +70,11 @@ def test_costs_for_each_row_and_actions_that_are_no_classes():
     assert lines[-1] == ["expected_cost", "10.5"]
 
 
+def test_every_cheapest_action_is_right():
+    result = bj.evaluate([1, 1, 2], [0, 0, 1], num_classes=2, rule=bj.min_risk([[0, 5], [0, 1], [3, 0]]))
+    assert_array_equal([result.error_rate, *result.recall], [0, 1, 1])
+
+
 def test_counts_are_exact_beyond_float32():
     zeros = np.zeros(2**24 + 3, np.int8)
     for evaluate in (bj.evaluate, jax.jit(bj.evaluate, static_argnames="num_classes")):

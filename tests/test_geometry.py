@@ -99,6 +99,8 @@ def test_narrow_and_empty_regions():
     assert_allclose(regions.boundaries, 1 + special.logit([0.4999, 0.5001]) / 2, atol=1e-6)
     regions = bj.decision_regions_1d(bj.with_priors(model, [0, 1, 0]))
     assert (regions.boundaries.size, regions.labels.tolist()) == (0, [1])
+    far = bj.gaussian([[0.0], [0.01]], 1.0, [0.95, 0.05], covariance_type="tied_spherical")
+    assert_allclose(bj.decision_regions_1d(far).boundaries, [100 * np.log(19) + 0.005], rtol=1e-5)
     regions = bj.decision_regions_1d(bj.student_t([[0.0], [0.0]], np.ones((2, 1, 1)), [1, 30]))
     assert_array_equal(regions.labels, [0, 1, 0])
     assert_allclose(stats.t.pdf(regions.boundaries, 1), stats.t.pdf(regions.boundaries, 30), rtol=1e-5)

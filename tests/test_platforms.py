@@ -110,7 +110,7 @@ def test_a_decision_function_survives_export(rng):
 
 @pytest.mark.parametrize("path", ["few", "many", "tied", "gaps", "error bars", "codes"])
 def test_the_last_rows_of_a_large_batch(path, rng):
-    """Batched solvers on GPUs have gone wrong past 2²⁰ matrices. A CPU gets fewer rows where they are slow."""
+    """Batched GPU solvers have gone wrong past 2²⁰ matrices. A CPU gets fewer rows where they are slow."""
     truth = random_truth(
         rng, "tied" if path == "tied" else "full", features={"few": 4, "many": 40}.get(path, 10)
     )

@@ -9,14 +9,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_jax._analysis.detectors import rate_tolerance
 from bayes_jax._analysis.pairs import Scalar
-from bayes_jax._analysis.population import has_no_ties
+from bayes_jax._analysis.population import has_no_ties, may_randomize
 from bayes_jax._analysis.responses import jitter, prepared, responder, solver_rule, with_pruned_rule
 from bayes_jax._models.base import Model
 from bayes_jax._numerics.arrays import (
     AnyArray,
     ArrayInput,
     as_array,
-    is_concrete,
     nan_unless,
     narrow,
     safe_divide,
@@ -91,7 +90,7 @@ def constrained_risk(
             f"{shown(least):g} under any rule."
         ),
     )
-    with_coin = is_concrete(problem, index, bound, jnp.zeros(())) or not has_no_ties(model)
+    with_coin = may_randomize(*problem, index, bound)
     return with_pruned_rule(_constrained(*problem, index, nan_unless(valid, bound), with_coin))
 
 

@@ -1,7 +1,9 @@
 """The best tests between two classes: exact for Gaussians, and from a ranked population for the rest."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -9,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_jax._analysis.gaussian_pairs import GaussianPair
 from bayes_jax._analysis.pairs import Scalar
 from bayes_jax._analysis.population import Population
-from bayes_jax._analysis.ratio_tails import IN_CLASS, null_quantile, tails
+from bayes_jax._analysis.ratio_tails import IN_CLASS, is_constant, null_quantile, tails
 from bayes_jax._numerics.arrays import safe_divide, variation
 
 TIE_WINDOW = 32
@@ -34,7 +36,10 @@ def rate_tolerance(dtype: Any) -> float:
     return 1e-3 if dtype == jnp.float32 else 1e-6
 
 
-def gaussian_detector(pair: GaussianPair, alpha: Scalar) -> Detector:
+def gaussian_detector(pair: GaussianPair, alpha: Scalar, *, with_coin: bool) -> Detector:
+    # Equal classes sit at a kink, where no derivative exists.
+    equal = is_constant(lax.stop_gradient(pair).continuation()[0])
+    pair = jax.tree.map(lambda leaf: jnp.where(equal, lax.stop_gradient(leaf), leaf), pair)
     found = null_quantile(pair, alpha)
     threshold, asked = lax.stop_gradient((found.threshold, alpha))
     blur = 2 * jnp.finfo(alpha.dtype).eps * (1 + abs(threshold))
@@ -42,12 +47,21 @@ def gaussian_detector(pair: GaussianPair, alpha: Scalar) -> Detector:
     sharp = (found.steepness * blur < tolerance) & (
         abs(found.false_alarm - asked) < tolerance * jnp.minimum(asked, 1 - asked)
     )
-    threshold = found.threshold + jnp.where(sharp, 0, 2 * blur)
-    null, signal = (tails(statistic, pair, threshold) for statistic in IN_CLASS)
-    converged = sharp & null.converged & signal.converged
-    zero = jnp.zeros_like(alpha)
-    rates = jnp.exp(null.log_upper), jnp.exp(signal.log_upper)
-    return Detector(threshold, *rates, zero, threshold[None], jnp.stack([zero, zero]), converged)
+    # The values are those of the rounded threshold, and the derivatives those of the ideal one.
+    both = jnp.stack([threshold + jnp.where(sharp, 0, 2 * blur), found.threshold])
+    null, signal = (jax.vmap(functools.partial(tails, statistic, pair))(both) for statistic in IN_CLASS)
+    threshold, false_alarm, detection = (
+        lax.stop_gradient(part[0]) + variation(part[1])
+        for part in (both, jnp.exp(null.log_upper), jnp.exp(signal.log_upper))
+    )
+    converged = sharp & null.converged[0] & signal.converged[0]
+    tosses = equal & with_coin
+    coin = jnp.where(tosses, alpha, 0)
+    cuts = jnp.where(tosses, jnp.array([1, -1], alpha.dtype), threshold)[: 1 + with_coin]
+    rates = jnp.where(tosses, alpha, false_alarm), jnp.where(tosses, alpha, detection)
+    return Detector(
+        jnp.where(tosses, 0, threshold), *rates, coin, cuts, jnp.zeros(2, alpha.dtype), converged | tosses
+    )
 
 
 class Ranking(NamedTuple):
@@ -112,7 +126,7 @@ def ranked_detector(ranking: Ranking, alpha: Scalar, *, with_coin: bool) -> Dete
     slack = 8 * jnp.finfo(alpha.dtype).eps * alpha
     idle = (coin * at_stake[0] <= slack + stderr[0] / 4) | (not with_coin)
     coin = jnp.where(idle, 0, jnp.where((1 - coin) * at_stake[0] <= slack, 1, coin))
-    rates = lax.stop_gradient(sure + coin * at_stake)
+    rates = jnp.minimum(lax.stop_gradient(sure + coin * at_stake), 1)
     spent = lax.stop_gradient(ranking.totals[0, (ratios > -jnp.inf).sum()]) > alpha
     false_alarm = rates[0] + variation(jnp.where(spent, alpha, sure[0] + at_stake[0]))
     converged = (stderr[0] <= alpha / 4) & (~spent | (rates[0] > alpha * (1 - 1e-3) - stderr[0]))

@@ -9,10 +9,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayes_jax._analysis.detectors import rate_tolerance
 from bayes_jax._analysis.pairs import Scalar
-from bayes_jax._analysis.population import has_no_ties
+from bayes_jax._analysis.population import has_no_ties, may_randomize
 from bayes_jax._analysis.responses import jitter, mixed, prepared, responder, solver_rule, with_pruned_rule
 from bayes_jax._models.base import Model
-from bayes_jax._numerics.arrays import ArrayInput, is_concrete, nan_unless
+from bayes_jax._numerics.arrays import ArrayInput, nan_unless
 from bayes_jax._numerics.checks import as_count
 from bayes_jax._numerics.game import LEAST_WEIGHT, solve_game
 from bayes_jax._numerics.linalg import matmul
@@ -63,9 +63,7 @@ def minimax(
     """
     problem = prepared(model, loss, key, num_samples, "minimax")
     steps = 100 + 50 * model.num_classes if max_steps is None else as_count(max_steps, "max_steps")
-    return with_pruned_rule(
-        _minimax(*problem, steps, is_concrete(problem, jnp.zeros(())) or not has_no_ties(model))
-    )
+    return with_pruned_rule(_minimax(*problem, steps, may_randomize(*problem)))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -113,5 +111,12 @@ def _minimax(
         risks,
         nan_unless(valid, gap),
         stderr,
-        valid & (gap <= rate_tolerance(dtype) * worth + stderr.max() + 8 * jnp.finfo(dtype).eps * abs(floor)),
+        valid
+        & (
+            gap
+            <= rate_tolerance(dtype) * worth
+            + stderr.max()
+            + 8 * jnp.finfo(dtype).eps * abs(floor)
+            + LEAST_WEIGHT
+        ),
     )

@@ -12,12 +12,12 @@ from bayes_jax._analysis.classes import PairIndex, checked_pair, pair_of, recent
 from bayes_jax._analysis.curves import Roc
 from bayes_jax._analysis.detectors import gaussian_detector, rank, ranked_detector
 from bayes_jax._analysis.pairs import Scalar
-from bayes_jax._analysis.population import has_no_ties, population, sampling_key
+from bayes_jax._analysis.population import may_randomize, population, sampling_key
 from bayes_jax._analysis.ratio_tails import IN_CLASS, LEAD, null_quantile, tails
 from bayes_jax._analysis.responses import with_pruned_rule
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._numerics.arrays import ArrayInput, as_array, nan_unless, narrow
+from bayes_jax._numerics.arrays import ArrayInput, as_array, nan_unless, narrow, variation
 from bayes_jax._numerics.checks import as_count, as_rate, require, shown
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -70,8 +70,9 @@ def neyman_pearson(
     """
     check_model(model)
     index, rate = checked_pair(model, pair), narrow(as_rate(alpha, "alpha"), model.dtype)
+    sampling = _sampling(model, key, num_samples, "the threshold")
     return with_pruned_rule(
-        _neyman_pearson(model, index, rate, *_sampling(model, key, num_samples, "the threshold"))
+        _neyman_pearson(model, index, rate, *sampling, may_randomize(model, index, rate, key))
     )
 
 
@@ -113,15 +114,15 @@ def _sampling(model: Model, key: Any, num_samples: int, subject: str) -> tuple[A
     return (None, 0) if isinstance(model, Gaussian) else sampling_key(model, key, num_samples, subject)
 
 
-@functools.partial(jax.jit, static_argnames="num_samples")
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _neyman_pearson(
-    model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int
+    model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int, with_coin: bool
 ) -> NeymanPearson:
     if isinstance(model, Gaussian):
-        found = gaussian_detector(pair_of(model, index)[0], alpha)
+        found = gaussian_detector(pair_of(model, index)[0], alpha, with_coin=with_coin)
     else:
         ranking = rank(population(recentered(model), key, num_samples, index))
-        found = ranked_detector(ranking, alpha, with_coin=not has_no_ties(model))
+        found = ranked_detector(ranking, alpha, with_coin=with_coin)
     valid = model.is_valid() & (index[0] >= 0) & ~jnp.isnan(alpha)
     threshold, false_alarm, detection, coin, cuts, stderr = (nan_unless(valid, part) for part in found[:-1])
     never = jnp.full((len(cuts), model.num_classes), -jnp.inf, model.dtype)
@@ -141,11 +142,9 @@ def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, n
         def point(alpha: Scalar) -> tuple[Array, ...]:
             found = null_quantile(pair, alpha)
             signal = tails(IN_CLASS[1], pair, found.threshold)
-            # Where the threshold cannot be held exactly, the curve's slope makes up the difference.
-            shortfall = lax.stop_gradient(
-                (alpha - found.false_alarm) * jnp.exp(jnp.minimum(found.threshold, 80))
-            )
-            return jnp.exp(signal.log_upper) + shortfall, found.threshold, found.converged & signal.converged
+            rate = jnp.exp(signal.log_upper)
+            rate = jnp.where(jnp.isnan(found.steep_detection), rate, found.steep_detection + variation(rate))
+            return rate, found.threshold, found.converged & signal.converged
 
         detection, thresholds, converged = jnp.vectorize(point)(jnp.where(inner, rates, 0.5))
         detection = jnp.where(inner, jnp.where(detection > 1, 1, detection), rates)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, safe_divide, widen
+from bayes_jax._numerics.linalg import matmul
 from bayes_jax._numerics.pytree import pytree, static
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.losses import loss_or_zero_one
@@ -95,15 +96,15 @@ def performance(
         len(labels),
         len(confusion) - len(DECLINED),
     )
-    right = xp.arange(count)
+    own = right = xp.eye(count, dtype=bool)
     if rule.loss is not None and actions != count:
-        right = xp.nan_to_num(widen(rule.loss)).reshape(-1, actions, count).sum(axis=0).argmin(axis=0)
-    confusion = xp.asarray(confusion)
-    chosen, own = confusion[right], xp.eye(count, dtype=bool)
+        loss = xp.nan_to_num(widen(rule.loss)).reshape(-1, actions, count).sum(axis=0)
+        right = loss == loss.min(axis=0)
+    chosen = matmul(right.T.astype(confusion.dtype), confusion[:actions])
     hits, false_hits = (xp.where(mask, chosen, 0).sum(axis=1) for mask in (own, ~own))
     present = confusion.sum(axis=0)
     false_alarm = safe_divide(false_hits, xp.where(own, 0, present).sum(axis=1))
-    error_rate = xp.where(xp.arange(actions)[:, None] == right, 0 * present, confusion[:actions]).sum()
+    error_rate = xp.where(right, 0 * present, confusion[:actions]).sum()
     return Performance(
         confusion,
         rates,
@@ -112,7 +113,7 @@ def performance(
         confusion[-2].sum(),
         confusion[-1].sum(),
         expected_cost=expected_cost,
-        recall=xp.asarray(rates)[right, xp.arange(count)],
+        recall=(rates[:actions] * right).sum(axis=0),
         precision=safe_divide(hits, hits + false_hits),
         specificity=1 - false_alarm,
         false_alarm=false_alarm,

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax._analysis.outcomes import count_outcomes, map_outcomes, possible_log_likelihood
 from bayes_jax._models.base import Model
-from bayes_jax._numerics.arrays import AnyArray, nan_unless
+from bayes_jax._numerics.arrays import AnyArray, is_concrete, nan_unless
 from bayes_jax._numerics.checks import as_count, one_key
 from bayes_jax._numerics.logspace import log_sum_exp
 from bayes_jax._numerics.plans import CPU
@@ -42,8 +42,15 @@ def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tupl
 
 
 def has_no_ties(model: Model) -> bool:
-    """Whether the likelihood ratios are known to vary continuously, so that no rule needs a coin."""
+    """Whether the likelihood ratios vary continuously, unless classes are alike, so that no rule needs a
+    coin.
+    """
     return any(block.model.has_distances for block in model.blocks)
+
+
+def may_randomize(model: Model, *arguments: Any) -> bool:
+    """An idle coin can be taken out of a rule only if the values are known."""
+    return is_concrete(model, arguments, jnp.zeros(())) or not has_no_ties(model)
 
 
 def population(

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Complex, Float
 from bayes_jax._analysis.descent import MAX_LOGIT, Saddle, descend, find_logit, is_on_path
 from bayes_jax._analysis.gaussian_pairs import GaussianPair, Spectrum
 from bayes_jax._analysis.pairs import Scalar
-from bayes_jax._numerics.arrays import variation
+from bayes_jax._numerics.arrays import nan_unless, variation
 
 Statistic: TypeAlias = tuple[tuple[int, int], ...]
 """A sum of independent log-ratios: for each, the class that its row comes from, and its sign."""
@@ -27,7 +27,9 @@ LEAD: Statistic = ((1, 1), (0, -1))
 """A row of class 1 against one of class 0. The chance that it is positive is the area under the ROC curve."""
 LEAST_DEVIATION = 1e-12
 """Gives the ratio of equal classes a spread, which makes their ROC curve the diagonal."""
-MAX_CONTOURS = 6
+MAX_CONTOURS = 60
+STEEP = 50.0
+"""Beyond this saddle, the null's contour serves the signal too, and the two tails share their rounding."""
 
 
 class Tails(NamedTuple):
@@ -149,7 +151,18 @@ class Quantile(NamedTuple):
     """What the threshold gives. It has the derivatives of the rate that was asked for."""
     steepness: Scalar
     """How fast the logarithm of the smaller tail changes with the threshold. It has no derivative."""
+    steep_detection: Scalar
+    """Detection at exactly the rate asked for, where the tail is `STEEP`; else NaN. It has no derivative."""
     converged: Bool[Array, ""]
+
+
+class _Search(NamedTuple):
+    following: Scalar
+    low: Scalar
+    high: Scalar
+    threshold: Scalar
+    contour: _Contour
+    steps: Array
 
 
 @jax.custom_jvp
@@ -157,7 +170,8 @@ def null_quantile(pair: GaussianPair, alpha: Scalar) -> Quantile:
     """The threshold that the ratio exceeds with chance `alpha` in class 0."""
     form = _form(pair.continuation()[0], IN_CLASS[0])
     # Short of the mean a contour may run off the end of the support, so the search starts from the far side.
-    sign = jnp.where(jnp.log(alpha) <= _trace(form, form.mean).log_tail, 1, -1).astype(alpha.dtype)
+    at_mean = _trace(form, form.mean)
+    sign = jnp.where(jnp.log(alpha) <= at_mean.log_tail, 1, -1).astype(alpha.dtype)
     form = form.mirrored(sign)
     target, eps = jnp.where(sign > 0, jnp.log(alpha), jnp.log1p(-alpha)), jnp.finfo(alpha.dtype).eps
 
@@ -166,34 +180,43 @@ def null_quantile(pair: GaussianPair, alpha: Scalar) -> Quantile:
         saddle, height = form.saddle(logit, 0.0)
         return saddle.slope, height - saddle.point * saddle.slope - jnp.log(2 * jnp.pi * saddle.curvature) / 2
 
-    def improve(state: Any) -> Any:
+    def improve(search: _Search) -> _Search:
         """A contour also serves for nearby thresholds, so Newton's steps along it cost next to nothing."""
-        threshold, count = state[0], state[-1]
-        contour = _trace(form, threshold)
+        threshold, contour = search.following, _trace(form, search.following)
 
-        def newton(_: Array, move: Scalar) -> Scalar:
+        def newton(_: Any, move: Scalar) -> Scalar:
             weights = contour.weights * jnp.exp(-contour.nodes * move)
             excess = contour.log_tail + jnp.log(weights.imag.sum()) - target
             return move + excess * weights.imag.sum() / (weights * contour.nodes).imag.sum()
 
-        move = lax.fori_loop(0, 5, newton, jnp.zeros_like(threshold))
-        steepness = (contour.weights * contour.nodes).imag.sum()
-        following = jnp.where(jnp.isfinite(move), threshold + move, threshold)
-        return following, threshold, contour.log_tail, steepness, contour.converged, count + 1
+        first = newton(0, jnp.zeros_like(threshold))
+        move = lax.fori_loop(0, 4, newton, first)
+        following = threshold + jnp.where(abs(move - first) <= abs(first) / 2, move, first)
+        short = contour.log_tail > target
+        low, high = jnp.where(short, threshold, search.low), jnp.where(short, search.high, threshold)
+        # Past the greatest value there is no slope, and that value is most likely just behind.
+        behind = threshold - 4.0**search.steps * eps * (abs(threshold) + abs(form.constant) + form.deviation)
+        fallback = jnp.where(high == jnp.inf, low + form.deviation, (low + high) / 2)
+        fallback = jnp.where(contour.log_tail == -jnp.inf, jnp.maximum(fallback, behind), fallback)
+        following = jnp.where((following >= low) & (following <= high), following, fallback)
+        return _Search(following, low, high, threshold, contour, search.steps + 1)
 
-    def unsettled(state: tuple[Array, ...]) -> Bool[Array, ""]:
-        following, threshold, log_tail, *_, count = state
-        far = abs(log_tail - target) > (16 * eps if eps > 1e-10 else 1e-11) * (1 - target)
-        return (count == 0) | (
-            far & (abs(following - threshold) > eps * abs(threshold)) & (count < MAX_CONTOURS)
-        )
+    def unsettled(search: _Search) -> Bool[Array, ""]:
+        far = abs(search.contour.log_tail - target) > (16 * eps if eps > 1e-10 else 1e-11) * (1 - target)
+        grain = 2 * eps * (abs(search.threshold) + abs(form.constant))
+        moves = (abs(search.following - search.threshold) > grain) | (search.contour.log_tail == -jnp.inf)
+        return (search.steps == 0) | (far & moves & (search.steps < MAX_CONTOURS))
 
     level = laplace_estimate(find_logit(lambda logit: laplace_estimate(logit)[1] < target, alpha))[0]
     guess = jnp.maximum(form.constant + form.deviation * level, form.mean)
-    start = (guess, guess, guess, guess, guess == guess, jnp.zeros_like(guess, int))
-    _, threshold, log_tail, steepness, converged, _ = lax.while_loop(unsettled, improve, start)
-    false_alarm = jnp.exp(_both_sides(log_tail, sign, converged).log_upper)
-    return Quantile(sign * threshold, false_alarm, steepness, converged)
+    start = _Search(guess, form.mean, guess + jnp.inf, guess, at_mean, jnp.zeros_like(guess))
+    *_, threshold, contour, count = lax.while_loop(unsettled, improve, start)
+    converged = contour.converged & (count < MAX_CONTOURS)
+    false_alarm = jnp.exp(_both_sides(contour.log_tail, sign, converged).log_upper)
+    nodes, weights = contour.nodes, contour.weights
+    signal = jnp.exp(target + sign * threshold) * (weights * nodes / (nodes - sign)).imag.sum()
+    steep_detection = nan_unless(nodes[0].real > STEEP, jnp.where(sign > 0, signal, 1 - signal))
+    return Quantile(sign * threshold, false_alarm, (weights * nodes).imag.sum(), steep_detection, converged)
 
 
 @null_quantile.defjvp
@@ -207,4 +230,6 @@ def _null_quantile_jvp(primals: Any, tangents: Any) -> Any:
     _, drift = jax.jvp(lambda pair: rate(pair, found.threshold), (pair,), tangents[:1])
     slope = jax.grad(rate, 1)(pair, found.threshold)
     move = (tangents[1] - drift) * jnp.where(slope < 0, 1 / jnp.where(slope < 0, slope, 1), 0)
-    return found, Quantile(move, tangents[1], jnp.zeros_like(move), jnp.zeros_like(move, jax.dtypes.float0))
+    return found, Quantile(
+        move, tangents[1], jnp.zeros_like(move), jnp.zeros_like(move), jnp.zeros_like(move, jax.dtypes.float0)
+    )

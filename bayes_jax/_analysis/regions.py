@@ -36,9 +36,9 @@ class Regions:
 def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
     """The intervals in which a rule takes each action, for a model of one measurement.
 
-    An action may have several intervals, or none. The search reaches 200 standard deviations from the
-    classes in float32, and 160,000 in float64. The result's length varies, so this is not for use under
-    `jit`.
+    An action may have several intervals, or none. A boundary more than 1,000 standard deviations from every
+    class may be missed in float32, where rounding hides it; in float64, 100,000. The result's length varies,
+    so this is not for use under `jit`.
 
     Returns:
         A record with the rising `.boundaries`, and `.labels`: the action before the first boundary and after
@@ -122,10 +122,13 @@ def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
     first, second = all_pairs(model.num_classes).T
     share = scales[second] / scales[first]
     gap = means[second] - means[first]
+    level = crossings(means, scales, rule.class_weights(safe_log(model.priors)) + jnp.log(scales))
     special = (
-        crossings(means, scales, rule.class_weights(safe_log(model.priors)) + jnp.log(scales)),
+        level,
+        2 * level - means[first],  # Past a crossing that may lie beyond the grid.
         means[first] + gap * share**2 / (share**2 - 1),  # The extreme of a likelihood ratio.
         means[first] + gap * share / (share + 1),  # Equally far from two classes.
     )
     points = jnp.concatenate([part.ravel() for part in (grid, *special)])
-    return jnp.sort(jnp.where((points >= grid.min()) & (points <= grid.max()), points, means[0]))
+    resolved = (abs(points[:, None] - means) * scales).min(axis=1) < jnp.finfo(model.dtype).eps ** -0.5
+    return jnp.sort(jnp.where(resolved, points, means[0]))

@@ -33,10 +33,10 @@ def checked_settings(model: Model, rule: Any, priors: Any, noise: Any, keys: Any
     """With the per-row values on the host."""
     rule = MAXIMUM_A_POSTERIORI if rule is None else rule
     check_rule(rule, model.labels)
-    own = RowPriors(None if priors is None else np.asarray(as_prior_array(priors, model.labels)))
-    if own.priors is not None and own.priors.ndim == 1:
-        own = RowPriors(own.priors.copy())  # The source may use its array again.
-    settings = Settings(rule, own, noise_by_block(model, noise), keys)
+    values = None if priors is None else as_prior_array(priors, model.labels)
+    if values is not None and values.ndim == 1:
+        values = np.array(values)  # The source may use its array again.
+    settings = Settings(rule, RowPriors(values), noise_by_block(model, noise), keys)
     return map_row_fields(lambda value, _: np.asarray(value), settings)
 
 
@@ -54,13 +54,16 @@ def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
                 f"A chunk's keys must be x, and any of priors, noise and rule; got {list(parts)}."
             )
         x = _as_table(model, parts["x"])
-        own = checked_settings(model, *map(parts.get, ("rule", "priors", "noise")), None)
-        rest = rows_between(whole, start, start + x.shape[0], strict=True)
+        rule, priors, noises = map(parts.get, ("rule", "priors", "noise"))
+        own, rest = (
+            checked_settings(model, rule, priors, noises, None),
+            rows_between(whole, start, start + x.shape[0], strict=True),
+        )
         settings = Settings(
-            *(
-                mine if parts.get(name) is not None else theirs
-                for name, mine, theirs in zip(("rule", "priors", "noise", "key"), own, rest, strict=True)
-            )
+            rest.rule if rule is None else own.rule,
+            rest.priors if priors is None else own.priors,
+            rest.noises if noises is None else own.noises,
+            rest.keys,
         )
         check_row_fields(settings, x.shape[:1])
         for noise in filter(None, settings.noises):

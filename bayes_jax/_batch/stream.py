@@ -151,7 +151,7 @@ class _Scorer:
     def __init__(self, model: Model, devices: list[Any], fields: list[str], options: dict[str, Any]) -> None:
         mesh = Mesh(np.array(devices), ("rows",))
         self.sharding = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else None
-        self.classify = functools.partial(run, fields, jax.device_put(jax.device_get(model)), **options)
+        self.classify: Any = functools.partial(run, fields, jax.device_put(jax.device_get(model)), **options)
         self.sent = 0
         self.running: collections.deque[tuple[list[jax.Array], int]] = collections.deque()
         nothing = [
@@ -194,6 +194,6 @@ class _Scorer:
             self.ready.appendleft(
                 list(map(np.concatenate, zip(first, second, strict=True))) if len(first[0]) else second
             )
-        outputs = self.ready[0]
+        outputs: Any = self.ready[0]
         self.ready[0] = [output[count:] for output in outputs]
         return Classification(*(output[:count] for output in outputs))

@@ -140,7 +140,7 @@ CPU = Plan(
     lanes=128,
     fenced=True,
 )
-GPU = Plan("gpu", working_set=512 * MIB, max_working_set=512 * MIB, max_unrolled_terms=136, max_swept_size=8)
+GPU = Plan("gpu", working_set=384 * MIB, max_working_set=384 * MIB, max_unrolled_terms=136, max_swept_size=8)
 TPU = Plan("tpu", working_set=32 * MIB, max_working_set=512 * MIB, max_unrolled_terms=36, max_swept_size=8)
 """Its tiles aim to stay in vector memory."""
 PLAIN_ON_ACCELERATOR = Plan("plain", working_set=256 * MIB, max_working_set=256 * MIB)

@@ -35,9 +35,8 @@ class RowKeys:
         data, counters = self.data, jnp.zeros_like(index, jnp.uint32)
         if data.ndim == 1:
             counters = self.first[0] + self._distance(index.astype(jnp.uint32))
-            data = jnp.where(
-                (counters < self.first[0])[..., None], *(self._era(self.first[1] + carry) for carry in (1, 0))
-            )
+            wrapped = (counters < self.first[0])[..., None]
+            data = jnp.where(wrapped, self._era(self.first[1] + 1), self._era(self.first[1]))
         keys = jax.random.wrap_key_data(
             jnp.broadcast_to(data, index.shape + data.shape[-1:]), impl=self.implementation
         )
