@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint bench accelerator clean
 
 demo: $(VENV)/.has-demo
-	$(BIN)/python -m bayes_jax._demo
+	$(BIN)/python -m bayes_jax demo
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

@@ -20,6 +20,7 @@ SUITES = (
     "predictive",
     "criteria",
     "stream",
+    "cli",
 )
 
 

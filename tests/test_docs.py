@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bayes_jax import _demo
+from bayes_jax._cli import demo
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
@@ -21,7 +21,7 @@ def test_examples_run(page):
 
 
 def test_the_demo_shows_costs_falling(capsys):
-    _demo.main(batch_rows=2000)
+    demo.run(batch_rows=2000)
     output = capsys.readouterr().out
     costs = [float(cost) for cost in re.findall(r"\d +(\d\.\d{3})$", output, re.MULTILINE)]
     assert len(costs) == 3

@@ -199,7 +199,7 @@ def test_importing_changes_no_setting_and_starts_no_backend():
     program = """
 import sys, jax
 before = dict(jax.config.values)
-import bayes_jax
+from bayes_jax import *
 assert {name: jax.config.values[name] for name in before} == before
 assert not {"sklearn", "pandas", "matplotlib", "pyarrow"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)

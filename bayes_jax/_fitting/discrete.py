@@ -133,6 +133,21 @@ def count_fit(
     priors: ArrayInput | None,
     missing: bool,
 ) -> D:
+    count = count_on_host if is_concrete(data[:3]) else _count_traced
+    rows, counts = count(data.gathered(), sizes, family.missing_code, missing)
+    return from_counts(family, rows, counts, data, sizes, smoothing, priors)
+
+
+def from_counts(
+    family: type[D],
+    rows: Float[AnyArray, " classes"],
+    counts: Float[AnyArray, "classes values"],
+    data: TrainingSet,
+    sizes: segments.Sizes,
+    smoothing: ArrayInput,
+    priors: ArrayInput | None,
+) -> D:
+    """Of `data`, only the names and the precision matter."""
     smoothing = widen(as_array(smoothing, "smoothing"))
     if smoothing.ndim:
         raise ValueError(f"smoothing must be a scalar; got shape {smoothing.shape}.")
@@ -140,8 +155,6 @@ def count_fit(
         (smoothing >= 0) & (smoothing < np.inf),
         lambda: f"smoothing must be finite and 0 or more; got {shown(smoothing)}.",
     )
-    count = _count_on_host if is_concrete(data[:3]) else _count_traced
-    rows, counts = count(data.gathered(), sizes, family.missing_code, missing)
     valid &= require(rows.sum() > 0, "There are no rows to fit.")
     priors = class_priors(rows, priors, data.labels, traced=not is_concrete(counts, smoothing, priors))
     counts = namespace(counts).where(rows[:, None] == 0, counts.sum(axis=0), counts) + smoothing
@@ -158,7 +171,7 @@ def count_fit(
     return from_table(family, table, sizes, priors, data.labels, dtype, data.feature_names, data.categories)
 
 
-def _count_on_host(
+def count_on_host(
     data: TrainingSet, sizes: segments.Sizes, missing_code: int | None, missing: bool
 ) -> tuple[Float[np.ndarray, " classes"], Float[np.ndarray, "classes values"]]:
     """The weight of each class, and of each value within it."""

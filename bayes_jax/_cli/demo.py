@@ -12,7 +12,7 @@ LOSS = [[0.0, 1.0], [10.0, 0.0]]
 REJECT_COST = 0.2
 
 
-def main(batch_rows: int = 2**21) -> None:
+def run(arguments: object = None, batch_rows: int = 2**21) -> None:
     from sklearn.datasets import load_breast_cancer
 
     data = load_breast_cancer()
@@ -53,7 +53,3 @@ def main(batch_rows: int = 2**21) -> None:
         f"\nThe same rows repeated to {batch_rows:,}: {batch_rows / min(seconds[1:]) / 1e6:.0f} million "
         f"rows a second on {jax.devices()[0].device_kind}, after a first call of {seconds[0]:.1f} s."
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,146 @@
+"""The public names, which the package loads on first use."""
+
+from bayes_jax._analysis.bayes_error import bayes_error
+from bayes_jax._analysis.bounds import (
+    bhattacharyya_bound,
+    bhattacharyya_distance,
+    chernoff_bound,
+    chernoff_information,
+    chernoff_k,
+    error_bounds,
+)
+from bayes_jax._analysis.constrained import constrained_risk
+from bayes_jax._analysis.curves import empirical_roc, neyman_pearson_threshold, reject_curve
+from bayes_jax._analysis.d_prime import d_prime, error_from_d_prime
+from bayes_jax._analysis.ellipsoids import ellipsoid_volume, principal_axes, whitening
+from bayes_jax._analysis.evaluation import evaluate
+from bayes_jax._analysis.expectation import expected_performance
+from bayes_jax._analysis.minimax import minimax
+from bayes_jax._analysis.neyman_pearson import neyman_pearson, roc
+from bayes_jax._analysis.projection import optimize_projection
+from bayes_jax._analysis.quadrics import decision_boundary, discriminant_coefficients
+from bayes_jax._analysis.regions import decision_regions_1d
+from bayes_jax._analysis.selection import select_features
+from bayes_jax._batch.model_files import load, load_rule, save
+from bayes_jax._batch.stream import stream
+from bayes_jax._fitting.discrete import fit_bernoulli, fit_categorical
+from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
+from bayes_jax._fitting.independent import fit_independent
+from bayes_jax._fitting.moments import merge_moments, moments
+from bayes_jax._fitting.predictive import fit_predictive
+from bayes_jax._models.base import Model
+from bayes_jax._models.custom import custom
+from bayes_jax._models.discrete_factory import bernoulli, categorical
+from bayes_jax._models.gaussian_factory import gaussian, gaussian_from_cholesky
+from bayes_jax._models.independent import independent
+from bayes_jax._models.noise import (
+    Noise,
+    custom_noise,
+    flip_noise,
+    gaussian_noise,
+    laplace_noise,
+    student_t_noise,
+    uniform_noise,
+)
+from bayes_jax._models.noisy_classes import add_noise
+from bayes_jax._models.operations import marginalize, project, sample, with_priors
+from bayes_jax._models.student_t import student_t
+from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
+from bayes_jax._rules.losses import conditional_risk, zero_one_loss
+from bayes_jax._rules.min_risk import min_risk
+from bayes_jax._rules.naming import to_labels
+from bayes_jax._rules.outside_scores import apply_rule
+from bayes_jax._rules.two_classes import likelihood_ratio_threshold, reject_interval
+from bayes_jax._scoring.api import (
+    classify,
+    decide,
+    log_discriminant,
+    log_evidence,
+    log_likelihood,
+    log_posterior,
+    posterior,
+    squared_mahalanobis,
+)
+from bayes_jax._scoring.approximations import monte_carlo_posterior, probit_posterior
+
+__all__ = [
+    "INVALID",
+    "OUTLIER",
+    "REJECT",
+    "Model",
+    "Noise",
+    "Rule",
+    "add_noise",
+    "apply_rule",
+    "bayes_error",
+    "bernoulli",
+    "bhattacharyya_bound",
+    "bhattacharyya_distance",
+    "categorical",
+    "chernoff_bound",
+    "chernoff_information",
+    "chernoff_k",
+    "classify",
+    "conditional_risk",
+    "constrained_risk",
+    "custom",
+    "custom_noise",
+    "d_prime",
+    "decide",
+    "decision_boundary",
+    "decision_regions_1d",
+    "discriminant_coefficients",
+    "ellipsoid_volume",
+    "empirical_roc",
+    "error_bounds",
+    "error_from_d_prime",
+    "evaluate",
+    "expected_performance",
+    "fit_bernoulli",
+    "fit_categorical",
+    "fit_gaussian",
+    "fit_independent",
+    "fit_predictive",
+    "flip_noise",
+    "gaussian",
+    "gaussian_from_cholesky",
+    "gaussian_from_moments",
+    "gaussian_noise",
+    "independent",
+    "laplace_noise",
+    "likelihood_ratio_threshold",
+    "load",
+    "load_rule",
+    "log_discriminant",
+    "log_evidence",
+    "log_likelihood",
+    "log_posterior",
+    "marginalize",
+    "merge_moments",
+    "min_risk",
+    "minimax",
+    "moments",
+    "monte_carlo_posterior",
+    "neyman_pearson",
+    "neyman_pearson_threshold",
+    "optimize_projection",
+    "posterior",
+    "principal_axes",
+    "probit_posterior",
+    "project",
+    "reject_curve",
+    "reject_interval",
+    "roc",
+    "sample",
+    "save",
+    "select_features",
+    "squared_mahalanobis",
+    "stream",
+    "student_t",
+    "student_t_noise",
+    "to_labels",
+    "uniform_noise",
+    "whitening",
+    "with_priors",
+    "zero_one_loss",
+]

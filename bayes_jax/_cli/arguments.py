@@ -1,0 +1,173 @@
+"""The command's options and help. It imports nothing heavy, so that `--help` is quick."""
+
+import argparse
+import codecs
+from typing import Any, NoReturn
+
+from bayes_jax import __version__
+
+EXAMPLES = {
+    "fit": "bayes-jax fit train.csv --label species -o model.npz",
+    "score": "bayes-jax score model.npz rows.csv -o out.csv --loss costs.csv --reject-cost 0.2 --keep id",
+    "report": "bayes-jax report model.npz test.csv --label species",
+    "demo": "bayes-jax demo",
+}
+SUMMARIES = {
+    "fit": "fit a model to a labeled table",
+    "score": "decide each row of a table",
+    "report": "show how well a model can do, and how it does on test rows",
+    "demo": "run a short example on real data",
+}
+LOSS_HELP = """
+A loss file has a row for each action and a column for each true class:
+  action,well,ill
+  discharge,0,10
+  treat,1,0"""
+TABLE = "a CSV or TSV file (gzipped too), or a Parquet or .npy file"
+COVARIANCE_TYPES = ("full", "tied", "diag", "tied_diag", "spherical", "tied_spherical")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"bayes-jax: error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    style: Any = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    parser = _Parser(
+        "bayes-jax",
+        description="Take the least risky action for each row of a table.",
+        epilog="examples:\n  " + "\n  ".join(EXAMPLES.values()),
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+    fit, score, report, _ = (
+        commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary.capitalize()}.",
+            epilog=f"example:\n  {EXAMPLES[name]}\n" + LOSS_HELP * (name in ("score", "report")),
+            **style,
+        )
+        for name, summary in SUMMARIES.items()
+    )
+    _add_fit_options(fit)
+    for command in (score, report):
+        command.add_argument("model", help="a file from fit, or from bayes_jax.save")
+        command.add_argument("table", help=TABLE, nargs="?" if command is report else None)
+    score.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help=".csv, .tsv, .gz or .parquet; by default CSV on standard output",
+    )
+    _add_list(score, "--keep", "COLUMN", "copy these columns to the output")
+    score.add_argument(
+        "--posteriors", action="store_true", help="add a column posterior_CLASS for each class"
+    )
+    report.add_argument("--label", metavar="COLUMN", help="the test table's column of true classes")
+    report.add_argument("--json", action="store_true", help="print JSON, for programs")
+    for command in (score, report):
+        _add_decision_options(command.add_argument_group("deciding"))
+    for command in (fit, score, report):
+        _add_reading_options(command.add_argument_group("reading the table"))
+    return parser
+
+
+def _add_list(parser: Any, flag: str, item: str, purpose: str) -> None:
+    parser.add_argument(flag, action="append", default=[], metavar=f"{item},...", help=purpose)
+
+
+def _add_fit_options(fit: Any) -> None:
+    fit.add_argument("table", help=TABLE)
+    fit.add_argument("--label", required=True, metavar="COLUMN", help="the column of classes")
+    fit.add_argument("-o", "--output", required=True, metavar="FILE", help="the model file to write")
+    _add_list(fit, "--drop", "COLUMN", "leave these columns out")
+    _add_list(fit, "--categorical", "COLUMN", "take these as categories, though they hold numbers")
+    _add_list(fit, "--numeric", "COLUMN", "take these as measurements, though they are stored as text")
+    fit.add_argument(
+        "--covariance-type",
+        choices=COVARIANCE_TYPES,
+        default="full",
+        metavar="TYPE",
+        help=f"one of {', '.join(COVARIANCE_TYPES)}; full by default",
+    )
+    fit.add_argument(
+        "--shrinkage",
+        type=shrinkage,
+        default=0.0,
+        help="from 0 (the default) to 1, or auto; for classes with few rows",
+    )
+    fit.add_argument(
+        "--smoothing", type=float, default=1.0, help="the count added to each category; 1 by default"
+    )
+    fit.add_argument(
+        "--priors", metavar="CLASS=P,...", help="or equal; by default the classes' shares of the rows"
+    )
+    fit.add_argument("--float64", action="store_true", help="fit, and later score, in double precision")
+
+
+def _add_decision_options(group: Any) -> None:
+    group.add_argument("--loss", metavar="FILE", help="what each action costs; by default 1 for any mistake")
+    group.add_argument(
+        "--reject-cost", type=float, metavar="COST", help="reject where every action is riskier"
+    )
+    group.add_argument(
+        "--min-margin",
+        type=float,
+        metavar="LOG_ODDS",
+        help="reject where the two likeliest classes are closer",
+    )
+    group.add_argument(
+        "--outlier-level", type=float, metavar="P", help="mark rows in this outer tail of every class"
+    )
+    group.add_argument("--priors", metavar="CLASS=P,...", help="or equal; by default the model's")
+    _add_list(
+        group, "--error-bars", "FEATURE=COLUMN", "columns that hold a feature's standard error in each row"
+    )
+    group.add_argument(
+        "--seed", type=int, default=0, help="for a randomized rule, or Monte Carlo; 0 by default"
+    )
+
+
+def _add_reading_options(group: Any) -> None:
+    group.add_argument(
+        "--no-data",
+        type=float,
+        action="append",
+        default=[],
+        metavar="NUMBER",
+        help="a number that means missing, such as -999",
+    )
+    group.add_argument(
+        "--missing",
+        action="append",
+        metavar="WORD,...",
+        help="the words that mean missing, instead of NA, null, ? and the like",
+    )
+    group.add_argument(
+        "--delimiter", type=delimiter, help="one character, or tab; found from the file by default"
+    )
+    group.add_argument(
+        "--decimal", choices=(".", ","), metavar="MARK", help=". or , ; found from the file by default"
+    )
+    group.add_argument("--encoding", type=encoding, help="for text that is not UTF-8, UTF-16 or Windows-1252")
+
+
+def shrinkage(text: str) -> float | str:
+    return text if text == "auto" else float(text)
+
+
+def delimiter(text: str) -> str:
+    character = "\t" if text in ("tab", "\\t") else text
+    if len(character) != 1 or not character.isascii() or character in '"\r\n':
+        raise ValueError(text)
+    return character
+
+
+def encoding(text: str) -> str:
+    try:
+        return codecs.lookup(text).name
+    except LookupError:
+        raise ValueError(text) from None

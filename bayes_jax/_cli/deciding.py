@@ -1,0 +1,179 @@
+"""Runs a saved model over a table's rows, for `score` and `report`."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from bayes_jax._batch.cells import Cells, code_table
+from bayes_jax._batch.csv_layout import header_key
+from bayes_jax._batch.model_files import load, load_rule
+from bayes_jax._batch.stream import stream
+from bayes_jax._cli.options import listed, open_cells, progress_bar, read_priors, read_rule
+from bayes_jax._models.base import Model
+from bayes_jax._models.independent import with_families
+from bayes_jax._models.noise import gaussian_noise
+from bayes_jax._models.operations import with_priors
+from bayes_jax._rules.base import Rule
+from bayes_jax._scoring.api import Classification
+
+CHUNK_CELLS = 2**22
+
+
+@contextlib.contextmanager
+def model_and_rule(arguments: Namespace) -> Iterator[tuple[Model, Rule]]:
+    """With x64 on for as long as a float64 model needs it."""
+    with jax.enable_x64(True):
+        model, saved = load(arguments.model), load_rule(arguments.model)
+    with jax.enable_x64(model.dtype == np.float64):
+        priors = read_priors(arguments.priors, model.labels)
+        yield (
+            model if priors is None else with_priors(model, priors),
+            read_rule(arguments, model.labels, saved),
+        )
+
+
+class _Chunk(NamedTuple):
+    rows: dict[str, Any]
+    """As `stream` takes them."""
+    has_gaps: bool
+    others: dict[int, Any]
+
+
+class Decider:
+    """Matches the table's columns to the model's. `others` names columns to be passed along."""
+
+    def __init__(self, arguments: Namespace, model: Model, others: Sequence[str]) -> None:
+        bars = [item.partition("=") for item in listed(arguments.error_bars)]
+        self.cells: Cells = open_cells(arguments, [*map(str, model.feature_names or ()), *listed(others)])
+        self.model, self.reader, self.seed = model, self.cells.reader, arguments.seed
+        self.others = list(dict.fromkeys(map(self.reader.find, listed(others, self.reader.names))))
+        if not all(sign for _, sign, _ in bars):
+            raise ValueError("--error-bars takes pairs FEATURE=COLUMN.")
+        bar_columns = [self.reader.find(column) for _, _, column in bars]
+        self.features = self._match({*self.others, *bar_columns})
+        names = [
+            header_key(name) for name in model.feature_names or (self.reader.names[j] for j in self.features)
+        ]
+        self.bars = {}
+        for (feature, _, _), column in zip(bars, bar_columns, strict=True):
+            if header_key(feature) not in names or model.num_categories[names.index(header_key(feature))]:
+                raise ValueError(
+                    f"--error-bars names {feature!r}, which is not one of the model's measurements."
+                )
+            self.bars[names.index(header_key(feature))] = column
+        self.tables = {k: code_table(own) for k, own in enumerate(model.categories or ()) if own}
+        self.unseen: collections.Counter[str] = collections.Counter()
+        self.rows_with_gaps = 0
+
+    def _match(self, spoken_for: set[int]) -> list[int]:
+        reader, names, count = self.reader, self.model.feature_names, self.model.num_features
+        if names is None or not reader.has_header:
+            named = [j for j, name in enumerate(reader.names) if name]
+            for columns in ([j for j in named if j not in spoken_for], named):
+                if len(columns) == count:
+                    return columns
+            if names is None or not all(str(name).isdigit() for name in names):
+                raise ValueError(
+                    f"{'The model' if names is None else reader.path} has no column names, so columns "
+                    "are matched "
+                    f"by position. The model has {count} features, and the table has {len(named)} columns."
+                )
+        return list(map(reader.find, names or ()))
+
+    def _features(self, batch: dict[int, Any], start: int) -> Float[np.ndarray, "features rows"]:
+        measured = {j: batch[j] for k, j in enumerate(self.features) if k not in self.tables}
+        if not self.tables:
+            return self.cells.numbers(measured, start, self.model.dtype)
+        numbers = iter(self.cells.numbers(measured, start, self.model.dtype) if measured else ())
+        columns = []
+        for k, j in enumerate(self.features):
+            if k in self.tables:
+                codes = self.cells.codes(batch[j], self.tables[k])
+                self.unseen[self.reader.names[j]] += int((codes == -2).sum())
+                columns.append(np.where(codes < 0, np.nan, codes))
+            else:
+                columns.append(next(numbers))
+        return np.array(columns, self.model.dtype)
+
+    def _noise(self, batch: dict[int, Any], start: int, shape: tuple[int, ...]) -> list[Any]:
+        bars = np.zeros(shape, self.model.dtype)
+        for k, j in self.bars.items():
+            bars[:, k] = self.cells.numbers({j: batch[j]}, start, self.model.dtype)[0]
+        bars[bars < 0] = np.nan  # That row alone is invalid.
+        return [
+            gaussian_noise(bars[:, own]) if set(own) & set(self.bars) else None
+            for own, _ in self.model.blocks
+        ]
+
+    def _chunks(self, size: int) -> Iterator[_Chunk]:
+        start, has_gaps = 0, False
+        for whole in self.reader.batches([*self.features, *self.bars.values(), *self.others]):
+            for offset in range(0, len(whole[self.features[0]]), size):
+                batch = {j: cells[offset : offset + size] for j, cells in whole.items()}
+                columns = self._features(batch, start)
+                gappy = int(np.isnan(columns).any(axis=0).sum())
+                # Scoring with gaps is slower, and compiles apart, so it starts only when the first one shows.
+                self.rows_with_gaps, has_gaps = self.rows_with_gaps + gappy, has_gaps or gappy > 0
+                rows = {
+                    "x": columns.T,
+                    "noise": self._noise(batch, start, columns.T.shape) if self.bars else None,
+                }
+                yield _Chunk(rows, has_gaps, {j: batch[j] for j in self.others})
+                start += columns.shape[1]
+
+    def results(
+        self, rule: Rule, *, posterior: bool = False
+    ) -> Iterator[tuple[Classification, dict[int, Any]]]:
+        """Each chunk's results, with its other columns."""
+        size = max(1, CHUNK_CELLS // (self.model.num_features + self.model.num_classes))
+        chunks = self._chunks(size)
+        first = list(itertools.islice(chunks, 2))
+        if len(first) == 1:
+            size = len(first[0].rows["x"])
+        model, waiting = without_categories(self.model), collections.deque[dict[int, Any]]()
+
+        def source(group: Iterator[_Chunk]) -> Iterator[dict[str, Any]]:
+            for chunk in group:
+                waiting.append(chunk.others)
+                yield chunk.rows
+
+        with progress_bar(self.reader, "scoring") as bar:
+            for has_gaps, group in itertools.groupby(
+                itertools.chain(first, chunks), lambda chunk: chunk.has_gaps
+            ):
+                key = jax.random.fold_in(jax.random.key(self.seed), has_gaps)
+                for result in stream(
+                    model,
+                    source(group),
+                    rule,
+                    chunk_rows=size,
+                    missing=has_gaps,
+                    key=key,
+                    posterior=posterior,
+                ):
+                    bar.update(len(result.action))
+                    yield result, waiting.popleft()
+
+    def remarks(self) -> list[str]:
+        lines = [f"{self.rows_with_gaps:,} rows had missing features."] * bool(self.rows_with_gaps)
+        return lines + [
+            f"{count:,} rows had a category of {name!r} unseen in fitting, which was taken as missing."
+            for name, count in self.unseen.items()
+            if count
+        ]
+
+
+def without_categories(model: Model) -> Model:
+    """For rows that already hold codes."""
+    families: Any = [family for _, family in model.blocks]
+    return with_families(
+        model, [dataclasses.replace(own, value_names=None) if own.value_names else own for own in families]
+    )

@@ -1,0 +1,131 @@
+"""What the options name: tables, columns, priors, and the rule."""
+
+import os
+from argparse import Namespace
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from bayes_jax._batch.cells import Cells, category_key, code_table
+from bayes_jax._batch.csv_layout import header_key
+from bayes_jax._batch.readers import Reader, open_table
+from bayes_jax._models.schema import Names
+from bayes_jax._rules.base import Rule
+from bayes_jax._rules.min_risk import MinRisk, min_risk
+
+TRANSPOSED = ("true", "truth", "actual", "class", "label")
+"""A corner cell that starts with one of these says that the rows are the classes."""
+
+
+def open_cells(arguments: Namespace, wanted: Collection[str]) -> Cells:
+    reader = open_table(arguments.table, wanted, arguments.encoding, arguments.delimiter)
+    missing = None if arguments.missing is None else listed(arguments.missing)
+    return Cells(reader, arguments.decimal, missing, arguments.no_data)
+
+
+def listed(values: Iterable[str], whole: Collection[str] = ()) -> list[str]:
+    """The items of repeated, comma-separated options. One that is among `whole` keeps its commas."""
+    keys = set(map(header_key, whole))
+    return [
+        item.strip()
+        for value in values
+        for item in ([value] if header_key(value) in keys else value.split(","))
+    ]
+
+
+def find_columns(reader: Reader, values: Iterable[str]) -> list[int]:
+    return list(dict.fromkeys(map(reader.find, listed(values, reader.names))))
+
+
+def check_output(output: str | None, *inputs: str | None) -> None:
+    if output is None:
+        return
+    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
+        raise ValueError(f"The output {output} must be a file in a folder that exists.")
+    for path in filter(None, inputs):
+        if os.path.exists(output) and os.path.samefile(output, path):
+            raise ValueError(f"The output {output} is also an input. Choose another name.")
+
+
+def progress_bar(reader: Reader, title: str) -> Any:
+    """Shown only on a terminal."""
+    return tqdm(total=reader.count, desc=title, unit=" rows", unit_scale=True, leave=False, disable=None)
+
+
+def class_order(names: Sequence[str], labels: Names, subject: str) -> list[int]:
+    """For each class, its place among `names`."""
+    keys = [list(map(category_key, names)), list(code_table(labels))]
+    if len(set(map(header_key, keys[1]))) == len(labels):
+        keys = [list(map(header_key, own)) for own in keys]
+    if sorted(keys[0]) != sorted(keys[1]):
+        raise ValueError(f"{subject} must name each class once: {_some(labels)}. It has {_some(names)}.")
+    return [keys[0].index(key) for key in keys[1]]
+
+
+def _some(names: Sequence[Any]) -> str:
+    return ", ".join(map(str, names[:12])) + ", ..." * (len(names) > 12)
+
+
+def read_priors(text: str | None, labels: Names) -> Any:
+    if text is None:
+        return None
+    if text == "equal":
+        return np.full(len(labels), 1 / len(labels))
+    names, _, values = zip(*(item.rpartition("=") for item in text.split(",")), strict=True)
+    order = class_order(names, labels, "--priors, as CLASS=P,...,")
+    try:
+        return np.array(values, float)[order]
+    except ValueError:
+        raise ValueError(f"--priors must give a number for each class; got {text}.") from None
+
+
+def read_rule(arguments: Namespace, labels: Names, saved: Rule | None) -> Rule:
+    """The saved rule, with whatever the options change."""
+    changes = {name: getattr(arguments, name) for name in ("reject_cost", "min_margin", "outlier_level")}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if arguments.loss is not None:
+        changes = _read_loss(arguments.loss, labels) | changes
+    if saved is None or not changes:
+        return saved or min_risk(**changes)
+    if not isinstance(saved, MinRisk):
+        raise ValueError(
+            "The model file has a Neyman-Pearson, constrained or minimax rule, which takes no options."
+        )
+    kept = {
+        name: getattr(saved, name)
+        for name in ("loss", "reject_cost", "min_margin", "outlier_level", "action_labels")
+    }
+    return min_risk(**kept | changes)
+
+
+def _read_loss(path: str, labels: Names) -> dict[str, Any]:
+    reader = open_table(path, ["action", *map(str, labels)])
+    if not reader.has_header or header_key(reader.names[0]).startswith(TRANSPOSED):
+        raise ValueError(
+            f"{path} must have a row for each action and a column for each true class. "
+            f"Start it with the header: action,{_some(labels).replace(', ', ',')}"
+        )
+    columns = [j for j, name in enumerate(reader.names) if j and name]
+    order = class_order(
+        [reader.names[j] for j in columns], labels, f"After its first cell, the header of {path}"
+    )
+    actions: list[str] = []
+    cells, parts = Cells(reader), [np.zeros((0, len(labels)))]
+    for batch in reader.batches([0, *columns]):
+        parts.append(cells.numbers({columns[k]: batch[columns[k]] for k in order}, len(actions), float).T)
+        actions += [str(name).strip() for name in batch[0].to_pylist()]
+    loss = np.concatenate(parts)
+    for row in np.flatnonzero(~np.isfinite(loss).all(axis=1) | (np.array(actions, str) == "")):
+        raise ValueError(
+            f"{reader.place(int(row))} needs an action's name, and a finite cost for each class."
+        )
+    options, keys = {}, list(map(header_key, actions))
+    if "reject" in keys and "reject" not in map(header_key, labels):
+        place = keys.index("reject")
+        options["reject_cost"], loss = loss[place], np.delete(loss, place, axis=0)
+        del actions[place]
+    if sorted(map(header_key, map(category_key, actions))) == sorted(map(header_key, code_table(labels))):
+        return options | {"loss": loss[class_order(actions, labels, path)], "action_labels": None}
+    return options | {"loss": loss, "action_labels": actions}

@@ -1,0 +1,105 @@
+"""`bayes-jax report`: the classes, how far apart they are, and how the rule does on test rows."""
+
+import dataclasses
+import json
+import math
+import sys
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from bayes_jax._analysis.bounds import bhattacharyya_distance, error_bounds
+from bayes_jax._analysis.classes import all_pairs, has_chernoff_function
+from bayes_jax._analysis.evaluation import evaluate
+from bayes_jax._analysis.performance import BY_CLASS, DECLINED, OVERALL, Performance, aligned, confusion_rows
+from bayes_jax._batch.cells import code_table
+from bayes_jax._cli.deciding import Decider, model_and_rule
+from bayes_jax._models.base import Model
+from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
+
+SHOWN_PAIRS = 20
+
+
+def run(arguments: Namespace) -> None:
+    if (arguments.table is None) != (arguments.label is None):
+        raise ValueError("A test table and --label go together.")
+    with model_and_rule(arguments) as (model, rule):
+        tested = None if arguments.table is None else _test(arguments, model, rule)
+        report: dict[str, Any] = {
+            "classes": list(model.labels),
+            "priors": model.priors,
+            "features": list(model.feature_names or range(model.num_features)),
+            "bhattacharyya_distance": None,
+            "error_bounds": None,
+            "test": None,
+        }
+        if has_chernoff_function(model):
+            bounds = error_bounds(model)
+            report |= {
+                "bhattacharyya_distance": bhattacharyya_distance(model),
+                "error_bounds": {"lower": bounds.lower, "upper": bounds.upper},
+            }
+    if tested is not None:
+        report["test"] = {"actions": [*tested.action_labels, *DECLINED]} | {
+            name: getattr(tested, name) for name in ("counts", *OVERALL, *BY_CLASS)
+        }
+    print(json.dumps(_plain(report), default=str, indent=1) if arguments.json else _as_text(report, tested))
+
+
+def _test(arguments: Namespace, model: Model, rule: Rule) -> Performance:
+    decider, class_of = Decider(arguments, model, [arguments.label]), code_table(model.labels)
+    actions, count = rule.num_actions(model.num_classes), model.num_classes
+    counts, start = np.zeros((actions + len(DECLINED), count), int), 0
+    for result, others in decider.results(rule):
+        (labels,) = others.values()
+        classes = decider.cells.codes(labels, class_of, labels=True)
+        for row in np.flatnonzero(classes == -2):
+            raise ValueError(
+                f"{decider.reader.place(start + int(row))}: the label {labels[row].as_py()!r} is not "
+                "a class of the model."
+            )
+        cells = (confusion_rows(result.action, actions) * count + classes)[classes >= 0]
+        counts += np.bincount(cells, minlength=counts.size).reshape(counts.shape)
+        start += len(classes)
+    if not counts.any():
+        raise ValueError(f"{arguments.table} has no row with a label.")
+    for remark in decider.remarks() + [
+        f"{start - counts.sum():,} rows had no label, and were left out."
+    ] * int(start > counts.sum()):
+        print(remark, file=sys.stderr)
+    taken, y = np.meshgrid([*range(actions), REJECT, OUTLIER, INVALID], range(count), indexing="ij")
+    measured = evaluate(taken, y, num_classes=count, rule=rule, weights=counts, labels=model.labels)
+    return dataclasses.replace(measured, counts=counts)
+
+
+def _as_text(report: dict[str, Any], tested: Performance | None) -> str:
+    labels = report["classes"]
+    parts = [
+        f"{len(labels)} classes, {len(report['features'])} features",
+        aligned([["class", "prior"], *zip(labels, np.asarray(report["priors"]), strict=True)]),
+    ]
+    if report["error_bounds"] is None:
+        parts.append("Student-t classes have no separability or error bounds in closed form.")
+    else:
+        distances = np.asarray(report["bhattacharyya_distance"])
+        pairs = sorted(all_pairs(len(labels)).tolist(), key=lambda pair: distances[*pair])
+        title = "pair" if len(pairs) <= SHOWN_PAIRS else f"the {SHOWN_PAIRS} closest pairs"
+        lines = ([f"{labels[i]} / {labels[j]}", distances[i, j]] for i, j in pairs[:SHOWN_PAIRS])
+        parts.append(aligned([[title, "separability (Bhattacharyya distance)"], *lines]))
+        lower, upper = map(float, report["error_bounds"].values())
+        parts.append(
+            f"If the model is right, the best classifier errs on at least {lower:.3g} and at most "
+            f"{upper:.3g}."
+        )
+    return "\n\n".join(parts + ([] if tested is None else [str(tested)]))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {name: _plain(own) for name, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,265 @@
+"""The command line, on files as people save them."""
+
+import gzip
+import io
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import datasets, discriminant_analysis, metrics
+
+import bayes_jax as bj
+from bayes_jax._batch import readers
+from bayes_jax._cli import deciding, fit
+from bayes_jax._cli.main import main
+
+X, Y = datasets.load_iris(return_X_y=True)
+SPECIES = np.array(["setosa", "versicolor", "virgínica"])[Y]
+FLOWERS = (
+    pd.DataFrame(
+        {
+            "id": [f"{row:03}" for row in range(150)],
+            "sepal length": X[:, 0] * 301,
+            "width": X[:, 1],
+            "species": SPECIES,
+        }
+    )
+    .assign(soil=np.array(["clay", "lœss", "sand"])[(X[:, 2] // 2.5).astype(int)], wet=X[:, 3] > 1.5)
+    .round(1)
+)
+GAPPY = FLOWERS.assign(
+    width=FLOWERS.width.mask(np.arange(150) % 9 == 0), soil=FLOWERS.soil.mask(np.arange(150) % 7 == 0)
+)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs a command in an empty folder, and gives its standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, *more, status=0):
+        code = main([*command.split(), *more])
+        out, err = capfd.readouterr()
+        assert code == status, err
+        return out, err
+
+    return run
+
+
+@pytest.fixture
+def fitted(cli):
+    GAPPY.to_csv("train.csv", index=False)
+    cli("fit train.csv --label species --drop id -o model.npz")
+    return bj.load("model.npz")
+
+
+def table(output):
+    return pd.read_csv(io.StringIO(output), dtype={"id": str})
+
+
+def test_numbers_alone_give_quadratic_discriminant_analysis(cli, monkeypatch):
+    monkeypatch.setattr(readers, "BATCH_CELLS", 200)
+    monkeypatch.setattr(deciding, "CHUNK_CELLS", 200)
+    np.save("train.npy", np.c_[Y, X])
+    np.save("rows.npy", X)
+    cli("fit train.npy --label 0 -o model.npz --priors 2=0.5,0=0.25,1=0.25 --float64")
+    cli("score model.npz rows.npy --posteriors -o out.parquet")
+    # Repeating each row makes scikit-learn's divisor, whichever it is, that of maximum likelihood.
+    peer = discriminant_analysis.QuadraticDiscriminantAnalysis(priors=[0.25, 0.25, 0.5])
+    means = np.stack([X[c == Y].mean(axis=0) for c in range(3)])[Y]
+    peer.fit(np.tile(means + (X - means) * (50 / 49) ** 0.5, (2000, 1)), np.tile(Y, 2000))
+    result = pd.read_parquet("out.parquet")
+    assert_allclose(result[["posterior_0", "posterior_1", "posterior_2"]], peer.predict_proba(X), atol=1e-4)
+    assert_array_equal(result.decision.astype(int), peer.predict(X))
+    assert result.confidence.dtype == float
+
+
+def test_a_mixed_table_with_gaps_costs_and_kept_columns(cli, fitted):
+    model = bj.fit_independent(GAPPY.drop(columns=["id", "species"]), SPECIES, missing=True)
+    assert (fitted.feature_names, fitted.categories, fitted.labels) == (
+        model.feature_names,
+        model.categories,
+        model.labels,
+    )
+    rows = GAPPY.iloc[:, ::-1].assign(soil=GAPPY.soil.replace("sand", "peat"))
+    rows.to_parquet("rows.parquet")
+    costs = pd.DataFrame(
+        [[9, 1, 0], [0, 1, 2], [0.3, 0.3, 0.3]], ["keep", "sell", "Reject"], model.labels[::-1]
+    )
+    costs.to_csv("costs.csv", sep=";", decimal=",")
+    out, err = cli("score model.npz rows.parquet --loss costs.csv --keep id --priors equal")
+    rule = bj.min_risk([[0, 1, 9], [2, 1, 0]], reject_cost=0.3, action_labels=["keep", "sell"])
+    expected, result = (
+        bj.classify(model, rows.assign(soil=rows.soil.replace("peat", None)), rule, missing=True),
+        table(out),
+    )
+    assert list(result) == ["id", "decision", "confidence", "risk"]
+    assert_array_equal(result.id, FLOWERS.id)
+    assert_array_equal(result.decision, bj.to_labels(model, expected.action, rule))
+    assert_allclose(result.risk, expected.risk, atol=1e-4)
+    assert f"{(rows.soil == 'peat').sum()} rows had a category of 'soil' unseen" in err
+    assert "rows a second" in err
+
+
+def test_em_in_parts_is_close_to_em_on_all_rows(cli, monkeypatch, rng):
+    x = rng.normal(size=(3000, 2)) @ [[1, 0.8], [0, 0.6]]
+    x[x[:, 0] > 0.5, 1] = np.nan
+    np.save("train.npy", np.c_[x, np.arange(3000) // 1500])
+    monkeypatch.setattr(fit, "EM_CELLS", 3000)
+    cli("fit train.npy --label 2 -o model.npz")
+    assert_allclose(
+        bj.load("model.npz").covariances,
+        bj.fit_gaussian(x, np.arange(3000) // 1500, missing=True).covariances,
+        atol=0.02,
+    )
+
+
+def saved(**options):
+    return GAPPY.to_csv(index=False, **options)
+
+
+VARIANTS = {
+    "semicolons and decimal commas": saved(sep=";", decimal=",").encode(),
+    "quoted decimal commas": saved(decimal=",").encode(),
+    "thousands": saved(float_format="{:,}".format).encode(),
+    "gzipped tabs": gzip.compress(saved(sep="\t").encode()),
+    "byte-order mark and CRLF": saved(lineterminator="\r\n").encode("utf-8-sig"),
+    "UTF-16": saved(sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "Windows-1252": saved().encode("cp1252"),
+    "title and empty rows": (
+        "Flowers, by species\n\nspecies,,,,,\n" + saved().replace("\n07", "\n\n,,,,,\n  \n07")
+    ).encode(),
+    "spaces and case": saved(header=[f" {name.upper()} " for name in GAPPY])
+    .replace("True", " TRUE")
+    .encode(),
+    "NA": saved(na_rep="NA").encode(),
+    "dashes and an index": GAPPY.to_csv(na_rep=" - ").encode(),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_files_as_people_save_them(variant, cli, fitted, tmp_path):
+    (tmp_path / "other.txt").write_bytes(VARIANTS[variant])
+    expected = cli("score model.npz train.csv")[0]
+    assert cli("score model.npz other.txt")[0] == expected
+    cli("fit other.txt --label species --drop id -o other.npz")
+    assert cli("score other.npz train.csv")[0] == expected
+
+
+def test_late_decimals_words_and_accents(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "TEXT_BLOCK_BYTES", 256)
+    monkeypatch.setattr("bayes_jax._batch.csv_layout.SAMPLE_BYTES", 256)
+    start = "size;kind\n" + "".join(f"{row % 7};{'ab'[row % 2]}\n" for row in range(1000))
+    (tmp_path / "late.csv").write_bytes(f"{start}0,5;é\n\n2,5;é\n".encode("cp1252"))
+    cli("fit late.csv --label kind -o model.npz")
+    assert (bj.load("model.npz").labels[2], bj.load("model.npz").means[2, 0]) == ("é", 1.5)
+    (tmp_path / "late.csv").write_text(f"{start}\noops;a\n")
+    for command in ("fit late.csv --label kind -o model.npz", "score model.npz late.csv -o out.csv"):
+        assert "line 1003: column 'size' holds numbers, but has 'oops'" in cli(command, status=1)[1]
+
+
+def test_no_data_error_bars_and_formulas(cli, tmp_path):
+    model = bj.fit_gaussian(pd.DataFrame({"u": X[:, 0], "g": X[:, 1]}), np.array(["=1+1", "reject", "c"])[Y])
+    bj.save("model.npz", model, rule=bj.min_risk(reject_cost=0.01))
+    (tmp_path / "rows.csv").write_text(
+        'id,g,u,du\n007,3.6,5,0.1\n@sum,-999,6,2\n-5,3,5,-1\n"a,""b""",3,-999,\n'
+    )
+    cli("score model.npz rows.csv --keep id --no-data -999 --error-bars u=du -o out.csv.gz --posteriors")
+    result = pd.read_csv("out.csv.gz", dtype={"id": str})
+    assert result.id.tolist() == ["007", "'@sum", "-5", 'a,"b"']
+    assert result.decision.tolist() == ["'=1+1", "(reject)", "invalid", "(reject)"]
+    x, bars = [[5, 3.6], [6, np.nan], [np.nan, 3]], bj.gaussian_noise([[0.1, 0], [2, 0], [0, 0]])
+    assert_allclose(result.iloc[[0, 1, 3], -3:], bj.posterior(model, x, noise=bars, missing=True), atol=1e-6)
+    (tmp_path / "rows.csv").write_text("g,u\n")
+    assert cli("score model.npz rows.csv")[0] == "decision,confidence,risk\n"
+
+
+def test_reports(cli, fitted):
+    report = json.loads(cli("report model.npz train.csv --label species --json")[0])
+    decisions = table(cli("score model.npz train.csv")[0]).decision
+    assert_array_equal(report["test"]["counts"][:3], metrics.confusion_matrix(SPECIES, decisions).T)
+    assert_allclose(report["test"]["expected_cost"], 1 - metrics.accuracy_score(SPECIES, decisions))
+    assert_allclose(report["error_bounds"]["upper"], bj.error_bounds(fitted).upper)
+    text = cli("report model.npz train.csv --label species")[0]
+    assert all(part in text for part in ("versicolor / virgínica", "errs on at least", "precision"))
+
+
+@pytest.mark.parametrize(
+    ("command", "content", "message"),
+    [
+        ("fit train.csv --label kind -o m", "", "no column 'kind'. Its columns are 'id'"),
+        ("fit train.csv --label id -o m", "", "like an ID"),
+        ("fit train.csv --label species -o train.csv", "", "also an input"),
+        ("fit absent.csv --label species -o m", "", "absent.csv: No such file"),
+        ("fit bad --label k -o m", "", "is empty"),
+        (
+            "fit bad --label k -o m",
+            'x,k\n"1,234",a\n"2,500",a\n',
+            "line 2: column 'x' has '1,234'.*--decimal",
+        ),
+        ("fit bad --label k -o m", "x;k\n1,5;a\n2,5;a\n2.5;a\n", "line 4.*decimal mark"),
+        ("fit bad --label k -o m", "x,k\n1,a\n2,a\n3,a,4\n", "line 4 has 3 cells"),
+        ("fit bad --label k -o m", "x,x,k\n1,2,a\n", "2 columns named 'x'"),
+        ("fit bad --label k -o m", "x,y,k\n1,2,a\n2,5,a\n", "--shrinkage auto"),
+        (
+            "fit bad --label k -o m",
+            "x,k\n" + "".join(f"w{row},a\n" for row in range(10_001)),
+            "10,000 categories",
+        ),
+        ("score model.npz bad", "width,soil\n1,clay\n", "no column 'sepal length'"),
+        ("score bad train.csv", "x\n", "not a bayes_jax model file"),
+        ("score model.npz train.csv -o out.xlsx", "", "must end in"),
+        ("score model.npz train.csv --reject-cost nan", "", "--reject-cost must be"),
+        ("score model.npz train.csv --priors setosa=1", "", "each class once"),
+        ("score model.npz train.csv --error-bars soil=width", "", "not one of the model's measurements"),
+        ("score model.npz train.csv --loss bad", "0,1,1\n1,0,1\n1,1,0\n", "a row for each action"),
+        (
+            "score model.npz train.csv --loss bad",
+            "true class,setosa,versicolor,virgínica\nsetosa,0,1,1\n",
+            "a row for each action",
+        ),
+        ("score model.npz train.csv --loss bad", ",keep,sell\nsetosa,0,1\n", "must name each class"),
+        ("report model.npz train.csv --label soil", "", "line 3: the label 'clay' is not a class"),
+    ],
+    ids=range(21),
+)
+def test_errors_are_one_line(command, content, message, cli, fitted, tmp_path):
+    (tmp_path / "bad").write_text(content, "utf-8")
+    out, err = cli(command, status=1)
+    assert (out, err.count("\n")) == ("", 1)
+    assert re.search(message, err), err
+    assert sorted(os.listdir()) == ["bad", "model.npz", "train.csv"]
+
+
+def test_an_interrupt_leaves_the_earlier_output(cli, tmp_path):
+    bj.save("model.npz", bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical"))
+    np.lib.format.open_memmap("rows.npy", "w+", np.uint8, (10**9, 1))
+    (tmp_path / "out.csv").write_text("earlier")
+    command = [sys.executable, "-m", "bayes_jax", "score", "model.npz", "rows.npy", "-o", "out.csv"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not any(draft.stat().st_size for draft in tmp_path.glob(".*.part")):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGTERM)
+        assert process.stderr.read() == "bayes-jax: error: Interrupted.\n"
+    assert process.returncode == 130
+    assert (tmp_path / "out.csv").read_text() == "earlier"
+    assert sorted(os.listdir()) == ["model.npz", "out.csv", "rows.npy"]
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "bayes_jax", "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "bayes-jax fit train.csv" in result.stdout
+    assert not re.search(r"\| +(jax|numpy|pyarrow)$", result.stderr, re.MULTILINE)
