@@ -67,6 +67,25 @@ def test_rows_stay_where_they_are(kind, rng):
         assert result.log_posterior.sharding.is_equivalent_to(sharded[0].sharding, 2)
 
 
+def test_closures_vmap_and_partly_manual_meshes(kind, rng):
+    mesh, truth = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), random_truth(rng)
+    model, (rows, y) = truth.model(), truth.rows(rng, 4 * 8192)
+    x, expected = put(rows, mesh, ("a", "b")), bj.decide(model, rows)
+    assert_array_equal(jax.jit(lambda model: bj.decide(model, x))(model), expected)
+    assert not collectives(jax.vmap(lambda row: bj.decide(model, row)), x)
+    with jax.set_mesh(mesh):
+        partly = jax.shard_map(
+            lambda x: bj.decide(model, x), axis_names={"a"}, in_specs=jax.P("a"), out_specs=jax.P("a")
+        )
+        assert_array_equal(jax.jit(partly)(x), expected)
+        assert_array_equal(next(bj.stream(model, rows)).action, expected)
+    whole = jax.P(("a", "b"))
+    counts = jax.shard_map(
+        lambda x, y: bj.moments(x, y, 3).counts[None], mesh=mesh, in_specs=whole, out_specs=whole
+    )
+    assert_array_equal(np.sum(jax.jit(counts)(x, put(y, mesh, ("a", "b"))), axis=0), np.bincount(y))
+
+
 def test_coins_do_not_depend_on_the_mesh(kind, rng):
     mesh, model = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), bj.bernoulli([[0.4], [0.6]])
     rule, x = bj.neyman_pearson(model, 0.2).rule, np.ones((6, 10, 1))

@@ -105,7 +105,7 @@ def test_a_mixed_table_with_gaps_costs_and_kept_columns(cli, fitted):
     assert_array_equal(result.id, FLOWERS.id)
     assert_array_equal(result.decision, bj.to_labels(model, expected.action, rule))
     assert_allclose(result.risk, expected.risk, atol=1e-4)
-    assert f"{(rows.soil == 'peat').sum()} rows had a category of 'soil' unseen" in err
+    assert f"'soil' unseen in fitting, and taken as missing: {(rows.soil == 'peat').sum()}." in err
     assert "rows a second" in err
 
 

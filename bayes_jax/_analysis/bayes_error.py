@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from bayes_jax._analysis.classes import GaussianClasses, classes_of, has_chernoff_function
+from bayes_jax._analysis.classes import GaussianClasses, PairIndex, classes_of, has_chernoff_function
 from bayes_jax._analysis.contour import log_contour_error
 from bayes_jax._analysis.d_prime import log_tied_error
 from bayes_jax._analysis.one_dimension import log_line_error
 from bayes_jax._analysis.outcomes import count_outcomes, map_outcomes
 from bayes_jax._analysis.pairs import Scalar
 from bayes_jax._analysis.sampled_error import log_error_density, log_sampled_error
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.base import Model, check_model, with_roots
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._numerics.arrays import nan_unless, safe_log
 from bayes_jax._numerics.checks import as_count, one_key
@@ -59,6 +59,14 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     return _sampled(model, one_key(key, subject, hint), num_samples)
 
 
+def pair_error(model: Model, index: PairIndex) -> Scalar | None:
+    """Of two classes with their priors scaled to sum to 1; None where there is no exact method."""
+    if isinstance(model, Gaussian):
+        return _exact(model, index).value
+    kept = jnp.zeros_like(model.prior_roots).at[index].set(model.prior_roots[index])
+    return _enumerated(with_roots(model, kept)).value if count_outcomes(model) else None
+
+
 def has_exact_error(num_classes: int, num_features: int) -> bool:
     return num_classes <= 2 or num_features == 1
 
@@ -89,8 +97,8 @@ def _record(
 
 
 @jax.jit
-def _exact(model: Gaussian) -> BayesError:
-    log_error, converged = log_exact_error(classes_of(model))
+def _exact(model: Gaussian, index: PairIndex | None = None) -> BayesError:
+    log_error, converged = log_exact_error(classes_of(model, index))
     return _record(model, log_error, 0.0, converged)
 
 

@@ -42,6 +42,7 @@ def save(path: Path, model: Model, *, rule: Rule | None = None) -> None:
         raise ValueError("save writes a file, so call it outside jit and vmap.")
     description, arrays = records.describe_model(model)
     records.check_usable(model)
+    records.build_model(json.loads(json.dumps(description)), arrays)  # Never write what cannot be read.
     header = {"format": FORMAT, "version": VERSION, "model": description, "rule": None}
     if rule is not None:
         check_rule(rule)
@@ -75,9 +76,9 @@ def load_rule(path: Path, *, max_bytes: int = MAX_BYTES) -> Rule | None:
     header, arrays = _unpack(path, max_bytes)
     _check_precision(path, [array for name, array in arrays.items() if name.startswith("rule.")])
     with _blaming(path):
-        return header["rule"] and records.build_rule(
-            header["rule"], arrays, records.read_labels(header["model"])
-        )
+        if header["rule"] is None:
+            return None
+        return records.build_rule(header["rule"], arrays, records.read_labels(header["model"]))
 
 
 @contextlib.contextmanager

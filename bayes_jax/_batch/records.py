@@ -72,7 +72,9 @@ def build_model(description: dict[str, Any], arrays: Arrays) -> Model:
         return join(
             joined.blocks, roots, _read(description["feature_names"], joined.num_features, "feature_names")
         )
-    ((_, family),) = blocks
+    ((columns, family),) = blocks
+    if columns != tuple(range(len(columns))):
+        raise ValueError(f"its one block has the columns {columns}")
     return family
 
 
@@ -156,7 +158,9 @@ def check_usable_rule(rule: Rule, labels: Names) -> None:
 def _array(arrays: Arrays, name: str, shape: tuple[int, ...] | None) -> Any:
     array = arrays[name]
     if array.dtype not in (np.float32, np.float64) or shape not in (None, array.shape):
-        raise ValueError(f"{name} is {array.dtype} of shape {array.shape}, and not floats of shape {shape}")
+        raise ValueError(
+            f"{name} is {array.dtype} of shape {array.shape}, and not float32 or float64 of shape {shape}"
+        )
     return jnp.asarray(array)
 
 

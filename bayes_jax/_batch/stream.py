@@ -5,6 +5,7 @@ That needs no thread of our own, and the source is read on the caller's thread.
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -107,25 +108,31 @@ def _results(
         return
     devices = jax.local_devices()
     longest = chunk_rows or _default_rows(model, first, fields, options) * len(devices)
-    if not first.is_borrowed:
-        longest = max(1, min(longest, first.x.shape[0]))
+    if chunk_rows is None and not first.is_borrowed:
+        longest = min(longest, 1 << max(6, (first.x.shape[0] - 1).bit_length()))
     lengths: collections.deque[int] = collections.deque()
     packer = Packer(model, -(-longest // len(devices)) * len(devices), longest, lengths)
     scorer = _Scorer(model, devices, fields, options)
     batches = (batch for chunk in itertools.chain([first], chunks) for batch in packer.pack(chunk))
     failure = None
-    while True:
+
+    def until_a_failure() -> Iterator[Batch]:
+        nonlocal failure
         try:
-            batch = next(batches, None)
+            yield from batches
         except Exception as error:
-            batch, failure = None, error
-        if batch is None:
+            failure = error
+        yield from packer.flush()
+
+    # After a failure, the rows before it are still handed back.
+    for batch in until_a_failure():
+        try:
+            scorer.send(batch)
+        except ValueError as error:
+            failure = error
             break
-        scorer.send(batch)
         scorer.receive(leave=IN_FLIGHT)
         yield from scorer.finished(lengths)
-    for batch in packer.flush():
-        scorer.send(batch)
     scorer.receive(leave=0)
     yield from scorer.finished(lengths)
     if failure is not None:
@@ -149,8 +156,8 @@ class _Scorer:
     """Sends batches to the devices, and hands their results back in pieces of any length."""
 
     def __init__(self, model: Model, devices: list[Any], fields: list[str], options: dict[str, Any]) -> None:
-        mesh = Mesh(np.array(devices), ("rows",))
-        self.sharding = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else None
+        mesh: Any = Mesh(np.array(devices), ("rows",))
+        self.sharding: Any = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else None
         self.classify: Any = functools.partial(run, fields, jax.device_put(jax.device_get(model)), **options)
         self.sent = 0
         self.running: collections.deque[tuple[list[jax.Array], int]] = collections.deque()
@@ -162,6 +169,10 @@ class _Scorer:
         self.ready = collections.deque([nothing[: len(fields)]])
 
     def send(self, batch: Batch) -> None:
+        with jax.set_mesh(self.sharding.mesh) if self.sharding else contextlib.nullcontext():
+            self._send(batch)
+
+    def _send(self, batch: Batch) -> None:
         rule, priors, noises, keys = map_row_fields(
             lambda value, _: jax.device_put(as_operand(value, "A value for each row"), self.sharding),
             batch.settings,
@@ -182,7 +193,7 @@ class _Scorer:
     def receive(self, leave: int) -> None:
         while len(self.running) > leave:
             outputs, count = self.running.popleft()
-            self.ready.append([np.asarray(output)[:count] for output in outputs])
+            self.ready.append([np.array(output)[:count] for output in outputs])
 
     def finished(self, lengths: collections.deque[int]) -> Iterator[Classification]:
         while lengths and lengths[0] <= sum(len(outputs[0]) for outputs in self.ready):

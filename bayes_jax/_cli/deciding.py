@@ -163,9 +163,9 @@ class Decider:
                     yield result, waiting.popleft()
 
     def remarks(self) -> list[str]:
-        lines = [f"{self.rows_with_gaps:,} rows had missing features."] * bool(self.rows_with_gaps)
+        lines = [f"Rows with missing features: {self.rows_with_gaps:,}."] * bool(self.rows_with_gaps)
         return lines + [
-            f"{count:,} rows had a category of {name!r} unseen in fitting, which was taken as missing."
+            f"Rows with a category of {name!r} unseen in fitting, and taken as missing: {count:,}."
             for name, count in self.unseen.items()
             if count
         ]

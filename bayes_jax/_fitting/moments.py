@@ -205,7 +205,10 @@ def accumulate(
         return merge_moments(total, summary(tile)), None
 
     whole, rest = split_tiles(rows, min(4096, max(64, TILE_VALUES * 4 // row_values)))
-    total = _empty(count, features, structure, dtype, dtype)
+    # Made like the rows, so that it varies as they do inside a `shard_map`.
+    total = jax.tree.map(
+        lambda zeros: zeros + rows[0][:0].sum(dtype=dtype), _empty(count, features, structure, dtype, dtype)
+    )
     if len(rest[0]):
         total, _ = add(total, rest)
     return lax.scan(jax.checkpoint(add, prevent_cse=False), total, whole)[0] if len(whole[0]) else total

@@ -34,7 +34,7 @@ class RowLayout(NamedTuple):
 
 
 def row_layout(x: Any) -> RowLayout | None:
-    """How the rows of `x[..., d]` lie on a mesh; None without one, or inside a caller's `shard_map`."""
+    """How the rows of `x[..., d]` lie on a mesh; None if there is nothing left to split."""
     if not isinstance(x, jax.Array):
         return None
     traced = isinstance(x, jax.core.Tracer)
@@ -42,7 +42,7 @@ def row_layout(x: Any) -> RowLayout | None:
     if not isinstance(sharding, NamedSharding):
         return None
     mesh, shape = sharding.mesh.abstract_mesh, x.shape[:-1]
-    if mesh.empty or mesh.manual_axes or 0 in shape:
+    if not (mesh.auto_axes or mesh.explicit_axes) or 0 in shape:
         return None
     entries = (*sharding.spec, *[None] * len(shape))[: len(shape)]
     axes = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
@@ -54,7 +54,7 @@ def row_layout(x: Any) -> RowLayout | None:
         if fits:
             axes[fits[0]] += (name,)
             layout = layout._replace(axes=tuple(axes))
-    return layout
+    return layout if layout.mesh_axes or mesh.explicit_axes else None
 
 
 def is_distributed(array: Any) -> bool:
@@ -92,8 +92,16 @@ def map_shards(
             leaf, NamedSharding(layout.mesh, PartitionSpec(*(names or None for names in explicit)))
         )
 
-    arguments = jax.tree.map(place, (rows, records), specs) if layout.mesh.explicit_axes else (rows, records)
-    out_specs = PartitionSpec() if reduces else whole
-    return jax.shard_map(function, mesh=layout.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)(
-        *arguments
+    # XLA's CPU backend fails on a sharded constant that goes straight into a `shard_map`.
+    arguments = jax.lax.optimization_barrier((rows, records))
+    if layout.mesh.explicit_axes:
+        arguments = jax.tree.map(place, arguments, specs)
+    mapped = jax.shard_map(
+        function,
+        mesh=layout.mesh,
+        in_specs=specs,
+        out_specs=PartitionSpec() if reduces else whole,
+        axis_names={*layout.mesh.auto_axes, *layout.mesh.explicit_axes},
+        check_vma=bool(layout.mesh.manual_axes),
     )
+    return mapped(*arguments)

@@ -1,0 +1,128 @@
+"""Pictures of risks, bounds and performance."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from bayes_jax._analysis import bounds
+from bayes_jax._analysis.bayes_error import pair_error
+from bayes_jax._analysis.classes import checked_pair
+from bayes_jax._analysis.curves import RejectCurve, Roc
+from bayes_jax._analysis.performance import DECLINED, Performance
+from bayes_jax._models.base import Model
+from bayes_jax._models.schema import as_labels
+from bayes_jax._numerics.arrays import ArrayInput
+from bayes_jax._numerics.rowwise import per_row_bytes
+from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style
+from bayes_jax._rules.base import REJECT, Rule, check_rule
+from bayes_jax._rules.losses import loss_or_zero_one
+from bayes_jax._rules.naming import action_names
+from bayes_jax._rules.two_classes import reject_interval
+
+
+def risk_lines(rule: Rule, *, labels: Iterable[Any] | None = None, ax: Axes | None = None) -> Axes:
+    """Each action's conditional risk against the posterior, for a `min_risk` rule on two classes.
+
+    The lowest line is the action taken. `labels` names the two classes.
+    """
+    names = as_labels(labels, 2)
+    check_rule(rule, names)
+    if per_row_bytes(rule) or not rule.reads_priors:
+        raise ValueError("risk_lines needs a min_risk rule whose costs all rows share.")
+    loss, ax = np.asarray(loss_or_zero_one(rule.loss, 2)), axes(ax)
+    for index, (name, costs) in enumerate(zip(action_names(names, rule), loss, strict=True)):
+        ax.plot([1, 0], costs, label=f"choose {name}", **line_style(index))
+    if rule.reject_cost is not None and np.isfinite(rule.reject_cost).all():
+        ax.plot([1, 0], np.broadcast_to(rule.reject_cost, 2), color=GRAY, linestyle=":", label="reject")
+        interval = reject_interval(loss, rule.reject_cost)
+        if interval.exists:
+            ax.axvspan(float(interval.lower), float(interval.upper), label="rejected", **area_style(REJECT))
+    ax.set(xlim=(0, 1), xlabel=f"P({names[0]} | x)", ylabel="conditional risk")
+    legend(ax)
+    return ax
+
+
+def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | None = None) -> Axes:
+    """The bound against β, with its least value, the Bhattacharyya bound and any exact error."""
+    betas, index = np.linspace(0, 1, 201), np.asarray(checked_pair(model, pair))
+    best, half = bounds.chernoff_bound(model, pair=index), bounds.bhattacharyya_bound(model, pair=index)
+    priors = np.asarray(model.priors, float)[index]
+    weights = priors[0] ** betas * priors[1] ** (1 - betas) / priors.sum()
+    ax, error = axes(ax), pair_error(model, index)
+    ax.plot(
+        betas,
+        weights * np.exp(-np.asarray(bounds.chernoff_k(model, betas, pair=index), float)),
+        color=COLORS[0],
+    )
+    ax.plot(0.5, half.bound, "s", color=COLORS[1], markersize=9, label=f"Bhattacharyya {half.bound:.3g}")
+    ax.plot(
+        best.beta,
+        best.bound,
+        "o",
+        color=COLORS[0],
+        markersize=5,
+        clip_on=False,
+        label=f"Chernoff {best.bound:.3g}",
+    )
+    if error is not None:
+        ax.axhline(float(error), color=GRAY, linestyle="--", label=f"exact error {error:.3g}")
+    ax.set(xlim=(0, 1), yscale="log", xlabel="β", ylabel="bound on the error")
+    legend(ax)
+    return ax
+
+
+def roc(curve: Roc, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """A result of `roc` or `empirical_roc`. Draw several on one `ax` to compare them."""
+    _check(curve, Roc, "roc or empirical_roc")
+    ax = axes(ax)
+    if not ax.lines:
+        ax.plot([0, 1], [0, 1], color=GRAY, linewidth=0.6)
+    text = f"{label + ', ' if label else ''}area {curve.auc:.3f}"
+    ax.plot(curve.false_alarm, curve.detection, label=text, clip_on=False, **line_style(len(ax.lines) - 1))
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="false-alarm rate", ylabel="detection rate")
+    ax.legend(loc="lower right", frameon=False)
+    return ax
+
+
+def reject_curve(curve: RejectCurve, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """A result of `reject_curve`: the share of rows that are errors, against the share rejected."""
+    _check(curve, RejectCurve, "reject_curve")
+    ax = axes(ax)
+    ax.plot(curve.reject_rate, curve.error_rate, label=label, **line_style(len(ax.lines)))
+    ax.set(xlim=(0, 1), xlabel="reject rate", ylabel="error rate")
+    if label:
+        ax.legend(frameon=False)
+    return ax
+
+
+def confusion_matrix(performance: Performance, *, ax: Axes | None = None) -> Axes:
+    """A result of `evaluate` or `expected_performance`. Shades are `P(action | class)`; so is the text,
+    without counts.
+    """
+    _check(performance, Performance, "evaluate or expected_performance")
+    rates, ax = np.asarray(performance.rates), axes(ax)
+    names = [*performance.action_labels, *DECLINED]
+    shown = [row for row, own in enumerate(rates) if row < len(performance.action_labels) or own.any()]
+    values = rates.round(3) if performance.counts is None else np.asarray(performance.counts)
+    ax.imshow(rates[shown], cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (row, column), value in np.ndenumerate(values[shown]) if len(shown) <= 25 else ():
+        color = "white" if rates[shown[row], column] > 0.55 else "black"
+        ax.text(
+            column,
+            row,
+            f"{value:,}" if isinstance(value, np.integer) else f"{value:.3g}",
+            ha="center",
+            va="center",
+            color=color,
+        )
+    ax.set_xticks(range(len(performance.labels)), list(map(str, performance.labels)))
+    ax.set_yticks(range(len(shown)), [str(names[row]) for row in shown])
+    ax.set(xlabel="true class", ylabel="decision")
+    return ax
+
+
+def _check(result: object, kind: type, source: str) -> None:
+    if not isinstance(result, kind):
+        raise ValueError(f"Expected a result of {source}; got {type(result).__name__}.")

@@ -1,0 +1,158 @@
+"""Pictures over the space of one or two features."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.patches import Ellipse, Patch
+
+from bayes_jax._analysis.ellipsoids import principal_axes
+from bayes_jax._analysis.regions import decision_regions_1d, shared_rule
+from bayes_jax._models.base import Continuous, Model, check_model
+from bayes_jax._models.custom import FLAT
+from bayes_jax._numerics.arrays import ArrayInput
+from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style
+from bayes_jax._rules.base import Rule
+from bayes_jax._rules.naming import CODE_NAMES, action_names
+from bayes_jax._scoring.api import decide, log_discriminant, log_likelihood, posterior
+
+REACH = 3.5
+"""Standard deviations that the default limits leave around each class."""
+POINTS = 500
+
+
+def decision_regions(
+    model: Model, rule: Rule | None = None, *, limits: ArrayInput | None = None, ax: Axes | None = None
+) -> Axes:
+    """Where the rule takes each action or rejects, for a model of one or two measurements.
+
+    Over the regions go each class's density times its prior, in one dimension; and in two, its ellipses at
+    Mahalanobis distances 1 and 2.
+
+    Args:
+        limits: `(low, high)` for each feature. By default they take in every class.
+    """
+    rule = shared_rule(model, rule, "decision_regions")
+    ranges, ax = _limits(model, limits, (1, 2)), axes(ax)
+    names = dict(enumerate(action_names(model.labels, rule))) | CODE_NAMES
+    shown = (_line_regions if model.num_features == 1 else _plane_regions)(model, rule, ranges, ax)
+    order = sorted(shown, key=lambda action: (action < 0, abs(action)))
+    legend(
+        ax,
+        handles=[Patch(label=str(names[action]), **area_style(action)) for action in order],
+        title="decision",
+    )
+    return ax
+
+
+def likelihoods(model: Model, *, limits: ArrayInput | None = None, ax: Axes | None = None) -> Axes:
+    """Each class's density, for a model of one measurement. `limits` is `(low, high)`."""
+    ax = _curves(
+        model,
+        lambda x: np.exp(log_likelihood(model, x)),
+        _limits(model, limits, (1,)),
+        axes(ax),
+        "p(x | class)",
+    )
+    legend(ax)
+    return ax
+
+
+def posteriors(model: Model, *, limits: ArrayInput | None = None, ax: Axes | None = None) -> Axes:
+    """Each class's posterior, for a model of one measurement. `limits` is `(low, high)`."""
+    ax = _curves(model, lambda x: posterior(model, x), _limits(model, limits, (1,)), axes(ax), "P(class | x)")
+    legend(ax)
+    return ax
+
+
+def _limits(
+    model: Model, given: ArrayInput | None, allowed: tuple[int, ...]
+) -> Float[np.ndarray, "features 2"]:
+    check_model(model)
+    if model.num_features not in allowed or any(model.num_categories):
+        raise ValueError(
+            f"This picture needs a model of {' or '.join(map(str, allowed))} measurements. Use "
+            "marginalize or project."
+        )
+    ranges = np.zeros((model.num_features, 2))
+    for columns, family in model.blocks if given is None else ():
+        assert isinstance(family, Continuous)
+        means, whitening, _ = family.guide()
+        deviations = np.sqrt(np.asarray(whitening.diagonals(whitening.covariances()), float))
+        if not family.has_distances and deviations.max() * FLAT > 0.5:
+            raise ValueError("A custom model without sample= needs limits.")
+        ranges[list(columns)] = np.c_[
+            (means.high - REACH * deviations).min(axis=0), (means.high + REACH * deviations).max(axis=0)
+        ]
+    ranges = ranges if given is None else np.atleast_2d(np.asarray(given, float))
+    if ranges.shape != (model.num_features, 2) or not (ranges[:, 0] < ranges[:, 1]).all():
+        raise ValueError(
+            "limits must be a rising (low, high) for each feature, and the model valid; got "
+            f"{ranges.tolist()}."
+        )
+    return ranges
+
+
+def _feature_name(model: Model, column: int) -> str:
+    return (
+        str(model.feature_names[column])
+        if model.feature_names
+        else "x"
+        if model.num_features == 1
+        else f"x[{column}]"
+    )
+
+
+def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: Axes, title: str) -> Axes:
+    x = np.linspace(*ranges[0], POINTS)
+    for index, (label, values) in enumerate(
+        zip(model.labels, np.asarray(function(x[:, None])).T, strict=True)
+    ):
+        ax.plot(x, values, label=str(label), **line_style(index))
+    ax.set(xlim=ranges[0], xlabel=_feature_name(model, 0), ylabel=title)
+    ax.set_ylim(bottom=0)
+    return ax
+
+
+def _line_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
+    regions, shown = decision_regions_1d(model, rule), set()
+    edges = np.clip([-np.inf, *regions.boundaries, np.inf], *ranges[0])
+    for low, high, action in zip(edges[:-1], edges[1:], regions.labels.tolist(), strict=True):
+        if low < high:
+            ax.axvspan(low, high, **area_style(action))
+            shown.add(action)
+    _curves(model, lambda x: np.exp(log_discriminant(model, x)), ranges, ax, "p(x | class) P(class)")
+    return shown
+
+
+def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
+    if rule.is_randomized:
+        raise ValueError("A randomized rule has no fixed regions.")
+    grid = np.meshgrid(*(np.linspace(*own, POINTS) for own in ranges))
+    actions = np.asarray(decide(model, np.stack(grid, axis=-1), rule))
+    shown = set(np.unique(actions).tolist())
+    for action in shown:
+        style, inside = area_style(action), (actions == action) * 1.0
+        area = ax.contourf(*grid, inside, [0.5, 1.5], colors=[style["facecolor"]], hatches=[style["hatch"]])
+        area.set(edgecolor=style["edgecolor"], linewidth=0)
+        if len(shown) > 1:
+            ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
+    if hasattr(model, "means"):
+        shape = principal_axes(model)
+        for index, (mean, directions, variances) in enumerate(
+            zip(*map(np.asarray, (model.means, shape.axes, shape.variances)), strict=True)
+        ):
+            angle, color = (
+                np.degrees(np.arctan2(directions[1, 0], directions[0, 0])),
+                line_style(index)["color"],
+            )
+            for radius in (1, 2):
+                width, height = 2 * radius * np.sqrt(variances)
+                ax.add_patch(
+                    Ellipse(mean, width, height, angle=angle, fill=False, color=color, linewidth=1.6 / radius)
+                )
+            ax.plot(*mean, "+", color=color)
+    ax.set(xlim=ranges[0], ylim=ranges[1], xlabel=_feature_name(model, 0), ylabel=_feature_name(model, 1))
+    return shown

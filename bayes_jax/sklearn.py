@@ -1,0 +1,231 @@
+"""A scikit-learn estimator for Gaussian classes. It needs the extra `sklearn`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from bayes_jax._fitting.em import Schedule, expected_moments
+from bayes_jax._fitting.estimates import overall_mean
+from bayes_jax._fitting.gaussian import gaussian_from_moments, reported
+from bayes_jax._fitting.moments import Moments, merge_moments, summarize
+from bayes_jax._fitting.training_set import training_set
+from bayes_jax._models.covariance import structure_of
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.schema import as_names
+from bayes_jax._numerics.arrays import ArrayInput
+from bayes_jax._numerics.extras import needing
+from bayes_jax._rules.base import INVALID
+from bayes_jax._rules.min_risk import MinRisk, min_risk
+from bayes_jax._scoring.api import decide, log_posterior
+
+with needing("sklearn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+
+__all__ = ["BayesClassifier"]
+
+BATCH_ROWS = (64, 2048, 65536)
+"""Rows are padded to one of these, so that few shapes are ever compiled."""
+PADDING_ALLOWED = 4
+LEAST_SPREAD = 1e-9
+
+
+class BayesClassifier(ClassifierMixin, BaseEstimator):
+    """Quadratic, linear or naive Gaussian discriminant analysis, with costs and a reject option.
+
+    NaN in `X` is a missing feature, in fitting and in prediction. It works in float64 whatever JAX's setting.
+
+    Args:
+        covariance_type: as in `gaussian`.
+        shrinkage: as in `fit_gaussian`.
+        ddof: as in `fit_gaussian`. 0 is maximum likelihood, as in scikit-learn.
+        priors: in the order of `classes_`, or a dict by label. The class frequencies by default.
+        loss: `loss[predicted, true]` in the order of `classes_`. Zero-one by default.
+        reject_cost: as in `min_risk`.
+        min_margin: as in `min_risk`.
+        outlier_level: as in `min_risk`.
+        reject_label: what `predict` gives for a rejected row or an outlier. By default -1 among numbers, and
+            `"reject"` among anything else. It must not be a class.
+
+    Attributes:
+        classes_: the sorted labels.
+        model_: the fitted model, with float64 NumPy leaves, for the rest of the library.
+        rule_: the rule that `predict` applies.
+
+    >>> from bayes_jax.sklearn import BayesClassifier
+    >>> classifier = BayesClassifier(reject_cost=0.1).fit([[0], [2], [5], [7]], ["a", "a", "b", "b"])
+    >>> classifier.predict([[0], [3.5], [7]]).tolist()
+    ['a', 'reject', 'b']
+    """
+
+    def __init__(
+        self,
+        *,
+        covariance_type: str = "full",
+        shrinkage: float | str = "auto",
+        ddof: float = 0,
+        priors: ArrayInput | None = None,
+        loss: ArrayInput | None = None,
+        reject_cost: ArrayInput | None = None,
+        min_margin: float | None = None,
+        outlier_level: float | None = None,
+        reject_label: Any = None,
+    ) -> None:
+        self.covariance_type, self.shrinkage, self.ddof, self.priors = (
+            covariance_type,
+            shrinkage,
+            ddof,
+            priors,
+        )
+        self.loss, self.reject_cost, self.min_margin = loss, reject_cost, min_margin
+        self.outlier_level, self.reject_label = outlier_level, reject_label
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
+        """Weights count as repeated rows."""
+        self._add(X, y, sample_weight, None, reset=True)
+        self.model_  # noqa: B018 - raises now, if these rows cannot be fitted.
+        return self
+
+    def partial_fit(
+        self,
+        X: ArrayInput,
+        y: ArrayInput,
+        classes: ArrayInput | None = None,
+        sample_weight: ArrayInput | None = None,
+    ) -> Self:
+        """Adds rows to the fit. The first call needs all the `classes`.
+
+        Without NaN, any chunks give the fit of all their rows. With NaN, EM runs on each chunk by itself.
+        """
+        is_first = not hasattr(self, "classes_")
+        if is_first and classes is None:
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        if not is_first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise ValueError(f"classes is not the same as on the first call to partial_fit: {self.classes_}.")
+        self._add(X, y, sample_weight, classes, reset=is_first)
+        return self
+
+    def _add(
+        self, X: ArrayInput, y: ArrayInput, weights: ArrayInput | None, classes: Any, *, reset: bool
+    ) -> None:
+        X, y = validate_data(self, X, y, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
+        check_classification_targets(y)
+        known = np.unique(y if classes is None else classes) if reset else self.classes_
+        labels = as_names(known, None, "classes")
+        with jax.enable_x64(True):
+            data, structure = training_set(X, y, weights, None, labels), structure_of(self.covariance_type)
+            if data.weights is not None and not data.weights.any():
+                raise ValueError("Every sample weight is zero.")
+            if np.isnan(X).any():
+                moments = reported(
+                    *expected_moments(data, structure, True, None, Schedule(self.shrinkage, 500, 1e-5)), False
+                )
+            else:
+                moments = summarize(data, structure)
+            self.rule_ = jax.device_get(self._rule(labels))
+        self._moments: Any = moments if reset else merge_moments(self._moments, moments)
+        self.classes_, self._fitted = known, list[Gaussian]()
+
+    def _rule(self, labels: tuple[Any, ...]) -> MinRisk:
+        rule = min_risk(
+            self.loss,
+            reject_cost=self.reject_cost,
+            min_margin=self.min_margin,
+            outlier_level=self.outlier_level,
+        )
+        if rule.loss is not None and (
+            rule.loss.shape != (len(labels),) * 2 or rule.action_labels not in (None, labels)
+        ):
+            raise ValueError(f"loss must be loss[predicted, true], with the classes {labels} on both axes.")
+        if self._declines and self._reject_label(np.array(labels)) in labels:
+            raise ValueError("reject_label, which is -1 or 'reject' by default, must not be a class.")
+        return rule
+
+    @property
+    def _declines(self) -> bool:
+        return any(option is not None for option in (self.reject_cost, self.min_margin, self.outlier_level))
+
+    def _reject_label(self, classes: np.ndarray) -> Any:
+        default = -1 if classes.dtype.kind in "iufb" else "reject"
+        return default if self.reject_label is None else self.reject_label
+
+    @property
+    def model_(self) -> Gaussian:
+        """Built on first use, because early chunks of `partial_fit` may be too few for a model."""
+        check_is_fitted(self, "classes_")
+        if not self._fitted:
+            labels, counts = as_names(self.classes_, None, "classes"), self._moments.counts
+            if counts.sum() == 1 and np.count_nonzero(counts) == 1:
+                raise ValueError("There is 1 sample, and a covariance needs more.")
+            with jax.enable_x64(True):
+                priors = counts / counts.sum() if self.priors is None else self.priors
+                model = gaussian_from_moments(
+                    _with_some_spread(self._moments),
+                    shrinkage=self.shrinkage,
+                    ddof=self.ddof,
+                    priors=priors,
+                    labels=labels,
+                )
+            self._fitted.append(jax.device_get(model))
+        return self._fitted[0]
+
+    def _score(self, function: Callable[..., Any], X: ArrayInput, *arguments: Any) -> np.ndarray:
+        model = self.model_
+        X = validate_data(self, X, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
+        size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], PADDING_ALLOWED * len(X)))
+        missing, parts = bool(np.isnan(X).any()), []
+        with jax.enable_x64(True):
+            model, arguments = jax.device_put((model, arguments))
+            for start in range(0, len(X), size):
+                rows = X[start : start + size]
+                padded = rows if len(rows) == size else np.pad(rows, ((0, size - len(rows)), (0, 0)))
+                parts.append(function(model, padded, *arguments, missing=missing))
+        return np.concatenate(parts)[: len(X)]
+
+    def _actions(self, X: ArrayInput) -> np.ndarray:
+        check_is_fitted(self, "classes_")
+        actions = self._score(decide, X, self.rule_)
+        if (actions == INVALID).any():
+            raise ValueError(f"Row {np.argmax(actions == INVALID)} of X is too large to be scored.")
+        return actions
+
+    def predict(self, X: ArrayInput) -> Shaped[np.ndarray, " rows"]:
+        """The class of least risk, or `reject_label`."""
+        actions = self._actions(X)
+        if not self._declines:
+            return self.classes_[actions]
+        classes, label = self.classes_, np.array([self._reject_label(self.classes_)])
+        alike = {classes.dtype.kind, label.dtype.kind} <= set(
+            "iufb"
+        ) or classes.dtype.kind == label.dtype.kind
+        table = np.concatenate([classes, label], dtype=None if alike else object)
+        return table[np.maximum(actions, -1)]
+
+    def predict_log_proba(self, X: ArrayInput) -> Float[np.ndarray, "rows classes"]:
+        """The log-posteriors, which the loss and the reject options do not change."""
+        return self._score(log_posterior, X)
+
+    def predict_proba(self, X: ArrayInput) -> Float[np.ndarray, "rows classes"]:
+        """The posteriors."""
+        return np.exp(self.predict_log_proba(X))
+
+
+def _with_some_spread(moments: Moments) -> Moments:
+    """A column that varies only between the classes gets a trace of that variance within them."""
+    form, gaps = structure_of(moments.covariance_type).form, moments.means - overall_mean(moments)
+    between = np.average(gaps**2, axis=0, weights=moments.counts)
+    lacking = between * (form.diagonals(moments.scatter) == 0).all(axis=0)
+    counts = moments.counts if len(moments.scatter) > 1 else moments.counts.sum(keepdims=True)
+    return dataclasses.replace(
+        moments, scatter=moments.scatter + form.from_diagonals(LEAST_SPREAD * np.outer(counts, lacking))
+    )

@@ -1,0 +1,59 @@
+"""The package as a whole: its layers, its reference, its notebooks and its extras."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["_numerics", "_models", "_rules", "_scoring", "_fitting", "_analysis", "_batch", "_plots", "_cli"]
+
+
+def test_imports_go_one_way():
+    imports = set()
+    for rank, layer in enumerate(LAYERS):
+        for file in (ROOT / "bayes_jax" / layer).glob("*.py"):
+            for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+                if isinstance(node, ast.ImportFrom | ast.Import):
+                    for name in (
+                        f"{getattr(node, 'module', '')}.{own.name}".strip(".") for own in node.names
+                    ):
+                        if name.startswith("bayes_jax") and name != "bayes_jax.__version__":
+                            imports.add((file.name, rank, [*name.split("."), "public"][1]))
+    assert len(imports) > 200
+    # The demo is a user's program, and takes the public names.
+    assert {own for own in imports if own[2] not in LAYERS[: own[1] + 1]} == {("demo.py", 8, "public")}
+    assert {folder.parent.name for folder in ROOT.glob("bayes_jax/*/__init__.py")} == set(LAYERS)
+
+
+def test_the_reference_is_up_to_date():
+    program = "import runpy; page = runpy.run_path('docs/make_reference.py'); "
+    program += "assert page['reference']() == page['PAGE'].read_text('utf-8'), 'Run docs/make_reference.py'"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run_and_are_stored_small_with_their_outputs(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    assert path.stat().st_size < 400_000
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+@pytest.mark.parametrize(
+    ("absent", "program", "extra"),
+    [
+        ("matplotlib", "import bayes_jax.plot", "plot"),
+        ("sklearn", "import bayes_jax.sklearn", "sklearn"),
+        ("pyarrow", "from bayes_jax._cli.main import main; sys.exit(main(['report', 'model.npz']))", "cli"),
+    ],
+)
+def test_a_missing_extra_is_named(absent, program, extra):
+    command = [sys.executable, "-c", f"import sys; sys.modules[{absent!r}] = None; {program}"]
+    assert (
+        f"pip install 'bayes-jax[{extra}]'" in subprocess.run(command, capture_output=True, text=True).stderr
+    )
