@@ -63,6 +63,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
     ['a', 'reject', 'b']
     """
 
+    classes_: np.ndarray
+
     def __init__(
         self,
         *,

@@ -21,7 +21,7 @@ INFINITY = r"(?i)^[-+]?inf(inity)?$"
 
 def category_key(value: Any) -> str:
     """One spelling of a value, whether it came typed or as text."""
-    text = unicodedata.normalize("NFC", str(value)).strip()
+    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
     return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayes_jax._batch.cells import Cells, is_number, is_text
+from bayes_jax._batch.csv_layout import header_key
 from bayes_jax._cli.options import progress_bar
 from bayes_jax._models.schema import Names
 
@@ -79,6 +81,8 @@ def survey(
         for batch in reader.batches(late):
             for j in late:
                 columns[j].values.update(filter(None, cells.distinct(batch[j])[1]))
+    for column in (classes, *columns.values()):
+        _warn_of_letter_case(column)
     labels = classes.categories
     return labels if len(classes.values) > 1 else tuple(classes.values), columns
 
@@ -129,3 +133,14 @@ def _check_stray_word(cells: Cells, j: int, column: Column) -> None:
         raise ValueError(
             f"{cells.stray_word(j, *column.first_word)} For categories, pass --categorical {column.name!r}."
         )
+
+
+def _warn_of_letter_case(column: Column) -> None:
+    seen: dict[str, str] = {}
+    for value in sorted(column.values):
+        if (other := seen.setdefault(header_key(value), value)) != value:
+            warnings.warn(
+                f"Column {column.name!r} has {other!r} and {value!r}, which count as two values.",
+                stacklevel=1,
+            )
+            return

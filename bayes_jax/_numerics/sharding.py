@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from bayes_jax._numerics.rowwise import map_row_fields
 
 
 class RowLayout(NamedTuple):
-    mesh: AbstractMesh
+    mesh: Mesh | AbstractMesh
+    """With its devices if they are known, as a caller's jit cannot see those of rows that it closes over."""
     shape: tuple[int, ...]
     axes: tuple[tuple[str, ...], ...]
     """The mesh axes that split each axis of the rows."""
@@ -41,7 +42,7 @@ def row_layout(x: Any) -> RowLayout | None:
     sharding = jax.typeof(x).sharding if traced else x.sharding
     if not isinstance(sharding, NamedSharding):
         return None
-    mesh, shape = sharding.mesh.abstract_mesh, x.shape[:-1]
+    mesh, shape = sharding.mesh, x.shape[:-1]
     if not (mesh.auto_axes or mesh.explicit_axes) or 0 in shape:
         return None
     entries = (*sharding.spec, *[None] * len(shape))[: len(shape)]
@@ -92,8 +93,7 @@ def map_shards(
             leaf, NamedSharding(layout.mesh, PartitionSpec(*(names or None for names in explicit)))
         )
 
-    # XLA's CPU backend fails on a sharded constant that goes straight into a `shard_map`.
-    arguments = jax.lax.optimization_barrier((rows, records))
+    arguments = (rows, records)
     if layout.mesh.explicit_axes:
         arguments = jax.tree.map(place, arguments, specs)
     mapped = jax.shard_map(
@@ -101,7 +101,7 @@ def map_shards(
         mesh=layout.mesh,
         in_specs=specs,
         out_specs=PartitionSpec() if reduces else whole,
-        axis_names={*layout.mesh.auto_axes, *layout.mesh.explicit_axes},
+        axis_names={*layout.mesh.auto_axes, *layout.mesh.explicit_axes} if layout.mesh.manual_axes else set(),
         check_vma=bool(layout.mesh.manual_axes),
     )
     return mapped(*arguments)

@@ -106,7 +106,7 @@ def _feature_name(model: Model, column: int) -> str:
 
 
 def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: Axes, title: str) -> Axes:
-    x = np.linspace(*ranges[0], POINTS)
+    x = np.linspace(ranges[0, 0], ranges[0, 1], POINTS)
     for index, (label, values) in enumerate(
         zip(model.labels, np.asarray(function(x[:, None])).T, strict=True)
     ):
@@ -130,7 +130,7 @@ def _line_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> set
 def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
     if rule.is_randomized:
         raise ValueError("A randomized rule has no fixed regions.")
-    grid = np.meshgrid(*(np.linspace(*own, POINTS) for own in ranges))
+    grid = np.meshgrid(*(np.linspace(low, high, POINTS) for low, high in ranges))
     actions = np.asarray(decide(model, np.stack(grid, axis=-1), rule))
     shown = set(np.unique(actions).tolist())
     for action in shown:
