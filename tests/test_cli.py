@@ -182,6 +182,14 @@ def test_no_data_error_bars_and_formulas(cli, tmp_path):
     assert cli("score model.npz rows.csv")[0] == "decision,confidence,risk\n"
 
 
+def test_a_file_with_no_header_keeps_its_first_row(cli, tmp_path):
+    bj.save("model.npz", bj.bernoulli([[0.2, 0.5], [0.7, 0.5]]))
+    (tmp_path / "rows.csv").write_text("1,NA\n0,true\n,\n-1e30,0\n")
+    out, err = cli("score model.npz rows.csv --no-data -1e30")
+    assert_allclose(table(out).confidence, [7 / 9, 8 / 11, 0.5], rtol=1e-5)
+    assert "left out: 1." in err
+
+
 def test_reports(cli, fitted):
     report = json.loads(cli("report model.npz train.csv --label species --json")[0])
     decisions = table(cli("score model.npz train.csv")[0]).decision
@@ -207,6 +215,8 @@ def test_reports(cli, fitted):
         ),
         ("fit bad --label k -o m", "x;k\n1,5;a\n2,5;a\n2.5;a\n", "line 4.*decimal mark"),
         ("fit bad --label k -o m", "x,k\n1,a\n2,a\n3,a,4\n", "line 4 has 3 cells"),
+        ("fit bad --label k -o m", 'x,k\n1,a\n2,"a\n3,a\n4,a\n', "line 3 opens a quote"),
+        ("score model.npz bad", "1,2,3\n", "matched by position"),
         ("fit bad --label k -o m", "x,x,k\n1,2,a\n", "2 columns named 'x'"),
         ("fit bad --label k -o m", "x,y,k\n1,2,a\n2,5,a\n", "--shrinkage auto"),
         (
@@ -229,7 +239,7 @@ def test_reports(cli, fitted):
         ("score model.npz train.csv --loss bad", ",keep,sell\nsetosa,0,1\n", "must name each class"),
         ("report model.npz train.csv --label soil", "", "line 3: the label 'clay' is not a class"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_errors_are_one_line(command, content, message, cli, fitted, tmp_path):
     (tmp_path / "bad").write_text(content, "utf-8")

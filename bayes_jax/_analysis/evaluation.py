@@ -52,7 +52,7 @@ def evaluate(
 
         - `.counts`; `.confusion`, their share of all rows; and `.rates`, `P(action | class)`.
         - `.error_rate`, the share of wrong actions, and apart from it `.reject_rate`, `.outlier_rate` and
-          `.invalid_rate`. If there is not one action for each class, a class's cheapest action is right.
+          `.invalid_rate`. If the actions are not the classes, a class's cheapest actions are right.
         - `.expected_cost`. A declined row costs `reject_cost`, or without one the most that its class can.
         - `.recall`, `.precision`, `.specificity`, `.false_alarm` and `.f_score` of each class. A declined
           row counts as a miss. A ratio with nothing to divide by is 0, as for a class never predicted.

@@ -97,7 +97,7 @@ def performance(
         len(confusion) - len(DECLINED),
     )
     own = right = xp.eye(count, dtype=bool)
-    if rule.loss is not None and actions != count:
+    if rule.loss is not None and (actions != count or rule.action_labels):
         loss = xp.nan_to_num(widen(rule.loss)).reshape(-1, actions, count).sum(axis=0)
         right = loss == loss.min(axis=0)
     chosen = matmul(right.T.astype(confusion.dtype), confusion[:actions])

@@ -10,18 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
-from bayes_jax._batch.csv_layout import GROUP_MARKS, NUMBER_LIKE
+from bayes_jax._batch.csv_layout import GROUP_MARKS, MISSING, NEVER_A_VALUE, NUMBER_LIKE, decoded
 from bayes_jax._batch.readers import Reader
 
-NEVER_A_VALUE = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?")
-MISSING = (*NEVER_A_VALUE, "none", "nil", "missing", "-", "--", "–", "—", ".")
-"""The later ones may still name a class."""
 INFINITY = r"(?i)^[-+]?inf(inity)?$"
 
 
 def category_key(value: Any) -> str:
     """One spelling of a value, whether it came typed or as text."""
-    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    text = " ".join(
+        unicodedata.normalize("NFC", decoded(value) if isinstance(value, bytes) else str(value)).split()
+    )
     return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
 
 
@@ -48,6 +47,8 @@ class Cells:
     ) -> None:
         self.reader, self.decimal, self.no_data = reader, decimal, list(no_data)
         self.missing = MISSING if missing is None else ("", *(word.strip().lower() for word in missing))
+        self.gap_words: set[str] = set()
+        """Words among categories or labels that were taken to mean missing."""
         self.unlabeled = NEVER_A_VALUE if missing is None else self.missing
 
     def trimmed(self, cells: Any) -> Any:
@@ -150,12 +151,14 @@ class Cells:
         if pa.types.is_nested(cells.type):
             raise ValueError(f"{self.reader.path} has a column of {cells.type}, which cannot be categories.")
         encoded = (
-            cells.cast(pa.string()) if pa.types.is_dictionary(cells.type) else cells
+            cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
         ).dictionary_encode()
         gaps = {*(self.unlabeled if labels else self.missing), *map(category_key, self.no_data)}
-        keys = map(category_key, encoded.dictionary.cast(pa.string()).to_pylist())
-        places = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
-        return places, [*(None if key.lower() in gaps and key not in known else key for key in keys), None]
+        keys = list(map(category_key, encoded.dictionary.to_pylist()))
+        absent = {key for key in keys if key.lower() in gaps and key not in known}
+        self.gap_words |= absent - {"", "nan"}
+        places = encoded.indices.fill_null(len(keys)).to_numpy()
+        return places, [*(None if key in absent else key for key in keys), None]
 
     def codes(
         self, cells: Any, code_of: Mapping[str, int], *, labels: bool = False

@@ -22,6 +22,9 @@ MARKS = (
 )
 GROUP_MARKS = "' \u00a0\u202f"
 NUMBER_LIKE = rf"^[-+−]?(\d[\d.,{GROUP_MARKS}]*|[.,]\d+)([eE][-+]?\d+)?$"
+NEVER_A_VALUE = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?")
+MISSING = (*NEVER_A_VALUE, "none", "nil", "missing", "-", "--", "–", "—", ".")
+"""The later ones may still name a class."""
 
 
 class Layout(NamedTuple):
@@ -105,7 +108,8 @@ def _trial(text: str, delimiter: str, keys: set[str]) -> tuple[tuple[int, ...], 
     def merit(cells: list[str]) -> tuple[int, int]:
         names = keys.intersection(key for key in map(header_key, cells) if not re.match(NUMBER_LIKE, key))
         filled = sum(bool(cell.strip()) for cell in cells)
-        return len(names), filled if names else len(cells) >= usual - 1 and 2 * filled > usual
+        is_full = len(cells) >= usual - 1 and 2 * filled > usual
+        return len(names), filled if names else is_full or (len(cells) == usual and _is_numbers(cells))
 
     first, last, cells = max(found, key=lambda record: merit(record[2]))
     matches = merit(cells)[0]
@@ -114,8 +118,24 @@ def _trial(text: str, delimiter: str, keys: set[str]) -> tuple[tuple[int, ...], 
     # Some programs end each row but the header with a delimiter.
     padded = all(not "".join(own[len(cells) :]).strip() for start, _, own in found if start > last)
     fits = padded if width > len(cells) else not "".join(cells[width:]).strip()
-    numbers = [bool(re.match(NUMBER_LIKE, cell.strip())) for cell in cells if cell.strip()]
-    is_data = all(numbers) and [cell.strip() for cell in cells] != list(map(str, range(len(cells))))
+    is_data = _is_numbers(cells) and [cell.strip() for cell in cells] != list(map(str, range(len(cells))))
     names = None if is_data else [cell.replace("\ufeff", "").strip() for cell in cells]
     layout = Layout(None, delimiter, first - 1 if is_data else last, names, width if fits else len(cells))
     return (matches, fits, agreeing * (len(cells) > 1), len(cells) > 1), layout
+
+
+def _is_numbers(cells: list[str]) -> bool:
+    return all(re.match(NUMBER_LIKE, cell.strip()) or cell.strip().lower() in MISSING for cell in cells)
+
+
+def unclosed_quote(text: Iterable[str], delimiter: str) -> int | None:
+    """The first line of a record whose stray quote swallows the lines after it."""
+    reader = csv.reader(text, delimiter=delimiter, strict=True)
+    while True:
+        first = reader.line_num + 1
+        try:
+            if next(reader, None) is None:
+                return None
+        except csv.Error:
+            if reader.line_num > first:
+                return first

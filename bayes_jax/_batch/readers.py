@@ -1,6 +1,7 @@
 """Tables in CSV, TSV, Parquet and `.npy` files, read a batch of rows at a time."""
 
 import abc
+import functools
 import io
 import itertools
 import os
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from bayes_jax._batch.csv_layout import decoded, find_layout, header_key, open_bytes, records
+from bayes_jax._batch.csv_layout import decoded, find_layout, header_key, open_bytes, records, unclosed_quote
 
 MAX_COLUMNS = 10_000
 BATCH_CELLS = 2**21
@@ -28,6 +29,8 @@ class Reader(abc.ABC):
     """Otherwise the columns are named 0, 1 and so on."""
     count: int | None = None
     """The number of rows, if it is known without reading them."""
+    blank_rows: int = 0
+    """Rows of empty cells that were passed over."""
     delimiter: str | None = None
     """None for a file whose columns have types."""
 
@@ -96,6 +99,8 @@ class _Numpy(Reader):
             array = np.load(path, mmap_mode="r")
         except ValueError as error:
             raise ValueError(f"{path} is damaged, or holds Python objects: {error}") from None
+        if array.dtype.kind == "c":
+            raise ValueError(f"{path} holds complex numbers. Save their parts as columns.")
         self.has_header = array.dtype.names is not None
         if array.ndim not in ((1,) if self.has_header else (1, 2)):
             raise ValueError(f"{path} must hold a table of rows and columns; its shape is {array.shape}.")
@@ -147,6 +152,14 @@ class _Text(Reader):
             with open_bytes(self.path) as file, pyarrow.csv.open_csv(file, *options) as batches:
                 for batch in batches:
                     cells = _without_blank_rows(list(map(_as_text, batch.columns)))
+                    self.blank_rows += len(batch) - len(cells[0])
+                    if (
+                        any(pc.any(pc.match_substring(own, "\n")).as_py() for own in cells)
+                        and self._stray_quote
+                    ):
+                        raise ValueError(
+                            f"{self.path}, line {self._stray_quote} opens a quote that it never closes."
+                        )
                     yield {j: cells[j] for j in columns}
         except (pa.ArrowInvalid, UnicodeError) as error:
             raise ValueError(self._explain(error)) from None
@@ -154,13 +167,21 @@ class _Text(Reader):
     def _skip_if_blank(self, row: Any) -> str:
         return "error" if row.text.strip(f'{self.delimiter}" \t\x1a') else "skip"
 
-    def _records(self) -> Iterator[tuple[int, int, list[str]]]:
-        with io.TextIOWrapper(
+    def _lines(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(
             open_bytes(self.path), self.layout.encoding or "utf-8-sig", "replace", newline=""
-        ) as text:
+        )
+
+    def _records(self) -> Iterator[tuple[int, int, list[str]]]:
+        with self._lines() as text:
             yield from (
                 own for own in records(text, self.layout.delimiter) if own[0] > self.layout.skipped_lines
             )
+
+    @functools.cached_property
+    def _stray_quote(self) -> int | None:
+        with self._lines() as text:
+            return unclosed_quote(text, self.layout.delimiter)
 
     def place(self, row: int) -> str:
         found = next(itertools.islice(self._records(), row, None), None)

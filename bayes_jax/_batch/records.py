@@ -4,6 +4,7 @@ import datetime
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +15,7 @@ from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.independent import Independent, independent, join
 from bayes_jax._models.schema import Names, as_names, plain
 from bayes_jax._models.student_t import StudentT
+from bayes_jax._numerics.arrays import widen
 from bayes_jax._numerics.checks import as_count
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -115,10 +117,16 @@ def _build_family(block: dict[str, Any], arrays: Arrays, prefix: str, labels: An
 
 
 def check_usable(model: Model) -> None:
-    """Beyond finite leaves: priors that are not all 0, and factors that can be inverted."""
-    cores = [family.core if isinstance(family, StudentT) else family for _, family in model.blocks]
-    log_dets = [core.whitening().log_determinants() for core in cores if isinstance(core, Gaussian)]
-    if not (model.is_valid() and all(np.isfinite(part).all() for part in (model.priors, *log_dets))):
+    """On the host, as each operation on a device would first be compiled."""
+    wide = jax.tree.map(widen, model)
+    cores = [family.core if isinstance(family, StudentT) else family for _, family in wide.blocks]
+    with np.errstate(all="ignore"):
+        derived = [
+            core.whitening().log_determinants() if isinstance(core, Gaussian) else core.table()
+            for core in cores
+        ]
+        parts = (*jax.tree.leaves(wide), wide.priors, *derived)
+    if not all(np.isfinite(part).all() for part in parts):
         raise ValueError(
             "The model is invalid: it has NaN or infinity, a singular covariance, or no positive prior."
         )

@@ -74,7 +74,12 @@ def _text_writer(file: Any, delimiter: str) -> Callable[[Any], None]:
 
 def _safe_text(cells: Any, delimiter: str) -> Any:
     """Quoted where it must be. Text that a spreadsheet would take for a formula gets an apostrophe."""
-    text = cells.cast(pa.string()).fill_null("")
+    try:
+        text = cells.cast(pa.string()).fill_null("")
+    except pa.ArrowException:
+        raise ValueError(
+            f"A kept column of {cells.type} cannot be written as text. Write Parquet instead."
+        ) from None
     if is_number(cells):
         return text
     formula = pc.and_not(

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import re
 from typing import Any, NoReturn
 
 from bayes_jax import __version__
@@ -28,6 +29,10 @@ COVARIANCE_TYPES = ("full", "tied", "diag", "tied_diag", "spherical", "tied_sphe
 
 
 class _Parser(argparse.ArgumentParser):
+    def _parse_optional(self, text: str) -> Any:
+        """Left alone, argparse takes a number such as -1e30 for an option."""
+        return None if re.match(r"-\.?\d", text) else super()._parse_optional(text)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"bayes-jax: error: {message} (see {self.prog} --help)\n")
 

@@ -25,6 +25,7 @@ from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification
 
 CHUNK_CELLS = 2**22
+FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
 @contextlib.contextmanager
@@ -55,8 +56,8 @@ class Decider:
         self.cells: Cells = open_cells(arguments, [*map(str, model.feature_names or ()), *listed(others)])
         self.model, self.reader, self.seed = model, self.cells.reader, arguments.seed
         self.others = list(dict.fromkeys(map(self.reader.find, listed(others, self.reader.names))))
-        if not all(sign for _, sign, _ in bars):
-            raise ValueError("--error-bars takes pairs FEATURE=COLUMN.")
+        if len({header_key(feature) for feature, sign, _ in bars if sign}) != len(bars):
+            raise ValueError("--error-bars takes one pair FEATURE=COLUMN for each feature.")
         bar_columns = [self.reader.find(column) for _, _, column in bars]
         self.features = self._match({*self.others, *bar_columns})
         names = [
@@ -69,24 +70,28 @@ class Decider:
                     f"--error-bars names {feature!r}, which is not one of the model's measurements."
                 )
             self.bars[names.index(header_key(feature))] = column
-        self.tables = {k: code_table(own) for k, own in enumerate(model.categories or ()) if own}
+        self.tables = {k: FLAGS for k, size in enumerate(model.num_categories) if size == 2}
+        self.tables |= {
+            k: code_table(own)
+            for k, own in enumerate(model.categories or ())
+            if own not in (None, (False, True))
+        }
         self.unseen: collections.Counter[str] = collections.Counter()
         self.rows_with_gaps = 0
 
     def _match(self, spoken_for: set[int]) -> list[int]:
         reader, names, count = self.reader, self.model.feature_names, self.model.num_features
-        if names is None or not reader.has_header:
-            named = [j for j, name in enumerate(reader.names) if name]
-            for columns in ([j for j in named if j not in spoken_for], named):
-                if len(columns) == count:
-                    return columns
-            if names is None or not all(str(name).isdigit() for name in names):
-                raise ValueError(
-                    f"{'The model' if names is None else reader.path} has no column names, so columns "
-                    "are matched "
-                    f"by position. The model has {count} features, and the table has {len(named)} columns."
-                )
-        return list(map(reader.find, names or ()))
+        if names is not None and reader.has_header:
+            return list(map(reader.find, names))
+        columns = [j for j, name in enumerate(reader.names) if name and j not in spoken_for]
+        if len(columns) != count:
+            raise ValueError(
+                f"{'The model' if names is None else reader.path} has no column names, so columns are "
+                "matched by "
+                f"position. The model has {count} features, and the table {len(columns)} that no "
+                "option names."
+            )
+        return columns
 
     def _features(self, batch: dict[int, Any], start: int) -> Float[np.ndarray, "features rows"]:
         measured = {j: batch[j] for k, j in enumerate(self.features) if k not in self.tables}
@@ -164,6 +169,9 @@ class Decider:
 
     def remarks(self) -> list[str]:
         lines = [f"Rows with missing features: {self.rows_with_gaps:,}."] * bool(self.rows_with_gaps)
+        lines += [f"Rows with no value at all, which were left out: {self.reader.blank_rows:,}."] * bool(
+            self.reader.blank_rows
+        )
         return lines + [
             f"Rows with a category of {name!r} unseen in fitting, and taken as missing: {count:,}."
             for name, count in self.unseen.items()

@@ -1,5 +1,6 @@
 """`bayes-jax fit`: surveys the table, and then reads it again to gather its statistics."""
 
+import dataclasses
 import functools
 import tempfile
 import warnings
@@ -50,11 +51,16 @@ def run(arguments: Namespace) -> None:
     with jax.enable_x64(arguments.float64), tempfile.TemporaryFile() as spool:
         fit = _Fit(arguments, cells, labels, columns, spool)
         fit.read(label)
-        model = fit.model()
+        model = fit.model() if reader.has_header else dataclasses.replace(fit.model(), feature_names=None)
         save(arguments.output, model)
         priors = np.asarray(model.priors)
 
     print(f"Fitted {fit.rows.sum():,} rows of {reader.path}; wrote {arguments.output}.")
+    if cells.gap_words:
+        print(
+            f"Took {', '.join(map(repr, sorted(cells.gap_words)))} to mean missing; --missing sets "
+            "those words."
+        )
     if fit.unlabeled:
         print(f"Left out {fit.unlabeled:,} rows with no label.")
     print(

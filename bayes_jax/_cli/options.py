@@ -1,6 +1,8 @@
 """What the options name: tables, columns, priors, and the rule."""
 
 import os
+import re
+import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -15,8 +17,8 @@ from bayes_jax._models.schema import Names
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 
-TRANSPOSED = ("true", "truth", "actual", "class", "label")
-"""A corner cell that starts with one of these says that the rows are the classes."""
+TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)$"
+"""A corner cell like this says that the rows are the classes."""
 
 
 def open_cells(arguments: Namespace, wanted: Collection[str]) -> Cells:
@@ -102,7 +104,7 @@ def read_rule(arguments: Namespace, labels: Names, saved: Rule | None) -> Rule:
 
 def _read_loss(path: str, labels: Names) -> dict[str, Any]:
     reader = open_table(path, ["action", *map(str, labels)])
-    if not reader.has_header or header_key(reader.names[0]).startswith(TRANSPOSED):
+    if not reader.has_header or re.match(TRANSPOSED, header_key(reader.names[0])):
         raise ValueError(
             f"{path} must have a row for each action and a column for each true class. "
             f"Start it with the header: action,{_some(labels).replace(', ', ',')}"
@@ -127,5 +129,11 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
         options["reject_cost"], loss = loss[place], np.delete(loss, place, axis=0)
         del actions[place]
     if sorted(map(header_key, map(category_key, actions))) == sorted(map(header_key, code_table(labels))):
-        return options | {"loss": loss[class_order(actions, labels, path)], "action_labels": None}
+        loss = loss[class_order(actions, labels, path)]
+        if "action" not in header_key(reader.names[0]) and (loss != loss.T).any():
+            warnings.warn(
+                f"The rows of {path} are taken as the actions. Make its first cell 'action' to say so.",
+                stacklevel=1,
+            )
+        return options | {"loss": loss, "action_labels": None}
     return options | {"loss": loss, "action_labels": actions}

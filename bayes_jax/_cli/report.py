@@ -49,6 +49,8 @@ def run(arguments: Namespace) -> None:
 
 def _test(arguments: Namespace, model: Model, rule: Rule) -> Performance:
     decider, class_of = Decider(arguments, model, [arguments.label]), code_table(model.labels)
+    if len(decider.others) != 1:
+        raise ValueError("--label takes one column.")
     actions, count = rule.num_actions(model.num_classes), model.num_classes
     counts, start = np.zeros((actions + len(DECLINED), count), int), 0
     for result, others in decider.results(rule):

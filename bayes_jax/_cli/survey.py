@@ -26,6 +26,7 @@ class Column:
     name: str
     is_categorical: bool | None
     """None while its cells have yet to tell."""
+    is_typed_text: bool = False
     numbers: int = 0
     words: int = 0
     first_word: tuple[str, int] | None = None
@@ -62,16 +63,17 @@ def survey(
         raise ValueError(f"{reader.path} has no row with a value in {classes.name!r}.")
     _check_classes(classes, start)
     for j, column in columns.items():
-        if column.is_categorical is None and column.words:
+        if column.is_categorical is None and (column.words or column.is_typed_text):
             _check_stray_word(cells, j, column)
-            if len(column.values) == start >= MIN_ROWS_FOR_AN_ID:
+            if len(column.values) == column.words + column.numbers >= MIN_ROWS_FOR_AN_ID:
                 raise ValueError(
-                    f"Column {column.name!r} differs in every row, like an ID. Pass --drop {column.name!r}."
+                    f"Column {column.name!r} differs in every row, like an ID. Pass --drop, or "
+                    "--numeric if it is a measurement."
                 )
         if not (column.numbers or column.values):
             column.is_categorical = None
         elif column.is_categorical is None:
-            column.is_categorical = bool(column.words)
+            column.is_categorical = bool(column.words) or column.is_typed_text
     # A column whose first words came late had its earlier values passed over.
     if late := [
         j
@@ -98,26 +100,26 @@ def _check_classes(classes: Column, rows: int | None) -> None:
 
 
 def _look_at(cells: Cells, j: int, column: Column, values: Any, start: int) -> None:
-    has_words = False
     if is_number(values) or values.type == pa.null():
         column.numbers += pc.sum(pc.invert(pc.is_null(values, nan_is_null=True))).as_py() or 0
-    elif is_text(values) and (cells.reader.delimiter or column.is_categorical is False):
+    elif is_text(values):
+        column.is_typed_text = cells.reader.delimiter is None
         words = cells.words(values)
         count = pc.sum(words).as_py() or 0
         column.numbers += len(words) - words.null_count - count
-        if has_words := count > 0:
+        if count:
             row = pc.index(words, True).as_py()
             column.words, column.first_word = (
                 column.words + count,
                 column.first_word or (values[row].as_py(), start + row),
             )
-    elif is_text(values) or values.type == pa.bool_() or column.is_categorical:
-        column.words, has_words = column.words + len(values) - values.null_count, True
+    elif values.type == pa.bool_() or column.is_categorical:
+        column.words += len(values) - values.null_count
     else:
         raise ValueError(
             f"Column {column.name!r} holds {values.type}. Pass --drop {column.name!r}, or convert it."
         )
-    if column.is_categorical or (column.is_categorical is None and (has_words or column.words)):
+    if column.is_categorical or (column.is_categorical is None and (column.is_typed_text or column.words)):
         column.values.update(filter(None, cells.distinct(values)[1]))
     if len(column.values) > MAX_CATEGORIES:
         if column.is_categorical is None:
