@@ -33,8 +33,8 @@ from bayes_jax._models.custom import custom
 from bayes_jax._models.discrete_factory import bernoulli, categorical
 from bayes_jax._models.gaussian_factory import gaussian, gaussian_from_cholesky
 from bayes_jax._models.independent import independent
-from bayes_jax._models.noise import (
-    Noise,
+from bayes_jax._models.noise import Noise
+from bayes_jax._models.noise_factory import (
     custom_noise,
     flip_noise,
     gaussian_noise,

@@ -209,3 +209,12 @@ def test_nulls_and_masks_are_bad_rows(rng):
 def test_bad_arguments(x, options, message, rng):
     with pytest.raises(ValueError, match=message):
         bj.decide(random_truth(rng).model(), x, **options)
+
+
+@pytest.mark.parametrize("features", [3, 20])
+def test_a_no_data_value_is_invalid_under_a_linear_rule(features, plan, rng):
+    x = np.zeros((2, features))
+    x[0, 1] = -1e35
+    assert_array_equal(
+        bj.decide(random_truth(rng, "tied", features=features).model(), x) == bj.INVALID, [1, 0]
+    )

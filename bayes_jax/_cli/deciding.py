@@ -19,7 +19,7 @@ from bayes_jax._batch.stream import stream
 from bayes_jax._cli.options import listed, open_cells, progress_bar, read_priors, read_rule
 from bayes_jax._models.base import Model
 from bayes_jax._models.independent import with_families
-from bayes_jax._models.noise import gaussian_noise
+from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.operations import with_priors
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification

@@ -16,10 +16,12 @@ def linear_scores(whitening: Whitening, means: Points, plan: Plan) -> TileFuncti
     """Minus half the squared distance to each mean, up to a term that a row's classes share."""
     solve = _solver(whitening)
     center, weights, squared_radii = _about_center(whitening, means)
-    products = inner_products(weights, plan)
+    # Scaled so, values near the largest float, which often mean "no data", overflow and spoil their row.
+    eps = float(jnp.finfo(weights.dtype).eps)
+    products = inner_products(weights * eps, plan)
 
     def about_center(x: Tile) -> ClassScores:
-        return products(x - center) - squared_radii[:, None, None] / 2
+        return products((x - center) / eps) - squared_radii[:, None, None] / 2
 
     def about_nearest_mean(x: Tile) -> ClassScores:
         nearest = plan.argmax(about_center(x))

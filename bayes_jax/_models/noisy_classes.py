@@ -19,8 +19,8 @@ from bayes_jax._models.noise import (
     Noise,
     NoiseInput,
     check_noise,
-    gaussian_noise,
 )
+from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.priors import probability_roots
 from bayes_jax._models.whitening import DenseWhitening
 from bayes_jax._numerics import segments
