@@ -18,6 +18,7 @@ from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.schema import as_names
 from bayes_jax._numerics.arrays import ArrayInput
 from bayes_jax._numerics.extras import needing
+from bayes_jax._numerics.rowwise import per_row_bytes
 from bayes_jax._rules.base import INVALID
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 from bayes_jax._scoring.api import decide, log_posterior
@@ -25,7 +26,7 @@ from bayes_jax._scoring.api import decide, log_posterior
 with needing("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin
     from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
 __all__ = ["BayesClassifier"]
 
@@ -107,7 +108,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
     ) -> Self:
         """Adds rows to the fit. The first call needs all the `classes`.
 
-        Without NaN, any chunks give the fit of all their rows. With NaN, EM runs on each chunk by itself.
+        Without NaN, any chunks give the fit of all their rows. With NaN, EM runs on each chunk by itself,
+        which must then show each feature in each of its classes.
         """
         is_first = not hasattr(self, "classes_")
         if is_first and classes is None:
@@ -134,7 +136,9 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
                 )
             else:
                 moments = summarize(data, structure)
-            self.rule_ = jax.device_get(self._rule(labels))
+            self.rule_, self._by_action = jax.device_get(self._rule(labels)), self._predictions(known)
+        if hasattr(self, "feature_names_in_"):
+            moments = dataclasses.replace(moments, feature_names=tuple(self.feature_names_in_))
         self._moments: Any = moments if reset else merge_moments(self._moments, moments)
         self.classes_, self._fitted = known, list[Gaussian]()
 
@@ -149,17 +153,23 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
             rule.loss.shape != (len(labels),) * 2 or rule.action_labels not in (None, labels)
         ):
             raise ValueError(f"loss must be loss[predicted, true], with the classes {labels} on both axes.")
-        if self._declines and self._reject_label(np.array(labels)) in labels:
-            raise ValueError("reject_label, which is -1 or 'reject' by default, must not be a class.")
+        if per_row_bytes(rule):
+            raise ValueError("The estimator takes no costs for each row. Use decide on its model_.")
+        rule.num_actions(len(labels))
         return rule
 
-    @property
-    def _declines(self) -> bool:
-        return any(option is not None for option in (self.reject_cost, self.min_margin, self.outlier_level))
-
-    def _reject_label(self, classes: np.ndarray) -> Any:
+    def _predictions(self, classes: np.ndarray) -> np.ndarray:
+        """What `predict` gives for each action. The last entry is for declining, if the rule can."""
+        if all(option is None for option in (self.reject_cost, self.min_margin, self.outlier_level)):
+            return classes
         default = -1 if classes.dtype.kind in "iufb" else "reject"
-        return default if self.reject_label is None else self.reject_label
+        label = np.array([default if self.reject_label is None else self.reject_label])
+        if label[0] in classes.tolist():
+            raise ValueError("reject_label, which is -1 or 'reject' by default, must not be a class.")
+        kinds = {classes.dtype.kind, label.dtype.kind}
+        return np.concatenate(
+            [classes, label], dtype=None if kinds <= set("iufb") or len(kinds) == 1 else object
+        )
 
     @property
     def model_(self) -> Gaussian:
@@ -204,14 +214,13 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: ArrayInput) -> Shaped[np.ndarray, " rows"]:
         """The class of least risk, or `reject_label`."""
         actions = self._actions(X)
-        if not self._declines:
-            return self.classes_[actions]
-        classes, label = self.classes_, np.array([self._reject_label(self.classes_)])
-        alike = {classes.dtype.kind, label.dtype.kind} <= set(
-            "iufb"
-        ) or classes.dtype.kind == label.dtype.kind
-        table = np.concatenate([classes, label], dtype=None if alike else object)
-        return table[np.maximum(actions, -1)]
+        return self._by_action[np.maximum(actions, -1)]
+
+    def score(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> float:
+        """The accuracy. A rejected row counts as wrong."""
+        predicted, y = self.predict(X), column_or_1d(y)
+        check_consistent_length(predicted, y, sample_weight)
+        return float(np.average(predicted == y, weights=sample_weight))
 
     def predict_log_proba(self, X: ArrayInput) -> Float[np.ndarray, "rows classes"]:
         """The log-posteriors, which the loss and the reject options do not change."""

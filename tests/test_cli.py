@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -188,6 +189,27 @@ def test_a_file_with_no_header_keeps_its_first_row(cli, tmp_path):
     out, err = cli("score model.npz rows.csv --no-data -1e30")
     assert_allclose(table(out).confidence, [7 / 9, 8 / 11, 0.5], rtol=1e-5)
     assert "left out: 1." in err
+
+
+def test_error_bars_are_taken_out_of_a_fit(cli, rng):
+    bars = rng.uniform(0, 0.2, 150)
+    pd.DataFrame({"du": bars, "g": X[:, 1], "u": X[:, 0], "kind": Y}).to_parquet("train.parquet")
+    assert "error bars" in cli("fit train.parquet --label kind --error-bars U=du -o model.npz")[0]
+    expected = bj.fit_gaussian(X[:, [1, 0]], Y, noise=bj.gaussian_noise(np.c_[0 * bars, bars]))
+    assert_allclose(bj.load("model.npz").covariances, expected.covariances, rtol=1e-4)
+
+
+def test_the_commands_of_the_manual_run(cli, tmp_path):
+    root = Path(__file__).parent.parent
+    text = (root / "README.md").read_text("utf-8") + (root / "docs/command-line.md").read_text("utf-8")
+    rows = pd.DataFrame({"id": range(150), "width": X[:, 1], "species": np.where(Y, "ill", "well")})
+    for name in ("train.csv", "test.csv"):
+        rows.to_csv(name, index=False)
+    rows.to_parquet("rows.parquet")
+    (tmp_path / "costs.csv").write_text(re.findall(r"```text\n(.*?)```", text, re.DOTALL)[0])
+    for command in re.findall(r"^bayes-jax (.*)", text, re.MULTILINE):
+        cli(command)
+    assert len(pd.read_csv("decisions.csv")) == len(pd.read_parquet("decisions.parquet")) == 150
 
 
 def test_reports(cli, fitted):

@@ -70,6 +70,14 @@ def test_costs_for_each_row_and_actions_that_are_no_classes():
     assert lines[-1] == ["expected_cost", "10.5"]
 
 
+def test_labels_are_looked_up():
+    assert bj.evaluate([1, 1, 0], ["low", "high", "high"], labels=["low", "high"]).counts[:2].tolist() == [
+        [0, 1],
+        [1, 1],
+    ]
+    assert bj.evaluate([0, 1], [1, 2], labels=[1, 2]).error_rate == 0
+
+
 def test_every_cheapest_action_is_right():
     result = bj.evaluate([1, 1, 2], [0, 0, 1], num_classes=2, rule=bj.min_risk([[0, 5], [0, 1], [3, 0]]))
     assert_array_equal([result.error_rate, *result.recall], [0, 1, 1])

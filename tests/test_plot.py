@@ -26,7 +26,7 @@ def legend(ax):
 
 def test_regions_on_a_line(ax):
     assert plot.decision_regions(LINE, bj.min_risk(reject_cost=0.2), ax=ax) is ax
-    assert legend(ax) == ["well", "ill", "reject"]
+    assert legend(ax) == ["well", "ill", "reject", "well", "ill"]
     assert_allclose(
         [ax.patches[1].get_x(), ax.patches[1].get_width()], [1 - np.log(2), 2 * np.log(2)], rtol=1e-5
     )
@@ -46,6 +46,15 @@ def test_likelihoods_and_posteriors(ax):
     x = ax.lines[0].get_xdata()
     assert_allclose(ax.lines[1].get_ydata(), stats.norm.pdf(x, 2), atol=1e-6)
     assert_allclose(ax.lines[3].get_ydata(), stats.logistic.cdf(2 * x - 2), atol=1e-6)
+
+
+def test_a_narrow_class_with_an_awkward_name(ax):
+    plot.likelihoods(
+        bj.gaussian([[30.0], [100.0]], [1e-4, 1e4], covariance_type="spherical", labels=["$5_$9", "_a"]),
+        ax=ax,
+    )
+    assert_allclose(ax.lines[0].get_ydata().max(), stats.norm.pdf(0, 0, 0.01), rtol=0.01)
+    assert len(legend(ax)) == 2
 
 
 def test_risk_lines(ax):

@@ -53,7 +53,8 @@ def test_costs_and_rejections():
         expected = np.where(risks.min(axis=1) > 0.3, marker, classifier.classes_[risks.argmin(axis=1)])
         assert_array_equal(classifier.predict(x), expected)
         assert 0.3 < classifier.score(x, y) == np.mean(expected == y) < 0.8
-    assert_allclose(bj.posterior(classifier.model_, x), classifier.predict_proba(x), atol=1e-5)
+    assert_array_equal(classifier.set_params(reject_cost=None).predict(x), expected)
+    assert_allclose(bj.posterior(classifier.model_, x.iloc[:, ::-1]), classifier.predict_proba(x), atol=1e-5)
     with pytest.raises(ValueError, match="must not be a class"):
         BayesClassifier(reject_cost=0.3).fit(x, Y - 1)
 

@@ -59,12 +59,12 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     return _sampled(model, one_key(key, subject, hint), num_samples)
 
 
-def pair_error(model: Model, index: PairIndex) -> Scalar | None:
+def log_pair_error(model: Model, index: PairIndex) -> Scalar | None:
     """Of two classes with their priors scaled to sum to 1; None where there is no exact method."""
     if isinstance(model, Gaussian):
-        return _exact(model, index).value
+        return _exact(model, index).log_value
     kept = jnp.zeros_like(model.prior_roots).at[index].set(model.prior_roots[index])
-    return _enumerated(with_roots(model, kept)).value if count_outcomes(model) else None
+    return _enumerated(with_roots(model, kept)).log_value if count_outcomes(model) else None
 
 
 def has_exact_error(num_classes: int, num_features: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._analysis.performance import DECLINED, Performance, confusion_rows, cost_table, performance
-from bayes_jax._fitting.training_set import as_indices, checked_weights
+from bayes_jax._fitting.training_set import as_indices, checked_weights, encode_labels
 from bayes_jax._models.schema import as_labels
 from bayes_jax._numerics.arrays import (
     AnyArray,
@@ -34,17 +34,18 @@ def evaluate(
     actions: ArrayInput,
     y: ArrayInput,
     *,
-    num_classes: int,
+    num_classes: int | None = None,
     rule: Rule | None = None,
     weights: ArrayInput | None = None,
     labels: Iterable[Any] | None = None,
 ) -> Performance:
-    """Compares `actions` with the true class indices `y`. No row is dropped. Print the result to read it.
+    """Compares `actions` with the true classes `y`. No row is dropped. Print the result to read it.
 
     Args:
+        num_classes: says that `y` holds class indices.
         rule: the rule that took the actions, for its costs. Zero-one by default.
         weights: count as repeated rows.
-        labels: names of the classes, for printing.
+        labels: the model's labels. Without `num_classes`, `y` holds these.
 
     Returns:
         A record. Its matrices are `[action, true_class]`, the transpose of scikit-learn's, with three last
@@ -61,7 +62,18 @@ def evaluate(
     >>> float(result.error_rate), float(result.reject_rate), result.precision.tolist()
     (0.25, 0.25, [1.0, 0.5])
     """
-    names, rule = as_labels(labels, as_count(num_classes, "num_classes")), MinRisk() if rule is None else rule
+    if num_classes is not None:
+        names = as_labels(labels, as_count(num_classes, "num_classes"))
+        if is_concrete(y) and np.asarray(y).dtype.kind in "OUS":
+            raise ValueError(
+                "With num_classes, y must hold class indices. For labels, pass labels=model.labels alone."
+            )
+    elif labels is not None and is_concrete(y):
+        indices, names = encode_labels(np.asarray(y).ravel(), labels)
+        y = indices.reshape(np.shape(y))
+    else:
+        raise ValueError("Pass num_classes if y holds class indices, or else labels=model.labels.")
+    rule = MinRisk() if rule is None else rule
     check_rule(rule, None if labels is None else names)
     taken, y, count = as_array(actions, "actions"), as_array(y, "y"), rule.num_actions(len(names))
     if taken.shape != y.shape or y.size == 0:

@@ -128,15 +128,15 @@ def _add_decision_options(group: Any) -> None:
         "--outlier-level", type=float, metavar="P", help="mark rows in this outer tail of every class"
     )
     group.add_argument("--priors", metavar="CLASS=P,...", help="or equal; by default the model's")
-    _add_list(
-        group, "--error-bars", "FEATURE=COLUMN", "columns that hold a feature's standard error in each row"
-    )
     group.add_argument(
         "--seed", type=int, default=0, help="for a randomized rule, or Monte Carlo; 0 by default"
     )
 
 
 def _add_reading_options(group: Any) -> None:
+    _add_list(
+        group, "--error-bars", "FEATURE=COLUMN", "columns that hold a feature's standard error in each row"
+    )
     group.add_argument(
         "--no-data",
         type=float,

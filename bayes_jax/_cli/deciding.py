@@ -13,10 +13,18 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_jax._batch.cells import Cells, code_table
-from bayes_jax._batch.csv_layout import header_key
 from bayes_jax._batch.model_files import load, load_rule
 from bayes_jax._batch.stream import stream
-from bayes_jax._cli.options import listed, open_cells, progress_bar, read_priors, read_rule
+from bayes_jax._cli.options import (
+    error_bar_columns,
+    listed,
+    open_cells,
+    place_error_bars,
+    progress_bar,
+    read_error_bars,
+    read_priors,
+    read_rule,
+)
 from bayes_jax._models.base import Model
 from bayes_jax._models.independent import with_families
 from bayes_jax._models.noise_factory import gaussian_noise
@@ -52,24 +60,15 @@ class Decider:
     """Matches the table's columns to the model's. `others` names columns to be passed along."""
 
     def __init__(self, arguments: Namespace, model: Model, others: Sequence[str]) -> None:
-        bars = [item.partition("=") for item in listed(arguments.error_bars)]
         self.cells: Cells = open_cells(arguments, [*map(str, model.feature_names or ()), *listed(others)])
         self.model, self.reader, self.seed = model, self.cells.reader, arguments.seed
         self.others = list(dict.fromkeys(map(self.reader.find, listed(others, self.reader.names))))
-        if len({header_key(feature) for feature, sign, _ in bars if sign}) != len(bars):
-            raise ValueError("--error-bars takes one pair FEATURE=COLUMN for each feature.")
-        bar_columns = [self.reader.find(column) for _, _, column in bars]
-        self.features = self._match({*self.others, *bar_columns})
-        names = [
-            header_key(name) for name in model.feature_names or (self.reader.names[j] for j in self.features)
-        ]
-        self.bars = {}
-        for (feature, _, _), column in zip(bars, bar_columns, strict=True):
-            if header_key(feature) not in names or model.num_categories[names.index(header_key(feature))]:
-                raise ValueError(
-                    f"--error-bars names {feature!r}, which is not one of the model's measurements."
-                )
-            self.bars[names.index(header_key(feature))] = column
+        bars = error_bar_columns(arguments, self.reader)
+        self.features = self._match({*self.others, *bars.values()})
+        names = model.feature_names or [self.reader.names[j] for j in self.features]
+        self.bars = place_error_bars(
+            bars, {k: names[k] for k, size in enumerate(model.num_categories) if not size}
+        )
         self.tables = {k: FLAGS for k, size in enumerate(model.num_categories) if size == 2}
         self.tables |= {
             k: code_table(own)
@@ -108,11 +107,8 @@ class Decider:
                 columns.append(next(numbers))
         return np.array(columns, self.model.dtype)
 
-    def _noise(self, batch: dict[int, Any], start: int, shape: tuple[int, ...]) -> list[Any]:
-        bars = np.zeros(shape, self.model.dtype)
-        for k, j in self.bars.items():
-            bars[:, k] = self.cells.numbers({j: batch[j]}, start, self.model.dtype)[0]
-        bars[bars < 0] = np.nan  # That row alone is invalid.
+    def _noise(self, batch: dict[int, Any], start: int, x: np.ndarray) -> list[Any]:
+        bars = read_error_bars(self.cells, self.bars, batch, start, x)
         return [
             gaussian_noise(bars[:, own]) if set(own) & set(self.bars) else None
             for own, _ in self.model.blocks
@@ -129,7 +125,7 @@ class Decider:
                 self.rows_with_gaps, has_gaps = self.rows_with_gaps + gappy, has_gaps or gappy > 0
                 rows = {
                     "x": columns.T,
-                    "noise": self._noise(batch, start, columns.T.shape) if self.bars else None,
+                    "noise": self._noise(batch, start, columns.T) if self.bars else None,
                 }
                 yield _Chunk(rows, has_gaps, {j: batch[j] for j in self.others})
                 start += columns.shape[1]

@@ -14,7 +14,16 @@ import numpy as np
 from bayes_jax._analysis.performance import aligned
 from bayes_jax._batch.cells import Cells, code_table
 from bayes_jax._batch.model_files import save
-from bayes_jax._cli.options import check_output, find_columns, open_cells, progress_bar, read_priors
+from bayes_jax._cli.options import (
+    check_output,
+    error_bar_columns,
+    find_columns,
+    open_cells,
+    place_error_bars,
+    progress_bar,
+    read_error_bars,
+    read_priors,
+)
 from bayes_jax._cli.survey import Column, survey
 from bayes_jax._fitting.discrete import count_on_host, from_counts
 from bayes_jax._fitting.em import Schedule, expected_moments
@@ -24,6 +33,7 @@ from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.discrete import Categorical
 from bayes_jax._models.independent import join
+from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.schema import Names
 
 MAX_PARAMETERS = 2**26
@@ -43,7 +53,8 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"Column {reader.names[min(clash)]!r} is given as both --categorical and --numeric.")
     # A nameless column is a saved row index, or what follows a last delimiter.
     named = [j for j, name in enumerate(reader.names) if name and not name.startswith("__index_level_")]
-    features = [reader.find(reader.names[j]) for j in named if j not in (label, *dropped)]
+    bars = error_bar_columns(arguments, reader)
+    features = [reader.find(reader.names[j]) for j in named if j not in (label, *dropped, *bars.values())]
     labels, surveyed = survey(cells, label, features, categorical, numeric)
     columns = {j: column for j, column in surveyed.items() if column.is_categorical is not None}
     if not columns:
@@ -83,12 +94,17 @@ def run(arguments: Namespace) -> None:
             )
             lines.append([name, own, fit.gaps[j]])
         elif j != label:
-            lines.append([name or "(no name)", "left out: empty" if j in surveyed else "left out"])
+            lines.append(
+                [
+                    name or "(no name)",
+                    "error bars" if j in bars.values() else "left out" + ": empty" * (j in surveyed),
+                ]
+            )
     print(aligned(lines))
 
 
 class _Fit:
-    """Gathers moments and counts. Measurements also go to `spool`, for EM if any turns out to be missing."""
+    """Gathers moments and counts. Measurements also go to `spool`, in case they turn out to need EM."""
 
     def __init__(
         self, arguments: Namespace, cells: Cells, labels: Names, columns: dict[int, Column], spool: Any
@@ -107,6 +123,8 @@ class _Fit:
         self.measured = [j for j, column in columns.items() if not column.is_categorical]
         self.coded = [j for j, column in columns.items() if column.is_categorical]
         self.rows, self.unlabeled, self.gaps = np.zeros(len(labels), int), 0, dict.fromkeys(columns, 0)
+        names = {place: columns[j].name for place, j in enumerate(self.measured)}
+        self.bars = place_error_bars(error_bar_columns(arguments, cells.reader), names)
         self.moments: Any = None
         self.counts: Any = 0
         size = np.prod(self.structure.shape(len(labels), len(self.measured)), dtype=float) + len(
@@ -130,7 +148,7 @@ class _Fit:
     def _batches(self, label: int) -> Iterator[tuple[int, np.ndarray, dict[int, Any]]]:
         start, class_of = 0, code_table(self.labels)
         with progress_bar(self.cells.reader, "fitting") as bar:
-            for batch in self.cells.reader.batches([label, *self.columns]):
+            for batch in self.cells.reader.batches([label, *self.columns, *self.bars.values()]):
                 yield start, self.cells.codes(batch[label], class_of, labels=True), batch
                 start += len(batch[label])
                 bar.update(len(batch[label]))
@@ -143,12 +161,14 @@ class _Fit:
             self.rows += np.bincount(classes[labeled], minlength=len(self.labels))
             if self.measured:
                 x = self.cells.numbers({j: batch[j] for j in self.measured}, start, float).T
-                for row, k in np.argwhere(np.isinf(x) & labeled[:, None]):
-                    raise ValueError(
-                        f"{self.cells.reader.place(start + int(row))}: column "
-                        f"{self.columns[self.measured[k]].name!r} is infinite."
+                bars = read_error_bars(self.cells, self.bars, batch, start, x)
+                for row, k in np.argwhere(~np.isfinite(x + bars) & ~np.isnan(x) & labeled[:, None]):
+                    name, place = (
+                        self.columns[self.measured[k]].name,
+                        self.cells.reader.place(start + int(row)),
                     )
-                self._add_measurements(x[labeled], classes[labeled])
+                    raise ValueError(f"{place}: column {name!r} is infinite, or lacks a usable error bar.")
+                self._add_measurements(x[labeled], classes[labeled], bars[labeled])
             if self.coded:
                 codes = np.stack([self.cells.codes(batch[j], tables[j])[labeled] for j in self.coded], axis=1)
                 self._note_gaps(self.coded, codes == -1)
@@ -160,33 +180,42 @@ class _Fit:
         for j, count in zip(own, missing.sum(axis=0).tolist(), strict=True):
             self.gaps[j] += count
 
-    def _add_measurements(self, x: np.ndarray, classes: np.ndarray) -> None:
+    @property
+    def needs_em(self) -> bool:
+        return bool(self.bars) or any(self.gaps[j] for j in self.measured)
+
+    def _add_measurements(self, x: np.ndarray, classes: np.ndarray, bars: np.ndarray) -> None:
         self._note_gaps(self.measured, np.isnan(x))
-        self.spool.write(np.c_[classes, x].tobytes())
-        if not any(self.gaps[j] for j in self.measured):
+        self.spool.write(np.c_[classes, x, bars[:, list(self.bars)]].tobytes())
+        if not self.needs_em:
             own = summarize(self._training_set(self.measured, x, classes), self.structure)
             self.moments = own if self.moments is None else merge_moments(self.moments, own)
 
     def _expected_moments(self) -> Iterator[Moments]:
         self.spool.flush()
-        rows = np.memmap(self.spool, float, "r").reshape(-1, 1 + len(self.measured))
+        rows = np.memmap(self.spool, float, "r").reshape(-1, 1 + len(self.measured) + len(self.bars))
         parts = -(-rows.size // EM_CELLS)
         for part in (np.array(rows[k::parts]) for k in range(parts)):
-            data = self._training_set(self.measured, part[:, 1:], part[:, 0].astype(np.int32))
+            classes, x, given = np.split(part, [1, 1 + len(self.measured)], axis=1)
+            data, bars = (
+                self._training_set(self.measured, x, classes[:, 0].astype(np.int32)),
+                np.zeros_like(x),
+            )
+            bars[:, list(self.bars)] = given
+            noise: Any = gaussian_noise(bars) if self.bars else None
             moments, info = expected_moments(
-                data, self.structure, True, None, Schedule(self.arguments.shrinkage, 500, 1e-5)
+                data, self.structure, True, noise, Schedule(self.arguments.shrinkage, 500, 1e-5)
             )
             if not info.converged:
-                warnings.warn(
-                    "The fit of the missing values did not settle. Try --shrinkage auto.", stacklevel=1
-                )
+                warnings.warn("EM did not settle. Try --shrinkage auto.", stacklevel=1)
             yield moments
 
     def model(self) -> Any:
         blocks: list[Any] = []
         if self.measured:
-            has_gaps = any(self.gaps[j] for j in self.measured)
-            moments = functools.reduce(merge_moments, self._expected_moments()) if has_gaps else self.moments
+            moments = (
+                functools.reduce(merge_moments, self._expected_moments()) if self.needs_em else self.moments
+            )
             options = {"shrinkage": self.arguments.shrinkage, "priors": self.priors, "labels": self.labels}
             blocks.append((self.measured, gaussian_from_moments(moments, **options)))
         if self.coded:

@@ -137,3 +137,30 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
             )
         return options | {"loss": loss, "action_labels": None}
     return options | {"loss": loss, "action_labels": actions}
+
+
+def error_bar_columns(arguments: Namespace, reader: Reader) -> dict[str, int]:
+    """The column of each feature's error bars, by the feature's `header_key`."""
+    pairs = [item.partition("=") for item in listed(arguments.error_bars)]
+    columns = {header_key(feature): reader.find(column) for feature, sign, column in pairs if sign}
+    if len(columns) != len(pairs):
+        raise ValueError("--error-bars takes one pair FEATURE=COLUMN for each feature.")
+    return columns
+
+
+def place_error_bars(columns: dict[str, int], measurements: dict[int, Any]) -> dict[int, int]:
+    """The same by the feature's place, given the names of the places that hold measurements."""
+    places = {header_key(name): place for place, name in measurements.items()}
+    for name in columns.keys() - places.keys():
+        raise ValueError(f"--error-bars names {name!r}, which is not one of the model's measurements.")
+    return {places[name]: column for name, column in columns.items()}
+
+
+def read_error_bars(
+    cells: Cells, bars: dict[int, int], batch: dict[int, Any], start: int, like: np.ndarray
+) -> np.ndarray:
+    """Shaped `like` the rows: 0 for a feature with none, and NaN where one is missing or negative."""
+    values = np.zeros(like.shape, like.dtype)
+    for place, j in bars.items():
+        values[:, place] = cells.numbers({j: batch[j]}, start, like.dtype)[0]
+    return np.where(values < 0, np.nan, values)

@@ -62,7 +62,7 @@ def training_set(
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
     elif is_concrete(y):
-        y, names = _encode(shown(y), labels)
+        y, names = encode_labels(shown(y), labels)
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")
     classes, known = as_indices(y, len(names))
@@ -94,7 +94,7 @@ def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray
     return nan_unless(allowed, weights)
 
 
-def _encode(
+def encode_labels(
     y: Shaped[np.ndarray, " rows"], labels: Iterable[Any] | None
 ) -> tuple[Int[np.ndarray, " rows"], Names]:
     if y.size == 0:

@@ -1,5 +1,6 @@
 """Pictures of risks, bounds and performance."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from bayes_jax._analysis import bounds
-from bayes_jax._analysis.bayes_error import pair_error
+from bayes_jax._analysis.bayes_error import log_pair_error
 from bayes_jax._analysis.classes import checked_pair
 from bayes_jax._analysis.curves import RejectCurve, Roc
 from bayes_jax._analysis.performance import DECLINED, Performance
@@ -15,7 +16,7 @@ from bayes_jax._models.base import Model
 from bayes_jax._models.schema import as_labels
 from bayes_jax._numerics.arrays import ArrayInput
 from bayes_jax._numerics.rowwise import per_row_bytes
-from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style
+from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import REJECT, Rule, check_rule
 from bayes_jax._rules.losses import loss_or_zero_one
 from bayes_jax._rules.naming import action_names
@@ -27,19 +28,20 @@ def risk_lines(rule: Rule, *, labels: Iterable[Any] | None = None, ax: Axes | No
 
     The lowest line is the action taken. `labels` names the two classes.
     """
-    names = as_labels(labels, 2)
+    check_rule(rule)
+    names = as_labels(rule.class_labels if labels is None else labels, 2)
     check_rule(rule, names)
     if per_row_bytes(rule) or not rule.reads_priors:
         raise ValueError("risk_lines needs a min_risk rule whose costs all rows share.")
     loss, ax = np.asarray(loss_or_zero_one(rule.loss, 2)), axes(ax)
     for index, (name, costs) in enumerate(zip(action_names(names, rule), loss, strict=True)):
-        ax.plot([1, 0], costs, label=f"choose {name}", **line_style(index))
+        ax.plot([1, 0], costs, label=f"choose {literal(name)}", **line_style(index))
     if rule.reject_cost is not None and np.isfinite(rule.reject_cost).all():
         ax.plot([1, 0], np.broadcast_to(rule.reject_cost, 2), color=GRAY, linestyle=":", label="reject")
         interval = reject_interval(loss, rule.reject_cost)
         if interval.exists:
             ax.axvspan(float(interval.lower), float(interval.upper), label="rejected", **area_style(REJECT))
-    ax.set(xlim=(0, 1), xlabel=f"P({names[0]} | x)", ylabel="conditional risk")
+    ax.set(xlim=(0, 1), xlabel=f"P({literal(names[0])} | x)", ylabel="conditional risk")
     legend(ax)
     return ax
 
@@ -50,24 +52,26 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | N
     best, half = bounds.chernoff_bound(model, pair=index), bounds.bhattacharyya_bound(model, pair=index)
     priors = np.asarray(model.priors, float)[index]
     weights = priors[0] ** betas * priors[1] ** (1 - betas) / priors.sum()
-    ax, error = axes(ax), pair_error(model, index)
+    ax, log_error = axes(ax), log_pair_error(model, index)
+    at_half, least = (math.exp(own.log_bound) for own in (half, best))  # Float32 would underflow sooner.
     ax.plot(
         betas,
         weights * np.exp(-np.asarray(bounds.chernoff_k(model, betas, pair=index), float)),
         color=COLORS[0],
     )
-    ax.plot(0.5, half.bound, "s", color=COLORS[1], markersize=9, label=f"Bhattacharyya {half.bound:.3g}")
+    ax.plot(0.5, at_half, "s", color=COLORS[1], markersize=9, label=f"Bhattacharyya {at_half:.3g}")
     ax.plot(
         best.beta,
-        best.bound,
+        least,
         "o",
         color=COLORS[0],
         markersize=5,
         clip_on=False,
-        label=f"Chernoff {best.bound:.3g}",
+        label=f"Chernoff {least:.3g}",
     )
-    if error is not None:
-        ax.axhline(float(error), color=GRAY, linestyle="--", label=f"exact error {error:.3g}")
+    if log_error is not None:
+        error = math.exp(log_error)
+        ax.axhline(error, color=GRAY, linestyle="--", label=f"exact error {error:.3g}")
     ax.set(xlim=(0, 1), yscale="log", xlabel="β", ylabel="bound on the error")
     legend(ax)
     return ax
@@ -117,8 +121,8 @@ def confusion_matrix(performance: Performance, *, ax: Axes | None = None) -> Axe
             va="center",
             color=color,
         )
-    ax.set_xticks(range(len(performance.labels)), list(map(str, performance.labels)))
-    ax.set_yticks(range(len(shown)), [str(names[row]) for row in shown])
+    ax.set_xticks(range(len(performance.labels)), list(map(literal, performance.labels)))
+    ax.set_yticks(range(len(shown)), [literal(names[row]) for row in shown])
     ax.set(xlabel="true class", ylabel="decision")
     return ax
 

@@ -13,7 +13,7 @@ from bayes_jax._analysis.regions import decision_regions_1d, shared_rule
 from bayes_jax._models.base import Continuous, Model, check_model
 from bayes_jax._models.custom import FLAT
 from bayes_jax._numerics.arrays import ArrayInput
-from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style
+from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.naming import CODE_NAMES, action_names
 from bayes_jax._scoring.api import decide, log_discriminant, log_likelihood, posterior
@@ -39,11 +39,9 @@ def decision_regions(
     names = dict(enumerate(action_names(model.labels, rule))) | CODE_NAMES
     shown = (_line_regions if model.num_features == 1 else _plane_regions)(model, rule, ranges, ax)
     order = sorted(shown, key=lambda action: (action < 0, abs(action)))
-    legend(
-        ax,
-        handles=[Patch(label=str(names[action]), **area_style(action)) for action in order],
-        title="decision",
-    )
+    handles: list[Any] = [Patch(label=literal(names[action]), **area_style(action)) for action in order]
+    curves = ax.lines[-model.num_classes :] if model.num_features == 1 else []
+    legend(ax, handles=[*handles, *curves])
     return ax
 
 
@@ -71,22 +69,24 @@ def _limits(
     model: Model, given: ArrayInput | None, allowed: tuple[int, ...]
 ) -> Float[np.ndarray, "features 2"]:
     check_model(model)
-    if model.num_features not in allowed or any(model.num_categories):
+    if any(model.num_categories):
+        raise ValueError("This picture needs measurements, and not binary or categorical features.")
+    if model.num_features not in allowed:
         raise ValueError(
-            f"This picture needs a model of {' or '.join(map(str, allowed))} measurements. Use "
-            "marginalize or project."
+            f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
-    ranges = np.zeros((model.num_features, 2))
-    for columns, family in model.blocks if given is None else ():
-        assert isinstance(family, Continuous)
-        means, whitening, _ = family.guide()
-        deviations = np.sqrt(np.asarray(whitening.diagonals(whitening.covariances()), float))
-        if not family.has_distances and deviations.max() * FLAT > 0.5:
-            raise ValueError("A custom model without sample= needs limits.")
-        ranges[list(columns)] = np.c_[
-            (means.high - REACH * deviations).min(axis=0), (means.high + REACH * deviations).max(axis=0)
-        ]
-    ranges = ranges if given is None else np.atleast_2d(np.asarray(given, float))
+    spans = _spans(model)
+    if (
+        given is None
+        and np.ptp(spans) * FLAT > 1
+        and not all(family.has_distances for _, family in model.blocks)
+    ):
+        raise ValueError("A custom model without sample= needs limits.")
+    ranges = (
+        np.c_[spans[:, 0].min(axis=1), spans[:, 1].max(axis=1)]
+        if given is None
+        else np.atleast_2d(np.asarray(given, float))
+    )
     if ranges.shape != (model.num_features, 2) or not (ranges[:, 0] < ranges[:, 1]).all():
         raise ValueError(
             "limits must be a rising (low, high) for each feature, and the model valid; got "
@@ -95,9 +95,20 @@ def _limits(
     return ranges
 
 
+def _spans(model: Model) -> Float[np.ndarray, "features 2 classes"]:
+    """The low and high ends of each class."""
+    spans = np.zeros((model.num_features, 2, model.num_classes))
+    for columns, family in model.blocks:
+        assert isinstance(family, Continuous)
+        means, whitening, _ = family.guide()
+        reach = REACH * np.sqrt(np.asarray(whitening.diagonals(whitening.covariances()), float))
+        spans[list(columns)] = np.stack([(means.high - reach).T, (means.high + reach).T], axis=1)
+    return spans
+
+
 def _feature_name(model: Model, column: int) -> str:
     return (
-        str(model.feature_names[column])
+        literal(model.feature_names[column])
         if model.feature_names
         else "x"
         if model.num_features == 1
@@ -106,11 +117,14 @@ def _feature_name(model: Model, column: int) -> str:
 
 
 def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: Axes, title: str) -> Axes:
-    x = np.linspace(ranges[0, 0], ranges[0, 1], POINTS)
+    # Each class also gets points of its own, so that a narrow one is not stepped over.
+    spans = _spans(model)[0]
+    near = np.linspace(spans[0], spans[1], POINTS // 5).ravel()
+    x = np.unique(np.clip(np.append(np.linspace(ranges[0, 0], ranges[0, 1], POINTS), near), *ranges[0]))
     for index, (label, values) in enumerate(
         zip(model.labels, np.asarray(function(x[:, None])).T, strict=True)
     ):
-        ax.plot(x, values, label=str(label), **line_style(index))
+        ax.plot(x, values, label=literal(label), **line_style(index))
     ax.set(xlim=ranges[0], xlabel=_feature_name(model, 0), ylabel=title)
     ax.set_ylim(bottom=0)
     return ax
@@ -141,6 +155,9 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
     if hasattr(model, "means"):
         shape = principal_axes(model)
+        names_differ = tuple(action_names(model.labels, rule)) != model.labels or not shown >= set(
+            range(model.num_classes)
+        )
         for index, (mean, directions, variances) in enumerate(
             zip(*map(np.asarray, (model.means, shape.axes, shape.variances)), strict=True)
         ):
@@ -154,5 +171,7 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
                     Ellipse(mean, width, height, angle=angle, fill=False, color=color, linewidth=1.6 / radius)
                 )
             ax.plot(*mean, "+", color=color)
+            if names_differ:
+                ax.annotate(literal(model.labels[index]), tuple(mean), (4, 4), textcoords="offset points")
     ax.set(xlim=ranges[0], ylim=ranges[1], xlabel=_feature_name(model, 0), ylabel=_feature_name(model, 1))
     return shown

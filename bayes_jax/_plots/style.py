@@ -34,6 +34,13 @@ def area_style(action: int) -> dict[str, Any]:
     return {"facecolor": f"{color}48", "edgecolor": color, "hatch": hatch, "linewidth": 0}
 
 
+def literal(name: Any) -> str:
+    """Matplotlib reads dollar signs as mathematics, and leaves a name with a leading underscore out of
+    legends.
+    """
+    return (" " * str(name).startswith("_") + str(name)).replace("$", r"\$")
+
+
 def legend(ax: Axes, **options: Any) -> None:
     """Beside the picture, where it hides nothing."""
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, borderaxespad=0, **options)
