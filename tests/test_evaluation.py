@@ -29,7 +29,9 @@ def test_metrics_match_scikit_learn(traced, weighted, rng):
     assert_allclose(result.counts, matrix, rtol=1e-5)
     assert_allclose(result.rates, matrix / matrix.sum(axis=0), rtol=1e-5)
     options = {"labels": range(4), "sample_weight": weights}
-    expected = metrics.precision_recall_fscore_support(y, actions, zero_division=0, **options)[:3]
+    expected = metrics.precision_recall_fscore_support(y, actions, average=None, zero_division=0, **options)[
+        :3
+    ]
     assert_allclose([result.precision, result.recall, result.f_score], expected, rtol=1e-5)
     negatives = metrics.multilabel_confusion_matrix(y, actions, **options)[:, 0]
     assert_allclose(
