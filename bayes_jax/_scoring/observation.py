@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -10,7 +11,7 @@ from bayes_jax._models.base import Family, NoiseMethod, Scores, is_visible
 from bayes_jax._models.noise import Noise
 from bayes_jax._numerics.arrays import cast_floats, nan_unless
 from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.plans import GPU, Plan
 from bayes_jax._scoring.sampled_scores import direct_scorer, guided_scorer, sampled_row_values
 
 Reader: TypeAlias = Callable[[Tile, Noise | None, Array | None], tuple[Scores, Array | None]]
@@ -55,6 +56,10 @@ class Observation(NamedTuple):
                 return exact(x, visible, noise if self.noise_method else None)
 
         def read(x: Tile, noise: Any, keys: Any) -> tuple[Scores, Array]:
+            if plan == GPU:
+                # Or the transposes below would have XLA copy all the rows, and not the tile, to another
+                # layout.
+                x = jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
             visible = is_visible(x, model.missing_code) if self.missing else jnp.ones(x.shape, bool)
             usable = _is_usable(x) & visible
             good, x = (usable == visible).all(axis=-1), jnp.where(usable, x, 0)
