@@ -142,12 +142,13 @@ def problem(rows, features, classes, covariance_type="full"):
     return model, jax.ShapeDtypeStruct((rows, features), np.float32)
 
 
-def other_paths(rows):
-    model, x = problem(rows, 16, 10)
+def other_paths(rows, features, classes):
+    """Each path's function and arguments."""
+    model, x = problem(rows, features, classes)
     key = jax.random.key(0)
     return {
-        "tied": (bj.decide, problem(rows, 16, 10, "tied")),
-        "diagonal": (bj.decide, problem(rows, 16, 10, "diag")),
+        "tied": (bj.decide, problem(rows, features, classes, "tied")),
+        "diagonal": (bj.decide, problem(rows, features, classes, "diag")),
         "missing": (lambda model, x: bj.decide(model, x, missing=True), (model, x)),
         "error bars": (
             lambda model, x, std: bj.decide(model, x, noise=bj.gaussian_noise(std)),
@@ -157,8 +158,8 @@ def other_paths(rows):
             lambda model, x: bj.decide(model, x, noise=bj.laplace_noise(0.5), key=key),
             (model, x),
         ),
-        "Bernoulli": (bj.decide, (bj.bernoulli(np.full((10, 16), 0.5)), x)),
-        "categorical": (bj.decide, (bj.categorical(np.full((16, 10, 8), 0.125)), x)),
+        "Bernoulli": (bj.decide, (bj.bernoulli(np.full((classes, features), 0.5)), x)),
+        "categorical": (bj.decide, (bj.categorical(np.full((features, classes, 8), 0.125)), x)),
     }
 
 
@@ -197,10 +198,10 @@ def main():
                 (model.means, model.covariances, model.priors, x),
                 least,
             )
-        if arguments.all_paths:
-            print(f"\n{rows:,} rows x 16 features x 10 classes\n{columns}")
-            for path, (function, inputs) in other_paths(rows).items():
-                report(path, device, function, inputs, 4 * rows * 17)
+        for _, features, classes in SHAPES[:2] if arguments.all_paths else ():
+            print(f"\n{rows:,} rows x {features} features x {classes} classes\n{columns}")
+            for path, (function, inputs) in other_paths(rows, features, classes).items():
+                report(path, device, function, inputs, 4 * rows * (features * (len(inputs) - 1) + 1))
 
 
 if __name__ == "__main__":

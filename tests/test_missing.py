@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import bayes_jax as bj
+from bayes_jax._numerics import plans
+from bayes_jax._numerics.tiling import force_plan
 from tests.oracles import (
     TYPES,
     Truth,
@@ -63,6 +65,28 @@ def test_float32_at_a_condition_number_of_1e5(count, rng):
     assert_scores_match(truth, with_gaps(rng, truth.rows(rng, count)[0]).astype(np.float32), tolerance=5e-4)
 
 
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+def test_the_fused_kernel_on_hard_rows(covariance_type, rng):
+    truth = random_truth(rng, covariance_type, classes=2, features=4, condition=1e4, spread=0.05)
+    x, y = truth.rows(rng, 400)
+    model = bj.fit_gaussian(np.c_[x + 100, np.ones(400)], y, covariance_type=covariance_type)
+    scatters = [np.cov(x[y == c].T) for c in range(2)]
+    counts = np.bincount(y)
+    if covariance_type == "tied":
+        scatters = np.average(scatters, axis=0, weights=counts - 1)
+    means = np.array([x[y == c].mean(axis=0) + 100 for c in range(2)])
+    fitted = Truth(means, np.array(scatters), counts / 400, covariance_type)
+    rows = with_gaps(rng, np.c_[x + 100, rng.normal(size=400)]).astype(np.float32)
+    rows[0], rows[1, 0] = np.nan, np.inf
+    std = np.full((400, 5), 0.01, np.float32)
+    for noise, added in ((None, 0), (bj.gaussian_noise(std), 1e-4 * np.eye(4))):
+        with force_plan(plans.GPU):
+            posterior = bj.posterior(model, rows, missing=True, noise=noise)
+        assert np.isnan(posterior[1]).all()
+        assert_allclose(posterior[0], fitted.priors, rtol=1e-6)
+        assert_allclose(posterior[2:], fitted.partial_posterior(rows[2:, :4].astype(float), added), atol=5e-4)
+
+
 def test_nothing_visible_gives_the_prior_and_infinity_is_not_missing(rng):
     truth = random_truth(rng)
     x = np.array([[np.nan] * 4, [np.nan, np.inf, 0, 0], [np.nan, 1, 0, 0]])
@@ -90,7 +114,7 @@ def test_outliers_use_the_visible_degrees_of_freedom(rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["tied", "tied_diag"])
-def test_tied_classes_stay_right_far_away(covariance_type):
+def test_tied_classes_stay_right_far_away(covariance_type, plan):
     model = bj.gaussian(
         [[0, 0], [1, 1]],
         np.eye(2) if covariance_type == "tied" else np.ones(2),

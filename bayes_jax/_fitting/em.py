@@ -119,7 +119,8 @@ def _checked_rows(
             visible.reshape(*data.row_shape, x.shape[1])
         )
         valid &= require(
-            good.ravel(), lambda row: f"The noise of row {row} is not finite, or is no covariance."
+            good.all(axis=-1).ravel(),
+            lambda row: f"The noise of row {row} is not finite, or is no covariance.",
         )
         spread, rank = noise.spread()
         spread = spread.reshape(len(x), *spread.shape[-rank:])

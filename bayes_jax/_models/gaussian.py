@@ -23,6 +23,7 @@ from bayes_jax._models.base import (
     is_finite,
 )
 from bayes_jax._models.covariance import Structure, structure_of
+from bayes_jax._models.fused_rows import FusedDistances
 from bayes_jax._models.gaussian_partial import PartialDistances, partial_row_values
 from bayes_jax._models.noise import check_for_measurements
 from bayes_jax._models.row_whitening import RowDistances
@@ -141,7 +142,8 @@ class Gaussian(Continuous):
 
     def partial_distances(self, plan: Plan) -> Callable[..., tuple[RowDistances, Int[Array, "blocks lanes"]]]:
         """Takes what a partial scorer takes. Also gives the number of features behind each distance."""
-        measure = PartialDistances(self.whitening(), self.centers(), self.used, self.structure.tied, plan)
+        kernel = FusedDistances if plan.fuses(self.num_features) else PartialDistances
+        measure = kernel(self.whitening(), self.centers(), self.used, self.structure.tied, plan)
 
         def distances(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Any:
             columns, seen = (
@@ -150,7 +152,7 @@ class Gaussian(Continuous):
             rows = jax.tree.map(
                 lambda part: part.reshape(len(part), *x.shape[:2]), measure(columns, seen, noise)
             )
-            return rows, plan.fence((visible & self.used).sum(axis=-1, dtype=jnp.int32))
+            return rows, plan.fence(plan.count_features(visible & self.used))
 
         return distances
 

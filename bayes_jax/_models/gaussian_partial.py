@@ -68,6 +68,8 @@ class PartialDistances:
 def partial_row_values(classes: int, features: int, structure: Structure, noisy: bool, plan: Plan) -> int:
     """Intermediate values per row. Noise may be correlated, so it is taken to need matrices."""
     vectors, stack = classes * features * (8 if structure.tied else 4), 1 if structure.tied else classes
+    if plan.fuses(features):
+        return 2 * features + classes * (2 + features**2 // 2)
     if noisy:
         return vectors + stack * features**2 * (1 if features <= plan.max_swept_size else 3)
     if structure.rank < 2:

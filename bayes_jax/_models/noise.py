@@ -31,8 +31,8 @@ class Noise(abc.ABC):
         """Raises `ValueError` if the noise does not fit rows of this length."""
 
     @abc.abstractmethod
-    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
-        """Each row's noise, harmless where it is hidden or bad; and whether it is good where visible."""
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
+        """Each row's noise, harmless where it is hidden or bad; and where it is good or hidden."""
 
     @property
     def is_gaussian(self) -> bool:
@@ -105,15 +105,13 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
     def is_gaussian(self) -> bool:
         return self.family == "gaussian"
 
-    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
         good = (self.scale >= 0) & (self.scale < jnp.inf)
         if self.df is not None:
             good = good & (self.df > 0) & (self.df < jnp.inf)
         kept = good & visible
         df = None if self.df is None else jnp.where(kept, self.df, 5)
-        return dataclasses.replace(self, scale=jnp.where(kept, self.scale, 0), df=df), (kept == visible).all(
-            axis=-1
-        )
+        return dataclasses.replace(self, scale=jnp.where(kept, self.scale, 0), df=df), kept == visible
 
     def root(self) -> Float[Array, "features features"]:
         return jnp.diag(self.scale)
@@ -145,11 +143,11 @@ class CorrelatedNoise(AdditiveNoise):
                 f"The noise covariance must end in shape ({count}, {count}); got {self.covariance.shape}."
             )
 
-    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
         covariance = jnp.where(DenseWhitening.outer(visible), self.covariance, 0)
         good = is_covariance(jax.lax.stop_gradient(covariance), covariance.dtype)
         covariance = jnp.where(good[..., None, None], (covariance + covariance.mT) / 2, 0)
-        return dataclasses.replace(self, covariance=covariance), good
+        return dataclasses.replace(self, covariance=covariance), good[..., None]
 
     def root(self) -> Float[Array, "features features"]:
         return _semidefinite_root(self.covariance, self.covariance.dtype)
@@ -163,9 +161,9 @@ class CorrelatedNoise(AdditiveNoise):
 class FlipNoise(FeatureNoise):
     probability: Float[Array, "... #features"] = per_row(1)
 
-    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
         kept = (self.probability >= 0) & (self.probability <= 1) & visible
-        return FlipNoise(jnp.where(kept, self.probability, 0)), (kept == visible).all(axis=-1)
+        return FlipNoise(jnp.where(kept, self.probability, 0)), kept == visible
 
 
 @final
@@ -182,8 +180,8 @@ class CustomNoise(Noise):
     def check_features(self, count: int) -> None:
         """Its functions' shapes are checked when they are traced."""
 
-    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, " *rows"]]:
-        return self, jnp.ones(visible.shape[:-1], bool)
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
+        return self, jnp.ones_like(visible)
 
 
 def _semidefinite_root(

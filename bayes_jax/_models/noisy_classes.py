@@ -91,7 +91,7 @@ def _add_gaussian(model: Gaussian, noise: AdditiveNoise) -> Gaussian:
     spread, rank = jax.tree.map(widen, noise).spread()
     valid = require(namespace(spread).isfinite(spread), "The noise has NaN or infinity.")
     if not is_concrete(noise):
-        valid &= noise.cleaned(model.used)[1]
+        valid &= noise.cleaned(model.used)[1].all()
 
     wide, own = model.widened(), model.structure
     rank = max(own.rank, rank if noise.names_features else 0)

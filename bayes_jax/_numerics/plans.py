@@ -10,7 +10,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int32, Shaped
+from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from bayes_jax._numerics.linalg import einsum
 
@@ -30,6 +30,8 @@ class Plan:
     """Sums up to this long are written out, so that they fuse into one loop over the rows."""
     max_swept_size: int = 0
     """Matrices up to this size are factored across the rows, a column at a time, and not by LAPACK."""
+    max_fused_features: int = 0
+    """Up to here, work on gaps and error bars is written out feature by feature, and becomes one kernel."""
     lanes: int | None = None
     """Rows per block of a tile, whose row axes are `(blocks, lanes)`. None makes one block."""
     fenced: bool = False
@@ -75,6 +77,9 @@ class Plan:
         stored = self.fence_in_order(scores.swapaxes(0, 1))
         return jnp.stack([stored[:, index] for index in range(len(scores))])
 
+    def fuses(self, features: int) -> bool:
+        return features <= self.max_fused_features
+
     def unrolls_classes(self, count: int) -> bool:
         return count <= min(32, self.max_unrolled_terms)
 
@@ -90,6 +95,16 @@ class Plan:
 
     def product(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
         return functools.reduce(lax.mul, values) if self.unrolls_classes(len(values)) else values.prod(axis=0)
+
+    def all_features(self, marked: Bool[Array, "blocks lanes features"]) -> Bool[Array, "blocks lanes"]:
+        if self.fuses(marked.shape[-1]):
+            return functools.reduce(jnp.logical_and, jnp.unstack(marked, axis=-1))
+        return marked.all(axis=-1)
+
+    def count_features(self, marked: Bool[Array, "blocks lanes features"]) -> Int32[Array, "blocks lanes"]:
+        if self.fuses(marked.shape[-1]):
+            return functools.reduce(lax.add, jnp.unstack(marked.astype(jnp.int32), axis=-1))
+        return marked.sum(axis=-1, dtype=jnp.int32)
 
     def argmax(
         self, values: Float[Array, "classes blocks lanes"], tolerance: float = 0.0
@@ -140,7 +155,21 @@ CPU = Plan(
     lanes=128,
     fenced=True,
 )
-GPU = Plan("gpu", working_set=384 * MIB, max_working_set=384 * MIB, max_unrolled_terms=136, max_swept_size=8)
-TPU = Plan("tpu", working_set=32 * MIB, max_working_set=512 * MIB, max_unrolled_terms=36, max_swept_size=8)
+GPU = Plan(
+    "gpu",
+    working_set=384 * MIB,
+    max_working_set=384 * MIB,
+    max_unrolled_terms=136,
+    max_swept_size=8,
+    max_fused_features=8,
+)
+TPU = Plan(
+    "tpu",
+    working_set=32 * MIB,
+    max_working_set=512 * MIB,
+    max_unrolled_terms=36,
+    max_swept_size=8,
+    max_fused_features=4,
+)
 """Its tiles aim to stay in vector memory."""
 PLAIN_ON_ACCELERATOR = Plan("plain", working_set=256 * MIB, max_working_set=256 * MIB)

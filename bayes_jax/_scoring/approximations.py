@@ -117,5 +117,7 @@ def _probit(
     else:
         terms = weights**2 * spread
         variance = (terms * jnp.where(terms == 0, 0, noise.shape.variance())).sum(axis=-1)
-    softened = nan_unless(good & (variance < jnp.inf), odds / jnp.sqrt(1 + jnp.pi / 8 * variance))
+    softened = nan_unless(
+        good.all(axis=-1) & (variance < jnp.inf), odds / jnp.sqrt(1 + jnp.pi / 8 * variance)
+    )
     return jax.nn.sigmoid(jnp.stack([-softened, softened], axis=-1))

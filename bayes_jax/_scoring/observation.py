@@ -56,17 +56,17 @@ class Observation(NamedTuple):
                 return exact(x, visible, noise if self.noise_method else None)
 
         def read(x: Tile, noise: Any, keys: Any) -> tuple[Scores, Array]:
-            if plan == GPU:
-                # Or the transposes below would have XLA copy all the rows, and not the tile, to another
-                # layout.
+            if plan == GPU and (self.is_sampled or not plan.fuses(x.shape[-1])):
+                # Or the transposes below would have XLA copy all the rows to another layout.
                 x = jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
             visible = is_visible(x, model.missing_code) if self.missing else jnp.ones(x.shape, bool)
             usable = _is_usable(x) & visible
-            good, x = (usable == visible).all(axis=-1), jnp.where(usable, x, 0)
+            good, x = usable == visible, jnp.where(usable, x, 0)
             if noise is not None:
                 noise, noise_is_good = cast_floats(noise, x.dtype).cleaned(visible)
                 good &= noise_is_good
-            return score(x, visible, noise, keys).shifted(nan_unless(good, jnp.zeros((), x.dtype))), visible
+            marks = nan_unless(plan.all_features(good), jnp.zeros((), x.dtype))
+            return score(x, visible, noise, keys).shifted(marks), visible
 
         return read
 
