@@ -79,12 +79,10 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         outlier_level: float | None = None,
         reject_label: Any = None,
     ) -> None:
-        self.covariance_type, self.shrinkage, self.ddof, self.priors = (
-            covariance_type,
-            shrinkage,
-            ddof,
-            priors,
-        )
+        self.covariance_type = covariance_type
+        self.shrinkage = shrinkage
+        self.ddof = ddof
+        self.priors = priors
         self.loss, self.reject_cost, self.min_margin = loss, reject_cost, min_margin
         self.outlier_level, self.reject_label = outlier_level, reject_label
 

@@ -127,10 +127,8 @@ def report(name, device, function, arguments, least):
     except jax.errors.JaxRuntimeError as error:
         print(f"  {name:<22}does not compile: {str(error).splitlines()[0][:70]}")
         return None
-    (kernels, moved), temporary = (
-        totals(parse(compiled.as_text())),
-        compiled.memory_analysis().temp_size_in_bytes,
-    )
+    (kernels, moved) = totals(parse(compiled.as_text()))
+    temporary = compiled.memory_analysis().temp_size_in_bytes
     print(f"  {name:<22}{kernels:8}{temporary / MIB:16,.0f}{moved / least:20.1f}", flush=True)
     return compiled
 

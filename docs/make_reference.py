@@ -52,8 +52,7 @@ def reference():
     parts = [
         "# API reference",
         "Generated from the docstrings by `python docs/make_reference.py`. The examples use `bj`, "
-        "`jax`, `jnp` and "
-        "`np`.\nThe negative actions are `REJECT = -1`, `OUTLIER = -2` and `INVALID = -3`.",
+        "`jax`, `jnp` and `np`.\nThe negative actions are `REJECT = -1`, `OUTLIER = -2` and `INVALID = -3`.",
     ]
     for layer, title in SECTIONS.items():
         own = [

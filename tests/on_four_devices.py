@@ -33,11 +33,9 @@ def collectives(function, *arguments):
 
 def test_rows_stay_where_they_are(kind, rng):
     mesh, truth = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng, "tied")
-    x, priors, loss = (
-        with_gaps(rng, truth.rows(rng, ROWS)[0]),
-        rng.dirichlet(np.ones(3), ROWS),
-        rng.uniform(size=(ROWS, 2, 3)),
-    )
+    x = with_gaps(rng, truth.rows(rng, ROWS)[0])
+    priors = rng.dirichlet(np.ones(3), ROWS)
+    loss = rng.uniform(size=(ROWS, 2, 3))
 
     def classify(x, priors, loss):
         return bj.classify(
@@ -59,6 +57,8 @@ def test_rows_stay_where_they_are(kind, rng):
         classify(*sharded),
         jax.jit(classify)(*sharded),
         classify(sharded[0], priors, loss),
+        classify(x, sharded[1], loss),
+        jax.jit(classify)(x, priors, sharded[2]),
         inside,
     ):
         assert_allclose(result.log_posterior, expected.log_posterior, atol=1e-5)
@@ -147,6 +147,17 @@ def test_moments_reduce_across_shards(covariance_type, kind, rng):
         assert_allclose(*(bj.posterior(fit(*rows[:2]), x[:9]) for rows in (sharded, (x, y))), atol=1e-3)
     with pytest.raises(ValueError, match=r"y\[\d+\] is 2"):
         bj.moments(*sharded[:2], 2)
+
+
+def test_em_and_counting_gather_their_rows_under_jit(kind, rng):
+    mesh, (x, y) = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng, features=2).rows(rng, 400)
+    x = with_gaps(rng, np.c_[x, rng.integers(0, 3, 400)])
+
+    def fit(x, y):
+        return bj.fit_independent(x, y, categorical=[2], num_categories=3, num_classes=3, missing=True)
+
+    model = jax.jit(fit)(put(x, mesh, "rows"), put(y, mesh, "rows"))
+    assert_allclose(*(bj.posterior(own, x, missing=True) for own in (model, fit(x, y))), atol=1e-4)
 
 
 def test_a_stream_uses_every_device(rng, monkeypatch):

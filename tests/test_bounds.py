@@ -23,10 +23,8 @@ from tests.oracles import (
 
 def k_from_densities(truth, beta, pair=(0, 1)):
     """`p^β q^(1-β)` is a Gaussian times `exp(-k)`, so `k` shows in its height at the mode."""
-    means, precisions = (
-        truth.means[list(pair)],
-        np.linalg.inv(truth.dense[list(pair)]) * np.array([beta, 1 - beta])[:, None, None],
-    )
+    means = truth.means[list(pair)]
+    precisions = np.linalg.inv(truth.dense[list(pair)]) * np.array([beta, 1 - beta])[:, None, None]
     mode = np.linalg.solve(precisions.sum(axis=0), np.einsum("cij,cj->i", precisions, means))
     height = truth.log_likelihood(mode)[list(pair)] @ [beta, 1 - beta]
     return np.linalg.slogdet(precisions.sum(axis=0) / (2 * np.pi))[1] / 2 - height

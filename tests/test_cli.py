@@ -98,10 +98,8 @@ def test_a_mixed_table_with_gaps_costs_and_kept_columns(cli, fitted):
     costs.to_csv("costs.csv", sep=";", decimal=",")
     out, err = cli("score model.npz rows.parquet --loss costs.csv --keep id --priors equal")
     rule = bj.min_risk([[0, 1, 9], [2, 1, 0]], reject_cost=0.3, action_labels=["keep", "sell"])
-    expected, result = (
-        bj.classify(model, rows.assign(soil=rows.soil.replace("peat", None)), rule, missing=True),
-        table(out),
-    )
+    expected = bj.classify(model, rows.assign(soil=rows.soil.replace("peat", None)), rule, missing=True)
+    result = table(out)
     assert list(result) == ["id", "decision", "confidence", "risk"]
     assert_array_equal(result.id, FLOWERS.id)
     assert_array_equal(result.decision, bj.to_labels(model, expected.action, rule))

@@ -70,10 +70,8 @@ def test_tails_down_to_1e_9_match_noncentral_chi_squares(features, dtype):
         )
         # The ratio depends on the distance from one point alone.
         center = gap / (1 - variance)
-        null, signal = (
-            stats.ncx2(features, center**2),
-            stats.ncx2(features, (center - gap) ** 2 / variance, 0, variance),
-        )
+        null = stats.ncx2(features, center**2)
+        signal = stats.ncx2(features, (center - gap) ** 2 / variance, 0, variance)
         detection = signal.sf(null.isf(alphas)) if variance > 1 else signal.cdf(null.ppf(alphas))
         results = jax.vmap(bj.neyman_pearson, (None, 0))(model, alphas)
         assert results.converged.all()
@@ -159,10 +157,8 @@ def test_detection_has_derivatives(covariance_type, x64, rng):
     @jax.jit
     def results(means, covariances, alpha):
         model = bj.gaussian(means, covariances, covariance_type=covariance_type)
-        found, cost = (
-            bj.neyman_pearson(model, alpha),
-            bj.expected_performance(model, bj.min_risk(reject_cost=100 * alpha)),
-        )
+        found = bj.neyman_pearson(model, alpha)
+        cost = bj.expected_performance(model, bj.min_risk(reject_cost=100 * alpha))
         return jnp.stack(
             [found.detection, found.log_threshold, bj.roc(model, num_points=2).auc, cost.error_rate]
         )
@@ -323,10 +319,8 @@ def test_discrete_minimax_and_constrained_rules_match_linprog(classes, dtype, rn
 
 
 def test_monte_carlo_minimax_and_constrained_rules_keep_their_promises(rng):
-    model, loss = (
-        random_truth(rng, classes=5, features=3).model(),
-        rng.uniform(1, 2, (5, 5)) * (1 - np.eye(5)),
-    )
+    model = random_truth(rng, classes=5, features=3).model()
+    loss = rng.uniform(1, 2, (5, 5)) * (1 - np.eye(5))
     result = bj.minimax(model, loss, key=KEY)
     assert result.converged
     assert not result.rule.is_randomized
@@ -362,10 +356,8 @@ def test_two_gaussians_under_jit_and_vmap(rng):
 @pytest.mark.parametrize(("classes", "features"), [(2, 3), (4, 1), (3, 2)])
 def test_expected_performance_matches_simulation(classes, features, rng):
     truth = random_truth(rng, classes=classes, features=features, spread=3.0)
-    model, loss = (
-        truth.model(),
-        np.r_[rng.uniform(1, 3, (classes, classes)) * (1 - np.eye(classes)), np.full((1, classes), 0.5)],
-    )
+    model = truth.model()
+    loss = np.r_[rng.uniform(1, 3, (classes, classes)) * (1 - np.eye(classes)), np.full((1, classes), 0.5)]
     for rule in (
         bj.min_risk(loss, min_margin=0.3),
         bj.min_risk(reject_cost=0.2, outlier_level=None if classes == 2 else 0.05),

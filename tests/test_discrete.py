@@ -274,11 +274,9 @@ def test_the_error_of_many_coins_is_a_binomial_sum(features):
     chances, priors = np.array([0.2, 0.5, 0.9]), np.array([0.5, 0.3, 0.2])
     model = bj.bernoulli(np.tile(chances[:, None], features), priors)
     joint = np.sort(stats.binom.pmf(np.arange(features + 1)[:, None], features, chances) * priors)
-    result, exact, bounds = (
-        bj.bayes_error(model, key=KEY, num_samples=20_000),
-        joint[:, :2].sum(),
-        bj.error_bounds(model),
-    )
+    result = bj.bayes_error(model, key=KEY, num_samples=20_000)
+    exact = joint[:, :2].sum()
+    bounds = bj.error_bounds(model)
     assert (result.stderr == 0) == (features == 20)
     assert abs(result.value - exact) < 4 * result.stderr + 1e-5 * exact < 0.08 * exact
     assert bounds.lower < exact < bounds.upper

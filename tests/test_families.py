@@ -333,10 +333,8 @@ def test_a_mixed_table_fits_as_its_parts_do(rng):
     assert_allclose(bj.posterior(traced, rows), expected, atol=1e-5)
 
 
-COIN, PLANE = (
-    bj.bernoulli([[0.2], [0.7]]),
-    bj.custom(lambda m, x: -((x - m) ** 2).sum(), np.eye(2), num_features=2),
-)
+COIN = bj.bernoulli([[0.2], [0.7]])
+PLANE = bj.custom(lambda m, x: -((x - m) ** 2).sum(), np.eye(2), num_features=2)
 
 
 @pytest.mark.parametrize(

@@ -164,11 +164,9 @@ def test_samples_follow_the_model(covariance_type, rng):
 @pytest.mark.parametrize("seed", range(5))
 def test_posteriors_do_not_change_under_an_affine_map(seed, x64):
     rng = np.random.default_rng(seed)
-    truth, matrix, shift = (
-        random_truth(rng),
-        random_covariance(rng, 4, 1e3) * 10.0 ** rng.integers(-6, 6, 4),
-        rng.normal(size=4),
-    )
+    truth = random_truth(rng)
+    matrix = random_covariance(rng, 4, 1e3) * 10.0 ** rng.integers(-6, 6, 4)
+    shift = rng.normal(size=4)
     moved = Truth((truth.means + shift) @ matrix, matrix.T @ truth.dense @ matrix, truth.priors)
     x = truth.rows(rng, 50)[0]
     assert_allclose(

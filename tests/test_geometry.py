@@ -49,11 +49,9 @@ def test_the_reference_boundary(inputs, expected, x64):
 
 @pytest.mark.parametrize("covariance_type", TYPES)
 def test_coefficients_reproduce_the_discriminants(covariance_type, x64, rng):
-    truth, tables, coins = (
-        random_truth(rng, covariance_type, features=2),
-        random_tables(rng, (3, 4)),
-        random_tables(rng, (2,)),
-    )
+    truth = random_truth(rng, covariance_type, features=2)
+    tables = random_tables(rng, (3, 4))
+    coins = random_tables(rng, (2,))
     model = bj.independent([([3, 0], truth.model()), ([4, 1], tables.model()), ([2], coins.model())])
     real, codes, bits = (part.rows(rng, 20)[0] for part in (truth, tables, coins))
     rows = np.c_[real[:, 1], codes[:, 1], bits, real[:, 0], codes[:, 0]]

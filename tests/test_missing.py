@@ -158,11 +158,9 @@ def test_gradients_match_differences_and_vanish_where_missing(covariance_type, n
 
 @pytest.mark.parametrize("covariance_type", TYPES)
 def test_shared_noise_is_a_model_of_the_simplest_type(covariance_type, x64, rng):
-    truth, std, covariance = (
-        random_truth(rng, covariance_type),
-        rng.uniform(size=4),
-        random_covariance(rng, 4),
-    )
+    truth = random_truth(rng, covariance_type)
+    std = rng.uniform(size=4)
+    covariance = random_covariance(rng, 4)
     tied, own = covariance_type.startswith("tied"), covariance_type.removeprefix("tied_")
     for noise, added, least in (
         (bj.gaussian_noise(0.5), np.eye(4) / 4, own),

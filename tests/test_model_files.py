@@ -55,10 +55,8 @@ def test_every_model_and_rule_comes_back_bit_for_bit(dtype, tmp_path, rng):
 @pytest.mark.parametrize("family", ["gaussian", "bernoulli", "categorical", "student_t", "independent"])
 def test_version_1_files_still_open(family):
     """Never write these files again. Their answers were computed with SciPy."""
-    expected, path = (
-        json.loads((RELEASED / "version_1.json").read_text())[family],
-        RELEASED / f"{family}_1.npz",
-    )
+    expected = json.loads((RELEASED / "version_1.json").read_text())[family]
+    path = RELEASED / f"{family}_1.npz"
     model, rule = bj.load(path), bj.load_rule(path)
     assert model.labels == ("low", "high")
     assert_allclose(bj.posterior(model, expected["rows"])[:, 1], expected["posterior"], atol=1e-6)

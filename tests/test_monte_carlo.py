@@ -199,10 +199,8 @@ def test_quantizing_noise_and_rows_that_it_cannot_give():
 
 
 def test_memory_is_bounded_whatever_the_rows_and_samples(rng):
-    model, x = (
-        random_truth(rng, classes=10, features=10).model(),
-        jax.ShapeDtypeStruct((10**6, 10), np.float32),
-    )
+    model = random_truth(rng, classes=10, features=10).model()
+    x = jax.ShapeDtypeStruct((10**6, 10), np.float32)
     decide = jax.jit(lambda x: bj.decide(model, x, noise=bj.laplace_noise(1.0), key=KEY, num_samples=10**6))
     assert decide.lower(x).compile().memory_analysis().temp_size_in_bytes < 2**26
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 
 import bayes_jax as bj
 from tests.oracles import random_tables, random_truth, with_gaps
@@ -106,6 +107,24 @@ def test_a_decision_function_survives_export(rng):
     )(x)
     restored = jax.export.deserialize(exported.serialize())
     assert_array_equal(restored.call(x), (truth.posterior(x) @ loss.T).argmin(axis=1))
+
+
+def test_an_export_may_leave_the_number_of_rows_open(rng):
+    truth = random_truth(rng)
+
+    def classify(x, priors):
+        return bj.classify(truth.model(), x, priors=priors, missing=True, posterior=True, memory_budget=10**5)
+
+    (rows,) = jax.export.symbolic_shape("rows")
+    shapes = (jax.ShapeDtypeStruct((rows, width), np.float32) for width in (4, 3))
+    exported = jax.export.export(jax.jit(classify), platforms=("cpu", "cuda", "tpu"))(*shapes)
+    restored = jax.export.deserialize(exported.serialize())
+    for count in (1, 777):
+        x, priors = with_gaps(rng, truth.rows(rng, count)[0]), rng.dirichlet(np.ones(3), count)
+        expected = special.softmax(truth.partial_log_likelihood(x) + np.log(priors), axis=1)
+        result = restored.call(np.float32(x), np.float32(priors))
+        assert_allclose(np.exp(result.log_posterior), expected, atol=1e-5)
+        assert_array_equal(result.action, expected.argmax(axis=1))
 
 
 @pytest.mark.parametrize("path", ["few", "many", "tied", "gaps", "error bars", "codes"])

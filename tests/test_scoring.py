@@ -65,10 +65,8 @@ def test_each_plan_matches_scipy_over_several_tiles(covariance_type, classes, fe
     truth = random_truth(rng, covariance_type, classes, features)
     x = truth.rows(rng, 1237)[0].astype(np.float32)
     bad = [0, 700, 1236]
-    expected, evidence = (
-        truth.posterior(x),
-        special.logsumexp(truth.log_likelihood(x), axis=1, b=truth.priors),
-    )
+    expected = truth.posterior(x)
+    evidence = special.logsumexp(truth.log_likelihood(x), axis=1, b=truth.priors)
     x[bad, [0, 1, -1]] = np.nan, np.inf, -np.inf
     expected[bad], evidence[bad] = np.nan, np.nan
     result = bj.classify(truth.model(), x, posterior=True, memory_budget=classes * features * 1000)

@@ -29,11 +29,9 @@ def ragged(values):
 
 def test_a_memory_map_with_gaps_noise_and_priors_for_each_row(tmp_path, rng):
     truth = random_truth(rng)
-    x, bars, priors = (
-        with_gaps(rng, truth.rows(rng, 500)[0]),
-        rng.uniform(size=(500, 1)),
-        rng.dirichlet(np.ones(3), 500),
-    )
+    x = with_gaps(rng, truth.rows(rng, 500)[0])
+    bars = rng.uniform(size=(500, 1))
+    priors = rng.dirichlet(np.ones(3), 500)
     np.save(tmp_path / "x.npy", x)
     expected = truth._replace(priors=priors).partial_posterior(x, bars[..., None] ** 2 * np.eye(4))
     options = {"missing": True, "posterior": True, "chunk_rows": 64}

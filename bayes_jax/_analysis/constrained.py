@@ -22,7 +22,7 @@ from bayes_jax._numerics.arrays import (
 )
 from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.game import LEAST_WEIGHT
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._numerics.roots import bisect
 from bayes_jax._rules.base import Rule
@@ -79,10 +79,8 @@ def constrained_risk(
     if index.ndim or bound.ndim or index.dtype.kind not in "iu":
         raise ValueError(expected)
     valid = require((index >= 0) & (index < model.num_classes), expected)
-    bound, least = (
-        narrow(bound, model.dtype),
-        loss_or_zero_one(problem[1].loss, model.num_classes)[:, index].min(),
-    )
+    bound = narrow(bound, model.dtype)
+    least = loss_or_zero_one(problem[1].loss, model.num_classes)[:, index].min()
     valid &= require(
         bound >= least,
         lambda: (

@@ -93,33 +93,22 @@ def reject_curve(
     scores = xp.where(scored[:, None], scores, 0)
     best = scores.argmax(axis=1)
     # Summing the other classes keeps apart rows whose confidence rounds to 1.
-    others = (xp.exp(scores - scores.max(axis=1, keepdims=True)) * (xp.arange(count) != best[:, None])).sum(
-        axis=1
-    )
+    odds = xp.exp(scores - scores.max(axis=1, keepdims=True))
+    others = (odds * (xp.arange(count) != best[:, None])).sum(axis=1)
     doubt = xp.where(scored, others / (1 + others), 0)
     doubt = xp.where(scored, doubt, doubt.max())
     levels, (accepted, wrong, seen) = _running_totals(
-        -doubt, own * scored, own * (scored & (best != classes)), own * (scored | True)
+        -doubt, own * scored, own * (scored & (best != classes)), own * xp.ones_like(scored)
     )
     total = nan_unless(valid & require(seen[-1] > 0, "Every weight is 0."), seen[-1])
-    return RejectCurve(
-        *(
-            part[::-1]
-            for part in (
-                1 - accepted / total,
-                wrong / total,
-                safe_divide(wrong, accepted) + 0 * total,
-                -levels,
-            )
-        )
-    )
+    curve = 1 - accepted / total, wrong / total, safe_divide(wrong, accepted) + 0 * total, -levels
+    return RejectCurve(*(part[::-1] for part in curve))
 
 
 def neyman_pearson_threshold(
     null_scores: ArrayInput, alpha: ArrayInput, *, delta: ArrayInput = 0.05
 ) -> Float[AnyArray, ""]:
-    """A threshold that any classifier's scores exceed at a rate of `alpha` at most, on rows of the null
-    class.
+    """A threshold that any classifier's scores of null rows exceed at a rate of `alpha` at most.
 
     The guarantee holds with probability `1 - delta` over `null_scores`, which must be of independent null
     rows that played no part in training. Raise an alarm where a score is strictly above the threshold.
@@ -130,11 +119,9 @@ def neyman_pearson_threshold(
     >>> float(bj.neyman_pearson_threshold(np.arange(1000.0), 0.05))
     961.0
     """
-    scores, alpha, delta = (
-        widen(as_array(null_scores, "null_scores")),
-        as_rate(alpha, "alpha"),
-        as_rate(delta, "delta"),
-    )
+    scores = widen(as_array(null_scores, "null_scores"))
+    alpha = as_rate(alpha, "alpha")
+    delta = as_rate(delta, "delta")
     if scores.ndim != 1:
         raise ValueError(f"null_scores must have shape (rows,); got {scores.shape}.")
     xp, count = namespace(alpha, delta), len(scores)

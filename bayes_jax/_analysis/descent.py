@@ -1,5 +1,6 @@
-"""`1/(2πi) ∫ exp(f(s)) ds`, where `f` is a Gaussian quadratic form's cumulant function less one or two
-logarithms.
+"""The contour integral `1/(2πi) ∫ exp(f(s)) ds`.
+
+`f` is a Gaussian quadratic form's cumulant function less one or two logarithms.
 
 On the path of steepest descent from the saddle, `f` falls by `t²/2` and stays real, so nothing cancels:
 

@@ -15,9 +15,7 @@ from bayes_jax._analysis.ratio_tails import IN_CLASS, is_constant, null_quantile
 from bayes_jax._numerics.arrays import safe_divide, variation
 
 TIE_WINDOW = 32
-"""In units of rounding, how far a group of tied rows may reach. A crowd of near ties is cut at its widest
-gap.
-"""
+"""How far tied rows may reach, in units of rounding. A crowd of near ties is cut at its widest gap."""
 
 
 class Detector(NamedTuple):

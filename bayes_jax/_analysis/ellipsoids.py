@@ -15,7 +15,7 @@ from bayes_jax._models.student_t import StudentT
 from bayes_jax._numerics import lapack
 from bayes_jax._numerics.arrays import ArrayInput, as_array, namespace, nan_unless, narrow, safe_log
 from bayes_jax._numerics.checks import refuse_derivatives, require, shown
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 from bayes_jax._numerics.pytree import pytree
 
 

@@ -91,9 +91,8 @@ def evaluate(
         lambda row: f"Action {shown(taken)[row]} is not among the {count} known. Pass the rule that took it.",
     )
     rows = confusion_rows(taken, count)
-    counts = _tally(rows * len(names) + classes, own, (count + len(DECLINED)) * len(names)).reshape(
-        -1, len(names)
-    )
+    size = (count + len(DECLINED)) * len(names)
+    counts = _tally(rows * len(names) + classes, own, size).reshape(-1, len(names))
     amounts = nan_unless(valid & require(counts.sum() > 0, "Every weight is 0."), counts * 1.0)
     confusion, costs = amounts / amounts.sum(), cost_table(rule, len(names))
     if costs.ndim == 2:

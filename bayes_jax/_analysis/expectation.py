@@ -27,8 +27,7 @@ from bayes_jax._scoring.api import decide
 
 NO_DERIVATIVE = (
     "expected_performance has derivatives only for two Gaussian classes with no outlier test, and "
-    "for discrete "
-    "models that can be listed. Differentiate bayes_error or error_bounds instead."
+    "for discrete models that can be listed. Differentiate bayes_error or error_bounds instead."
 )
 FAR = 1e4
 """Standard deviations beyond which there is no mass."""

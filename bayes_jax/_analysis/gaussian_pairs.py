@@ -13,7 +13,8 @@ from bayes_jax._analysis.pairs import Pair, Scalar
 from bayes_jax._models.whitening import Whitening
 from bayes_jax._numerics import lapack
 from bayes_jax._numerics.arrays import variation
-from bayes_jax._numerics.linalg import cholesky, diagonal, matmul
+from bayes_jax._numerics.linalg import cholesky, diagonal
+from bayes_jax._numerics.products import matmul
 from bayes_jax._numerics.pytree import pytree
 
 ComplexChernoff: TypeAlias = Callable[[Complex[Array, ""], Complex[Array, ""]], Complex[Array, ""]]

@@ -15,7 +15,7 @@ from bayes_jax._models.base import Model
 from bayes_jax._numerics.arrays import ArrayInput, nan_unless
 from bayes_jax._numerics.checks import as_count
 from bayes_jax._numerics.game import LEAST_WEIGHT, solve_game
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -103,6 +103,8 @@ def _minimax(
     as_good = at_choice >= game.lower - 32 * jnp.finfo(dtype).eps * worth
     prior, lower = jnp.where(as_good, choice, game.weights), jnp.where(as_good, at_choice, game.lower)
     gap, valid = jnp.maximum(risks.max() - floor - lower, 0), ~jnp.isnan(risks).any()
+    rounding = 8 * jnp.finfo(dtype).eps * abs(floor) + LEAST_WEIGHT
+    allowed_gap = rate_tolerance(dtype) * worth + stderr.max() + rounding
     kept = len(shares) if with_coin else 1
     return Minimax(
         solver_rule(model, costs, shares[:kept], log_weights[:kept], valid),
@@ -111,12 +113,5 @@ def _minimax(
         risks,
         nan_unless(valid, gap),
         stderr,
-        valid
-        & (
-            gap
-            <= rate_tolerance(dtype) * worth
-            + stderr.max()
-            + 8 * jnp.finfo(dtype).eps * abs(floor)
-            + LEAST_WEIGHT
-        ),
+        valid & (gap <= allowed_gap),
     )

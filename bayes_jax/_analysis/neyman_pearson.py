@@ -47,8 +47,7 @@ def neyman_pearson(
     key: PRNGKeyArray | None = None,
     num_samples: int = 100_000,
 ) -> NeymanPearson:
-    """The rule that detects class 1 most often, among those that raise false alarms on class 0 at rate
-    `alpha`.
+    """The rule that detects class 1 most often, at a false-alarm rate of `alpha` on class 0.
 
     It chooses class 1 where `ln(p1/p0)` exceeds a threshold, whatever the priors. It is exact for Gaussians,
     and for discrete models with up to 2²⁰ outcomes. Others need `key`, for Monte Carlo.

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, safe_divide, widen
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 from bayes_jax._numerics.pytree import pytree, static
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.losses import loss_or_zero_one
@@ -91,11 +91,9 @@ def performance(
     rule: Rule,
     labels: tuple[Hashable, ...],
 ) -> Performance:
-    xp, count, actions = (
-        namespace(confusion, jax.tree.map(widen, rule)),
-        len(labels),
-        len(confusion) - len(DECLINED),
-    )
+    xp = namespace(confusion, jax.tree.map(widen, rule))
+    count = len(labels)
+    actions = len(confusion) - len(DECLINED)
     own = right = xp.eye(count, dtype=bool)
     if rule.loss is not None and (actions != count or rule.action_labels):
         loss = xp.nan_to_num(widen(rule.loss)).reshape(-1, actions, count).sum(axis=0)

@@ -42,9 +42,7 @@ def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tupl
 
 
 def has_no_ties(model: Model) -> bool:
-    """Whether the likelihood ratios vary continuously, unless classes are alike, so that no rule needs a
-    coin.
-    """
+    """Whether likelihood ratios vary continuously, so that only equal classes need a coin."""
     return any(block.model.has_distances for block in model.blocks)
 
 

@@ -18,7 +18,7 @@ from bayes_jax._models.whitening import DenseWhitening
 from bayes_jax._numerics import lapack
 from bayes_jax._numerics.arrays import is_concrete, nan_unless
 from bayes_jax._numerics.checks import as_count
-from bayes_jax._numerics.linalg import einsum, matmul
+from bayes_jax._numerics.products import einsum, matmul
 from bayes_jax._numerics.pytree import pytree
 
 RANDOM_STARTS = 4

@@ -22,7 +22,7 @@ from bayes_jax._numerics.arrays import (
     widen,
 )
 from bayes_jax._numerics.checks import require
-from bayes_jax._numerics.linalg import einsum, matmul
+from bayes_jax._numerics.products import einsum, matmul
 from bayes_jax._numerics.pytree import pytree
 
 MAX_COEFFICIENTS = 2**28
@@ -77,8 +77,7 @@ def discriminant_coefficients(model: Model) -> Quadrics:
 
 
 def decision_boundary(model: Model, *, pair: ArrayInput | None = None) -> Boundary:
-    """The first class's discriminant less the second's, as in `discriminant_coefficients`. It is 0 on the
-    boundary.
+    """The quadric that is 0 between two classes: the first's `discriminant_coefficients` less the second's.
 
     Returns:
         A record with `.quadratic`, `.linear`, `.constant` and `.point`: where a hyperplane cuts the line

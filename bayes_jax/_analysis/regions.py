@@ -113,10 +113,8 @@ def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], 
 def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
     """A grid over each class, and the points around which a narrow region can form."""
     guide = model.guide()
-    means, scales = (
-        guide.means.high[:, 0],
-        jnp.broadcast_to(abs(guide.whitening.factors).ravel(), model.num_classes),
-    )
+    means = guide.means.high[:, 0]
+    scales = jnp.broadcast_to(abs(guide.whitening.factors).ravel(), model.num_classes)
     far = np.geomspace(9, float(jnp.finfo(model.dtype).eps) ** (-1 / 3), 24)
     grid = means + np.concatenate([NEAR, far, -far]).astype(model.dtype)[:, None] / scales
     first, second = all_pairs(model.num_classes).T

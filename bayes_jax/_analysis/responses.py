@@ -1,6 +1,4 @@
-"""The risk in each class of the Bayes rule for any class weights: what the minimax and constrained solvers
-ask.
-"""
+"""What the minimax and constrained solvers ask: each class's risk under the Bayes rule for given weights."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +15,7 @@ from bayes_jax._analysis.regions import shared_rule
 from bayes_jax._models.base import Model
 from bayes_jax._numerics.arrays import ArrayInput, cast_floats, nan_unless
 from bayes_jax._numerics.checks import refuse_derivatives
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._rules.losses import loss_or_zero_one

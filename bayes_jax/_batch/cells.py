@@ -107,8 +107,7 @@ class Cells:
             if mark != usual:
                 raise ValueError(
                     f"{self._cell(j, columns[j], row, start)}, where {mark!r} may mark decimals or "
-                    "thousands. "
-                    "Pass --decimal . or --decimal ,"
+                    "thousands. Pass --decimal . or --decimal ,"
                 )
         return usual if doubtful else None
 
@@ -127,8 +126,7 @@ class Cells:
             if re.match(NUMBER_LIKE, text[row].as_py()):
                 raise ValueError(
                     f"{self._cell(j, cells, row, start)}, but the file's decimal mark is taken to be "
-                    f"{mark!r}. "
-                    "Mend that cell, or pass --decimal."
+                    f"{mark!r}. Mend that cell, or pass --decimal."
                 )
             raise ValueError(self.stray_word(j, cells[row].as_py(), start + row))
         text = pc.replace_substring(pc.replace_substring_regex(text, groups, ""), "−", "-")
@@ -140,8 +138,7 @@ class Cells:
     def stray_word(self, j: int, word: str, row: int) -> str:
         return (
             f"{self.reader.place(row)}: column {self.reader.names[j]!r} holds numbers, but has "
-            f"{word[:60]!r}. "
-            "Mend that cell, or pass --missing if it means a gap."
+            f"{word[:60]!r}. Mend that cell, or pass --missing if it means a gap."
         )
 
     def distinct(

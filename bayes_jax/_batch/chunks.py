@@ -55,10 +55,8 @@ def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
             )
         x = _as_table(model, parts["x"])
         rule, priors, noises = map(parts.get, ("rule", "priors", "noise"))
-        own, rest = (
-            checked_settings(model, rule, priors, noises, None),
-            rows_between(whole, start, start + x.shape[0], strict=True),
-        )
+        own = checked_settings(model, rule, priors, noises, None)
+        rest = rows_between(whole, start, start + x.shape[0], strict=True)
         settings = Settings(
             rest.rule if rule is None else own.rule,
             rest.priors if priors is None else own.priors,

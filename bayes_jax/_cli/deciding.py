@@ -86,9 +86,8 @@ class Decider:
         if len(columns) != count:
             raise ValueError(
                 f"{'The model' if names is None else reader.path} has no column names, so columns are "
-                "matched by "
-                f"position. The model has {count} features, and the table {len(columns)} that no "
-                "option names."
+                f"matched by position. The model has {count} features, and the table {len(columns)} "
+                "that no option names."
             )
         return columns
 
@@ -164,15 +163,13 @@ class Decider:
                     yield result, waiting.popleft()
 
     def remarks(self) -> list[str]:
-        lines = [f"Rows with missing features: {self.rows_with_gaps:,}."] * bool(self.rows_with_gaps)
-        lines += [f"Rows with no value at all, which were left out: {self.reader.blank_rows:,}."] * bool(
-            self.reader.blank_rows
-        )
-        return lines + [
-            f"Rows with a category of {name!r} unseen in fitting, and taken as missing: {count:,}."
-            for name, count in self.unseen.items()
-            if count
-        ]
+        counts = {
+            "missing features": self.rows_with_gaps,
+            "no value at all, which were left out": self.reader.blank_rows,
+        }
+        for name, count in self.unseen.items():
+            counts[f"a category of {name!r} unseen in fitting, and taken as missing"] = count
+        return [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
 
 
 def without_categories(model: Model) -> Model:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import tempfile
 import warnings
 from argparse import Namespace
@@ -68,38 +69,20 @@ def run(arguments: Namespace) -> None:
 
     print(f"Fitted {fit.rows.sum():,} rows of {reader.path}; wrote {arguments.output}.")
     if cells.gap_words:
-        print(
-            f"Took {', '.join(map(repr, sorted(cells.gap_words)))} to mean missing; --missing sets "
-            "those words."
-        )
+        words = ", ".join(map(repr, sorted(cells.gap_words)))
+        print(f"Took {words} to mean missing; --missing sets those words.")
     if fit.unlabeled:
         print(f"Left out {fit.unlabeled:,} rows with no label.")
-    print(
-        aligned(
-            [
-                [],
-                ["class", "rows", "prior"],
-                *zip(labels, fit.rows, priors, strict=True),
-                [],
-            ]
-        )
-    )
+    print(aligned([[], ["class", "rows", "prior"], *zip(labels, fit.rows, priors, strict=True), []]))
     lines: list[list[Any]] = [["column", "taken as", "missing"]]
     for j, name in enumerate(reader.names):
         if j in columns:
-            own = (
-                f"categorical, {len(columns[j].categories)} values"
-                if columns[j].is_categorical
-                else "Gaussian"
-            )
-            lines.append([name, own, fit.gaps[j]])
+            count = len(columns[j].categories)
+            family = f"categorical, {count} values" if columns[j].is_categorical else "Gaussian"
+            lines.append([name, family, fit.gaps[j]])
         elif j != label:
-            lines.append(
-                [
-                    name or "(no name)",
-                    "error bars" if j in bars.values() else "left out" + ": empty" * (j in surveyed),
-                ]
-            )
+            role = "error bars" if j in bars.values() else "left out: empty" if j in surveyed else "left out"
+            lines.append([name or "(no name)", role])
     print(aligned(lines))
 
 
@@ -109,17 +92,13 @@ class _Fit:
     def __init__(
         self, arguments: Namespace, cells: Cells, labels: Names, columns: dict[int, Column], spool: Any
     ) -> None:
-        self.arguments, self.cells, self.labels, self.columns, self.spool = (
-            arguments,
-            cells,
-            labels,
-            columns,
-            spool,
-        )
-        self.structure, self.priors = (
-            structure_of(arguments.covariance_type),
-            read_priors(arguments.priors, labels),
-        )
+        self.arguments = arguments
+        self.cells = cells
+        self.labels = labels
+        self.columns = columns
+        self.spool = spool
+        self.structure = structure_of(arguments.covariance_type)
+        self.priors = read_priors(arguments.priors, labels)
         self.measured = [j for j, column in columns.items() if not column.is_categorical]
         self.coded = [j for j, column in columns.items() if column.is_categorical]
         self.rows, self.unlabeled, self.gaps = np.zeros(len(labels), int), 0, dict.fromkeys(columns, 0)
@@ -127,12 +106,12 @@ class _Fit:
         self.bars = place_error_bars(error_bar_columns(arguments, cells.reader), names)
         self.moments: Any = None
         self.counts: Any = 0
-        size = np.prod(self.structure.shape(len(labels), len(self.measured)), dtype=float) + len(
-            labels
-        ) * sum(self.sizes)
+        size = math.prod(self.structure.shape(len(labels), len(self.measured))) + len(labels) * sum(
+            self.sizes
+        )
         if size > MAX_PARAMETERS:
             raise ValueError(
-                f"This model would have {size:,.0f} parameters; the limit is {MAX_PARAMETERS:,}. "
+                f"This model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}. "
                 "Pass --covariance-type diag, or --drop some columns."
             )
 
@@ -163,10 +142,8 @@ class _Fit:
                 x = self.cells.numbers({j: batch[j] for j in self.measured}, start, float).T
                 bars = read_error_bars(self.cells, self.bars, batch, start, x)
                 for row, k in np.argwhere(~np.isfinite(x + bars) & ~np.isnan(x) & labeled[:, None]):
-                    name, place = (
-                        self.columns[self.measured[k]].name,
-                        self.cells.reader.place(start + int(row)),
-                    )
+                    name = self.columns[self.measured[k]].name
+                    place = self.cells.reader.place(start + int(row))
                     raise ValueError(f"{place}: column {name!r} is infinite, or lacks a usable error bar.")
                 self._add_measurements(x[labeled], classes[labeled], bars[labeled])
             if self.coded:
@@ -197,10 +174,8 @@ class _Fit:
         parts = -(-rows.size // EM_CELLS)
         for part in (np.array(rows[k::parts]) for k in range(parts)):
             classes, x, given = np.split(part, [1, 1 + len(self.measured)], axis=1)
-            data, bars = (
-                self._training_set(self.measured, x, classes[:, 0].astype(np.int32)),
-                np.zeros_like(x),
-            )
+            data = self._training_set(self.measured, x, classes[:, 0].astype(np.int32))
+            bars = np.zeros_like(x)
             bars[:, list(self.bars)] = given
             noise: Any = gaussian_noise(bars) if self.bars else None
             moments, info = expected_moments(

@@ -75,7 +75,8 @@ def read_priors(text: str | None, labels: Names) -> Any:
         return None
     if text == "equal":
         return np.full(len(labels), 1 / len(labels))
-    names, _, values = zip(*(item.rpartition("=") for item in text.split(",")), strict=True)
+    items = re.findall(r"[^=]*=[^,]*,?|.+", text)  # A class's name may have commas.
+    names, _, values = zip(*(item.removesuffix(",").rpartition("=") for item in items or [""]), strict=True)
     order = class_order(names, labels, "--priors, as CLASS=P,...,")
     try:
         return np.array(values, float)[order]

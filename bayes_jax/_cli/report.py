@@ -66,10 +66,10 @@ def _test(arguments: Namespace, model: Model, rule: Rule) -> Performance:
         start += len(classes)
     if not counts.any():
         raise ValueError(f"{arguments.table} has no row with a label.")
-    for remark in decider.remarks() + [
-        f"{start - counts.sum():,} rows had no label, and were left out."
-    ] * int(start > counts.sum()):
+    for remark in decider.remarks():
         print(remark, file=sys.stderr)
+    if start > counts.sum():
+        print(f"{start - counts.sum():,} rows had no label, and were left out.", file=sys.stderr)
     taken, y = np.meshgrid([*range(actions), REJECT, OUTLIER, INVALID], range(count), indexing="ij")
     measured = evaluate(taken, y, num_classes=count, rule=rule, weights=counts, labels=model.labels)
     return dataclasses.replace(measured, counts=counts)

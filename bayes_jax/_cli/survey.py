@@ -94,8 +94,8 @@ def _check_classes(classes: Column, rows: int | None) -> None:
     if count > MAX_CLASSES or (rows is not None and rows >= MIN_ROWS_FOR_AN_ID and 2 * count > rows):
         raise ValueError(
             f"The label {classes.name!r} has {count:,} or more values, like an ID or a measurement. "
-            "There may "
-            f"be {MAX_CLASSES:,} classes at most, with two rows each on average. Is --label right?"
+            f"There may be {MAX_CLASSES:,} classes at most, with two rows each on average. "
+            "Is --label right?"
         )
 
 
@@ -109,10 +109,8 @@ def _look_at(cells: Cells, j: int, column: Column, values: Any, start: int) -> N
         column.numbers += len(words) - words.null_count - count
         if count:
             row = pc.index(words, True).as_py()
-            column.words, column.first_word = (
-                column.words + count,
-                column.first_word or (values[row].as_py(), start + row),
-            )
+            column.words = column.words + count
+            column.first_word = column.first_word or (values[row].as_py(), start + row)
     elif values.type == pa.bool_() or column.is_categorical:
         column.words += len(values) - values.null_count
     else:

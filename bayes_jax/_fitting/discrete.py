@@ -112,8 +112,8 @@ def category_counts(data: TrainingSet, given: int | Sequence[int] | None) -> seg
             if given is not None and np.ndim(given) and sizes[j] != len(values):
                 raise ValueError(
                     f"num_categories gives {sizes[j]} for {describe_column(j, data.feature_names)}, "
-                    "which has "
-                    f"{len(values)} values. To add values that no row has, use pandas' category type."
+                    f"which has {len(values)} values. "
+                    "To add values that no row has, use pandas' category type."
                 )
             sizes[j] = len(values)
         if sizes[j] > MAX_CATEGORIES:

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Int32
 
 from bayes_jax._fitting.estimates import estimate
-from bayes_jax._fitting.moments import Moments, accumulate, summarize_tile
+from bayes_jax._fitting.moments import Moments, accumulate, center_by_class, summarize_tile
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._models.covariance import Structure
 from bayes_jax._models.noise import AdditiveNoise
@@ -34,8 +34,8 @@ from bayes_jax._numerics.arrays import (
     safe_divide,
 )
 from bayes_jax._numerics.checks import require, shown
-from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.plans import CPU, PLAIN, Plan
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._numerics.row_cholesky import row_cholesky
 from bayes_jax._numerics.rowwise import check_row_axes
@@ -176,13 +176,9 @@ def _first_guess(rows: _Rows, count: int, structure: Structure) -> Moments:
     """The mean and variance of the values seen in each column, with no correlations."""
     by_class = functools.partial(jax.ops.segment_sum, segment_ids=rows.classes, num_segments=count)
     weights = rows.weights[:, None] * rows.visible
-    counts, seen = by_class(rows.weights), by_class(weights)
-    largest = jax.ops.segment_max(
-        lax.stop_gradient(jnp.where(rows.visible, rows.x, -jnp.inf)), rows.classes, count
-    )
-    pivots = jnp.where(seen > 0, largest, 0)
-    means = pivots + safe_divide(by_class(weights * (rows.x - pivots[rows.classes])), seen)
-    scatter = safe_divide(by_class(weights * (rows.x - means[rows.classes]) ** 2), seen) * counts[:, None]
+    counts = by_class(rows.weights)
+    seen, means, deviations = center_by_class(rows.x, rows.classes, weights, count)
+    scatter = safe_divide(by_class(weights * deviations**2), seen) * counts[:, None]
     scatter = structure.form.from_diagonals(scatter.sum(axis=0, keepdims=True) if structure.tied else scatter)
     return Moments(counts, means, scatter, structure.name, rows.x.dtype)
 

@@ -15,7 +15,7 @@ from bayes_jax._fitting.training_set import TrainingSet, training_set
 from bayes_jax._models.covariance import Structure, structure_of
 from bayes_jax._models.schema import Names, describe_column
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_operand, float_dtype, is_concrete, safe_divide
-from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.pytree import pytree, static
 from bayes_jax._numerics.sharding import RowLayout, map_shards, row_layout
 from bayes_jax._numerics.tiling import split_tiles
@@ -225,12 +225,7 @@ def summarize_tile(
     by_class = functools.partial(jax.ops.segment_sum, segment_ids=classes, num_segments=count)
     x, weights = x.astype(weights.dtype), weights[:, None]
     x = jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
-    counts = by_class(weights)
-    largest = jax.ops.segment_max(lax.stop_gradient(jnp.where(weights > 0, x, -jnp.inf)), classes, count)
-    pivots = jnp.where(counts > 0, largest, 0)
-    deviations = x - pivots[classes]
-    shifts = safe_divide(by_class(weights * deviations), counts)
-    deviations -= shifts[classes]
+    counts, means, deviations = center_by_class(x, classes, weights, count)
     weighted = weights * deviations
     if structure.rank < 2:
         products = weighted * deviations
@@ -242,4 +237,22 @@ def summarize_tile(
         scatter = einsum("nci,nj->cij", masked, deviations)
     else:
         scatter = by_class(weighted[:, :, None] * deviations[:, None])
-    return Moments(counts[:, 0], pivots + shifts, scatter, structure.name, x.dtype)
+    return Moments(counts[:, 0], means, scatter, structure.name, x.dtype)
+
+
+def center_by_class(
+    x: Float[Array, "rows d"],
+    classes: Int[Array, " rows"],
+    weights: Float[Array, "rows weighted"],
+    count: int,
+) -> tuple[Float[Array, "classes weighted"], Float[Array, "classes d"], Float[Array, "rows d"]]:
+    """Each class's weight and mean, and the rows less their means: exactly 0 in a constant column.
+
+    There is one weight for each row, or for each entry.
+    """
+    totals = jax.ops.segment_sum(weights, classes, count)
+    largest = jax.ops.segment_max(lax.stop_gradient(jnp.where(weights > 0, x, -jnp.inf)), classes, count)
+    pivots = jnp.where(totals > 0, largest, 0)
+    deviations = x - pivots[classes]
+    shifts = safe_divide(jax.ops.segment_sum(weights * deviations, classes, count), totals)
+    return totals, pivots + shifts, deviations - shifts[classes]

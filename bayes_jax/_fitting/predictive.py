@@ -56,10 +56,8 @@ def fit_predictive(
     >>> np.asarray(model.df).round().tolist()
     [6.0, 5.0]
     """
-    data, strength = (
-        training_set(x, y, weights, num_classes, labels),
-        widen(as_array(prior_strength, "prior_strength")),
-    )
+    data = training_set(x, y, weights, num_classes, labels)
+    strength = widen(as_array(prior_strength, "prior_strength"))
     if strength.ndim:
         raise ValueError(f"prior_strength must be a scalar; got shape {strength.shape}.")
     valid = require(

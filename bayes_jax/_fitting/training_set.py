@@ -21,7 +21,7 @@ from bayes_jax._numerics.arrays import (
     widen,
 )
 from bayes_jax._numerics.checks import as_count, require, shown
-from bayes_jax._numerics.sharding import is_distributed
+from bayes_jax._numerics.sharding import is_distributed, on_one_device
 
 
 class TrainingSet(NamedTuple):
@@ -37,9 +37,7 @@ class TrainingSet(NamedTuple):
 
     def gathered(self) -> "TrainingSet":
         """For fits that work on one device."""
-        x, classes, weights = jax.tree.map(
-            lambda part: shown(part) if is_distributed(part) else part, self[:3]
-        )
+        x, classes, weights = jax.tree.map(on_one_device, self[:3])
         return self._replace(x=x, classes=classes, weights=weights)
 
 

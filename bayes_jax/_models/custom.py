@@ -16,9 +16,9 @@ from bayes_jax._models.whitening import DenseWhitening
 from bayes_jax._numerics.arrays import ArrayInput, as_array, float_dtype, nan_unless
 from bayes_jax._numerics.checks import as_count, require
 from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.linalg import matmul
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.points import Points
+from bayes_jax._numerics.products import matmul
 from bayes_jax._numerics.pytree import pytree, static
 
 GUIDE_DRAWS = 512
@@ -116,10 +116,8 @@ class Custom(Continuous):
             deviations = rows - rows.mean(axis=1, keepdims=True)
             fitted = DenseWhitening.of(matmul(deviations.mT, deviations) / count).factors
             found = jnp.isfinite(fitted).all(axis=(1, 2))[:, None]
-            means, factors = (
-                jnp.where(found, rows.mean(axis=1), 0),
-                jnp.where(found[..., None], fitted, factors),
-            )
+            means = jnp.where(found, rows.mean(axis=1), 0)
+            factors = jnp.where(found[..., None], fitted, factors)
         return Guide(Points(means, zeros), DenseWhitening(factors), jnp.ones(self.width, bool))
 
     def log_density(

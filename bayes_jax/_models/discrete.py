@@ -17,9 +17,9 @@ from bayes_jax._models.schema import Categories, Names, pick
 from bayes_jax._numerics import segments
 from bayes_jax._numerics.arrays import AnyArray, namespace, nan_unless, safe_log
 from bayes_jax._numerics.distances import ClassScores, Tile, inner_products
-from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.lookup import table_row_values, table_sums
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.pytree import pytree, static
 
 EXPONENTS = np.geomspace(0.02, 20, 16)

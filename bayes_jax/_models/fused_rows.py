@@ -11,9 +11,9 @@ from bayes_jax._models.noise import AdditiveNoise
 from bayes_jax._models.row_whitening import RowDistances, Visible
 from bayes_jax._models.whitening import DenseWhitening, Whitening
 from bayes_jax._numerics.entrywise import BlockCholesky, Entry, Matrix, Vector, entries, times, total
-from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.points import Points
+from bayes_jax._numerics.products import einsum
 
 Masks = list[Bool[Array, "1 rows"]]
 

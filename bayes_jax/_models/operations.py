@@ -17,7 +17,7 @@ from bayes_jax._models.priors import prior_roots
 from bayes_jax._models.schema import column_indices
 from bayes_jax._numerics.arrays import ArrayInput, as_array, namespace, nan_unless, widen
 from bayes_jax._numerics.checks import as_count, require
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 
 M = TypeVar("M", bound=Model)
 

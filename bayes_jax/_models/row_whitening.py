@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.points import Points
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.row_cholesky import row_cholesky
 
 Residuals: TypeAlias = Float[Array, "classes features rows"]

@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._numerics import distances as kernels
 from bayes_jax._numerics.arrays import AnyArray, namespace
-from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
+from bayes_jax._numerics.linalg import cholesky, diagonal, invert_lower
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.points import Points
+from bayes_jax._numerics.products import einsum, matmul
 from bayes_jax._numerics.pytree import pytree
 
 

@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._numerics.arrays import safe_divide
-from bayes_jax._numerics.linalg import einsum, matmul
 from bayes_jax._numerics.plans import Plan
 from bayes_jax._numerics.points import Points
+from bayes_jax._numerics.products import einsum, matmul
 
 Tile: TypeAlias = Float[Array, "blocks lanes features"]
 ClassScores: TypeAlias = Float[Array, "classes blocks lanes"]

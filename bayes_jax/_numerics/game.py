@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from bayes_jax._numerics import lapack
-from bayes_jax._numerics.linalg import matmul
+from bayes_jax._numerics.products import matmul
 
 LEAST_WEIGHT = 1e-20
 """Every strategy keeps some weight, so that no response gives away what costs it nothing."""
@@ -48,8 +48,7 @@ def solve_game(
     tolerance: float,
     max_steps: int,
 ) -> Solution:
-    """`respond` gives a best response's costs, which must not be negative, and what rounding may raise them
-    to.
+    """`respond` gives a best response's costs, 0 or more, and what rounding may raise them to.
 
     The duals often sit exactly on a tie between responses, so most queries are moved by `jitter`.
     """

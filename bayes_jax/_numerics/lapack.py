@@ -6,7 +6,6 @@ runs in place, so batches are cut up here, also those that a caller's `vmap` mak
 factorization in the package must come from this module.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+
+from bayes_jax._numerics.products import matmul
 
 FANS_OUT = jax.__version_info__ < (0, 11, 2)
 IN_PLACE_OPERATIONS = 100_000
@@ -73,9 +74,6 @@ _solve = _in_small_batches(
 )
 
 
-_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-
-
 @jax.custom_jvp
 def cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
     """Lower factors of symmetric matrices; NaN for each that is not positive definite."""
@@ -86,9 +84,9 @@ def cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]
 def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
     factors = cholesky(*primals)
     inverted = invert_lower(factors)
-    whitened = _product(_product(inverted, (tangents[0] + tangents[0].mT) / 2), inverted.mT)
+    whitened = matmul(matmul(inverted, (tangents[0] + tangents[0].mT) / 2), inverted.mT)
     size = factors.shape[-1]
-    return factors, _product(
+    return factors, matmul(
         factors, whitened * (jnp.tri(size, dtype=factors.dtype) - jnp.eye(size, dtype=factors.dtype) / 2)
     )
 
@@ -104,9 +102,7 @@ def solve_lower(
 @solve_lower.defjvp
 def _solve_lower_jvp(primals: Any, tangents: Any) -> Any:
     solution = solve_lower(*primals)
-    return solution, _product(
-        invert_lower(primals[0]), tangents[1] - _product(jnp.tril(tangents[0]), solution)
-    )
+    return solution, matmul(invert_lower(primals[0]), tangents[1] - matmul(jnp.tril(tangents[0]), solution))
 
 
 @jax.custom_jvp
@@ -117,7 +113,7 @@ def invert_lower(factors: Float[Array, "*batch d d"]) -> Float[Array, "*batch d 
 @invert_lower.defjvp
 def _invert_lower_jvp(primals: Any, tangents: Any) -> Any:
     inverted = invert_lower(*primals)
-    return inverted, -_product(_product(inverted, jnp.tril(tangents[0])), inverted)
+    return inverted, -matmul(matmul(inverted, jnp.tril(tangents[0])), inverted)
 
 
 def solve_transposed(

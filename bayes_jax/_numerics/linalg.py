@@ -1,27 +1,13 @@
-"""Products at full precision, and factorizations that give NaN instead of raising."""
+"""Factorizations and checks of matrices, in NumPy or JAX, that give NaN instead of raising."""
 
 import contextlib
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Bool, Float, Inexact
 
 from bayes_jax._numerics import lapack
 from bayes_jax._numerics.arrays import AnyArray, namespace
-
-
-def einsum(subscripts: str, *operands: Inexact[AnyArray, "..."]) -> Inexact[AnyArray, "..."]:
-    """Every product goes through here or `matmul`: by default GPUs and TPUs round the factors."""
-    if namespace(operands) is np:
-        return np.einsum(subscripts, *operands, optimize=True)
-    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
-
-
-def matmul(left: Inexact[AnyArray, "..."], right: Inexact[AnyArray, "..."]) -> Inexact[AnyArray, "..."]:
-    if namespace(left, right) is np:
-        return left @ right
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
 
 
 def diagonal(matrices: Inexact[AnyArray, "*batch d d"]) -> Inexact[AnyArray, "*batch d"]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
-from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.products import einsum
 
 MIB = 2**20
 

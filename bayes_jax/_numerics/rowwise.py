@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int, Shaped
 
 T = TypeVar("T")
+Shape: TypeAlias = tuple[Any, ...]
+"""Integers, or the symbols that stand for them in an export."""
 
 
-def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, Any]:
+def split_per_row(record: T, row_shape: Shape) -> tuple[T, Any]:
     """Takes out the `per_row` fields that have a value for every row, each flattened to one row axis.
 
     Fields that broadcast along some row axes stay behind, so that they are never expanded in full.
@@ -29,7 +30,7 @@ def split_per_row(record: T, row_shape: tuple[int, ...]) -> tuple[T, Any]:
     return _replace(record, dict.fromkeys(rows)), rows
 
 
-def join_per_row(record: T, tile: Any, index: Int[Array, "blocks lanes"], row_shape: tuple[int, ...]) -> T:
+def join_per_row(record: T, tile: Any, index: Int[Array, "blocks lanes"], row_shape: Shape) -> T:
     """The record for one tile, from the two parts of `split_per_row` and the rows' flat indices."""
     if isinstance(record, tuple):
         return _like(
@@ -52,7 +53,7 @@ def map_row_fields(function: Callable[[Any, int], Any], record: T) -> T:
     return _replace(record, {name: function(value, rank) for name, value, rank in _row_fields(record)})
 
 
-def check_row_fields(record: Any, row_shape: tuple[int, ...]) -> None:
+def check_row_fields(record: Any, row_shape: Shape) -> None:
     for part in record if isinstance(record, tuple) else ():
         check_row_fields(part, row_shape)
     for name, value, rank in () if isinstance(record, tuple) else _row_fields(record):
@@ -70,14 +71,11 @@ def per_row_bytes(record: Any) -> int:
     return sum(sizes)
 
 
-def check_row_axes(shape: tuple[int, ...], rank: int, row_shape: tuple[int, ...], name: str) -> None:
+def check_row_axes(shape: Shape, rank: int, row_shape: Shape, name: str) -> None:
     """All but the last `rank` axes must broadcast to the rows."""
     leading = shape[: len(shape) - rank]
-    try:
-        matches = np.broadcast_shapes(leading, row_shape) == row_shape
-    except ValueError:
-        matches = False
-    if not matches:
+    pairs = zip(leading[::-1], row_shape[::-1], strict=False)
+    if len(leading) > len(row_shape) or any(own not in (1, size) for own, size in pairs):
         raise ValueError(
             f"{name} has shape {shape}, whose axes {leading} do not match the rows' {row_shape}."
         )

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from bayes_jax._numerics.checks import shown
 from bayes_jax._numerics.rowwise import map_row_fields
 
 
@@ -34,22 +35,31 @@ class RowLayout(NamedTuple):
         )
 
 
-def row_layout(x: Any) -> RowLayout | None:
-    """How the rows of `x[..., d]` lie on a mesh; None if there is nothing left to split."""
+def row_layout(x: Any, records: Any = ()) -> RowLayout | None:
+    """How the rows of `x[..., d]` lie on a mesh; None if there is nothing left to split.
+
+    If `x` is on no mesh, it follows any field of `records` that has a value for each row.
+    """
+    layouts = [_own_layout(x, 1)]
+    if x.ndim > 1:  # Spares the call on a single row some microseconds.
+        map_row_fields(lambda value, rank: layouts.append(_own_layout(value, rank)), records)
+    return next((layout for layout in layouts if layout and layout.shape == x.shape[:-1]), None)
+
+
+def _own_layout(x: Any, rank: int) -> RowLayout | None:
     if not isinstance(x, jax.Array):
         return None
     traced = isinstance(x, jax.core.Tracer)
     sharding = jax.typeof(x).sharding if traced else x.sharding
     if not isinstance(sharding, NamedSharding):
         return None
-    mesh, shape = sharding.mesh, x.shape[:-1]
+    mesh, shape = sharding.mesh, x.shape[: x.ndim - rank]
     if not (mesh.auto_axes or mesh.explicit_axes) or 0 in shape:
         return None
     entries = (*sharding.spec, *[None] * len(shape))[: len(shape)]
     axes = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
     layout = RowLayout(mesh, shape, tuple(axes))
-    # Under jit, automatic axes hide their sharding. Each is taken to split the first row axis that it
-    # divides.
+    # Under jit, automatic axes hide their sharding. Each is taken to split the first row axis it divides.
     for name in mesh.auto_axes if traced else ():
         fits = [j for j, size in enumerate(shape) if size % (layout.shards[j] * mesh.shape[name]) == 0]
         if fits:
@@ -65,6 +75,13 @@ def is_distributed(array: Any) -> bool:
         and not isinstance(array, jax.core.Tracer)
         and not array.is_fully_replicated
     )
+
+
+def on_one_device(array: Any) -> Any:
+    """The whole of `array`, for work that is not split: on the host if it is known, else replicated."""
+    if isinstance(array, jax.core.Tracer) and any(jax.typeof(array).sharding.spec):
+        return jax.sharding.reshard(array, NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec()))
+    return shown(array) if is_distributed(array) else array
 
 
 def map_shards(

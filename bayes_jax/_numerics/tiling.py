@@ -18,6 +18,8 @@ MATMUL_ROWS = 3072
 """Rows that a matmul needs to repay the packing of its weights."""
 ALIGNED_ROWS = 1024
 """Tiles start at multiples of this, where an accelerator's memory does."""
+MAX_PADDED_ROWS = 2**16
+"""Bounds the work wasted on a small batch, where tiles cannot be fitted to the batch."""
 MAX_ROUNDING = 1e-3
 """The error in a log-likelihood at which a tuned plan gives way to the plain one."""
 
@@ -52,12 +54,13 @@ def force_plan(plan: Plan) -> Iterator[None]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
     """The job's outputs for all rows. Each leaf of `rows` and of the result has the rows on axis 0."""
-    if _count(rows) > jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+    is_open = jax.export.is_symbolic_dim(_count(rows))
+    if not is_open and _count(rows) > jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
         raise ValueError(
             "One device can index 2³¹ rows at most while x64 is off. Use stream, or shard the rows."
         )
     forced = _forced_plan.value
-    if forced == PLAIN or _count(rows) < (1 if forced else MIN_TUNED_ROWS):
+    if forced == PLAIN or (not is_open and _count(rows) < (1 if forced else MIN_TUNED_ROWS)):
         return _map_in_place(job, memory_budget, PLAIN, shared, rows)
 
     def tuned_if_accurate(plan: Plan, shared: Any, rows: PyTree[Array]) -> PyTree[Array]:
@@ -96,8 +99,9 @@ def tile_rows(row_bytes: int, plan: Plan, memory_budget: int | None) -> int:
     return max(1, working_set // row_bytes)
 
 
-def _count(rows: PyTree[Array]) -> int:
-    return len(jax.tree.leaves(rows)[0])
+def _count(rows: PyTree[Array]) -> Any:
+    """An integer, or a symbol in an export."""
+    return jax.tree.leaves(rows)[0].shape[0]
 
 
 def _run_tile(
@@ -143,7 +147,10 @@ def _map_in_place(
     count, kernel = _count(rows), job.kernel(shared, plan)
     if count == 0:
         return _run_tile(kernel, rows)
-    size, lanes = _even_tiles(count, tile_rows(job.row_bytes(shared, plan), plan, memory_budget), plan.lanes)
+    most = tile_rows(job.row_bytes(shared, plan), plan, memory_budget)
+    if jax.export.is_symbolic_dim(count):
+        return _map_padded(kernel, rows, min(most, MAX_PADDED_ROWS), plan)
+    size, lanes = _even_tiles(count, most, plan.lanes)
     if size == count:
         return _run_tile(kernel, rows, 0, plan, lanes)
 
@@ -164,6 +171,21 @@ def _map_in_place(
         lambda leaf: jnp.zeros_like(leaf, shape=(count, *leaf.shape[1:])), jax.eval_shape(run_from, starts[0])
     )
     return lax.scan(step, empty, starts)[0]
+
+
+def _map_padded(kernel: Kernel, rows: PyTree[Array], most: int, plan: Plan) -> PyTree[Array]:
+    """For an export that leaves the number of rows open, which may then be less than a tile."""
+    size, lanes = _even_tiles(most, most, plan.lanes)
+    count = _count(rows)
+
+    def run_from(start: Int[Array, ""]) -> PyTree[Array]:
+        index = start + jnp.arange(size)
+        tile = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), rows)
+        return _run_tile(kernel, tile, start, plan, lanes)
+
+    outputs = lax.map(run_from, jnp.arange((count + size - 1) // size) * size)
+    flat = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), outputs)
+    return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, 0, count), flat)
 
 
 def split_tiles(rows: PyTree[Array], size: int) -> tuple[PyTree[Array], PyTree[Array]]:

@@ -102,8 +102,9 @@ def reject_curve(curve: RejectCurve, *, label: str | None = None, ax: Axes | Non
 
 
 def confusion_matrix(performance: Performance, *, ax: Axes | None = None) -> Axes:
-    """A result of `evaluate` or `expected_performance`. Shades are `P(action | class)`; so is the text,
-    without counts.
+    """A result of `evaluate` or `expected_performance`.
+
+    Shades are `P(action | class)`. So is the text, unless the result has counts.
     """
     _check(performance, Performance, "evaluate or expected_performance")
     rates, ax = np.asarray(performance.rates), axes(ax)

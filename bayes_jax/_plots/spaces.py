@@ -161,10 +161,8 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
         for index, (mean, directions, variances) in enumerate(
             zip(*map(np.asarray, (model.means, shape.axes, shape.variances)), strict=True)
         ):
-            angle, color = (
-                np.degrees(np.arctan2(directions[1, 0], directions[0, 0])),
-                line_style(index)["color"],
-            )
+            angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
+            color = line_style(index)["color"]
             for radius in (1, 2):
                 width, height = 2 * radius * np.sqrt(variances)
                 ax.add_patch(

@@ -35,9 +35,7 @@ def area_style(action: int) -> dict[str, Any]:
 
 
 def literal(name: Any) -> str:
-    """Matplotlib reads dollar signs as mathematics, and leaves a name with a leading underscore out of
-    legends.
-    """
+    """Matplotlib reads dollar signs as mathematics, and hides a legend entry that starts with `_`."""
     return (" " * str(name).startswith("_") + str(name)).replace("$", r"\$")
 
 

@@ -15,7 +15,7 @@ from bayes_jax._numerics.arrays import (
     narrow,
 )
 from bayes_jax._numerics.checks import as_count, require, shown
-from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.rowwise import check_row_axes
 
 

@@ -51,7 +51,7 @@ def apply_rule(
     if rule.outlier_level is not None:
         raise ValueError("outlier_level needs a model's distances: use decide, or a rule without it.")
     keys = as_row_keys(key, "This rule is randomized, and") if rule.is_randomized else None
-    return _apply(row_layout(scores), scores, (rule, keys))
+    return _apply(row_layout(scores, (rule, keys)), scores, (rule, keys))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """The public scoring functions."""
 
+import json
+
+import jax
 from jaxtyping import Array, Float, Int32
 
 from bayes_jax._models.base import Model
@@ -21,6 +24,14 @@ class Classification:
     """The largest posterior."""
     log_evidence: Float[Array, " *rows"]
     log_posterior: Float[Array, "*rows classes"] | None = None
+
+
+jax.export.register_pytree_node_serialization(
+    Classification,
+    serialized_name="bayes_jax.Classification",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda data: tuple(json.loads(data)),
+)
 
 
 def classification_fields(posterior: bool) -> list[str]:

@@ -8,7 +8,7 @@ from bayes_jax._models.base import Model
 from bayes_jax._models.noise import AdditiveNoise, Noise, NoiseInput, check_noise
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._numerics.arrays import ArrayInput, Keys, float_dtype, nan_unless
-from bayes_jax._numerics.linalg import einsum
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.pytree import pytree
 from bayes_jax._numerics.rowwise import check_row_axes
 from bayes_jax._scoring.api import log_posterior

@@ -14,9 +14,9 @@ from bayes_jax._models.noise import Noise
 from bayes_jax._models.priors import is_distribution
 from bayes_jax._numerics.arrays import cast_floats, float_dtype, nan_unless, safe_divide, safe_log
 from bayes_jax._numerics.distances import ClassScores
-from bayes_jax._numerics.linalg import einsum
 from bayes_jax._numerics.logspace import safe_sqrt
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.products import einsum
 from bayes_jax._numerics.pytree import per_row, pytree
 from bayes_jax._numerics.row_keys import RowKeys
 from bayes_jax._numerics.rowwise import (

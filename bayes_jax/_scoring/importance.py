@@ -23,8 +23,9 @@ from bayes_jax._models.base import Sampling
 from bayes_jax._models.noise_shapes import NoiseShape, Site, StudentT
 from bayes_jax._models.whitening import DenseWhitening
 from bayes_jax._numerics.arrays import nan_unless, safe_divide, safe_log
-from bayes_jax._numerics.linalg import cholesky, diagonal, einsum, invert_lower, matmul
+from bayes_jax._numerics.linalg import cholesky, diagonal, invert_lower
 from bayes_jax._numerics.plans import Plan
+from bayes_jax._numerics.products import einsum, matmul
 
 CHUNK_VALUES = 2**16
 
@@ -141,11 +142,9 @@ class _Sums(NamedTuple):
     def plus(self, first: Float[Array, "classes draws"], second: Float[Array, "classes draws"]) -> "_Sums":
         scale = lax.stop_gradient(jnp.maximum(self.scale, jnp.maximum(first, second).max(axis=-1)))
         unit = jnp.where(scale == -jnp.inf, 0, scale)
-        fade, first, second = (
-            jnp.exp(self.scale - unit),
-            jnp.exp(first - unit[:, None]),
-            jnp.exp(second - unit[:, None]),
-        )
+        fade = jnp.exp(self.scale - unit)
+        first = jnp.exp(first - unit[:, None])
+        second = jnp.exp(second - unit[:, None])
         both, frozen = first + second, lax.stop_gradient(first + second)
         return _Sums(
             scale,

@@ -78,8 +78,9 @@ def run(
         keys = as_row_keys(key, "This noise has no closed form, and Monte Carlo", first_row)
     elif rule.is_randomized:
         keys = as_row_keys(key, "This rule is randomized, and", first_row)
-    request = Request(tuple(outputs), observations, memory_budget, row_layout(rows))
-    return score(request, model, rows, Settings(rule, RowPriors(priors), noises, keys))
+    settings = Settings(rule, RowPriors(priors), noises, keys)
+    request = Request(tuple(outputs), observations, memory_budget, row_layout(rows, settings))
+    return score(request, model, rows, settings)
 
 
 def observe(

@@ -15,8 +15,8 @@ from bayes_jax._models.noise import CustomNoise, Noise
 from bayes_jax._models.whitening import DenseWhitening
 from bayes_jax._numerics.arrays import nan_unless
 from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.linalg import einsum, matmul
 from bayes_jax._numerics.plans import PLAIN, Plan
+from bayes_jax._numerics.products import einsum, matmul
 from bayes_jax._scoring.channels import PILOT_DRAWS, additive_channel, custom_channel, custom_densities
 from bayes_jax._scoring.importance import average, chunk_draws, integrate
 

@@ -43,10 +43,8 @@ def gx2_error(means, covariances):
 
 def run():
     rng = np.random.default_rng(0)
-    means, spread = (
-        rng.normal(size=(PAIRS, 2, FEATURES)) / 2,
-        rng.normal(size=(PAIRS, 2, FEATURES, 3 * FEATURES)),
-    )
+    means = rng.normal(size=(PAIRS, 2, FEATURES)) / 2
+    spread = rng.normal(size=(PAIRS, 2, FEATURES, 3 * FEATURES))
     covariances = spread @ spread.mT / (3 * FEATURES)
     build = partial(bj.gaussian, priors=PRIORS)
     with jax.enable_x64(True):

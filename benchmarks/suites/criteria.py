@@ -35,10 +35,8 @@ def confusion_matrix(actions, y):
 def run():
     with jax.enable_x64(True):
         problem = gaussian_problem(2, 10, 2)
-        model, rates = (
-            bj.fit_gaussian(problem.x_train.astype(float), problem.y_train),
-            np.linspace(1e-3, 0.999, 200),
-        )
+        model = bj.fit_gaussian(problem.x_train.astype(float), problem.y_train)
+        rates = np.linspace(1e-3, 0.999, 200)
 
         def curve():
             result = bj.roc(model, false_alarm=rates)
