@@ -293,3 +293,10 @@ def test_help_has_examples_and_imports_nothing_heavy():
     )
     assert "bayes-jax fit train.csv" in result.stdout
     assert not re.search(r"\| +(jax|numpy|pyarrow)$", result.stderr, re.MULTILINE)
+
+
+def test_priors_name_classes_that_have_commas_or_equals_signs(cli):
+    names = np.array(["<=50K", "high, rising", "x"])
+    FLOWERS[["width"]].assign(income=names[Y]).to_csv("train.csv", index=False)
+    cli("fit train.csv --label income -o model.npz --priors", "high, rising=0.2,x=0.3,<=50K=0.5")
+    assert_allclose(bj.load("model.npz").priors, [0.5, 0.2, 0.3], rtol=1e-6)
