@@ -12,14 +12,7 @@ from bayes_jax._analysis.pairs import Scalar
 from bayes_jax._analysis.population import has_no_ties, may_randomize
 from bayes_jax._analysis.responses import jitter, prepared, responder, solver_rule, with_pruned_rule
 from bayes_jax._models.base import Model
-from bayes_jax._numerics.arrays import (
-    AnyArray,
-    ArrayInput,
-    as_array,
-    nan_unless,
-    narrow,
-    safe_divide,
-)
+from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, nan_unless, narrow, safe_divide
 from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.game import LEAST_WEIGHT
 from bayes_jax._numerics.products import matmul

@@ -98,10 +98,7 @@ def _optimize(
     starts = _starts(means, covariances, priors, model.used, dim)
     if key is not None:
         starts = jnp.concatenate(
-            [
-                starts,
-                lapack.qr(jax.random.normal(key, (RANDOM_STARTS, *starts.shape[1:]), model.dtype))[0],
-            ]
+            [starts, lapack.qr(jax.random.normal(key, (RANDOM_STARTS, *starts.shape[1:]), model.dtype))[0]]
         )
     if optimizer is None:
         optimizer = optax.adam(optax.cosine_decay_schedule(0.2 / model.num_features**0.5, steps))

@@ -122,10 +122,7 @@ class Decider:
                 gappy = int(np.isnan(columns).any(axis=0).sum())
                 # Scoring with gaps is slower, and compiles apart, so it starts only when the first one shows.
                 self.rows_with_gaps, has_gaps = self.rows_with_gaps + gappy, has_gaps or gappy > 0
-                rows = {
-                    "x": columns.T,
-                    "noise": self._noise(batch, start, columns.T) if self.bars else None,
-                }
+                rows = {"x": columns.T, "noise": self._noise(batch, start, columns.T) if self.bars else None}
                 yield _Chunk(rows, has_gaps, {j: batch[j] for j in self.others})
                 start += columns.shape[1]
 

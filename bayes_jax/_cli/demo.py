@@ -30,11 +30,9 @@ def run(arguments: object = None, batch_rows: int = 2**21) -> None:
         ("least risk", bj.min_risk(LOSS)),
         ("least risk, or reject", careful),
     ):
-        actions, truth = np.asarray(bj.decide(model, x[test], rule)), y[test]
-        missed, alarms = np.sum((actions == 1) & (truth == 0)), np.sum((actions == 0) & (truth == 1))
-        rejected = np.sum(actions == bj.REJECT)
-        cost = (missed * LOSS[1][0] + alarms * LOSS[0][1] + rejected * REJECT_COST) / len(truth)
-        print(f"{title:<24}{missed:>8}{alarms:>14}{rejected:>10}{cost:>12.3f}")
+        result = bj.evaluate(bj.decide(model, x[test], rule), y[test], num_classes=2, rule=careful)
+        (_, alarms), (missed, _), rejected = np.asarray(result.counts)[:3]
+        print(f"{title:<24}{missed:>8}{alarms:>14}{rejected.sum():>10}{result.expected_cost:>12.3f}")
 
     bounds = bj.error_bounds(model)
     print(

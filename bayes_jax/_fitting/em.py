@@ -77,13 +77,7 @@ def expected_moments(
         shrinkage = None if automatic else as_operand(schedule.shrinkage, "shrinkage")
         plan = CPU if eager and jax.default_backend() == "cpu" else PLAIN
         moments, info = _iterate(
-            rows,
-            shrinkage,
-            schedule.tolerance,
-            len(data.labels),
-            structure,
-            schedule.max_steps,
-            plan,
+            rows, shrinkage, schedule.tolerance, len(data.labels), structure, schedule.max_steps, plan
         )
         moments = dataclasses.replace(
             moments, means=nan_unless(valid, moments.means), dtype=dtype, feature_names=data.feature_names

@@ -17,13 +17,7 @@ from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
 from bayes_jax._models.noise import AdditiveNoise, Noise, check_noise
 from bayes_jax._models.schema import as_labels, describe_column
-from bayes_jax._numerics.arrays import (
-    ArrayInput,
-    is_concrete,
-    namespace,
-    nan_unless,
-    widen,
-)
+from bayes_jax._numerics.arrays import ArrayInput, is_concrete, namespace, nan_unless, widen
 from bayes_jax._numerics.checks import as_count, require, shown
 
 

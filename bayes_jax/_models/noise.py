@@ -12,10 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from bayes_jax._models.noise_shapes import Laplace, NoiseShape, Normal, StudentT, Uniform
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import (
-    AnyArray,
-    namespace,
-)
+from bayes_jax._numerics.arrays import AnyArray, namespace
 from bayes_jax._numerics.linalg import cholesky, diagonal, is_symmetric
 from bayes_jax._numerics.pytree import per_row, pytree, static
 

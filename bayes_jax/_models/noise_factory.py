@@ -16,14 +16,7 @@ from bayes_jax._models.noise import (
     Noise,
     is_covariance,
 )
-from bayes_jax._numerics.arrays import (
-    ArrayInput,
-    as_operand,
-    float_dtype,
-    is_concrete,
-    narrow,
-    widen,
-)
+from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, is_concrete, narrow, widen
 from bayes_jax._numerics.checks import require, shown
 from bayes_jax._numerics.linalg import diagonal
 

@@ -12,14 +12,7 @@ from bayes_jax._models.discrete import Discrete, flipped
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
 from bayes_jax._models.independent import with_families
-from bayes_jax._models.noise import (
-    AdditiveNoise,
-    CorrelatedNoise,
-    FlipNoise,
-    Noise,
-    NoiseInput,
-    check_noise,
-)
+from bayes_jax._models.noise import AdditiveNoise, CorrelatedNoise, FlipNoise, Noise, NoiseInput, check_noise
 from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.priors import probability_roots
 from bayes_jax._models.whitening import DenseWhitening

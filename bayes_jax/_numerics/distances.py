@@ -157,10 +157,7 @@ def _over_columns(formula: Callable[[Sequence[Array]], Array], x: Tile, plan: Pl
 
 
 def _unrolled_triangular(
-    factors: Float[Array, "classes features features"],
-    means: Points,
-    plan: Plan,
-    x: Tile,
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan, x: Tile
 ) -> ClassScores:
     """Multiplies by no zero, and keeps the whitened values in registers."""
     classes, features = means.high.shape
@@ -196,9 +193,7 @@ def _group_size(classes: int, features: int) -> int:
 
 
 def _stacked_triangular(
-    factors: Float[Array, "classes features features"],
-    means: Points,
-    plan: Plan,
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan
 ) -> TileFunction:
     """A group of classes in one matmul for each horizontal band of the triangle, which skips most zeros."""
     classes, features = means.high.shape

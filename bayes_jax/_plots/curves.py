@@ -61,13 +61,7 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | N
     )
     ax.plot(0.5, at_half, "s", color=COLORS[1], markersize=9, label=f"Bhattacharyya {at_half:.3g}")
     ax.plot(
-        best.beta,
-        least,
-        "o",
-        color=COLORS[0],
-        markersize=5,
-        clip_on=False,
-        label=f"Chernoff {least:.3g}",
+        best.beta, least, "o", color=COLORS[0], markersize=5, clip_on=False, label=f"Chernoff {least:.3g}"
     )
     if log_error is not None:
         error = math.exp(log_error)

@@ -76,11 +76,8 @@ def _limits(
             f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
     spans = _spans(model)
-    if (
-        given is None
-        and np.ptp(spans) * FLAT > 1
-        and not all(family.has_distances for _, family in model.blocks)
-    ):
+    is_custom = not all(family.has_distances for _, family in model.blocks)
+    if given is None and is_custom and np.ptp(spans) * FLAT > 1:
         raise ValueError("A custom model without sample= needs limits.")
     ranges = (
         np.c_[spans[:, 0].min(axis=1), spans[:, 1].max(axis=1)]
@@ -107,13 +104,9 @@ def _spans(model: Model) -> Float[np.ndarray, "features 2 classes"]:
 
 
 def _feature_name(model: Model, column: int) -> str:
-    return (
-        literal(model.feature_names[column])
-        if model.feature_names
-        else "x"
-        if model.num_features == 1
-        else f"x[{column}]"
-    )
+    if model.feature_names:
+        return literal(model.feature_names[column])
+    return "x" if model.num_features == 1 else f"x[{column}]"
 
 
 def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: Axes, title: str) -> Axes:
@@ -121,10 +114,8 @@ def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: 
     spans = _spans(model)[0]
     near = np.linspace(spans[0], spans[1], POINTS // 5).ravel()
     x = np.unique(np.clip(np.append(np.linspace(ranges[0, 0], ranges[0, 1], POINTS), near), *ranges[0]))
-    for index, (label, values) in enumerate(
-        zip(model.labels, np.asarray(function(x[:, None])).T, strict=True)
-    ):
-        ax.plot(x, values, label=literal(label), **line_style(index))
+    for index, values in enumerate(np.asarray(function(x[:, None])).T):
+        ax.plot(x, values, label=literal(model.labels[index]), **line_style(index))
     ax.set(xlim=ranges[0], xlabel=_feature_name(model, 0), ylabel=title)
     ax.set_ylim(bottom=0)
     return ax
@@ -155,9 +146,8 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
     if hasattr(model, "means"):
         shape = principal_axes(model)
-        names_differ = tuple(action_names(model.labels, rule)) != model.labels or not shown >= set(
-            range(model.num_classes)
-        )
+        all_shown = shown.issuperset(range(model.num_classes))
+        legend_names_classes = all_shown and tuple(action_names(model.labels, rule)) == model.labels
         for index, (mean, directions, variances) in enumerate(
             zip(*map(np.asarray, (model.means, shape.axes, shape.variances)), strict=True)
         ):
@@ -169,7 +159,7 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
                     Ellipse(mean, width, height, angle=angle, fill=False, color=color, linewidth=1.6 / radius)
                 )
             ax.plot(*mean, "+", color=color)
-            if names_differ:
+            if not legend_names_classes:
                 ax.annotate(literal(model.labels[index]), tuple(mean), (4, 4), textcoords="offset points")
     ax.set(xlim=ranges[0], ylim=ranges[1], xlabel=_feature_name(model, 0), ylabel=_feature_name(model, 1))
     return shown
