@@ -92,7 +92,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
-        """Weights count as repeated rows."""
+        """Weights count as repeated rows. If they average less than 1, they are scaled up to that."""
         self._add(X, y, sample_weight, None, reset=True)
         self.model_  # noqa: B018 - raises now, if these rows cannot be fitted.
         return self
@@ -138,6 +138,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         if hasattr(self, "feature_names_in_"):
             moments = dataclasses.replace(moments, feature_names=tuple(self.feature_names_in_))
         self._moments: Any = moments if reset else merge_moments(self._moments, moments)
+        rows = len(X) if data.weights is None else int(np.count_nonzero(data.weights))
+        self._rows: int = rows if reset else self._rows + rows
         self.classes_, self._fitted = known, list[Gaussian]()
 
     def _rule(self, labels: tuple[Any, ...]) -> MinRisk:
@@ -174,13 +176,14 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         """Built on first use, because early chunks of `partial_fit` may be too few for a model."""
         check_is_fitted(self, "classes_")
         if not self._fitted:
-            labels, counts = as_names(self.classes_, None, "classes"), self._moments.counts
+            labels, moments = as_names(self.classes_, None, "classes"), _worth(self._rows, self._moments)
+            counts = moments.counts
             if counts.sum() == 1 and np.count_nonzero(counts) == 1:
                 raise ValueError("There is 1 sample, and a covariance needs more.")
             with jax.enable_x64(True):
                 priors = counts / counts.sum() if self.priors is None else self.priors
                 model = gaussian_from_moments(
-                    _with_some_spread(self._moments),
+                    _with_some_spread(moments),
                     shrinkage=self.shrinkage,
                     ddof=self.ddof,
                     priors=priors,
@@ -227,6 +230,12 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: ArrayInput) -> Float[np.ndarray, "rows classes"]:
         """The posteriors."""
         return np.exp(self.predict_log_proba(X))
+
+
+def _worth(rows: int, moments: Moments) -> Moments:
+    """Boosting passes weights that sum to 1, which shrinkage would take for a single row."""
+    scale = max(1, rows / moments.counts.sum())
+    return dataclasses.replace(moments, counts=moments.counts * scale, scatter=moments.scatter * scale)
 
 
 def _with_some_spread(moments: Moments) -> Moments:

@@ -160,6 +160,16 @@ def test_em_and_counting_gather_their_rows_under_jit(kind, rng):
     assert_allclose(*(bj.posterior(own, x, missing=True) for own in (model, fit(x, y))), atol=1e-4)
 
 
+def test_sharded_priors_that_broadcast_and_a_sharded_source(kind, rng):
+    mesh, truth = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng)
+    model, x, priors = truth.model(), truth.rows(rng, 400)[0], rng.dirichlet(np.ones(3), (4, 1))
+    images = x.reshape(4, 100, 4)
+    actions = bj.decide(model, images, priors=put(priors, mesh, "rows"))
+    assert_array_equal(actions, bj.decide(model, images, priors=priors))
+    results = bj.stream(model, put(x, mesh, "rows"), chunk_rows=150)
+    assert_array_equal(np.concatenate([own.action for own in results]), truth.posterior(x).argmax(axis=1))
+
+
 def test_a_stream_uses_every_device(rng, monkeypatch):
     model, used = bj.bernoulli([[0.4], [0.6]]), []
     rule, x = bj.neyman_pearson(model, 0.2).rule, np.ones((1001, 1), np.uint8)

@@ -189,6 +189,48 @@ def test_a_file_with_no_header_keeps_its_first_row(cli, tmp_path):
     assert "left out: 1." in err
 
 
+@pytest.mark.parametrize("names", [["u", "v"], ["400", "500"]])
+def test_a_class_with_the_name_of_its_column_is_not_taken_for_the_header(names, cli):
+    rows = pd.DataFrame(X[:, :2], columns=names).assign(fraud=np.where(Y == 2, "fraud", "ok"))
+    rows.to_csv("train.csv")
+    assert "Fitted 150 rows" in cli("fit train.csv --label fraud -o model.npz")[0]
+    assert bj.load("model.npz").feature_names == tuple(names)
+    rows[names[::-1]].to_csv("swapped.csv", index=False)
+    assert cli("score model.npz swapped.csv")[0] == cli("score model.npz train.csv")[0]
+    rows.rename(columns={"fraud": "kind"}).to_csv("train.csv")
+    assert "no column 'fraud'" in cli("fit train.csv --label fraud -o model.npz", status=1)[1]
+
+
+@pytest.mark.parametrize(("first", "rows"), [("ND,2", None), ("0,1", None), ("-inf,2", 3), ("a,b", 2)])
+def test_a_first_line_that_could_be_a_header_or_a_row(first, rows, cli, tmp_path):
+    bj.save("model.npz", bj.gaussian(np.eye(2), 1.0, covariance_type="tied_spherical"))
+    (tmp_path / "rows.csv").write_text(f"{first}\n2,3\n0,0\n")
+    command = "score model.npz rows.csv --missing ND,a,b"
+    if rows is None:
+        assert "line 1 could be a header or a row. Pass --header-line" in cli(command, status=1)[1]
+    else:
+        assert len(table(cli(command)[0])) == rows
+    assert [len(table(cli(command, "--header-line", line)[0])) for line in "012"] == [3, 2, 1]
+    assert "no header at line 7" in cli(command, "--header-line", "7", status=1)[1]
+
+
+def test_gaps_in_a_file_of_one_column(cli, tmp_path):
+    bj.save("model.npz", bj.gaussian([[0.0], [4.0]], 1.0, [0.3, 0.7], covariance_type="tied_spherical"))
+    (tmp_path / "rows.csv").write_text('u\n0\n""\n\n \n0\n')
+    out, err = cli("score model.npz rows.csv")
+    assert table(out).decision.tolist() == [0, 1, 0]
+    assert "left out: 2." in err
+    (tmp_path / "rows.csv").write_text('u\n0\n""\n\noops\n')
+    assert "line 5:" in cli("score model.npz rows.csv", status=1)[1]
+
+
+def test_a_ragged_line_that_is_not_utf8_gives_one_line(tmp_path):
+    (tmp_path / "rows.csv").write_bytes("x,y,k\n1,2,a\n2,5,a\n1,né\n".encode("cp1252"))
+    command = [sys.executable, "-m", "bayes_jax", "fit", "rows.csv", "--label", "k", "-o", "model.npz"]
+    error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert re.fullmatch("bayes-jax: error: rows.csv, line 4 has 2 cells.*\n", error)
+
+
 def test_error_bars_are_taken_out_of_a_fit(cli, rng):
     bars = rng.uniform(0, 0.2, 150)
     pd.DataFrame({"du": bars, "g": X[:, 1], "u": X[:, 0], "kind": Y}).to_parquet("train.parquet")
@@ -256,10 +298,15 @@ def test_reports(cli, fitted):
             "true class,setosa,versicolor,virgínica\nsetosa,0,1,1\n",
             "a row for each action",
         ),
+        (
+            "score model.npz train.csv --loss bad",
+            "Class\\Action,setosa,versicolor,virgínica\nsetosa,0,1,1\n",
+            "a row for each action",
+        ),
         ("score model.npz train.csv --loss bad", ",keep,sell\nsetosa,0,1\n", "must name each class"),
         ("report model.npz train.csv --label soil", "", "line 3: the label 'clay' is not a class"),
     ],
-    ids=range(23),
+    ids=range(24),
 )
 def test_errors_are_one_line(command, content, message, cli, fitted, tmp_path):
     (tmp_path / "bad").write_text(content, "utf-8")

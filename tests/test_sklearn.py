@@ -35,6 +35,11 @@ def test_it_matches_scikit_learn_whole_and_in_chunks(covariance_type, peer):
         whole.predict(X.iloc[:, ::-1])
 
 
+def test_weights_that_sum_to_one_are_not_a_single_row():
+    weighted = BayesClassifier().fit(X, Y, np.full(len(X), 1 / len(X)))
+    assert_allclose(weighted.predict_proba(X), BayesClassifier().fit(X, Y).predict_proba(X), atol=1e-9)
+
+
 def test_a_grid_search_over_a_pipeline_with_gaps(rng):
     steps = pipeline.make_pipeline(preprocessing.StandardScaler(), BayesClassifier())
     x = X.iloc[:, [0, 6, 9, 12]].mask(rng.random((178, 4)) < 0.1)

@@ -5,6 +5,7 @@ import threading
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -154,3 +155,18 @@ def test_the_rows_before_an_error_are_not_lost():
 def test_bad_sources_are_refused(source, options, message):
     with pytest.raises(ValueError, match=message):
         list(bj.stream(LINE, source, **options))
+
+
+def test_arrow_tables_and_batches_are_matched_by_name(rng):
+    frame = pd.DataFrame(
+        {"u": rng.normal(size=60), "kind": rng.choice(["a", "b"], 60), "v": rng.normal(size=60)}
+    )
+    y, table = np.arange(60) % 2, pa.Table.from_pandas(frame)
+    model, expected = bj.fit_independent(table, y), bj.log_posterior(bj.fit_independent(frame, y), frame)
+    swapped = table.select(["v", "kind", "u"])
+    assert_allclose(bj.log_posterior(model, swapped), expected, atol=1e-6)
+    for source in (swapped, swapped.to_batches(25)):
+        results = bj.stream(model, source, chunk_rows=32, posterior=True)
+        assert_allclose(np.concatenate([own.log_posterior for own in results]), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="in the order"):
+        bj.decide(model, swapped, noise=[bj.gaussian_noise([1, 2]), None])

@@ -10,10 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
-from bayes_jax._batch.csv_layout import GROUP_MARKS, MISSING, NEVER_A_VALUE, NUMBER_LIKE, decoded
+from bayes_jax._batch.csv_layout import decoded
 from bayes_jax._batch.readers import Reader
-
-INFINITY = r"(?i)^[-+]?inf(inity)?$"
+from bayes_jax._batch.spellings import GROUP_MARKS, INFINITY, MISSING, NEVER_A_VALUE, NUMBER_LIKE
 
 
 def category_key(value: Any) -> str:

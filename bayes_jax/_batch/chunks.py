@@ -12,6 +12,7 @@ from bayes_jax._models.base import Model
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._models.priors import as_prior_array
 from bayes_jax._numerics.rowwise import check_row_fields, map_row_fields
+from bayes_jax._numerics.sharding import rows_of
 from bayes_jax._rules.base import check_rule
 from bayes_jax._scoring.engine import RowPriors, Settings
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, check_noise_order
@@ -149,7 +150,7 @@ class Packer:
 
     def pack(self, chunk: Chunk) -> Iterator[Batch]:
         for start in range(0, max(1, chunk.x.shape[0]), self.longest_piece):
-            given = getattr(chunk.x, "iloc", chunk.x)[start : start + self.longest_piece]
+            given = rows_of(chunk.x, start, start + self.longest_piece)
             x = np.asarray(as_rows(self.model, given))
             self.lengths.append(len(x))
             settings = rows_between(chunk.settings, start, start + len(x))

@@ -4,11 +4,14 @@ import codecs
 import csv
 import gzip
 import io
+import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
+
+from bayes_jax._batch.csv_header import Record, find_top
+from bayes_jax._batch.spellings import header_key
 
 SAMPLE_BYTES = 2**20
 SAMPLE_RECORDS = 200
@@ -20,11 +23,15 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-GROUP_MARKS = "' \u00a0\u202f"
-NUMBER_LIKE = rf"^[-+−]?(\d[\d.,{GROUP_MARKS}]*|[.,]\d+)([eE][-+]?\d+)?$"
-NEVER_A_VALUE = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?")
-MISSING = (*NEVER_A_VALUE, "none", "nil", "missing", "-", "--", "–", "—", ".")
-"""The later ones may still name a class."""
+
+
+class TextOptions(NamedTuple):
+    """What the user says of a text file. The rest is found from its first lines."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    header_line: int | None = None
+    """0 if there is no header."""
 
 
 class Layout(NamedTuple):
@@ -35,11 +42,8 @@ class Layout(NamedTuple):
     names: list[str] | None
     """None if the file has no header."""
     width: int
-
-
-def header_key(name: Any) -> str:
-    """Names match whatever their letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "").casefold().split())
+    doubtful_line: int | None
+    """A line that could be the header or the first row."""
 
 
 def open_bytes(path: str) -> Any:
@@ -55,31 +59,38 @@ def decoded(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def records(text: Iterable[str], delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
-    """Each record that is not blank, with its first and last line."""
+def records(text: Iterable[str], delimiter: str, *, one_column: bool = False) -> Iterator[Record]:
+    """Each record that is not blank. In a file of `one_column`, a pair of quotes is a row with a gap."""
     csv.field_size_limit(2**31 - 1)
     reader, last = csv.reader(text, delimiter=delimiter), 0
     for cells in reader:
-        if any(cell.strip() for cell in cells):
-            yield last + 1, reader.line_num, cells
+        if any(cell.strip() for cell in cells) or (one_column and cells == [""]):
+            yield Record(last + 1, reader.line_num, cells)
         last = reader.line_num
 
 
-def find_layout(path: str, wanted: Collection[str], encoding: str | None, delimiter: str | None) -> Layout:
-    """The header is the record with the most `wanted` names; failing that, the first of the usual width."""
+def find_layout(path: str, wanted: Collection[str], options: TextOptions) -> Layout:
+    """`wanted` has names that the header should hold."""
     with open_bytes(path) as file:
         sample = file.read(SAMPLE_BYTES)
-    encoding = encoding or _wide_encoding(sample)
+    encoding = options.encoding or _wide_encoding(sample)
     if encoding is None and len(sample) == SAMPLE_BYTES:
         sample = re.sub(rb"[\x80-\xff]+$", b"", sample)  # Half a character.
     text = decoded(sample) if encoding is None else sample.decode(encoding, "replace")
     if "\0" in text:
         raise ValueError(f"{path} is not a text, Parquet or .npy file. From a spreadsheet, save it as CSV.")
     keys = set(map(header_key, wanted))
-    trials = [_trial(text, own, keys) for own in delimiter or DELIMITERS]
+    trials = [_trial(text, own, keys, options.header_line) for own in options.delimiter or DELIMITERS]
     if not any(trials):
-        raise ValueError(f"{path} is empty.")
-    return max(filter(None, trials), key=lambda trial: trial[0])[1]._replace(encoding=encoding)
+        problem = f"has no header at line {options.header_line}" if options.header_line else "is empty"
+        raise ValueError(f"{path} {problem}.")
+    layout = max(filter(None, trials), key=lambda trial: trial[0])[1]
+    if layout.doubtful_line:
+        raise ValueError(
+            f"{path}, line {layout.doubtful_line} could be a header or a row. "
+            f"Pass --header-line {layout.doubtful_line}, or --header-line 0 if there is no header."
+        )
+    return layout._replace(encoding=encoding)
 
 
 def _wide_encoding(sample: bytes) -> str | None:
@@ -92,40 +103,29 @@ def _wide_encoding(sample: bytes) -> str | None:
     return None
 
 
-def _trial(text: str, delimiter: str, keys: set[str]) -> tuple[tuple[int, ...], Layout] | None:
+def _trial(
+    text: str, delimiter: str, keys: set[str], header_line: int | None
+) -> tuple[tuple[int, ...], Layout] | None:
     """How well this delimiter fits, and the layout that it implies."""
-    found = [
-        record
-        for record, _ in zip(
-            records(io.StringIO(text, newline=""), delimiter), range(SAMPLE_RECORDS), strict=False
-        )
-    ]
-    if not found:
+    found = list(itertools.islice(records(io.StringIO(text, newline=""), delimiter), SAMPLE_RECORDS))
+    top = find_top(found, keys, header_line)
+    if top is None:
         return None
-    widths = Counter(len(cells) for _, _, cells in found)
-    usual = max(widths, key=lambda width: (widths[width], width))
-
-    def merit(cells: list[str]) -> tuple[int, int]:
-        names = keys.intersection(key for key in map(header_key, cells) if not re.match(NUMBER_LIKE, key))
-        filled = sum(bool(cell.strip()) for cell in cells)
-        is_full = len(cells) >= usual - 1 and 2 * filled > usual
-        return len(names), filled if names else is_full or (len(cells) == usual and _is_numbers(cells))
-
-    first, last, cells = max(found, key=lambda record: merit(record[2]))
-    matches = merit(cells)[0]
-    below = Counter(len(own) for start, _, own in found if start > last)
-    width, agreeing = below.most_common(1)[0] if below else (len(cells), 0)
+    first, last, cells = top.record
+    below = [own.cells for own in found if own.first_line > last]
+    width, agreeing = Counter(map(len, below)).most_common(1)[0] if below else (len(cells), 0)
     # Some programs end each row but the header with a delimiter.
-    padded = all(not "".join(own[len(cells) :]).strip() for start, _, own in found if start > last)
+    padded = all(not "".join(own[len(cells) :]).strip() for own in below)
     fits = padded if width > len(cells) else not "".join(cells[width:]).strip()
-    is_data = _is_numbers(cells) and [cell.strip() for cell in cells] != list(map(str, range(len(cells))))
-    names = None if is_data else [cell.replace("\ufeff", "").strip() for cell in cells]
-    layout = Layout(None, delimiter, first - 1 if is_data else last, names, width if fits else len(cells))
-    return (matches, fits, agreeing * (len(cells) > 1), len(cells) > 1), layout
-
-
-def _is_numbers(cells: list[str]) -> bool:
-    return all(re.match(NUMBER_LIKE, cell.strip()) or cell.strip().lower() in MISSING for cell in cells)
+    layout = Layout(
+        encoding=None,
+        delimiter=delimiter,
+        skipped_lines=last if top.is_header else first - 1,
+        names=[cell.replace("\ufeff", "").strip() for cell in cells] if top.is_header else None,
+        width=width if fits else len(cells),
+        doubtful_line=first if top.is_doubtful else None,
+    )
+    return (top.matches, fits, agreeing * (len(cells) > 1), len(cells) > 1), layout
 
 
 def unclosed_quote(text: Iterable[str], delimiter: str) -> int | None:

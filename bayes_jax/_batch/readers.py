@@ -14,7 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from bayes_jax._batch.csv_layout import decoded, find_layout, header_key, open_bytes, records, unclosed_quote
+from bayes_jax._batch.csv_header import Record
+from bayes_jax._batch.csv_layout import TextOptions, decoded, find_layout, open_bytes, records, unclosed_quote
+from bayes_jax._batch.spellings import header_key
 
 MAX_COLUMNS = 10_000
 BATCH_CELLS = 2**21
@@ -49,14 +51,16 @@ class Reader(abc.ABC):
             raise ValueError(f"{self.path} has {len(found)} columns named {str(name)!r}. Rename all but one.")
         if not found:
             shown = ", ".join(map(repr, self.names[:12])) + ", ..." * (len(self.names) > 12)
-            hint = " If they were misread, pass --delimiter or --encoding." if self.delimiter else ""
+            hint = (
+                " If they were misread, pass --delimiter, --encoding or --header-line."
+                if self.delimiter
+                else ""
+            )
             raise ValueError(f"{self.path} has no column {str(name)!r}. Its columns are {shown}.{hint}")
         return found[0]
 
 
-def open_table(
-    path: str, wanted: Collection[str] = (), encoding: str | None = None, delimiter: str | None = None
-) -> Reader:
+def open_table(path: str, wanted: Collection[str], options: TextOptions) -> Reader:
     """By the file's content, whatever its name. `wanted` names help to find a text file's header."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{path} must be a file, as it is read more than once.")
@@ -68,7 +72,7 @@ def open_table(
     elif start == b"\x93NUMPY":
         reader = _Numpy(path)
     else:
-        reader = _Text(path, wanted, encoding, delimiter)
+        reader = _Text(path, wanted, options)
     if len(reader.names) > MAX_COLUMNS:
         raise ValueError(f"{path} has {len(reader.names):,} columns; the limit is {MAX_COLUMNS:,}.")
     return reader
@@ -123,10 +127,8 @@ class _Numpy(Reader):
 class _Text(Reader):
     """Every cell is read as text, so that no type is guessed from the first rows."""
 
-    def __init__(
-        self, path: str, wanted: Collection[str], encoding: str | None, delimiter: str | None
-    ) -> None:
-        self.path, self.layout = path, find_layout(path, wanted, encoding, delimiter)
+    def __init__(self, path: str, wanted: Collection[str], options: TextOptions) -> None:
+        self.path, self.layout = path, find_layout(path, wanted, options)
         names, width = self.layout.names, self.layout.width
         self.delimiter, self.has_header = self.layout.delimiter, names is not None
         self.names = list(map(str, range(width))) if names is None else (names + [""] * width)[:width]
@@ -144,9 +146,17 @@ class _Text(Reader):
                 encoding=self.layout.encoding or "utf8",
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=self._skip_if_blank
+                delimiter=self.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=len(names) > 1,  # In one column they may be gaps, so they get counted.
+                invalid_row_handler=self._skip_if_blank,
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.binary()),
+                null_values=[""],
+                strings_can_be_null=len(names) == 1,
+                quoted_strings_can_be_null=False,
+            ),
         )
         try:
             with open_bytes(self.path) as file, pyarrow.csv.open_csv(file, *options) as batches:
@@ -172,11 +182,10 @@ class _Text(Reader):
             open_bytes(self.path), self.layout.encoding or "utf-8-sig", "replace", newline=""
         )
 
-    def _records(self) -> Iterator[tuple[int, int, list[str]]]:
+    def _records(self) -> Iterator[Record]:
         with self._lines() as text:
-            yield from (
-                own for own in records(text, self.layout.delimiter) if own[0] > self.layout.skipped_lines
-            )
+            found = records(text, self.layout.delimiter, one_column=len(self.names) == 1)
+            yield from (own for own in found if own.first_line > self.layout.skipped_lines)
 
     @functools.cached_property
     def _stray_quote(self) -> int | None:
@@ -185,7 +194,7 @@ class _Text(Reader):
 
     def place(self, row: int) -> str:
         found = next(itertools.islice(self._records(), row, None), None)
-        return super().place(row) if found is None else f"{self.path}, line {found[0]}"
+        return super().place(row) if found is None else f"{self.path}, line {found.first_line}"
 
     def _explain(self, error: Exception) -> str:
         for line, _, cells in self._records():
@@ -201,10 +210,13 @@ def _as_text(cells: Any) -> Any:
     try:
         return cells.cast(pa.string())
     except pa.ArrowInvalid:
-        return pa.array(map(decoded, cells.to_pylist()), pa.string())
+        return pa.array([None if cell is None else decoded(cell) for cell in cells.to_pylist()], pa.string())
 
 
 def _without_blank_rows(columns: list[Any]) -> list[Any]:
+    if len(columns) == 1:
+        # An empty line is null, and a pair of quotes, which pandas writes for a gap, is not.
+        return [columns[0].filter(pc.invert(pc.utf8_is_space(columns[0])))]
     blank = pa.scalar(True)
     for cells in columns:
         blank = pc.and_(blank, pc.equal(pc.utf8_trim_whitespace(cells), ""))

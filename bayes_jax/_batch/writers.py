@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from bayes_jax._batch.atomic import atomic_write
 from bayes_jax._batch.cells import is_number
-from bayes_jax._batch.csv_layout import NUMBER_LIKE
+from bayes_jax._batch.spellings import NUMBER_LIKE
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 

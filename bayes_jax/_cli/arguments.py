@@ -155,6 +155,9 @@ def _add_reading_options(group: Any) -> None:
         "--delimiter", type=delimiter, help="one character, or tab; found from the file by default"
     )
     group.add_argument(
+        "--header-line", type=int, metavar="N", help="0 if there is none; found from the file by default"
+    )
+    group.add_argument(
         "--decimal", choices=(".", ","), metavar="MARK", help=". or , ; found from the file by default"
     )
     group.add_argument("--encoding", type=encoding, help="for text that is not UTF-8, UTF-16 or Windows-1252")

@@ -60,7 +60,7 @@ class Decider:
     """Matches the table's columns to the model's. `others` names columns to be passed along."""
 
     def __init__(self, arguments: Namespace, model: Model, others: Sequence[str]) -> None:
-        self.cells: Cells = open_cells(arguments, [*map(str, model.feature_names or ()), *listed(others)])
+        self.cells: Cells = open_cells(arguments, listed(others), model.feature_names)
         self.model, self.reader, self.seed = model, self.cells.reader, arguments.seed
         self.others = list(dict.fromkeys(map(self.reader.find, listed(others, self.reader.names))))
         bars = error_bar_columns(arguments, self.reader)

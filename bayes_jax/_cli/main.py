@@ -24,6 +24,8 @@ EXTRAS = {"pyarrow": "cli", "tqdm": "cli", "sklearn": "demo"}
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a draft gets removed.
+    # Arrow prints a traceback if a ragged row is not UTF-8, before it raises the error that is reported.
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
@@ -39,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         signal.signal(signal.SIGTERM, earlier)
+        sys.unraisablehook = hook
     return 0
 
 

@@ -11,18 +11,22 @@ import numpy as np
 from tqdm import tqdm
 
 from bayes_jax._batch.cells import Cells, category_key, code_table
-from bayes_jax._batch.csv_layout import header_key
+from bayes_jax._batch.csv_layout import TextOptions
 from bayes_jax._batch.readers import Reader, open_table
+from bayes_jax._batch.spellings import header_key
 from bayes_jax._models.schema import Names
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 
-TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)$"
+TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)(es|s)?(?![a-z])"
 """A corner cell like this says that the rows are the classes."""
 
 
-def open_cells(arguments: Namespace, wanted: Collection[str]) -> Cells:
-    reader = open_table(arguments.table, wanted, arguments.encoding, arguments.delimiter)
+def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> Cells:
+    """`columns` come from options, where a number may be a position and so need not be in any header."""
+    wanted = [*map(str, feature_names or ()), *(name for name in columns if not name.isdigit())]
+    options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line)
+    reader = open_table(arguments.table, wanted, options)
     missing = None if arguments.missing is None else listed(arguments.missing)
     return Cells(reader, arguments.decimal, missing, arguments.no_data)
 
@@ -104,7 +108,9 @@ def read_rule(arguments: Namespace, labels: Names, saved: Rule | None) -> Rule:
 
 
 def _read_loss(path: str, labels: Names) -> dict[str, Any]:
-    reader = open_table(path, ["action", *map(str, labels)])
+    reader = open_table(
+        path, ["action", *(name for name in map(str, labels) if not name.isdigit())], TextOptions()
+    )
     if not reader.has_header or re.match(TRANSPOSED, header_key(reader.names[0])):
         raise ValueError(
             f"{path} must have a row for each action and a column for each true class. "
@@ -131,7 +137,7 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
         del actions[place]
     if sorted(map(header_key, map(category_key, actions))) == sorted(map(header_key, code_table(labels))):
         loss = loss[class_order(actions, labels, path)]
-        if "action" not in header_key(reader.names[0]) and (loss != loss.T).any():
+        if not header_key(reader.names[0]).startswith("action") and (loss != loss.T).any():
             warnings.warn(
                 f"The rows of {path} are taken as the actions. Make its first cell 'action' to say so.",
                 stacklevel=1,

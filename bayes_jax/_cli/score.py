@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from bayes_jax._analysis.performance import DECLINED, aligned, confusion_rows
-from bayes_jax._batch.csv_layout import header_key
+from bayes_jax._batch.spellings import header_key
 from bayes_jax._batch.writers import table_writer
 from bayes_jax._cli.deciding import Decider, model_and_rule
 from bayes_jax._cli.options import check_output

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayes_jax._batch.cells import Cells, is_number, is_text
-from bayes_jax._batch.csv_layout import header_key
+from bayes_jax._batch.spellings import header_key
 from bayes_jax._cli.options import progress_bar
 from bayes_jax._models.schema import Names
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._models.priors import checked_priors
-from bayes_jax._models.schema import Categories, Names, as_labels, as_names, column_names
+from bayes_jax._models.schema import Categories, Names, as_labels, as_names, column_names, from_arrow
 from bayes_jax._models.tables import read_table
 from bayes_jax._numerics.arrays import (
     AnyArray,
@@ -51,6 +51,7 @@ def training_set(
     words: bool = False,
 ) -> TrainingSet:
     """With `words`, columns that do not hold numbers become codes."""
+    x = from_arrow(x)
     x, feature_names, categories = read_table(x) if words else (as_array(x, "x"), column_names(x), None)
     y = _as_label_array(y)
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:

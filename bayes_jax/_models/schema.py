@@ -34,6 +34,11 @@ def as_labels(labels: Iterable[Any] | None, num_classes: int) -> Names:
     return tuple(range(num_classes)) if labels is None else as_names(labels, num_classes, "labels")
 
 
+def from_arrow(x: ArrayInput) -> ArrayInput:
+    """An Arrow table or record batch as a DataFrame; anything else as it is."""
+    return x.to_pandas() if hasattr(x, "column_names") and hasattr(x, "schema") else x
+
+
 def column_names(x: ArrayInput) -> Names | None:
     """A DataFrame's column names. Columns numbered 0, 1, ... count as unnamed."""
     if not hasattr(x, "columns"):
@@ -53,6 +58,7 @@ def pick(entries: tuple[Any, ...] | None, keep: Iterable[int]) -> tuple[Any, ...
 
 def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:
     """The columns called `names`, in that order, if both sides have names. A Series is one row."""
+    x = from_arrow(x)
     if names is None:
         numbered = hasattr(x, "columns") and set(x.columns) == set(range(len(x.columns)))
         return x[sorted(x.columns)] if numbered else x

@@ -38,12 +38,13 @@ class RowLayout(NamedTuple):
 def row_layout(x: Any, records: Any = ()) -> RowLayout | None:
     """How the rows of `x[..., d]` lie on a mesh; None if there is nothing left to split.
 
-    If `x` is on no mesh, it follows any field of `records` that has a value for each row.
+    If `x` is on no mesh, it follows any field of `records` that has row axes.
     """
-    layouts = [_own_layout(x, 1)]
+    layouts, shape = [_own_layout(x, 1)], x.shape[:-1]
     if x.ndim > 1:  # Spares the call on a single row some microseconds.
         map_row_fields(lambda value, rank: layouts.append(_own_layout(value, rank)), records)
-    return next((layout for layout in layouts if layout and layout.shape == x.shape[:-1]), None)
+    found = next(filter(None, layouts), None)
+    return found and RowLayout(found.mesh, shape, ((),) * (len(shape) - len(found.shape)) + found.axes)
 
 
 def _own_layout(x: Any, rank: int) -> RowLayout | None:
@@ -82,6 +83,13 @@ def on_one_device(array: Any) -> Any:
     if isinstance(array, jax.core.Tracer) and any(jax.typeof(array).sharding.spec):
         return jax.sharding.reshard(array, NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec()))
     return shown(array) if is_distributed(array) else array
+
+
+def rows_of(table: Any, start: int, stop: int) -> Any:
+    """A slice of a DataFrame or of any array. That of an explicitly sharded one need not split evenly."""
+    if is_distributed(table) and any(jax.typeof(table).sharding.spec):
+        return table.at[start:stop].get(out_sharding=NamedSharding(table.sharding.mesh, PartitionSpec()))
+    return getattr(table, "iloc", table)[start:stop]
 
 
 def map_shards(

@@ -8,7 +8,7 @@ from bayes_jax._models.noise import Noise, NoiseInput
 from bayes_jax._models.noisy_classes import noise_by_block, through, through_known
 from bayes_jax._models.operations import with_priors
 from bayes_jax._models.priors import as_prior_array
-from bayes_jax._models.schema import select_columns
+from bayes_jax._models.schema import from_arrow, select_columns
 from bayes_jax._models.tables import encode
 from bayes_jax._numerics.arrays import AnyArray, ArrayInput, Keys, as_operand
 from bayes_jax._numerics.checks import as_count
@@ -36,6 +36,7 @@ def as_rows(model: Model, x: ArrayInput) -> Shaped[AnyArray, "*rows features"]:
 
 def check_noise_order(model: Model, x: ArrayInput, noise: Noise) -> None:
     if hasattr(x, "columns") and noise.names_features:
+        x = from_arrow(x[:0])
         wanted = list(select_columns(x, model.feature_names).columns)
         if [column for column in x.columns if column in wanted] != wanted:
             raise ValueError(
