@@ -423,3 +423,49 @@ def test_bad_traced_targets_give_invalid_rules(model):
         result = jax.jit(solve)(model, -0.1)
         assert not result.converged
         assert bj.decide(model, [1], result.rule, key=KEY) == bj.INVALID
+
+
+def test_errors_too_rare_for_the_sample_are_not_called_known():
+    model = bj.gaussian([[0, 0], [12, 0], [0, 10]], 1.0, covariance_type="tied_spherical")
+    assert not bj.constrained_risk(model, None, 0, 1e-8, key=COIN).converged
+    assert not bj.minimax(model, key=COIN).converged
+    result, error = bj.expected_performance(model, key=COIN), 2 / 3 * stats.norm.sf([5, 6]).sum()
+    assert abs(result.error_rate - error) < result.stderr.error_rate < 1e-4
+
+
+def test_rows_that_a_model_cannot_score_count_against_it():
+    def log_prob(start, row):  # NaN below `start`.
+        return jax.scipy.stats.norm.logpdf(jnp.log(row[0] - start)) - jnp.log(row[0] - start)
+
+    def draw(start, key):
+        return start + jnp.exp(jax.random.normal(key, (1,)))
+
+    model = bj.custom(log_prob, jnp.array([0.0, 1.0]), num_features=1, sample=draw)
+    expected = bj.expected_performance(model, key=KEY)
+    assert_allclose(expected.invalid_rate, 0.25, atol=0.005)
+    assert_rates(simulated(model, None), expected.rates, expected.stderr.rates)
+    test = bj.neyman_pearson(model, 0.1, key=KEY)
+    assert_rates(simulated(model, test.rule), np.array([test.false_alarm, test.detection]), test.stderr, 1)
+    safest = bj.minimax(model, key=KEY)
+    assert_allclose(1 - simulated(model, safest.rule).recall, safest.class_risks, atol=0.01)
+    assert not bj.roc(model, key=KEY).converged
+
+
+def test_a_reject_that_costs_as_much_as_the_right_action():
+    model = bj.gaussian([[0.0], [5.0]], 1.0, covariance_type="tied_spherical")
+    rule = bj.min_risk([[0, 5], [5, 1]], reject_cost=1.0)
+    assert bj.decide(model, [[0.0], [5.0], [9.0]], rule).tolist() == [0, bj.REJECT, bj.REJECT]
+    assert_allclose(bj.classify(model, [9.0], rule).risk, 1, rtol=1e-6)
+    assert_rates(simulated(model, rule), bj.expected_performance(model, rule).rates)
+
+
+def test_a_lone_gaussian_block_keeps_the_exact_methods():
+    truth = Truth(np.array([[0.0, 0], [2, 1]]), np.array([np.diag([1.0, 9])] * 2), np.array([0.5, 0.5]))
+    model, separation = bj.independent([([1, 0], truth.model())]), np.hypot(2, 1 / 3)
+    error = stats.norm.sf(separation / 2)
+    assert_allclose(bj.bayes_error(model).value, error, rtol=1e-4)
+    assert_allclose(bj.minimax(model).risk, error, rtol=1e-3)
+    assert_allclose(bj.expected_performance(model).error_rate, error, rtol=1e-4)
+    assert_allclose(bj.neyman_pearson(model, error).detection, 1 - error, rtol=1e-4)
+    assert_allclose(bj.whitening(model)[0], np.diag([1 / 3, 1]), atol=1e-6)
+    assert_allclose(bj.project(model, [[1.0], [0.0]]).means, [[0], [1]])

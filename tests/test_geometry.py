@@ -155,3 +155,11 @@ def test_whitening_survives_units_and_ignored_columns(rng):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_boundary_ignores_the_classes_outside_its_pair():
+    model = bj.bernoulli([[0.2], [0.7], [1.0]])
+    for boundary in (bj.decision_boundary, jax.jit(bj.decision_boundary)):
+        assert_allclose(boundary(model, pair=(0, 1)).linear, [special.logit(0.2) - special.logit(0.7)], 1e-5)
+    with pytest.raises(ValueError, match="Class 2 rules out"):
+        bj.decision_boundary(model, pair=(0, 2))

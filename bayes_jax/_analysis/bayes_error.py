@@ -14,8 +14,9 @@ from bayes_jax._analysis.one_dimension import log_line_error
 from bayes_jax._analysis.outcomes import count_outcomes, map_outcomes
 from bayes_jax._analysis.pairs import Scalar
 from bayes_jax._analysis.sampled_error import log_error_density, log_sampled_error
-from bayes_jax._models.base import Model, check_model, with_roots
+from bayes_jax._models.base import Model, with_roots
 from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import unwrapped
 from bayes_jax._numerics.arrays import nan_unless, safe_log
 from bayes_jax._numerics.checks import as_count, one_key
 from bayes_jax._numerics.logspace import log_sum_exp, safe_sqrt
@@ -48,8 +49,7 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     >>> print(f"{bj.bayes_error(model).value:.6f}")
     0.002073
     """
-    check_model(model)
-    num_samples = as_count(num_samples, "num_samples", minimum=2)
+    model, num_samples = unwrapped(model), as_count(num_samples, "num_samples", minimum=2)
     if isinstance(model, Gaussian) and has_exact_error(model.num_classes, model.num_features):
         return _exact(model)
     if count_outcomes(model):
@@ -61,6 +61,7 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
 
 def log_pair_error(model: Model, index: PairIndex) -> Scalar | None:
     """Of two classes with their priors scaled to sum to 1; None where there is no exact method."""
+    model = unwrapped(model)
     if isinstance(model, Gaussian):
         return _exact(model, index).log_value
     kept = jnp.zeros_like(model.prior_roots).at[index].set(model.prior_roots[index])

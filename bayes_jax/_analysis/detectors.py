@@ -119,7 +119,8 @@ def ranked_detector(ranking: Ranking, alpha: Scalar, *, with_coin: bool) -> Dete
     above, tied = ratios > cuts[0], (ratios <= cuts[0]) & (ratios > cuts[1])
     sure, at_stake = (jnp.where(mask, masses, 0).sum(axis=1) for mask in (above, tied))
     coin = jnp.clip(safe_divide(alpha - sure[0], at_stake[0]), 0, 1)
-    stderr = ranking.rows.stderr((above + coin * tied)[None])
+    # The threshold limits the null's share of an alarm's density, and the signal's of a miss's.
+    stderr = ranking.rows.stderr((above + coin * tied)[None], jax.nn.sigmoid(jnp.stack([-level, level])))
     # A coin that matters less than rounding or sampling does is left out.
     slack = 8 * jnp.finfo(alpha.dtype).eps * alpha
     idle = (coin * at_stake[0] <= slack + stderr[0] / 4) | (not with_coin)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from bayes_jax._models.base import Model
 from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import unwrapped
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._models.student_t import StudentT
 from bayes_jax._numerics import lapack
@@ -75,6 +76,7 @@ def ellipsoid_volume(model: Model, radius: ArrayInput, *, log: bool = False) -> 
 
 
 def _core(model: Model, purpose: str) -> Gaussian:
+    model = unwrapped(model)
     return as_gaussian(model.core if isinstance(model, StudentT) else model, purpose)
 
 

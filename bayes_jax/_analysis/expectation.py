@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from bayes_jax._analysis.ratio_tails import IN_CLASS, is_constant, tails
 from bayes_jax._analysis.regions import line_regions, shared_rule
 from bayes_jax._models.base import Model
 from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import unwrapped
 from bayes_jax._numerics.arrays import cast_floats, nan_unless
 from bayes_jax._numerics.checks import refuse_derivatives
 from bayes_jax._numerics.logspace import log_normal_mass
@@ -50,6 +52,7 @@ def expected_performance(
     >>> print(f"{result.error_rate:.4f} {result.reject_rate:.4f}")
     0.0452 0.3343
     """
+    model = unwrapped(model)
     rule = shared_rule(model, rule, "expected_performance")
     sampling = (
         (None, 0) if has_smooth_rates(model, rule) else sampling_key(model, key, num_samples, "performance")
@@ -140,10 +143,24 @@ def _expected(model: Model, rule: Rule, key: Any, num_samples: int) -> Performan
         )
 
     result = summary(rates)
-    stderr = jax.tree.map(jnp.zeros_like, result)
-    if key is not None:
-        # What each batch adds beyond its share, scaled to the size of the whole sample's error.
-        swings = (batches - rates * batches.sum(axis=1, keepdims=True)) * BATCHES**0.5
-        changes = jax.vmap(lambda swing: jax.jvp(summary, (rates,), (swing,))[1])(swings)
-        stderr = jax.tree.map(lambda leaf: leaf.std(axis=0, ddof=1), changes)
+    stderr = (
+        jax.tree.map(jnp.zeros_like, result) if key is None else _stderr(summary, batches, rows.resolution)
+    )
     return dataclasses.replace(result, stderr=stderr, converged=converged.all() & ~jnp.isnan(rates).any())
+
+
+def _stderr(
+    summary: Callable[[Array], Performance],
+    batches: Float[Array, "batches outcomes classes"],
+    resolution: float,
+) -> Performance:
+    rates = batches.sum(axis=0)
+    # What each batch adds beyond its share.
+    swings = (batches - rates * batches.sum(axis=1, keepdims=True)) * (BATCHES / (BATCHES - 1)) ** 0.5
+    # Errors may be too rare to be in the sample, so one more row of each class leaves its usual action.
+    usual = jnp.arange(len(rates))[:, None] == rates.argmax(axis=0)
+    others = ~usual & (jnp.arange(len(rates)) < len(rates) - len(DECLINED))[:, None]
+    unseen = resolution * (others / jnp.maximum(others.sum(axis=0), 1) - usual * others.any(axis=0))
+    swings = jnp.concatenate([swings, unseen[None].astype(swings.dtype)])
+    changes = jax.vmap(lambda swing: jax.jvp(summary, (rates,), (swing,))[1])(swings)
+    return jax.tree.map(lambda leaf: jnp.sqrt(jnp.square(leaf).sum(axis=0)), changes)

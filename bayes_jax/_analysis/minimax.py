@@ -113,5 +113,5 @@ def _minimax(
         risks,
         nan_unless(valid, gap),
         stderr,
-        valid & (gap <= allowed_gap),
+        valid & (gap <= allowed_gap) & (stderr.max() <= abs(worth) / 4),
     )

@@ -15,8 +15,9 @@ from bayes_jax._analysis.pairs import Scalar
 from bayes_jax._analysis.population import may_randomize, population, sampling_key
 from bayes_jax._analysis.ratio_tails import IN_CLASS, LEAD, null_quantile, tails
 from bayes_jax._analysis.responses import with_pruned_rule
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.base import Model
 from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import unwrapped
 from bayes_jax._numerics.arrays import ArrayInput, as_array, nan_unless, narrow, variation
 from bayes_jax._numerics.checks import as_count, as_rate, require, shown
 from bayes_jax._numerics.pytree import pytree
@@ -67,7 +68,7 @@ def neyman_pearson(
     >>> print(f"{result.detection:.4f}", bj.decide(model, [[-3.0], [0.0], [3.0]], result.rule))
     0.4021 [1 0 1]
     """
-    check_model(model)
+    model = unwrapped(model)
     index, rate = checked_pair(model, pair), narrow(as_rate(alpha, "alpha"), model.dtype)
     sampling = _sampling(model, key, num_samples, "the threshold")
     return with_pruned_rule(
@@ -98,7 +99,7 @@ def roc(
     >>> print(np.asarray(curve.detection).round(3), f"{curve.auc:.3f}")
     [0.    0.977 1.   ] 0.921
     """
-    check_model(model)
+    model = unwrapped(model)
     if false_alarm is None:
         deviates = jnp.linspace(-GRID_REACH, GRID_REACH, as_count(num_points, "num_points", minimum=2))
         false_alarm = jax.scipy.special.ndtr(deviates).at[0].set(0).at[-1].set(1)
@@ -153,7 +154,7 @@ def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, n
     else:
         ranking = rank(population(recentered(model), key, num_samples, index))
         detection, thresholds = ranking.detection(rates), ranking.ratios[ranking.boundary(rates)]
-        area, converged = ranking.area(), valid
+        area, converged = ranking.area(), valid & ~(ranking.rows.masses * ranking.rows.unscored).any()
     known = valid & ~jnp.isnan(rates)
     return Roc(
         rates,

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax._analysis.outcomes import count_outcomes, map_outcomes, possible_log_likelihood
 from bayes_jax._models.base import Model
@@ -28,11 +28,28 @@ class Population:
     """How far rounding may move a row's log-likelihoods when it is scored again."""
     is_sample: bool = static()
 
-    def stderr(self, values: Float[Array, "#classes rows"]) -> Float[Array, " classes"]:
-        """Of each class's mean of `values`. It has no derivative."""
-        masses, values = lax.stop_gradient((self.masses, values))
+    @property
+    def unscored(self) -> Bool[Array, " rows"]:
+        """Rows that `decide` finds invalid. They have mass only if the model draws what it cannot score."""
+        return (self.log_likelihood == -jnp.inf).all(axis=0)
+
+    @property
+    def resolution(self) -> float:
+        """The most mass that one more sampled row could have."""
+        return self.is_sample * len(self.masses) / len(self.rows)
+
+    def stderr(
+        self, values: Float[Array, "#classes rows"], unseen: Float[Array, " classes"]
+    ) -> Float[Array, " classes"]:
+        """Of each class's mean of `values`. It has no derivative.
+
+        A sample's spread says nothing of what is too rare to be in it, so one more row is allowed for.
+        `unseen` bounds that row's change of value, times the class's share of the row's density.
+        """
+        masses, values, unseen = lax.stop_gradient((self.masses, values, unseen))
         deviations = masses * (values - (masses * values).sum(axis=1, keepdims=True))
-        return jnp.sqrt(jnp.square(deviations).sum(axis=1)) * self.is_sample
+        spread = jnp.sqrt(jnp.square(deviations).sum(axis=1)) * self.is_sample
+        return jnp.hypot(spread, unseen * self.resolution)
 
 
 def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tuple[Any, int]:
@@ -64,7 +81,9 @@ def population(
         rows = lax.stop_gradient(lax.stop_gradient(model).draw(key, jnp.tile(chosen, rounds)))
         scores = possible_log_likelihood(model, rows).T[chosen]
         log_mixture = log_sum_exp(lax.stop_gradient(scores), axis=0)
-        log_masses = scores - jnp.where(log_mixture == -jnp.inf, 0, log_mixture)
+        # A row that cannot be scored speaks for the class that drew it alone.
+        log_origins = jnp.log(jnp.tile(jnp.eye(len(chosen), dtype=scores.dtype), rounds))
+        log_masses = jnp.where(log_mixture == -jnp.inf, log_origins, scores - log_mixture)
     masses = jnp.exp(log_masses)
     masses = nan_unless(model.is_valid(), masses / masses.sum(axis=1, keepdims=True))
     shortcuts = [block.model.rounding(CPU) for block in model.blocks]

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._analysis.classes import checked_pair, has_chernoff_function
+from bayes_jax._analysis.classes import PairIndex, checked_pair, has_chernoff_function
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.discrete import Bernoulli, Categorical, Discrete
-from bayes_jax._models.gaussian import LOG_SQRT_2PI, Gaussian
+from bayes_jax._models.gaussian import LOG_SQRT_2PI
 from bayes_jax._numerics import segments
 from bayes_jax._numerics.arrays import (
     ArrayInput,
@@ -73,7 +73,8 @@ def discriminant_coefficients(model: Model) -> Quadrics:
     >>> bj.discriminant_coefficients(model).linear.tolist()
     [[0.0], [2.0]]
     """
-    return Quadrics(*(narrow(part, model.dtype) for part in _terms(model, "discriminant_coefficients")[:3]))
+    _check_families(model, "discriminant_coefficients")
+    return Quadrics(*(narrow(part, model.dtype) for part in _terms(model)[:3]))
 
 
 def decision_boundary(model: Model, *, pair: ArrayInput | None = None) -> Boundary:
@@ -87,8 +88,10 @@ def decision_boundary(model: Model, *, pair: ArrayInput | None = None) -> Bounda
     >>> bj.decision_boundary(model).point.tolist()
     [1.0, 2.0]
     """
-    terms, index = _terms(model, "decision_boundary"), checked_pair(model, pair)
+    _check_families(model, "decision_boundary")
+    index = checked_pair(model, pair)
     index = np.asarray(index) if is_concrete(index) else index
+    terms = _terms(model, index)
     xp = namespace(terms, index)
     both = _Terms(*(nan_unless(index[0] >= 0, xp.asarray(part)[index]) for part in terms))
     with np.errstate(invalid="ignore"):  # A zero prior makes the constant infinite.
@@ -99,10 +102,14 @@ def decision_boundary(model: Model, *, pair: ArrayInput | None = None) -> Bounda
     return Boundary(*(narrow(part, model.dtype) for part in (quadratic, linear, constant, point)))
 
 
-def _terms(model: Model, purpose: str) -> _Terms:
+def _check_families(model: Model, purpose: str) -> None:
     check_model(model)
     if not has_chernoff_function(model):
         raise ValueError(f"{purpose} needs Gaussian, Bernoulli or categorical columns. Use log_discriminant.")
+
+
+def _terms(model: Model, needed: PairIndex | None = None) -> _Terms:
+    """Classes other than the `needed` ones may get any coefficients."""
     sizes = model.by_column(lambda family: family.sizes if isinstance(family, Categorical) else None)
     widths = tuple(size or 1 for size in sizes)
     count, width = model.num_classes, sum(widths)
@@ -111,8 +118,10 @@ def _terms(model: Model, purpose: str) -> _Terms:
             f"{count} quadratic terms in {width:,} one-hot columns are too large. Use marginalize."
         )
     wide = jax.tree.map(widen, model) if is_concrete(model) else model
-    xp, places = namespace(wide), segments.split(np.arange(width), widths)
-    parts = [(_discrete if isinstance(family, Discrete) else _gaussian)(family) for _, family in wide.blocks]  # type: ignore[arg-type]
+    xp, places = namespace(wide, needed), segments.split(np.arange(width), widths)
+    parts = [
+        _discrete(own, needed) if isinstance(own, Discrete) else _gaussian(own) for _, own in wide.blocks
+    ]
     order = np.argsort(np.concatenate([places[column] for block in wide.blocks for column in block.columns]))
     edges = np.cumsum([0] + [part.linear.shape[1] for part in parts])
     rows = [
@@ -131,7 +140,7 @@ def _terms(model: Model, purpose: str) -> _Terms:
     return _Terms(*(nan_unless(valid, part) for part in terms))
 
 
-def _gaussian(model: Gaussian) -> _Terms:
+def _gaussian(model: Any) -> _Terms:
     whitening, means = model.whitening(), model.precise_means()
     factors = whitening.dense(whitening.blind_to(~model.used).factors)
     precisions = namespace(model).broadcast_to(matmul(factors.mT, factors), (*means.shape, means.shape[1]))
@@ -142,8 +151,10 @@ def _gaussian(model: Gaussian) -> _Terms:
     return _Terms(-precisions / 2, linear, constant, means)
 
 
-def _discrete(model: Discrete) -> _Terms:
-    table, xp = model.table(), namespace(model)
+def _discrete(model: Discrete, needed: PairIndex | None) -> _Terms:
+    table, xp = model.table(), namespace(model, needed)
+    if needed is not None:
+        table = xp.where(xp.isin(xp.arange(len(table)), needed)[:, None], table, 1)
     valid = require(
         table != 0,
         lambda c, at: (

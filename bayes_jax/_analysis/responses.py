@@ -13,6 +13,7 @@ from bayes_jax._analysis.expectation import has_smooth_rates, smooth_rates
 from bayes_jax._analysis.population import population, sampling_key
 from bayes_jax._analysis.regions import shared_rule
 from bayes_jax._models.base import Model
+from bayes_jax._models.independent import unwrapped
 from bayes_jax._numerics.arrays import ArrayInput, cast_floats, nan_unless
 from bayes_jax._numerics.checks import refuse_derivatives
 from bayes_jax._numerics.products import matmul
@@ -33,6 +34,7 @@ def prepared(
     model: Model, loss: ArrayInput | None, key: Any, num_samples: int, purpose: str
 ) -> tuple[Model, Rule, Any, int]:
     """A solver's checked model, its loss as a rule, and the key and count for its samples."""
+    model = unwrapped(model)
     costs = shared_rule(model, min_risk(loss), purpose)
     sampling = (None, 0) if has_smooth_rates(model) else sampling_key(model, key, num_samples, purpose)
     message = f"{purpose} is a search, and has no derivative. Differentiate expected_performance of its rule."
@@ -58,6 +60,7 @@ def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable
     if has_smooth_rates(model):
         return smooth
     rows = population(recentered(model), key, num_samples)
+    dearest, stakes = loss.max(axis=0), jnp.ptp(loss, axis=0)
 
     def listed(log_weights: Float[Array, " classes"]) -> Response:
         joint = rows.log_likelihood + log_weights[:, None]
@@ -65,10 +68,17 @@ def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable
         risks = matmul(loss, weights)
         best = risks.argmin(axis=0)
         rival = jnp.where(jnp.arange(len(loss))[:, None] == best, jnp.inf, risks).argmin(axis=0)
-        own, other = loss.T[:, best], loss.T[:, rival]
+        own, other = (
+            jnp.where(rows.unscored, dearest[:, None], loss.T[:, action]) for action in (best, rival)
+        )
         doubt = (abs(other - own) * rows.blur + 8 * jnp.finfo(model.dtype).eps * abs(own)) * weights
         worst = jnp.where(((other - own) * weights - doubt).sum(axis=0) <= 0, jnp.maximum(own, other), own)
-        return Response((rows.masses * own).sum(axis=1), (rows.masses * worst).sum(axis=1), rows.stderr(own))
+        # A class pays more than it must only where another's weighted stake is greater.
+        rivals = jnp.where(jnp.eye(len(stakes), dtype=bool), -jnp.inf, jnp.log(stakes) + log_weights).max(
+            axis=1
+        )
+        stderr = rows.stderr(own, jnp.fmin(stakes, jnp.exp(rivals - log_weights)))
+        return Response((rows.masses * own).sum(axis=1), (rows.masses * worst).sum(axis=1), stderr)
 
     return listed
 

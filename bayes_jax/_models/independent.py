@@ -142,6 +142,18 @@ def with_families(model: Model, families: Sequence[Family]) -> Model:
     return families[0]
 
 
+def unwrapped(model: Model) -> Model:
+    """The checked model. A lone Gaussian or Student-t block is taken out, for the methods of its family."""
+    check_model(model)
+    columns, family = model.blocks[0]
+    if not (isinstance(model, Independent) and len(model.parts) == 1 and family.has_distances):
+        return model
+    ordered = (
+        family if list(columns) == sorted(columns) else family.marginal(tuple(np.argsort(columns).tolist()))
+    )
+    return dataclasses.replace(ordered, feature_names=model.feature_names)  # type: ignore[type-var]
+
+
 def take_columns(
     x: Shaped[AnyArray, "... features"], columns: tuple[int, ...]
 ) -> Shaped[AnyArray, "... kept"]:

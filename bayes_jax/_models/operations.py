@@ -13,6 +13,7 @@ from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
+from bayes_jax._models.independent import unwrapped
 from bayes_jax._models.priors import prior_roots
 from bayes_jax._models.schema import column_indices
 from bayes_jax._numerics.arrays import ArrayInput, as_array, namespace, nan_unless, widen
@@ -79,7 +80,7 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
 
 
 def as_gaussian(model: Model, purpose: str) -> Gaussian:
-    check_model(model)
+    model = unwrapped(model)
     if not isinstance(model, Gaussian):
         raise ValueError(f"{purpose} needs Gaussian classes; got a {type(model).__name__} model.")
     return model

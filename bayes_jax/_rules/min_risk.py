@@ -69,12 +69,17 @@ class MinRisk(Rule):
         return count
 
     def choose(self, beliefs: Beliefs) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"]]:
-        # Risks stay scaled by `beliefs.total` until the end, which no comparison minds.
+        # Risks stay scaled by `beliefs.total` until the end, which no comparison minds. They also leave out
+        # what each class costs under any action, which would round their differences away.
+        unavoidable = None
         if self.loss is None:
             action, valid = beliefs.most_probable, beliefs.valid
             risk = scaled_risk(None, action, beliefs)
         else:
-            action, risk, valid = _cheapest_action(self.loss, beliefs)
+            loss = self.loss.astype(beliefs.weights.dtype)
+            least = lax.stop_gradient(jnp.nan_to_num(loss.min(axis=-2), posinf=0, neginf=0))
+            action, risk, valid = _cheapest_action(loss - least[..., None, :], beliefs)
+            unavoidable = rows_last(least, 1)
         reject = jnp.zeros_like(valid)
         if self.min_margin is not None:
             margin = rows_last(self.min_margin, 0)
@@ -82,7 +87,7 @@ class MinRisk(Rule):
             reject |= beliefs.top - runner_up < margin
             valid &= margin >= 0
         if self.reject_cost is not None:
-            reject_risk, allowed, priced = _reject_risk(self.reject_cost, beliefs)
+            reject_risk, allowed, priced = _reject_risk(self.reject_cost, unavoidable, beliefs)
             reject |= allowed & (reject_risk < risk - _tie_tolerance(risk) * abs(risk))
             risk = jnp.where(reject & allowed, reject_risk, risk)
             valid &= priced
@@ -90,6 +95,8 @@ class MinRisk(Rule):
         if self.outlier_level is not None and beliefs.outlier is not None:
             action = jnp.where(beliefs.outlier, OUTLIER, action)
             valid &= ~jnp.isnan(self.outlier_level)
+        if unavoidable is not None:
+            risk += beliefs.plan.sum(unavoidable * beliefs.weights)
         return jnp.where(valid, action, INVALID), risk / beliefs.total
 
 
@@ -113,8 +120,7 @@ def _tie_tolerance(risks: Float[Array, "..."]) -> float:
 def _cheapest_action(
     loss: Float[Array, "... actions classes"], beliefs: Beliefs
 ) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"], Bool[Array, "blocks lanes"]]:
-    plan, loss = beliefs.plan, loss.astype(beliefs.weights.dtype)
-    priced = jnp.isfinite(loss).all(axis=(-2, -1))
+    plan, priced = beliefs.plan, jnp.isfinite(loss).all(axis=(-2, -1))
     loss = jnp.where(priced[..., None, None], loss, 0)
     if loss.ndim == 2:
         gains = plan.mix(-loss, beliefs.weights)
@@ -127,16 +133,19 @@ def _cheapest_action(
 
 
 def _reject_risk(
-    cost: Float[Array, "... #classes"], beliefs: Beliefs
+    cost: Float[Array, "... #classes"],
+    unavoidable: Float[Array, "#classes #blocks #lanes"] | None,
+    beliefs: Beliefs,
 ) -> tuple[Float[Array, "blocks lanes"], Bool[Array, "#blocks #lanes"], Bool[Array, "#blocks #lanes"]]:
     """The risk of rejecting, whether it is finite, and whether its costs are valid."""
     cost = rows_last(cost.astype(beliefs.weights.dtype), 1)
     priced, finite = (cost > -jnp.inf).all(axis=0), jnp.isfinite(cost)
     cost = jnp.where(finite, cost, 0)
-    if len(cost) == 1:
-        return cost[0] * beliefs.total, finite[0], priced
-    possible_and_infinite = beliefs.plan.max(jnp.where(finite, -jnp.inf, beliefs.discriminant)) > -jnp.inf
-    return beliefs.plan.sum(cost * beliefs.weights), ~possible_and_infinite, priced
+    cost = cost if unavoidable is None else cost - unavoidable
+    risk = cost[0] * beliefs.total if len(cost) == 1 else beliefs.plan.sum(cost * beliefs.weights)
+    if len(finite) == 1:
+        return risk, finite[0], priced
+    return risk, ~(beliefs.plan.max(jnp.where(finite, -jnp.inf, beliefs.discriminant)) > -jnp.inf), priced
 
 
 def min_risk(
