@@ -172,4 +172,10 @@ TPU = Plan(
     max_fused_features=4,
 )
 """Its tiles aim to stay in vector memory."""
-PLAIN_ON_ACCELERATOR = Plan("plain", working_set=256 * MIB, max_working_set=256 * MIB)
+PLAIN_ON = {
+    CPU: PLAIN,
+    GPU: Plan("plain", working_set=256 * MIB, max_working_set=256 * MIB),
+    # A TPU pads a short last axis to 128, so narrow rows take far more than their size.
+    TPU: Plan("plain", working_set=32 * MIB, max_working_set=256 * MIB),
+}
+"""The plain plan with the tiles of each tuned plan's platform."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from bayes_jax._numerics.plans import CPU, GPU, PLAIN, PLAIN_ON_ACCELERATOR, TPU, Plan
+from bayes_jax._numerics.plans import CPU, GPU, PLAIN, PLAIN_ON, TPU, Plan
 
 MIN_TUNED_ROWS = 1024
 """Below this the plain plan is as fast, and compiles sooner."""
@@ -68,9 +68,7 @@ def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Arra
         rounding = job.rounding(shared, plan)
         if rounding is None:
             return tuned(shared, rows)
-        exact = functools.partial(
-            _map_in_place, job, memory_budget, PLAIN if plan == CPU else PLAIN_ON_ACCELERATOR
-        )
+        exact = functools.partial(_map_in_place, job, memory_budget, PLAIN_ON.get(plan, PLAIN))
         return lax.cond(rounding < MAX_ROUNDING, tuned, exact, shared, rows)
 
     if forced:
@@ -81,13 +79,14 @@ def map_rows(job: Job, memory_budget: int | None, shared: Any, rows: PyTree[Arra
 
 @map_rows.defjvp
 def _map_rows_jvp(job: Job, memory_budget: int | None, primals: Any, tangents: Any) -> Any:
-    cpu, accelerator = (
-        functools.partial(_map_differentiably, job, memory_budget, plan)
-        for plan in (PLAIN, PLAIN_ON_ACCELERATOR)
+    cpu, gpu, tpu = (
+        functools.partial(_map_differentiably, job, memory_budget, PLAIN_ON[plan]) for plan in (CPU, GPU, TPU)
     )
     if _count(primals[1]) <= tile_rows(job.row_bytes(primals[0], PLAIN), PLAIN, memory_budget):
         return jax.jvp(cpu, primals, tangents)
-    return jax.jvp(functools.partial(lax.platform_dependent, cpu=cpu, default=accelerator), primals, tangents)
+    return jax.jvp(
+        functools.partial(lax.platform_dependent, cpu=cpu, tpu=tpu, default=gpu), primals, tangents
+    )
 
 
 def tile_rows(row_bytes: int, plan: Plan, memory_budget: int | None) -> int:
