@@ -144,7 +144,9 @@ def other_paths(rows, features, classes):
     """Each path's function and arguments."""
     model, x = problem(rows, features, classes)
     key = jax.random.key(0)
+    rule = bj.min_risk(np.random.default_rng(0).random((classes, classes), np.float32), reject_cost=0.2)
     return {
+        "loss and reject": (lambda model, x: bj.decide(model, x, rule), (model, x)),
         "tied": (bj.decide, problem(rows, features, classes, "tied")),
         "diagonal": (bj.decide, problem(rows, features, classes, "diag")),
         "missing": (lambda model, x: bj.decide(model, x, missing=True), (model, x)),
@@ -177,7 +179,9 @@ def main():
     parser.add_argument("--h100", metavar="FILE", help="XLA's specification of the card, a .txtpb file")
     parser.add_argument("--tpu", action="store_true")
     parser.add_argument("--rows", type=int, default=2**24)
-    parser.add_argument("--all-paths", action="store_true", help="also gaps, noise and other families")
+    parser.add_argument(
+        "--all-paths", action="store_true", help="also a rule, gaps, noise and other families"
+    )
     arguments = parser.parse_args()
     if not (arguments.h100 or arguments.tpu):
         parser.error("pass --h100, --tpu or both")

@@ -93,6 +93,14 @@ class Plan:
     def sum(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
         return functools.reduce(lax.add, values) if self.unrolls_classes(len(values)) else values.sum(axis=0)
 
+    def dot(
+        self, factors: Float[Array, "classes #blocks #lanes"], values: Float[Array, "classes blocks lanes"]
+    ) -> Float[Array, "blocks lanes"]:
+        """`sum(factors * values)`, class by class, so that a GPU need not write the products."""
+        if self.unrolls_classes(len(values)):
+            return functools.reduce(lax.add, map(jnp.multiply, factors, values))
+        return (factors * values).sum(axis=0)
+
     def product(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
         return functools.reduce(lax.mul, values) if self.unrolls_classes(len(values)) else values.prod(axis=0)
 

@@ -57,6 +57,9 @@ class Beliefs:
     @functools.cached_property
     def weights(self) -> ClassScores:
         """The posterior, scaled so that its largest entry is 1."""
+        if not self.plan.fenced and self.plan.unrolls_classes(len(self.discriminant)):
+            # Readers of one class then see through the stack, which a GPU would write to memory.
+            return jnp.stack([jnp.exp(jnp.where(self.valid, own - self.top, 0)) for own in self.discriminant])
         return self.plan.fence_each(jnp.exp(self.log_weights))
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """The rule of least conditional risk, with its three ways to decline."""
 
+import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, final
 
@@ -96,7 +97,7 @@ class MinRisk(Rule):
             action = jnp.where(beliefs.outlier, OUTLIER, action)
             valid &= ~jnp.isnan(self.outlier_level)
         if unavoidable is not None:
-            risk += beliefs.plan.sum(unavoidable * beliefs.weights)
+            risk += beliefs.plan.dot(unavoidable, beliefs.weights)
         return jnp.where(valid, action, INVALID), risk / beliefs.total
 
 
@@ -105,8 +106,12 @@ def scaled_risk(
 ) -> Float[Array, "blocks lanes"]:
     """Of the given actions, times `beliefs.total`."""
     if loss is None:
-        return beliefs.plan.sum(_without(action, beliefs.weights, 0))
-    return beliefs.plan.sum(loss.astype(beliefs.weights.dtype).T[:, action] * beliefs.weights)
+        if beliefs.plan.unrolls_classes(len(beliefs.weights)):
+            return functools.reduce(
+                lax.add, (jnp.where(action == c, 0, own) for c, own in enumerate(beliefs.weights))
+            )
+        return _without(action, beliefs.weights, 0).sum(axis=0)
+    return beliefs.plan.dot(loss.astype(beliefs.weights.dtype).T[:, action], beliefs.weights)
 
 
 def _without(index: Int32[Array, "blocks lanes"], values: ClassScores, fill: float) -> ClassScores:
@@ -142,7 +147,7 @@ def _reject_risk(
     priced, finite = (cost > -jnp.inf).all(axis=0), jnp.isfinite(cost)
     cost = jnp.where(finite, cost, 0)
     cost = cost if unavoidable is None else cost - unavoidable
-    risk = cost[0] * beliefs.total if len(cost) == 1 else beliefs.plan.sum(cost * beliefs.weights)
+    risk = cost[0] * beliefs.total if len(cost) == 1 else beliefs.plan.dot(cost, beliefs.weights)
     if len(finite) == 1:
         return risk, finite[0], priced
     return risk, ~(beliefs.plan.max(jnp.where(finite, -jnp.inf, beliefs.discriminant)) > -jnp.inf), priced
