@@ -74,10 +74,8 @@ def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable
         doubt = (abs(other - own) * rows.blur + 8 * jnp.finfo(model.dtype).eps * abs(own)) * weights
         worst = jnp.where(((other - own) * weights - doubt).sum(axis=0) <= 0, jnp.maximum(own, other), own)
         # A class pays more than it must only where another's weighted stake is greater.
-        rivals = jnp.where(jnp.eye(len(stakes), dtype=bool), -jnp.inf, jnp.log(stakes) + log_weights).max(
-            axis=1
-        )
-        stderr = rows.stderr(own, jnp.fmin(stakes, jnp.exp(rivals - log_weights)))
+        others = jnp.where(jnp.eye(len(stakes), dtype=bool), -jnp.inf, jnp.log(stakes) + log_weights)
+        stderr = rows.stderr(own, jnp.fmin(stakes, jnp.exp(others.max(axis=1) - log_weights)))
         return Response((rows.masses * own).sum(axis=1), (rows.masses * worst).sum(axis=1), stderr)
 
     return listed

@@ -94,7 +94,7 @@ class Plan:
         return functools.reduce(lax.add, values) if self.unrolls_classes(len(values)) else values.sum(axis=0)
 
     def dot(
-        self, factors: Float[Array, "classes #blocks #lanes"], values: Float[Array, "classes blocks lanes"]
+        self, factors: Float[Array, "classes ..."], values: Float[Array, "classes blocks lanes"]
     ) -> Float[Array, "blocks lanes"]:
         """`sum(factors * values)`, class by class, so that a GPU need not write the products."""
         if self.unrolls_classes(len(values)):
