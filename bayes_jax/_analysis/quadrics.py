@@ -1,6 +1,6 @@
 """Discriminants and class boundaries as polynomials in the row."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from bayes_jax._analysis.classes import PairIndex, checked_pair, has_chernoff_function
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.discrete import Bernoulli, Categorical, Discrete
-from bayes_jax._models.gaussian import LOG_SQRT_2PI
+from bayes_jax._models.gaussian import LOG_SQRT_2PI, Gaussian
 from bayes_jax._numerics import segments
 from bayes_jax._numerics.arrays import (
     ArrayInput,
@@ -120,7 +120,8 @@ def _terms(model: Model, needed: PairIndex | None = None) -> _Terms:
     wide = jax.tree.map(widen, model) if is_concrete(model) else model
     xp, places = namespace(wide, needed), segments.split(np.arange(width), widths)
     parts = [
-        _discrete(own, needed) if isinstance(own, Discrete) else _gaussian(own) for _, own in wide.blocks
+        _discrete(own, needed) if isinstance(own, Discrete) else _gaussian(cast(Gaussian, own))
+        for _, own in wide.blocks
     ]
     order = np.argsort(np.concatenate([places[column] for block in wide.blocks for column in block.columns]))
     edges = np.cumsum([0] + [part.linear.shape[1] for part in parts])
@@ -140,7 +141,7 @@ def _terms(model: Model, needed: PairIndex | None = None) -> _Terms:
     return _Terms(*(nan_unless(valid, part) for part in terms))
 
 
-def _gaussian(model: Any) -> _Terms:
+def _gaussian(model: Gaussian) -> _Terms:
     whitening, means = model.whitening(), model.precise_means()
     factors = whitening.dense(whitening.blind_to(~model.used).factors)
     precisions = namespace(model).broadcast_to(matmul(factors.mT, factors), (*means.shape, means.shape[1]))

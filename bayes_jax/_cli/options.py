@@ -24,11 +24,15 @@ TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)(es|s)?(?![a-z])"
 
 def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> Cells:
     """`columns` come from options, where a number may be a position and so need not be in any header."""
-    wanted = [*map(str, feature_names or ()), *(name for name in columns if not name.isdigit())]
+    wanted = [*map(str, feature_names or ()), *_without_numbers(columns)]
     options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line)
     reader = open_table(arguments.table, wanted, options)
     missing = None if arguments.missing is None else listed(arguments.missing)
     return Cells(reader, arguments.decimal, missing, arguments.no_data)
+
+
+def _without_numbers(names: Iterable[Any]) -> list[str]:
+    return [name for name in map(str, names) if not name.isdigit()]
 
 
 def listed(values: Iterable[str], whole: Collection[str] = ()) -> list[str]:
@@ -108,9 +112,7 @@ def read_rule(arguments: Namespace, labels: Names, saved: Rule | None) -> Rule:
 
 
 def _read_loss(path: str, labels: Names) -> dict[str, Any]:
-    reader = open_table(
-        path, ["action", *(name for name in map(str, labels) if not name.isdigit())], TextOptions()
-    )
+    reader = open_table(path, ["action", *_without_numbers(labels)], TextOptions())
     if not reader.has_header or re.match(TRANSPOSED, header_key(reader.names[0])):
         raise ValueError(
             f"{path} must have a row for each action and a column for each true class. "
