@@ -164,6 +164,15 @@ def test_fits_count_what_is_visible(traced, rng):
     assert_allclose(model.priors, np.bincount(y, minlength=3 + traced) / 5000, rtol=1e-5)
 
 
+@pytest.mark.parametrize("table", [list, pd.DataFrame])
+@pytest.mark.parametrize("fit", [bj.fit_categorical, bj.fit_independent])
+def test_a_row_of_weight_zero_adds_no_category(fit, table):
+    rows = table([["red"], ["red"], ["padding"], ["blue"]])
+    model = fit(rows, [0, 0, 0, 1], weights=[1, 1, 0, 1])
+    assert model.categories == (("blue", "red"),)
+    assert_allclose(np.exp(bj.log_likelihood(model, ["red"])), [3 / 4, 1 / 3], rtol=1e-6)
+
+
 def test_words_are_coded_and_matched_by_name():
     frame = pd.DataFrame(
         {

@@ -52,7 +52,9 @@ def training_set(
 ) -> TrainingSet:
     """With `words`, columns that do not hold numbers become codes."""
     x = from_arrow(x)
-    x, feature_names, categories = read_table(x) if words else (as_array(x, "x"), column_names(x), None)
+    x, feature_names, categories = (
+        read_table(x, weights) if words else (as_array(x, "x"), column_names(x), None)
+    )
     y = _as_label_array(y)
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")

@@ -18,12 +18,18 @@ class Table(NamedTuple):
     categories: Categories | None
 
 
-def read_table(x: ArrayInput) -> Table:
-    """A column of anything but numbers becomes codes into its sorted distinct values. Nulls become NaN."""
+def read_table(x: ArrayInput, weights: ArrayInput | None) -> Table:
+    """A column of anything but numbers becomes codes into its sorted distinct values. Nulls become NaN.
+
+    A row of weight 0 adds no value.
+    """
     names, split = column_names(x), _columns(x)
     if split is None:
         return Table(as_array(x, "x"), names, None)
-    categories = tuple(_categories(column, describe_column(j, names)) for j, column in enumerate(split[0]))
+    columns, shape = split
+    if weights is not None and is_concrete(weights) and np.shape(weights) == shape[:-1]:
+        columns = [column[np.ravel(weights) != 0] for column in columns]
+    categories = tuple(_categories(column, describe_column(j, names)) for j, column in enumerate(columns))
     return (
         Table(encode(x, categories, names), names, categories)
         if any(categories)
