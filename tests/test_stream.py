@@ -170,3 +170,18 @@ def test_arrow_tables_and_batches_are_matched_by_name(rng):
         assert_allclose(np.concatenate([own.log_posterior for own in results]), expected, atol=1e-6)
     with pytest.raises(ValueError, match="in the order"):
         bj.decide(model, swapped, noise=[bj.gaussian_noise([1, 2]), None])
+
+
+def test_arrow_columns_that_the_model_lacks_are_never_converted():
+    model = bj.fit_gaussian(pd.DataFrame({"u": [0.0, 1, 8, 9]}), [0, 0, 1, 1])
+    beyond_pandas = pa.array([10**7, 10**7], pa.date32())
+    table = pa.table({"expires": beyond_pandas, "u": [1.0, 8.0]})
+    assert bj.decide(model, table).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="lacks the model's columns"):
+        bj.decide(model, pa.table({"v": [1.0]}))
+
+
+def test_arrow_columns_may_be_named_by_numbers():
+    frame = pd.DataFrame({450: [0.0, 1, 8, 9], 700: [1.0, 0, 0, 1]})
+    model = bj.fit_gaussian(frame[[450]], [0, 0, 1, 1])
+    assert bj.decide(model, pa.Table.from_pandas(frame)).tolist() == [0, 0, 1, 1]

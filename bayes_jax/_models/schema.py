@@ -34,9 +34,14 @@ def as_labels(labels: Iterable[Any] | None, num_classes: int) -> Names:
     return tuple(range(num_classes)) if labels is None else as_names(labels, num_classes, "labels")
 
 
-def from_arrow(x: ArrayInput) -> ArrayInput:
-    """An Arrow table or record batch as a DataFrame; anything else as it is."""
-    return x.to_pandas() if hasattr(x, "column_names") and hasattr(x, "schema") else x
+def from_arrow(x: ArrayInput, wanted: Names | None = None) -> ArrayInput:
+    """An Arrow table or record batch as a DataFrame of its `wanted` columns; anything else as it is."""
+    if not (hasattr(x, "column_names") and hasattr(x, "schema")):
+        return x
+    # Arrow stores names that are not text as text, and only the conversion brings them back.
+    if wanted is not None and set(wanted) <= set(x.column_names):
+        x = x.select([j for j, name in enumerate(x.column_names) if name in wanted])
+    return x.to_pandas()
 
 
 def column_names(x: ArrayInput) -> Names | None:
@@ -58,7 +63,7 @@ def pick(entries: tuple[Any, ...] | None, keep: Iterable[int]) -> tuple[Any, ...
 
 def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:
     """The columns called `names`, in that order, if both sides have names. A Series is one row."""
-    x = from_arrow(x)
+    x = from_arrow(x, names)
     if names is None:
         numbered = hasattr(x, "columns") and set(x.columns) == set(range(len(x.columns)))
         return x[sorted(x.columns)] if numbered else x
