@@ -24,8 +24,9 @@ EXTRAS = {"pyarrow": "cli", "tqdm": "cli", "sklearn": "demo"}
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a draft gets removed.
+    hook = sys.unraisablehook
     # Arrow prints a traceback if a ragged row is not UTF-8, before it raises the error that is reported.
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    sys.unraisablehook = lambda event: None if event.exc_type is UnicodeDecodeError else hook(event)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
