@@ -1,7 +1,7 @@
 """The public names, which the package loads on first use."""
 
-from bayes_jax._analysis.bayes_error import bayes_error
-from bayes_jax._analysis.bounds import (
+from bayes_jax._bounds.bayes_error import bayes_error
+from bayes_jax._bounds.bounds import (
     bhattacharyya_bound,
     bhattacharyya_distance,
     chernoff_bound,
@@ -9,25 +9,24 @@ from bayes_jax._analysis.bounds import (
     chernoff_k,
     error_bounds,
 )
-from bayes_jax._analysis.constrained import constrained_risk
-from bayes_jax._analysis.curves import empirical_roc, neyman_pearson_threshold, reject_curve
-from bayes_jax._analysis.d_prime import d_prime, error_from_d_prime
-from bayes_jax._analysis.ellipsoids import ellipsoid_volume, principal_axes, whitening
-from bayes_jax._analysis.evaluation import evaluate
-from bayes_jax._analysis.expectation import expected_performance
-from bayes_jax._analysis.minimax import minimax
-from bayes_jax._analysis.neyman_pearson import neyman_pearson, roc
-from bayes_jax._analysis.projection import optimize_projection
-from bayes_jax._analysis.quadrics import decision_boundary, discriminant_coefficients
-from bayes_jax._analysis.regions import decision_regions_1d
-from bayes_jax._analysis.selection import select_features
-from bayes_jax._batch.model_files import load, load_rule, save
-from bayes_jax._batch.stream import stream
+from bayes_jax._bounds.d_prime import d_prime, error_from_d_prime
+from bayes_jax._criteria.constrained import constrained_risk
+from bayes_jax._criteria.minimax import minimax
+from bayes_jax._criteria.neyman_pearson import neyman_pearson, roc
+from bayes_jax._design.projection import optimize_projection
+from bayes_jax._design.selection import select_features
+from bayes_jax._evaluation.curves import empirical_roc, neyman_pearson_threshold, reject_curve
+from bayes_jax._evaluation.evaluation import evaluate
+from bayes_jax._evaluation.expectation import expected_performance
+from bayes_jax._files.model_files import load, load_rule, save
 from bayes_jax._fitting.discrete import fit_bernoulli, fit_categorical
 from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
 from bayes_jax._fitting.independent import fit_independent
 from bayes_jax._fitting.moments import merge_moments, moments
 from bayes_jax._fitting.predictive import fit_predictive
+from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whitening
+from bayes_jax._geometry.quadrics import decision_boundary, discriminant_coefficients
+from bayes_jax._geometry.regions import decision_regions_1d
 from bayes_jax._models.base import Model
 from bayes_jax._models.custom import custom
 from bayes_jax._models.discrete_factory import bernoulli, categorical
@@ -49,7 +48,6 @@ from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
 from bayes_jax._rules.losses import conditional_risk, zero_one_loss
 from bayes_jax._rules.min_risk import min_risk
 from bayes_jax._rules.naming import to_labels
-from bayes_jax._rules.outside_scores import apply_rule
 from bayes_jax._rules.two_classes import likelihood_ratio_threshold, reject_interval
 from bayes_jax._scoring.api import (
     classify,
@@ -62,6 +60,8 @@ from bayes_jax._scoring.api import (
     squared_mahalanobis,
 )
 from bayes_jax._scoring.approximations import monte_carlo_posterior, probit_posterior
+from bayes_jax._scoring.outside_scores import apply_rule
+from bayes_jax._scoring.stream import stream
 
 __all__ = [
     "INVALID",

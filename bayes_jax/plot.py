@@ -4,7 +4,7 @@ Each function draws on `ax`, or on a new figure, and returns the `Axes`. The col
 color-blind readers can tell apart; lines also differ in their dashes, and declined regions in their hatching.
 """
 
-from bayes_jax._numerics.extras import needing
+from bayes_jax._core.extras import needing
 
 with needing("plot"):
     from bayes_jax._plots.curves import chernoff_bound, confusion_matrix, reject_curve, risk_lines, roc

@@ -8,17 +8,17 @@ import jax
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from bayes_jax._core.arrays import ArrayInput, PriorsInput
+from bayes_jax._core.extras import needing
+from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._fitting.em import Schedule, expected_moments
 from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import gaussian_from_moments, reported
 from bayes_jax._fitting.moments import Moments, merge_moments, summarize
 from bayes_jax._fitting.training_set import training_set
+from bayes_jax._inputs.schema import as_names
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.schema import as_names
-from bayes_jax._numerics.arrays import ArrayInput
-from bayes_jax._numerics.extras import needing
-from bayes_jax._numerics.rowwise import per_row_bytes
 from bayes_jax._rules.base import INVALID
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 from bayes_jax._scoring.api import decide, log_posterior
@@ -72,7 +72,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         covariance_type: str = "full",
         shrinkage: float | str = "auto",
         ddof: float = 0,
-        priors: ArrayInput | None = None,
+        priors: PriorsInput | None = None,
         loss: ArrayInput | None = None,
         reject_cost: ArrayInput | None = None,
         min_margin: float | None = None,

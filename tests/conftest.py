@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from bayes_jax._numerics import plans
-from bayes_jax._numerics.tiling import force_plan
+from bayes_jax._kernels.tiling import force_plan
+from bayes_jax._kernels.xla import plans
 
 
 @pytest.fixture

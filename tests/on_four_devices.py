@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
-from bayes_jax._batch import stream
+from bayes_jax._scoring import stream
 from tests.oracles import random_tables, random_truth, with_gaps
 
 KEY = jax.random.key(0)

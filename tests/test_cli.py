@@ -18,9 +18,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, discriminant_analysis, metrics
 
 import bayes_jax as bj
-from bayes_jax._batch import readers
 from bayes_jax._cli import deciding, fit
 from bayes_jax._cli.main import main
+from bayes_jax._cli.tables import readers
 
 X, Y = datasets.load_iris(return_X_y=True)
 SPECIES = np.array(["setosa", "versicolor", "virgínica"])[Y]
@@ -155,7 +155,7 @@ def test_files_as_people_save_them(variant, cli, fitted, tmp_path):
 
 def test_late_decimals_words_and_accents(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "TEXT_BLOCK_BYTES", 256)
-    monkeypatch.setattr("bayes_jax._batch.csv_layout.SAMPLE_BYTES", 256)
+    monkeypatch.setattr("bayes_jax._cli.tables.csv_layout.SAMPLE_BYTES", 256)
     start = "size;kind\n" + "".join(f"{row % 7};{'ab'[row % 2]}\n" for row in range(1000))
     (tmp_path / "late.csv").write_bytes(f"{start}0,5;é\n\n2,5;é\n".encode("cp1252"))
     cli("fit late.csv --label kind -o model.npz")

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import bayes_jax as bj
-from bayes_jax._numerics import plans
-from bayes_jax._numerics.tiling import force_plan
+from bayes_jax._kernels.tiling import force_plan
+from bayes_jax._kernels.xla import plans
 from tests.oracles import (
     TYPES,
     Truth,

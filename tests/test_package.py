@@ -10,13 +10,30 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["_numerics", "_models", "_rules", "_scoring", "_fitting", "_analysis", "_batch", "_plots", "_cli"]
+LAYERS = [
+    "_core",
+    "_inputs",
+    "_kernels",
+    "_models",
+    "_rules",
+    "_scoring",
+    "_fitting",
+    "_divergence",
+    "_bounds",
+    "_geometry",
+    "_evaluation",
+    "_criteria",
+    "_design",
+    "_files",
+    "_plots",
+    "_cli",
+]
 
 
 def test_imports_go_one_way():
     imports = set()
     for rank, layer in enumerate(LAYERS):
-        for file in (ROOT / "bayes_jax" / layer).glob("*.py"):
+        for file in (ROOT / "bayes_jax" / layer).rglob("*.py"):
             for node in ast.walk(ast.parse(file.read_text("utf-8"))):
                 if isinstance(node, ast.ImportFrom | ast.Import):
                     for name in (
@@ -26,7 +43,9 @@ def test_imports_go_one_way():
                             imports.add((file.name, rank, [*name.split("."), "public"][1]))
     assert len(imports) > 200
     # The demo is a user's program, and takes the public names.
-    assert {own for own in imports if own[2] not in LAYERS[: own[1] + 1]} == {("demo.py", 8, "public")}
+    assert {own for own in imports if own[2] not in LAYERS[: own[1] + 1]} == {
+        ("demo.py", len(LAYERS) - 1, "public")
+    }
     assert {folder.parent.name for folder in ROOT.glob("bayes_jax/*/__init__.py")} == set(LAYERS)
 
 

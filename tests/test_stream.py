@@ -10,8 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
-from bayes_jax._batch import stream
-from bayes_jax._scoring import engine
+from bayes_jax._scoring import engine, stream
 from bayes_jax._scoring.inputs import run
 from tests.oracles import random_truth, with_gaps
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets
 
 import bayes_jax as bj
-from bayes_jax._numerics import lapack
+from bayes_jax._core import lapack
 from tests.oracles import TYPES, Truth, all_finite, directional_difference, random_truth, stack
 
 MIB = 2**20

@@ -12,9 +12,6 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bayes_jax._batch.cells import Cells, code_table
-from bayes_jax._batch.model_files import load, load_rule
-from bayes_jax._batch.stream import stream
 from bayes_jax._cli.options import (
     error_bar_columns,
     listed,
@@ -25,12 +22,15 @@ from bayes_jax._cli.options import (
     read_priors,
     read_rule,
 )
+from bayes_jax._cli.tables.cells import Cells, code_table
+from bayes_jax._files.model_files import load, load_rule
 from bayes_jax._models.base import Model
 from bayes_jax._models.independent import with_families
 from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.operations import with_priors
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification
+from bayes_jax._scoring.stream import stream
 
 CHUNK_CELLS = 2**22
 FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}

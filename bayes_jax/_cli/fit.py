@@ -12,9 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayes_jax._analysis.performance import aligned
-from bayes_jax._batch.cells import Cells, code_table
-from bayes_jax._batch.model_files import save
 from bayes_jax._cli.options import (
     check_output,
     error_bar_columns,
@@ -26,16 +23,19 @@ from bayes_jax._cli.options import (
     read_priors,
 )
 from bayes_jax._cli.survey import Column, survey
+from bayes_jax._cli.tables.cells import Cells, code_table
+from bayes_jax._evaluation.performance import aligned
+from bayes_jax._files.model_files import save
 from bayes_jax._fitting.discrete import count_on_host, from_counts
 from bayes_jax._fitting.em import Schedule, expected_moments
 from bayes_jax._fitting.gaussian import gaussian_from_moments
 from bayes_jax._fitting.moments import Moments, merge_moments, summarize
 from bayes_jax._fitting.training_set import TrainingSet
+from bayes_jax._inputs.schema import Names
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.discrete import Categorical
 from bayes_jax._models.independent import join
 from bayes_jax._models.noise_factory import gaussian_noise
-from bayes_jax._models.schema import Names
 
 MAX_PARAMETERS = 2**26
 EM_CELLS = 2**23

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from bayes_jax._batch.cells import Cells, category_key, code_table
-from bayes_jax._batch.csv_layout import TextOptions
-from bayes_jax._batch.readers import Reader, open_table
-from bayes_jax._batch.spellings import header_key
-from bayes_jax._models.schema import Names
+from bayes_jax._cli.tables.cells import Cells, category_key, code_table
+from bayes_jax._cli.tables.csv_layout import TextOptions
+from bayes_jax._cli.tables.readers import Reader, open_table
+from bayes_jax._cli.tables.spellings import header_key
+from bayes_jax._inputs.schema import Names
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 

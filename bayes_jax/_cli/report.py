@@ -9,12 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from bayes_jax._analysis.bounds import bhattacharyya_distance, error_bounds
-from bayes_jax._analysis.classes import all_pairs, has_chernoff_function
-from bayes_jax._analysis.evaluation import evaluate
-from bayes_jax._analysis.performance import BY_CLASS, DECLINED, OVERALL, Performance, aligned, confusion_rows
-from bayes_jax._batch.cells import code_table
+from bayes_jax._bounds.bounds import bhattacharyya_distance, error_bounds
 from bayes_jax._cli.deciding import Decider, model_and_rule
+from bayes_jax._cli.tables.cells import code_table
+from bayes_jax._divergence.classes import all_pairs, has_chernoff_function
+from bayes_jax._evaluation.evaluation import evaluate
+from bayes_jax._evaluation.performance import (
+    BY_CLASS,
+    DECLINED,
+    OVERALL,
+    Performance,
+    aligned,
+    confusion_rows,
+)
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
 

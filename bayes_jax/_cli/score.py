@@ -7,11 +7,11 @@ from argparse import Namespace
 import numpy as np
 import pyarrow as pa
 
-from bayes_jax._analysis.performance import DECLINED, aligned, confusion_rows
-from bayes_jax._batch.spellings import header_key
-from bayes_jax._batch.writers import table_writer
 from bayes_jax._cli.deciding import Decider, model_and_rule
 from bayes_jax._cli.options import check_output
+from bayes_jax._cli.tables.spellings import header_key
+from bayes_jax._cli.tables.writers import table_writer
+from bayes_jax._evaluation.performance import DECLINED, aligned, confusion_rows
 from bayes_jax._rules.naming import action_names
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bayes_jax._batch.cells import Cells, is_number, is_text
-from bayes_jax._batch.spellings import header_key
 from bayes_jax._cli.options import progress_bar
-from bayes_jax._models.schema import Names
+from bayes_jax._cli.tables.cells import Cells, is_number, is_text
+from bayes_jax._cli.tables.spellings import header_key
+from bayes_jax._inputs.schema import Names
 
 MAX_CLASSES = 1_000
 MAX_CATEGORIES = 10_000

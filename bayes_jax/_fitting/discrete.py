@@ -8,15 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
-from bayes_jax._models.base import is_visible
-from bayes_jax._models.discrete import Bernoulli, Categorical, as_codes
-from bayes_jax._models.discrete_factory import D, from_table
-from bayes_jax._models.schema import describe_column
-from bayes_jax._numerics import segments
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core import segments
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    PriorsInput,
     as_array,
     as_operand,
     default_float,
@@ -27,8 +23,13 @@ from bayes_jax._numerics.arrays import (
     safe_divide,
     widen,
 )
-from bayes_jax._numerics.checks import as_count, require, shown
-from bayes_jax._numerics.tiling import split_tiles
+from bayes_jax._core.checks import as_count, host_value, require
+from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
+from bayes_jax._inputs.schema import describe_column
+from bayes_jax._kernels.tiling import split_tiles
+from bayes_jax._models.base import is_visible
+from bayes_jax._models.discrete import Bernoulli, Categorical, as_codes
+from bayes_jax._models.discrete_factory import D, from_table
 
 MAX_CATEGORIES = 2**16
 """Values of one feature. More usually means an identifier or a measurement."""
@@ -40,7 +41,7 @@ def fit_bernoulli(
     y: ArrayInput,
     *,
     smoothing: ArrayInput = 1.0,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -65,7 +66,7 @@ def fit_categorical(
     *,
     smoothing: ArrayInput = 1.0,
     num_categories: int | Sequence[int] | None = None,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -101,9 +102,9 @@ def category_counts(data: TrainingSet, given: int | Sequence[int] | None) -> seg
             )
         sizes = [as_count(size, "num_categories") for size in listed]
     elif is_concrete(data.x):
-        x = shown(data.x)
+        x = host_value(data.x)
         if data.weights is not None and is_concrete(data.weights):
-            x = x[shown(data.weights) != 0]
+            x = x[host_value(data.weights) != 0]
         sizes = [int(code) + 1 for code in x.max(axis=0, initial=x.dtype == bool, where=np.isfinite(x))]
     else:
         raise ValueError("A traced x needs num_categories.")
@@ -130,7 +131,7 @@ def count_fit(
     data: TrainingSet,
     sizes: segments.Sizes,
     smoothing: ArrayInput,
-    priors: ArrayInput | None,
+    priors: PriorsInput | None,
     missing: bool,
 ) -> D:
     count = count_on_host if is_concrete(data[:3]) else _count_traced
@@ -145,7 +146,7 @@ def from_counts(
     data: TrainingSet,
     sizes: segments.Sizes,
     smoothing: ArrayInput,
-    priors: ArrayInput | None,
+    priors: PriorsInput | None,
 ) -> D:
     """Of `data`, only the names and the precision matter."""
     smoothing = widen(as_array(smoothing, "smoothing"))
@@ -153,7 +154,7 @@ def from_counts(
         raise ValueError(f"smoothing must be a scalar; got shape {smoothing.shape}.")
     valid = require(
         (smoothing >= 0) & (smoothing < np.inf),
-        lambda: f"smoothing must be finite and 0 or more; got {shown(smoothing)}.",
+        lambda: f"smoothing must be finite and 0 or more; got {host_value(smoothing)}.",
     )
     valid &= require(rows.sum() > 0, "There are no rows to fit.")
     priors = class_priors(rows, priors, data.labels, traced=not is_concrete(counts, smoothing, priors))
@@ -166,7 +167,7 @@ def from_counts(
             "Pass a positive smoothing, or drop that column."
         ),
     )
-    table = nan_unless(valid, safe_divide(counts, segments.spread(totals, sizes)))
+    table = nan_unless(valid, safe_divide(counts, segments.repeat(totals, sizes)))
     dtype = float_dtype(data.x) if data.categories is None else default_float()
     return from_table(family, table, sizes, priors, data.labels, dtype, data.feature_names, data.categories)
 

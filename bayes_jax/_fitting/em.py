@@ -16,14 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Int32
 
-from bayes_jax._fitting.estimates import estimate
-from bayes_jax._fitting.moments import Moments, accumulate, center_by_class, summarize_tile
-from bayes_jax._fitting.training_set import TrainingSet
-from bayes_jax._models.covariance import Structure
-from bayes_jax._models.noise import AdditiveNoise
-from bayes_jax._models.schema import describe_column
-from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
     as_operand,
@@ -33,12 +26,19 @@ from bayes_jax._numerics.arrays import (
     nan_unless,
     safe_divide,
 )
-from bayes_jax._numerics.checks import require, shown
-from bayes_jax._numerics.plans import CPU, PLAIN, Plan
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.pytree import pytree
-from bayes_jax._numerics.row_cholesky import row_cholesky
-from bayes_jax._numerics.rowwise import check_row_axes
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.products import einsum
+from bayes_jax._core.pytree import pytree
+from bayes_jax._core.rowwise import check_row_axes
+from bayes_jax._fitting.estimates import estimate
+from bayes_jax._fitting.moments import Moments, accumulate, center_by_class, summarize_tile
+from bayes_jax._fitting.training_set import TrainingSet
+from bayes_jax._inputs.schema import describe_column
+from bayes_jax._kernels.xla.plans import CPU, PLAIN, Plan
+from bayes_jax._kernels.xla.row_cholesky import row_cholesky
+from bayes_jax._models.covariance import Structure
+from bayes_jax._models.noise import AdditiveNoise
+from bayes_jax._models.whitening import DenseWhitening
 
 
 @pytree
@@ -93,7 +93,7 @@ def _checked_rows(
     valid = require(
         jnp.isfinite(x) | ~visible,
         lambda row, column: (
-            f"x is {shown(x)[row, column]} in row {row}, {describe_column(column, data.feature_names)}. "
+            f"x is {host_value(x)[row, column]} in row {row}, {describe_column(column, data.feature_names)}. "
             "Only NaN counts as missing, and only with missing=True."
         ),
     )

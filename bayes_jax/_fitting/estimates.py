@@ -2,11 +2,11 @@
 
 from jaxtyping import Bool, Float
 
+from bayes_jax._core.arrays import AnyArray, ArrayInput, as_array, namespace, safe_divide
+from bayes_jax._core.checks import require
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.shrinkage import shrink
 from bayes_jax._models.covariance import structure_of
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, namespace, safe_divide
-from bayes_jax._numerics.checks import require
 
 
 def estimate(

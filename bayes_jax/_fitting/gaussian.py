@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayes_jax._core.arrays import ArrayInput, PriorsInput, is_concrete, namespace, nan_unless, widen
+from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._fitting.em import FitInfo, Schedule, expected_moments
 from bayes_jax._fitting.estimates import estimate
 from bayes_jax._fitting.moments import Moments, summarize
 from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
+from bayes_jax._inputs.schema import as_labels, describe_column
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
 from bayes_jax._models.noise import AdditiveNoise, Noise, check_noise
-from bayes_jax._models.schema import as_labels, describe_column
-from bayes_jax._numerics.arrays import ArrayInput, is_concrete, namespace, nan_unless, widen
-from bayes_jax._numerics.checks import as_count, require, shown
 
 
 @overload
@@ -40,7 +40,7 @@ def fit_gaussian(  # type: ignore[misc]
     covariance_type: str = "full",
     shrinkage: ArrayInput | str = 0.0,
     ddof: ArrayInput = 1,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -88,7 +88,7 @@ def gaussian_fit(
     data: TrainingSet,
     covariance_type: str,
     ddof: ArrayInput,
-    priors: ArrayInput | None,
+    priors: PriorsInput | None,
     missing: bool,
     noise: Noise | None,
     schedule: Schedule,
@@ -131,7 +131,7 @@ def gaussian_from_moments(
     *,
     shrinkage: ArrayInput | str = 0.0,
     ddof: ArrayInput = 1,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     labels: Iterable[Any] | None = None,
 ) -> Gaussian:
     """The model that `fit_gaussian` gives for the rows behind `moments`. It has the same arguments.
@@ -168,7 +168,7 @@ def gaussian_from_moments(
 
 def _advice(moments: Moments, index: int) -> str:
     """Why a fitted covariance is singular, and what to do."""
-    structure, moments = structure_of(moments.covariance_type), jax.tree.map(shown, moments)
+    structure, moments = structure_of(moments.covariance_type), jax.tree.map(host_value, moments)
     rows = moments.counts.sum() if structure.tied else moments.counts[index]
     variances = structure.form.diagonals(moments.scatter)
     constant = np.flatnonzero((variances[index] == 0) & variances.any(axis=0))

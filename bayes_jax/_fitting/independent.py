@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from bayes_jax._core.arrays import ArrayInput, PriorsInput
 from bayes_jax._fitting.discrete import category_counts, count_fit
 from bayes_jax._fitting.em import Schedule
 from bayes_jax._fitting.gaussian import gaussian_fit, reported, without_steps
 from bayes_jax._fitting.training_set import TrainingSet, training_set
+from bayes_jax._inputs.schema import column_indices, pick
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.discrete import Categorical
 from bayes_jax._models.independent import join, take_columns
-from bayes_jax._models.schema import column_indices, pick
-from bayes_jax._numerics.arrays import ArrayInput
 
 
 def fit_independent(
@@ -27,7 +27,7 @@ def fit_independent(
     ddof: ArrayInput = 1,
     smoothing: ArrayInput = 1.0,
     num_categories: int | Sequence[int] | None = None,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,

@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from bayes_jax._core.arrays import AnyArray, ArrayInput, as_operand, float_dtype, is_concrete, safe_divide
+from bayes_jax._core.products import einsum
+from bayes_jax._core.pytree import pytree, static
 from bayes_jax._fitting.training_set import TrainingSet, training_set
+from bayes_jax._inputs.schema import Names, describe_column
+from bayes_jax._kernels.tiling import split_tiles
 from bayes_jax._models.covariance import Structure, structure_of
-from bayes_jax._models.schema import Names, describe_column
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_operand, float_dtype, is_concrete, safe_divide
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.pytree import pytree, static
-from bayes_jax._numerics.sharding import RowLayout, map_shards, row_layout
-from bayes_jax._numerics.tiling import split_tiles
+from bayes_jax._scoring.sharding import RowLayout, map_shards, row_layout
 
 TILE_VALUES = 2**19
 MAX_MASKED_CLASSES = 32

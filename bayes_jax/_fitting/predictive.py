@@ -7,16 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bayes_jax._fitting.estimates import overall_mean
-from bayes_jax._fitting.moments import Moments, summarize
-from bayes_jax._fitting.training_set import class_priors, training_set
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.gaussian_factory import assemble
-from bayes_jax._models.student_t import StudentT, around
-from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    PriorsInput,
     as_array,
     is_concrete,
     namespace,
@@ -24,7 +18,14 @@ from bayes_jax._numerics.arrays import (
     safe_divide,
     widen,
 )
-from bayes_jax._numerics.checks import require, shown
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._fitting.estimates import overall_mean
+from bayes_jax._fitting.moments import Moments, summarize
+from bayes_jax._fitting.training_set import class_priors, training_set
+from bayes_jax._models.covariance import structure_of
+from bayes_jax._models.gaussian_factory import assemble
+from bayes_jax._models.student_t import StudentT, around
+from bayes_jax._models.whitening import DenseWhitening
 
 MEAN_STRENGTH = 0.01
 """The rows that the prior of a class's mean is worth."""
@@ -35,7 +36,7 @@ def fit_predictive(
     y: ArrayInput,
     *,
     prior_strength: ArrayInput = 10.0,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -62,7 +63,7 @@ def fit_predictive(
         raise ValueError(f"prior_strength must be a scalar; got shape {strength.shape}.")
     valid = require(
         (strength > 0) & (strength < np.inf),
-        lambda: f"prior_strength must be positive and finite; got {shown(strength)}.",
+        lambda: f"prior_strength must be positive and finite; got {host_value(strength)}.",
     )
     structure = structure_of("full")
     moments = summarize(data, structure)

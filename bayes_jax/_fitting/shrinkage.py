@@ -2,8 +2,7 @@
 
 from jaxtyping import Float
 
-from bayes_jax._models.covariance import Structure
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
     as_array,
@@ -12,7 +11,8 @@ from bayes_jax._numerics.arrays import (
     safe_divide,
     widen,
 )
-from bayes_jax._numerics.checks import require
+from bayes_jax._core.checks import require
+from bayes_jax._models.covariance import Structure
 
 MIN_AUTO_SHRINKAGE = 1e-4
 """Relative to the class's own spread. Keeps duplicated columns invertible however many rows there are."""

@@ -7,12 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from bayes_jax._models.priors import checked_priors
-from bayes_jax._models.schema import Categories, Names, as_labels, as_names, column_names, from_arrow
-from bayes_jax._models.tables import read_table
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    PriorsInput,
     as_array,
     float_dtype,
     is_concrete,
@@ -20,8 +18,11 @@ from bayes_jax._numerics.arrays import (
     nan_unless,
     widen,
 )
-from bayes_jax._numerics.checks import as_count, require, shown
-from bayes_jax._numerics.sharding import is_distributed, on_one_device
+from bayes_jax._core.checks import as_count, host_value, require
+from bayes_jax._inputs.schema import Categories, Names, as_labels, as_names, column_names, from_arrow
+from bayes_jax._inputs.tables import read_table
+from bayes_jax._models.priors import checked_priors
+from bayes_jax._scoring.sharding import is_distributed, on_one_device
 
 
 class TrainingSet(NamedTuple):
@@ -63,7 +64,7 @@ def training_set(
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
     elif is_concrete(y):
-        y, names = encode_labels(shown(y), labels)
+        y, names = encode_labels(host_value(y), labels)
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")
     classes, known = as_indices(y, len(names))
@@ -90,7 +91,9 @@ def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray
     allowed = (weights >= 0) & (weights < np.inf)
     require(
         allowed,
-        lambda row: f"The weight of row {row} is {shown(weights)[row]}; it must be finite and 0 or more.",
+        lambda row: (
+            f"The weight of row {row} is {host_value(weights)[row]}; it must be finite and 0 or more."
+        ),
     )
     return nan_unless(allowed, weights)
 
@@ -128,7 +131,9 @@ def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, 
     if y.dtype.itemsize < 4:
         y = y.astype(np.int32 if y.dtype.kind in "iub" else np.float32)  # `count` may not fit in its type.
     known = (y >= 0) & (y < count) & (y.dtype.kind in "iu" or y == xp.floor(y))
-    require(known, lambda row: f"y[{row}] is {shown(y)[row]:g}, but class indices run from 0 to {count - 1}.")
+    require(
+        known, lambda row: f"y[{row}] is {host_value(y)[row]:g}, but class indices run from 0 to {count - 1}."
+    )
     return xp.where(known, y, 0).astype(np.int32), known
 
 
@@ -140,7 +145,7 @@ def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Fl
 
 
 def class_priors(
-    counts: Float[AnyArray, " classes"], priors: ArrayInput | None, labels: Names, *, traced: bool
+    counts: Float[AnyArray, " classes"], priors: PriorsInput | None, labels: Names, *, traced: bool
 ) -> Float[AnyArray, " classes"]:
     """The given priors, or the class frequencies. Under tracing, a class with no rows gets 0."""
     given = None if priors is None else checked_priors(priors, labels)

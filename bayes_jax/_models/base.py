@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from bayes_jax._models.schema import Categories, Names
+from bayes_jax._core.arrays import AnyArray
+from bayes_jax._core.points import Points
+from bayes_jax._inputs.schema import Categories, Names
+from bayes_jax._kernels.xla.distances import ClassScores, Tile
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.whitening import Whitening
-from bayes_jax._numerics.arrays import AnyArray
-from bayes_jax._numerics.distances import ClassScores, Tile
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
 
 
 class Sampling(NamedTuple):

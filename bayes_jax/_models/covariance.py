@@ -6,8 +6,8 @@ from typing import ClassVar, final
 
 from jaxtyping import Bool, Float
 
+from bayes_jax._core.arrays import AnyArray, namespace
 from bayes_jax._models.whitening import DenseWhitening, DiagonalWhitening, Whitening
-from bayes_jax._numerics.arrays import AnyArray, namespace
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayes_jax._core.arrays import PriorsInput, as_array, float_dtype, nan_unless
+from bayes_jax._core.checks import as_count, require
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import matmul
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._inputs.schema import Names, as_labels
+from bayes_jax._kernels.xla.distances import Tile
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.base import Continuous, Guide, NoiseMethod, OutlierTest, PartialScorer, Scorer, Scores
 from bayes_jax._models.noise import CustomNoise, check_for_measurements
 from bayes_jax._models.priors import prior_roots
-from bayes_jax._models.schema import Names, as_labels
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import ArrayInput, as_array, float_dtype, nan_unless
-from bayes_jax._numerics.checks import as_count, require
-from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
-from bayes_jax._numerics.products import matmul
-from bayes_jax._numerics.pytree import pytree, static
 
 GUIDE_DRAWS = 512
 FLAT = 1e-15
@@ -158,7 +158,7 @@ class Custom(Continuous):
 def custom(
     log_prob: Callable[..., Any],
     params: Any,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     *,
     num_features: int,
     sample: Callable[..., Any] | None = None,

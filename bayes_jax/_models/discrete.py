@@ -11,16 +11,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Int32, PRNGKeyArray
 
+from bayes_jax._core import segments
+from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, safe_log
+from bayes_jax._core.products import einsum
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._inputs.schema import Categories, Names, pick
+from bayes_jax._kernels.xla.distances import ClassScores, Tile, inner_products
+from bayes_jax._kernels.xla.lookup import table_row_values, table_sums
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.base import Family, NoiseMethod, OutlierTest, PartialScorer, Scorer, Scores, is_finite
 from bayes_jax._models.noise import AdditiveNoise, FlipNoise
-from bayes_jax._models.schema import Categories, Names, pick
-from bayes_jax._numerics import segments
-from bayes_jax._numerics.arrays import AnyArray, namespace, nan_unless, safe_log
-from bayes_jax._numerics.distances import ClassScores, Tile, inner_products
-from bayes_jax._numerics.lookup import table_row_values, table_sums
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.pytree import pytree, static
 
 EXPONENTS = np.geomspace(0.02, 20, 16)
 """Where the outlier test tries Chernoff's bound on the tail of a row's surprisal."""
@@ -39,11 +39,11 @@ class Discrete(Family):
 
     def table(self) -> Float[AnyArray, "... classes values"]:
         weights = self.roots**2
-        return weights / segments.spread(segments.total(weights, self.sizes), self.sizes)
+        return weights / segments.repeat(segments.total(weights, self.sizes), self.sizes)
 
     def log_table(self) -> Float[Array, "classes values"]:
         totals = segments.total(self.roots**2, self.sizes)
-        return 2 * safe_log(abs(self.roots)) - segments.spread(jnp.log(totals), self.sizes)
+        return 2 * safe_log(abs(self.roots)) - segments.repeat(jnp.log(totals), self.sizes)
 
     @abc.abstractmethod
     def visible_sums(self, plan: Plan) -> Callable[[Tile, Array], ClassScores]:

@@ -6,26 +6,27 @@ from typing import Any, TypeVar
 import numpy as np
 from jaxtyping import Float
 
-from bayes_jax._models.discrete import Bernoulli, Categorical, Discrete
-from bayes_jax._models.priors import SUM_TOLERANCE, prior_roots, probability_roots
-from bayes_jax._models.schema import Categories, Names, as_labels
-from bayes_jax._numerics import segments
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core import segments
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    PriorsInput,
     as_array,
     float_dtype,
     namespace,
     nan_unless,
     widen,
 )
-from bayes_jax._numerics.checks import require, shown
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._inputs.schema import Categories, Names, as_labels
+from bayes_jax._models.discrete import Bernoulli, Categorical, Discrete
+from bayes_jax._models.priors import SUM_TOLERANCE, prior_roots, probability_roots
 
 D = TypeVar("D", bound=Discrete)
 
 
 def bernoulli(
-    probabilities: ArrayInput, priors: ArrayInput | None = None, *, labels: Iterable[Any] | None = None
+    probabilities: ArrayInput, priors: PriorsInput | None = None, *, labels: Iterable[Any] | None = None
 ) -> Bernoulli:
     """A model of independent binary features. A row with any value but 0 or 1 is `INVALID`.
 
@@ -47,7 +48,7 @@ def bernoulli(
     valid = require(
         (ones >= 0) & (ones <= 1),
         lambda c, j: (
-            f"The probability of feature {j} in class {names[c]!r} is {shown(ones)[c, j]}; "
+            f"The probability of feature {j} in class {names[c]!r} is {host_value(ones)[c, j]}; "
             "it must be from 0 to 1."
         ),
     )
@@ -58,7 +59,7 @@ def bernoulli(
 
 def categorical(
     probabilities: Iterable[ArrayInput],
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     *,
     labels: Iterable[Any] | None = None,
 ) -> Categorical:
@@ -92,7 +93,7 @@ def categorical(
     valid = require(
         table >= 0,
         lambda c, at: (
-            f"Feature {segments.owners(sizes)[at]} has a probability of {shown(table)[c, at]} in class "
+            f"Feature {segments.owners(sizes)[at]} has a probability of {host_value(table)[c, at]} in class "
             f"{names[c]!r}; it must be 0 or more."
         ),
     )
@@ -100,8 +101,8 @@ def categorical(
     valid &= require(
         abs(totals - 1) <= SUM_TOLERANCE,
         lambda c, j: (
-            f"The probabilities of feature {j} in class {names[c]!r} sum to {shown(totals)[c, j]:g}, not 1. "
-            "Each table is (classes, values)."
+            f"The probabilities of feature {j} in class {names[c]!r} sum to "
+            f"{host_value(totals)[c, j]:g}, not 1. Each table is (classes, values)."
         ),
     )
     return from_table(Categorical, nan_unless(valid, table), sizes, priors, names, float_dtype(*tables))
@@ -111,7 +112,7 @@ def from_table(
     family: type[D],
     table: Float[AnyArray, "classes values"],
     sizes: segments.Sizes,
-    priors: ArrayInput | None,
+    priors: PriorsInput | None,
     labels: Names,
     dtype: np.dtype,
     feature_names: Names | None = None,

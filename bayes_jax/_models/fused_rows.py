@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import einsum
+from bayes_jax._kernels.xla.entrywise import BlockCholesky, Entry, Matrix, Vector, entries, times, total
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.noise import AdditiveNoise
 from bayes_jax._models.row_whitening import RowDistances, Visible
 from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.entrywise import BlockCholesky, Entry, Matrix, Vector, entries, times, total
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
-from bayes_jax._numerics.products import einsum
 
 Masks = list[Bool[Array, "1 rows"]]
 

@@ -11,6 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
+from bayes_jax._core.points import Points
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._core.quantiles import chi_square_upper_quantile
+from bayes_jax._inputs.schema import Names, pick
+from bayes_jax._kernels.xla.distances import Tile
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models import linear_rule
 from bayes_jax._models.base import (
     Continuous,
@@ -27,14 +34,7 @@ from bayes_jax._models.fused_rows import FusedDistances
 from bayes_jax._models.gaussian_partial import PartialDistances, partial_row_values
 from bayes_jax._models.noise import check_for_measurements
 from bayes_jax._models.row_whitening import RowDistances
-from bayes_jax._models.schema import Names, pick
 from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
-from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
-from bayes_jax._numerics.pytree import pytree, static
-from bayes_jax._numerics.tails import chi_square_upper_quantile
 
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
@@ -105,7 +105,7 @@ class Gaussian(Continuous):
     def recentered(self) -> "Gaussian":
         """The same classes moved toward the origin, where the means need no remainders."""
         centers = self.centers()
-        moved = centers.seen_from(centers.corner())
+        moved = centers.minus(centers.corner())
         return dataclasses.replace(self, means=moved, mean_remainders=jnp.zeros_like(moved))
 
     def scorer(self, plan: Plan) -> Scorer:

@@ -7,14 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayes_jax._models.covariance import Structure, structure_of
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.priors import prior_roots
-from bayes_jax._models.schema import Names, as_labels, describe_column
-from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    PriorsInput,
     as_array,
     float_dtype,
     is_concrete,
@@ -23,14 +19,19 @@ from bayes_jax._numerics.arrays import (
     narrow,
     widen,
 )
-from bayes_jax._numerics.checks import require
-from bayes_jax._numerics.linalg import diagonal, invert_lower, is_symmetric
+from bayes_jax._core.checks import require
+from bayes_jax._core.linalg import diagonal, invert_lower, is_symmetric
+from bayes_jax._inputs.schema import Names, as_labels, describe_column
+from bayes_jax._models.covariance import Structure, structure_of
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.priors import prior_roots
+from bayes_jax._models.whitening import DenseWhitening, Whitening
 
 
 def gaussian(
     means: ArrayInput,
     covariances: ArrayInput,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     *,
     covariance_type: str = "full",
     labels: Iterable[Any] | None = None,
@@ -73,7 +74,7 @@ def gaussian(
 def gaussian_from_cholesky(
     means: ArrayInput,
     factors: ArrayInput,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     *,
     labels: Iterable[Any] | None = None,
 ) -> Gaussian:
@@ -111,7 +112,7 @@ def gaussian_from_cholesky(
 def assemble(
     means: Float[AnyArray, "classes d"],
     covariances: Float[AnyArray, "stack ..."],
-    priors: ArrayInput | None,
+    priors: PriorsInput | None,
     *,
     structure: Structure,
     labels: Names,
@@ -206,7 +207,7 @@ def _model(
     whitening: Whitening,
     used: Bool[AnyArray, " d"],
     valid: Bool[AnyArray, ""],
-    priors: ArrayInput | None,
+    priors: PriorsInput | None,
     structure: Structure,
     labels: Names,
     feature_names: Names | None,

@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from bayes_jax._core.points import Points
+from bayes_jax._kernels.xla.grouping import GROUPS, map_by_size
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models import row_whitening
 from bayes_jax._models.covariance import Structure
 from bayes_jax._models.noise import AdditiveNoise
 from bayes_jax._models.row_whitening import RowDistances, RowWhitening, Visible
 from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.grouping import GROUPS, map_by_size
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
 
 
 class PartialDistances:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from bayes_jax._core.arrays import AnyArray, PriorsInput, float_dtype, nan_unless
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._inputs.schema import Names, as_names, pick
 from bayes_jax._models.base import Block, Family, Model, check_model, with_roots
 from bayes_jax._models.priors import prior_roots
-from bayes_jax._models.schema import Names, as_names, pick
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, float_dtype, nan_unless
-from bayes_jax._numerics.pytree import pytree, static
 
 
 @final
@@ -57,7 +57,7 @@ class Independent(Model):
         return join(blocks, roots, pick(self.feature_names, keep))
 
 
-def independent(blocks: Iterable[tuple[Any, Model]], priors: ArrayInput | None = None) -> Independent:
+def independent(blocks: Iterable[tuple[Any, Model]], priors: PriorsInput | None = None) -> Independent:
     """Joins models of separate columns, which are taken to be independent within each class.
 
     Args:

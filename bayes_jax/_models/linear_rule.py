@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from bayes_jax._core.points import Points
+from bayes_jax._kernels.xla.distances import ClassScores, Tile, TileFunction, inner_products
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.whitening import Whitening
-from bayes_jax._numerics.distances import ClassScores, Tile, TileFunction, inner_products
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
 
 
 def linear_scores(whitening: Whitening, means: Points, plan: Plan) -> TileFunction:
@@ -27,10 +27,8 @@ def linear_scores(whitening: Whitening, means: Points, plan: Plan) -> TileFuncti
         nearest = plan.argmax(about_center(x))
         anchor, corner = means.high[nearest], means.corner()
         # Seen from the corner, a class's weights are as precise as its mean.
-        own, anchors = solve(means.seen_from(corner)), solve(means.high - corner)[nearest]
-        return (means.seen_from(anchor) * (solve(x - anchor) - (own[:, None, None] - anchors) / 2)).sum(
-            axis=-1
-        )
+        own, anchors = solve(means.minus(corner)), solve(means.high - corner)[nearest]
+        return (means.minus(anchor) * (solve(x - anchor) - (own[:, None, None] - anchors) / 2)).sum(axis=-1)
 
     return about_nearest_mean if plan.differentiable else about_center
 
@@ -45,8 +43,8 @@ def _about_center(
 ) -> tuple[Float[Array, " d"], Float[Array, "classes d"], Float[Array, " classes"]]:
     """The mean of the means, each class's weights about it, and its squared distance from it."""
     center = lax.stop_gradient(means.high.mean(axis=0))
-    weights = _solver(whitening)(means.seen_from(center))
-    return center, weights, (weights * (means.seen_from(center))).sum(axis=-1)
+    weights = _solver(whitening)(means.minus(center))
+    return center, weights, (weights * (means.minus(center))).sum(axis=-1)
 
 
 def distances_from_scores(

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from bayes_jax._core.arrays import AnyArray, namespace
+from bayes_jax._core.linalg import cholesky, diagonal, is_symmetric
+from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._models.noise_shapes import Laplace, NoiseShape, Normal, StudentT, Uniform
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import AnyArray, namespace
-from bayes_jax._numerics.linalg import cholesky, diagonal, is_symmetric
-from bayes_jax._numerics.pytree import per_row, pytree, static
 
 
 class Noise(abc.ABC):

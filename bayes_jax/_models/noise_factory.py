@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype, is_concrete, narrow, widen
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.linalg import diagonal
 from bayes_jax._models.noise import (
     CorrelatedNoise,
     CustomNoise,
@@ -16,9 +19,6 @@ from bayes_jax._models.noise import (
     Noise,
     is_covariance,
 )
-from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, is_concrete, narrow, widen
-from bayes_jax._numerics.checks import require, shown
-from bayes_jax._numerics.linalg import diagonal
 
 
 def _as_parameter(value: ArrayInput, name: str, *, positive: bool = False) -> Float[Array, "... #features"]:
@@ -27,7 +27,7 @@ def _as_parameter(value: ArrayInput, name: str, *, positive: bool = False) -> Fl
     allowed = ~(array <= 0 if positive else array < 0)
     require(
         allowed,
-        lambda *at: f"{name} must be {'positive' if positive else '0 or more'}; got {shown(array)[at]}.",
+        lambda *at: f"{name} must be {'positive' if positive else '0 or more'}; got {host_value(array)[at]}.",
     )
     return narrow(array if array.ndim else array[None], float_dtype(array))
 
@@ -101,7 +101,7 @@ def flip_noise(probability: ArrayInput) -> Noise:
     0.90
     """
     values = as_operand(probability, "probability")
-    require(~(values > 1), lambda *at: f"probability must be at most 1; got {shown(values)[at]}.")
+    require(~(values > 1), lambda *at: f"probability must be at most 1; got {host_value(values)[at]}.")
     return FlipNoise(_as_parameter(values, "probability"))
 
 

@@ -6,6 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayes_jax._core import segments
+from bayes_jax._core.arrays import is_concrete, namespace, nan_unless, widen
+from bayes_jax._core.checks import require
+from bayes_jax._core.linalg import diagonal
 from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.discrete import Discrete, flipped
@@ -16,10 +20,6 @@ from bayes_jax._models.noise import AdditiveNoise, CorrelatedNoise, FlipNoise, N
 from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.priors import probability_roots
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics import segments
-from bayes_jax._numerics.arrays import is_concrete, namespace, nan_unless, widen
-from bayes_jax._numerics.checks import require
-from bayes_jax._numerics.linalg import diagonal
 
 
 def add_noise(model: Model, noise: NoiseInput) -> Model:
@@ -75,7 +75,7 @@ def _flip(model: Discrete, noise: FlipNoise) -> Discrete:
     valid = require((flip >= 0) & (flip <= 1), "The noise has NaN or infinity.")
     wide = jax.tree.map(widen, model)
     sizes = np.array(model.sizes, wide.dtype)
-    table = flipped(wide.table(), *(segments.spread(part, model.sizes) for part in (flip + 0 * sizes, sizes)))
+    table = flipped(wide.table(), *(segments.repeat(part, model.sizes) for part in (flip + 0 * sizes, sizes)))
     roots = probability_roots(nan_unless(valid, table), model.dtype)
     return dataclasses.replace(model, roots=roots)  # type: ignore[type-var]
 

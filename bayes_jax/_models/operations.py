@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
+from bayes_jax._core.arrays import ArrayInput, PriorsInput, as_array, namespace, nan_unless, widen
+from bayes_jax._core.checks import as_count, require
+from bayes_jax._core.products import matmul
+from bayes_jax._inputs.schema import column_indices
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
 from bayes_jax._models.independent import unwrapped
 from bayes_jax._models.priors import prior_roots
-from bayes_jax._models.schema import column_indices
-from bayes_jax._numerics.arrays import ArrayInput, as_array, namespace, nan_unless, widen
-from bayes_jax._numerics.checks import as_count, require
-from bayes_jax._numerics.products import matmul
 
 M = TypeVar("M", bound=Model)
 
 
-def with_priors(model: M, priors: ArrayInput) -> M:
+def with_priors(model: M, priors: PriorsInput) -> M:
     """The same densities with other priors, `(C,)` or a dict by label. Nothing is recompiled.
 
     >>> model = bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical")

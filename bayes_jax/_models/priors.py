@@ -5,9 +5,17 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
-from bayes_jax._models.schema import Names
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, namespace, nan_unless, narrow, widen
-from bayes_jax._numerics.checks import require, shown
+from bayes_jax._core.arrays import (
+    AnyArray,
+    PriorsInput,
+    as_array,
+    namespace,
+    nan_unless,
+    narrow,
+    widen,
+)
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._inputs.schema import Names
 
 SUM_TOLERANCE = 0.0101
 """Admits probabilities rounded to two decimals, such as three times 0.33."""
@@ -17,7 +25,7 @@ def is_distribution(probabilities: Float[AnyArray, "*batch outcomes"]) -> Bool[A
     return (probabilities >= 0).all(axis=-1) & (abs(probabilities.sum(axis=-1) - 1) <= SUM_TOLERANCE)
 
 
-def as_prior_array(priors: ArrayInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
+def as_prior_array(priors: PriorsInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
     """Priors in class order. A dict, Series or DataFrame that names the classes is matched by name."""
     is_pandas = hasattr(priors, "iloc")
     if is_pandas or isinstance(priors, Mapping):
@@ -38,7 +46,7 @@ def as_prior_array(priors: ArrayInput, labels: Names) -> Shaped[AnyArray, "... c
     return array
 
 
-def checked_priors(priors: ArrayInput | None, labels: Names) -> Float[AnyArray, " classes"]:
+def checked_priors(priors: PriorsInput | None, labels: Names) -> Float[AnyArray, " classes"]:
     """One prior per class, scaled to sum to exactly 1. Equal by default."""
     if priors is None:
         return np.full(len(labels), 1 / len(labels))
@@ -47,15 +55,16 @@ def checked_priors(priors: ArrayInput | None, labels: Names) -> Float[AnyArray, 
         raise ValueError(f"A model's priors must have shape ({len(labels)},); got {values.shape}.")
     require(
         values >= 0,
-        lambda c: f"The prior of class {labels[c]!r} is {shown(values)[c]}; it must be 0 or more.",
+        lambda c: f"The prior of class {labels[c]!r} is {host_value(values)[c]}; it must be 0 or more.",
     )
     valid = require(
-        is_distribution(values), lambda: f"priors sum to {shown(values).sum():g}; divide them by their sum."
+        is_distribution(values),
+        lambda: f"priors sum to {host_value(values).sum():g}; divide them by their sum.",
     )
     return nan_unless(valid, values / values.sum())
 
 
-def prior_roots(priors: ArrayInput | None, labels: Names, dtype: np.dtype) -> Float[Array, " classes"]:
+def prior_roots(priors: PriorsInput | None, labels: Names, dtype: np.dtype) -> Float[Array, " classes"]:
     return probability_roots(checked_priors(priors, labels), dtype)
 
 

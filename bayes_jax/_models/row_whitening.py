@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import einsum
+from bayes_jax._kernels.xla.plans import Plan
+from bayes_jax._kernels.xla.row_cholesky import row_cholesky
 from bayes_jax._models.whitening import DenseWhitening, Whitening
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.row_cholesky import row_cholesky
 
 Residuals: TypeAlias = Float[Array, "classes features rows"]
 Visible: TypeAlias = Bool[Array, "features rows"]

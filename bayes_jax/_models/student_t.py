@@ -8,6 +8,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayes_jax._core.arrays import (
+    AnyArray,
+    ArrayInput,
+    PriorsInput,
+    as_array,
+    namespace,
+    nan_unless,
+    narrow,
+    widen,
+)
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.logspace import log_gamma_ratio
+from bayes_jax._core.pytree import pytree
+from bayes_jax._core.quantiles import student_upper_quantile
+from bayes_jax._inputs.schema import Names
+from bayes_jax._kernels.xla.distances import Tile
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.base import (
     Continuous,
     Guide,
@@ -22,14 +39,6 @@ from bayes_jax._models.base import (
 from bayes_jax._models.gaussian import LOG_SQRT_2PI, Gaussian
 from bayes_jax._models.gaussian_factory import gaussian
 from bayes_jax._models.noise import check_for_measurements
-from bayes_jax._models.schema import Names
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, as_array, namespace, nan_unless, narrow, widen
-from bayes_jax._numerics.checks import require, shown
-from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.logspace import log_gamma_ratio
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.pytree import pytree
-from bayes_jax._numerics.tails import student_upper_quantile
 
 
 @final
@@ -158,7 +167,7 @@ def student_t(
     means: ArrayInput,
     scales: ArrayInput,
     df: ArrayInput,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     *,
     covariance_type: str = "full",
     labels: Iterable[Any] | None = None,
@@ -193,7 +202,7 @@ def around(core: Gaussian, df: Float[AnyArray, " classes"]) -> StudentT:
     valid = require(
         (df > 0) & (df < jnp.finfo(core.dtype).max),
         lambda c: (
-            f"The df of class {core.labels[c]!r} is {shown(df)[c]}; it must be positive and finite. "
+            f"The df of class {core.labels[c]!r} is {host_value(df)[c]}; it must be positive and finite. "
             "For the limit of infinite df, use gaussian."
         ),
     )

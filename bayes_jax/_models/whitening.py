@@ -10,13 +10,13 @@ from typing import Self, final
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from bayes_jax._numerics import distances as kernels
-from bayes_jax._numerics.arrays import AnyArray, namespace
-from bayes_jax._numerics.linalg import cholesky, diagonal, invert_lower
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.points import Points
-from bayes_jax._numerics.products import einsum, matmul
-from bayes_jax._numerics.pytree import pytree
+from bayes_jax._core.arrays import AnyArray, namespace
+from bayes_jax._core.linalg import cholesky, diagonal, invert_lower
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._core.pytree import pytree
+from bayes_jax._kernels.xla import distances as kernels
+from bayes_jax._kernels.xla.plans import Plan
 
 
 class Whitening(abc.ABC):

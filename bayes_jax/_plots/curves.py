@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from bayes_jax._analysis import bounds
-from bayes_jax._analysis.bayes_error import log_pair_error
-from bayes_jax._analysis.classes import checked_pair
-from bayes_jax._analysis.curves import RejectCurve, Roc
-from bayes_jax._analysis.performance import DECLINED, Performance
+from bayes_jax._bounds import bounds
+from bayes_jax._bounds.bayes_error import log_pair_error
+from bayes_jax._core.arrays import ArrayInput
+from bayes_jax._core.rowwise import per_row_bytes
+from bayes_jax._divergence.classes import checked_pair
+from bayes_jax._evaluation.curves import RejectCurve, Roc
+from bayes_jax._evaluation.performance import DECLINED, Performance
+from bayes_jax._inputs.schema import as_labels
 from bayes_jax._models.base import Model
-from bayes_jax._models.schema import as_labels
-from bayes_jax._numerics.arrays import ArrayInput
-from bayes_jax._numerics.rowwise import per_row_bytes
 from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import REJECT, Rule, check_rule
 from bayes_jax._rules.losses import loss_or_zero_one

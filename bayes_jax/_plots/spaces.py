@@ -8,11 +8,11 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse, Patch
 
-from bayes_jax._analysis.ellipsoids import principal_axes
-from bayes_jax._analysis.regions import decision_regions_1d, shared_rule
+from bayes_jax._core.arrays import ArrayInput
+from bayes_jax._geometry.ellipsoids import principal_axes
+from bayes_jax._geometry.regions import decision_regions_1d, shared_rule
 from bayes_jax._models.base import Continuous, Model, check_model
 from bayes_jax._models.custom import FLAT
-from bayes_jax._numerics.arrays import ArrayInput
 from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.naming import CODE_NAMES, action_names

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from bayes_jax._numerics.distances import ClassScores
-from bayes_jax._numerics.plans import Plan
+from bayes_jax._kernels.xla.distances import ClassScores
+from bayes_jax._kernels.xla.plans import Plan
 
 REJECT: Final = -1
 """The action for a row whose class is in doubt."""

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from bayes_jax._numerics.arrays import is_concrete
-from bayes_jax._numerics.pytree import pytree, static
+from bayes_jax._core.arrays import is_concrete
+from bayes_jax._core.pytree import pytree, static
 from bayes_jax._rules.base import Beliefs, Rule
 from bayes_jax._rules.min_risk import MinRisk, scaled_risk
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
     as_operand,
@@ -14,9 +14,9 @@ from bayes_jax._numerics.arrays import (
     nan_unless,
     narrow,
 )
-from bayes_jax._numerics.checks import as_count, require, shown
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.rowwise import check_row_axes
+from bayes_jax._core.checks import as_count, host_value, require
+from bayes_jax._core.products import einsum
+from bayes_jax._core.rowwise import check_row_axes
 
 
 def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
@@ -28,7 +28,7 @@ def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
         require(
             namespace(loss).isfinite(loss),
             lambda a, c: (
-                f"loss[{a}, {c}] is {shown(loss)[a, c]}. Costs must be finite: "
+                f"loss[{a}, {c}] is {host_value(loss)[a, c]}. Costs must be finite: "
                 "use a large one to forbid an action."
             ),
         )
@@ -68,7 +68,7 @@ def zero_one_loss(num_classes: int, error_cost: ArrayInput = 1.0) -> Float[Array
     mistakes = ~jnp.eye(as_count(num_classes, "num_classes"), dtype=bool)
     allowed = (cost >= 0) & (cost < jnp.inf)
     if cost.ndim == 0:
-        require(allowed, lambda: f"error_cost must be finite and not negative; got {shown(cost)}.")
+        require(allowed, lambda: f"error_cost must be finite and not negative; got {host_value(cost)}.")
     return nan_unless(allowed, narrow(cost, float_dtype(cost)))[..., None, None] * mistakes
 
 

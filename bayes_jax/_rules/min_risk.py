@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from bayes_jax._models.schema import as_names, column_names
-from bayes_jax._numerics.arrays import ArrayInput, as_operand, float_dtype, nan_unless, narrow
-from bayes_jax._numerics.checks import require, shown
-from bayes_jax._numerics.distances import ClassScores
-from bayes_jax._numerics.pytree import per_row, pytree, static
-from bayes_jax._numerics.rowwise import rows_last
+from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype, nan_unless, narrow
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.pytree import per_row, pytree, static
+from bayes_jax._core.rowwise import rows_last
+from bayes_jax._inputs.schema import as_names, column_names
+from bayes_jax._kernels.xla.distances import ClassScores
 from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Beliefs, Rule
 from bayes_jax._rules.losses import as_loss, check_loss_columns, level_log_odds, loss_or_zero_one
 
@@ -215,7 +215,7 @@ def _as_reject_cost(value: ArrayInput) -> Float[Array, "... #classes"]:
 def _as_margin(value: ArrayInput) -> Float[Array, "..."]:
     margin = as_operand(value, "min_margin")
     if margin.ndim == 0:
-        require(margin >= 0, lambda: f"min_margin must be 0 or more; got {shown(margin)}.")
+        require(margin >= 0, lambda: f"min_margin must be 0 or more; got {host_value(margin)}.")
     return narrow(margin, float_dtype(margin))
 
 
@@ -224,6 +224,6 @@ def _as_outlier_level(value: ArrayInput) -> Float[Array, ""]:
     if level.ndim:
         raise ValueError(f"outlier_level must be a scalar; got shape {level.shape}.")
     valid = require(
-        (level >= 0) & (level < 1), lambda: f"outlier_level must be in [0, 1); got {shown(level)}."
+        (level >= 0) & (level < 1), lambda: f"outlier_level must be in [0, 1); got {host_value(level)}."
     )
     return narrow(nan_unless(valid, level), float_dtype(level))

@@ -3,10 +3,10 @@
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from bayes_jax._models.priors import checked_priors
-from bayes_jax._numerics.arrays import (
+from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    PriorsInput,
     as_array,
     default_float,
     namespace,
@@ -15,8 +15,9 @@ from bayes_jax._numerics.arrays import (
     safe_divide,
     widen,
 )
-from bayes_jax._numerics.checks import require
-from bayes_jax._numerics.pytree import pytree
+from bayes_jax._core.checks import require
+from bayes_jax._core.pytree import pytree
+from bayes_jax._models.priors import checked_priors
 
 
 @pytree
@@ -67,7 +68,7 @@ def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval
     return RejectInterval(lower, upper, exists, critical)
 
 
-def likelihood_ratio_threshold(loss: ArrayInput, priors: ArrayInput) -> Float[Array, ""]:
+def likelihood_ratio_threshold(loss: ArrayInput, priors: PriorsInput) -> Float[Array, ""]:
     """The least `p0(x) / p1(x)` at which choosing class 0 is as good as choosing class 1.
 
     That is `(loss[0, 1] - loss[1, 1]) P1 / ((loss[1, 0] - loss[0, 0]) P0)`, for `loss[action, true_class]`.

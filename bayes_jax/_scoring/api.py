@@ -5,10 +5,10 @@ import json
 import jax
 from jaxtyping import Array, Float, Int32
 
+from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput
+from bayes_jax._core.pytree import pytree
 from bayes_jax._models.base import Model
 from bayes_jax._models.noise import NoiseInput
-from bayes_jax._numerics.arrays import ArrayInput, Keys
-from bayes_jax._numerics.pytree import pytree
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.inputs import run
 
@@ -43,7 +43,7 @@ def decide(
     x: ArrayInput,
     rule: Rule | None = None,
     *,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -89,7 +89,7 @@ def classify(
     rule: Rule | None = None,
     *,
     posterior: bool = False,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -155,7 +155,7 @@ def log_discriminant(
     model: Model,
     x: ArrayInput,
     *,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -185,7 +185,7 @@ def log_posterior(
     model: Model,
     x: ArrayInput,
     *,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -215,7 +215,7 @@ def posterior(
     model: Model,
     x: ArrayInput,
     *,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -245,7 +245,7 @@ def log_evidence(
     model: Model,
     x: ArrayInput,
     *,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput, float_dtype, nan_unless
+from bayes_jax._core.products import einsum
+from bayes_jax._core.pytree import pytree
+from bayes_jax._core.rowwise import check_row_axes
 from bayes_jax._models.base import Model
 from bayes_jax._models.noise import AdditiveNoise, Noise, NoiseInput, check_noise
 from bayes_jax._models.operations import as_gaussian
-from bayes_jax._numerics.arrays import ArrayInput, Keys, float_dtype, nan_unless
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.pytree import pytree
-from bayes_jax._numerics.rowwise import check_row_axes
 from bayes_jax._scoring.api import log_posterior
 from bayes_jax._scoring.inputs import as_rows, check_noise_order, run
 
@@ -32,7 +32,7 @@ def monte_carlo_posterior(
     key: Keys,
     *,
     num_samples: int = 1024,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool = False,
     memory_budget: int | None = None,
 ) -> MonteCarloPosterior:
@@ -68,7 +68,7 @@ def monte_carlo_posterior(
 
 
 def probit_posterior(
-    model: Model, x: ArrayInput, noise: Noise, *, priors: ArrayInput | None = None, missing: bool = False
+    model: Model, x: ArrayInput, noise: Noise, *, priors: PriorsInput | None = None, missing: bool = False
 ) -> Float[Array, "... 2"]:
     """`sigmoid(a / √(1 + π var(a) / 8))`, for two tied classes whose noise-free log-odds are `a`.
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bayes_jax._kernels.xla.distances import Tile
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.base import Model, OutlierTest, Sampling, Scores
 from bayes_jax._models.independent import take_columns
 from bayes_jax._models.noise import Noise
-from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.plans import Plan
 from bayes_jax._scoring.observation import Observation
 
 Observations: TypeAlias = tuple[Observation, ...]

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bayes_jax._core.arrays import safe_divide
+from bayes_jax._core.logspace import log_sum_exp
+from bayes_jax._core.products import matmul
 from bayes_jax._models.noise import AdditiveNoise, CustomNoise
 from bayes_jax._models.noise_shapes import Normal
-from bayes_jax._numerics.arrays import safe_divide
-from bayes_jax._numerics.logspace import log_sum_exp
-from bayes_jax._numerics.products import matmul
 from bayes_jax._scoring.importance import Channel
 
 PILOT_DRAWS = 128

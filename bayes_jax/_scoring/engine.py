@@ -9,27 +9,27 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
-from bayes_jax._models.base import Model, Scores
-from bayes_jax._models.noise import Noise
-from bayes_jax._models.priors import is_distribution
-from bayes_jax._numerics.arrays import cast_floats, float_dtype, nan_unless, safe_divide, safe_log
-from bayes_jax._numerics.distances import ClassScores
-from bayes_jax._numerics.logspace import safe_sqrt
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.products import einsum
-from bayes_jax._numerics.pytree import per_row, pytree
-from bayes_jax._numerics.row_keys import RowKeys
-from bayes_jax._numerics.rowwise import (
+from bayes_jax._core.arrays import cast_floats, float_dtype, nan_unless, safe_divide, safe_log
+from bayes_jax._core.logspace import safe_sqrt
+from bayes_jax._core.products import einsum
+from bayes_jax._core.pytree import per_row, pytree
+from bayes_jax._core.rowwise import (
     check_row_fields,
     join_per_row,
     per_row_bytes,
     rows_last,
     split_per_row,
 )
-from bayes_jax._numerics.sharding import RowLayout, map_shards
-from bayes_jax._numerics.tiling import Kernel, map_rows
+from bayes_jax._kernels.tiling import Kernel, map_rows
+from bayes_jax._kernels.xla.distances import ClassScores
+from bayes_jax._kernels.xla.plans import Plan
+from bayes_jax._models.base import Model, Scores
+from bayes_jax._models.noise import Noise
+from bayes_jax._models.priors import is_distribution
 from bayes_jax._rules.base import INVALID, Beliefs, Rule
 from bayes_jax._scoring import blocks
+from bayes_jax._scoring.keys import RowKeys
+from bayes_jax._scoring.sharding import RowLayout, map_shards
 
 
 class Request(NamedTuple):

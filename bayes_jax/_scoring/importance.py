@@ -19,13 +19,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
+from bayes_jax._core.arrays import nan_unless, safe_divide, safe_log
+from bayes_jax._core.linalg import cholesky, diagonal, invert_lower
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._models.base import Sampling
 from bayes_jax._models.noise_shapes import NoiseShape, Site, StudentT
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import nan_unless, safe_divide, safe_log
-from bayes_jax._numerics.linalg import cholesky, diagonal, invert_lower
-from bayes_jax._numerics.plans import Plan
-from bayes_jax._numerics.products import einsum, matmul
 
 CHUNK_VALUES = 2**16
 

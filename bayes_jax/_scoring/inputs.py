@@ -2,22 +2,22 @@
 
 from jaxtyping import Array, Shaped
 
+from bayes_jax._core.arrays import AnyArray, ArrayInput, Keys, PriorsInput, as_operand
+from bayes_jax._core.checks import as_count
+from bayes_jax._inputs.schema import from_arrow, select_columns
+from bayes_jax._inputs.tables import encode
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.independent import with_families
 from bayes_jax._models.noise import Noise, NoiseInput
 from bayes_jax._models.noisy_classes import noise_by_block, through, through_known
 from bayes_jax._models.operations import with_priors
 from bayes_jax._models.priors import as_prior_array
-from bayes_jax._models.schema import from_arrow, select_columns
-from bayes_jax._models.tables import encode
-from bayes_jax._numerics.arrays import AnyArray, ArrayInput, Keys, as_operand
-from bayes_jax._numerics.checks import as_count
-from bayes_jax._numerics.row_keys import as_row_keys
-from bayes_jax._numerics.sharding import row_layout
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.engine import Request, RowPriors, Settings, score
+from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.observation import Observation
+from bayes_jax._scoring.sharding import row_layout
 
 MAXIMUM_A_POSTERIORI = MinRisk()
 
@@ -50,7 +50,7 @@ def run(
     x: ArrayInput,
     rule: Rule | None = None,
     *,
-    priors: ArrayInput | None = None,
+    priors: PriorsInput | None = None,
     missing: bool,
     noise: NoiseInput,
     key: Keys | None,

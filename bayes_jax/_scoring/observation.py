@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import cast_floats, nan_unless
+from bayes_jax._kernels.xla.distances import Tile
+from bayes_jax._kernels.xla.plans import GPU, Plan
 from bayes_jax._models.base import Family, NoiseMethod, Scores, is_visible
 from bayes_jax._models.noise import Noise
-from bayes_jax._numerics.arrays import cast_floats, nan_unless
-from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.plans import GPU, Plan
 from bayes_jax._scoring.sampled_scores import direct_scorer, guided_scorer, sampled_row_values
 
 Reader: TypeAlias = Callable[[Tile, Noise | None, Array | None], tuple[Scores, Array | None]]

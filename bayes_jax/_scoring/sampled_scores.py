@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
+from bayes_jax._core.arrays import nan_unless
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.xla.distances import Tile
+from bayes_jax._kernels.xla.plans import PLAIN, Plan
 from bayes_jax._models.base import Continuous, Family, Scores
 from bayes_jax._models.noise import CustomNoise, Noise
 from bayes_jax._models.whitening import DenseWhitening
-from bayes_jax._numerics.arrays import nan_unless
-from bayes_jax._numerics.distances import Tile
-from bayes_jax._numerics.plans import PLAIN, Plan
-from bayes_jax._numerics.products import einsum, matmul
 from bayes_jax._scoring.channels import PILOT_DRAWS, additive_channel, custom_channel, custom_densities
 from bayes_jax._scoring.importance import average, chunk_draws, integrate
 
@@ -54,7 +54,7 @@ def guided_scorer(model: Continuous, num_samples: int, plan: Plan, *, missing: b
         own = DenseWhitening(whitening.dense(whitening.factors))
         if missing:
             own = DenseWhitening.of(DenseWhitening.isolate(covariances, visible, 1.0))
-        residuals = -means.seen_from(channel.center) * visible
+        residuals = -means.minus(channel.center) * visible
         density = functools.partial(
             model.log_density, log_dets=own.log_determinants()[:, None], count=visible.sum(), plan=plan
         )

@@ -1,1 +1,0 @@
-"""Bounds, exact errors and design: what a model says before any row is scored."""

@@ -1,1 +1,0 @@
-"""More rows than fit in memory, and files."""

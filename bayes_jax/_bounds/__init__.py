@@ -1,0 +1,1 @@
+"""The error of the best classifier, and bounds on it."""

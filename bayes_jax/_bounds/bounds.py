@@ -1,0 +1,192 @@
+"""Chernoff and Bhattacharyya bounds on the error of the best classifier."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from bayes_jax._bounds.best_beta import pair_bound
+from bayes_jax._core.arrays import ArrayInput, Scalar, as_array, nan_unless, narrow
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.logspace import log_sum_exp, safe_sqrt
+from bayes_jax._core.pytree import pytree
+from bayes_jax._divergence.classes import (
+    Classes,
+    PairIndex,
+    all_pairs,
+    check_chernoff_function,
+    checked_pair,
+    classes_of,
+    pair_of,
+)
+from bayes_jax._divergence.pairs import Pair
+from bayes_jax._models.base import Model
+
+
+@pytree
+class ChernoffBound:
+    """What `chernoff_bound` and `bhattacharyya_bound` return."""
+
+    bound: Scalar
+    log_bound: Scalar
+    beta: Scalar
+    k: Scalar
+    converged: Bool[Array, ""]
+
+
+@pytree
+class ErrorBounds:
+    """What `error_bounds` returns."""
+
+    lower: Scalar
+    upper: Scalar
+    log_lower: Scalar
+    log_upper: Scalar
+    log_union: Scalar
+    converged: Bool[Array, ""]
+
+
+def chernoff_k(model: Model, beta: ArrayInput, *, pair: ArrayInput | None = None) -> Float[Array, "..."]:
+    """`k(β) = -ln ∫ p_i^β p_j^(1-β)`, for each `beta` in [0, 1].
+
+    `pair=(i, j)` picks two class indices, and is needed only if there are more than two classes.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.chernoff_k(model, [0.0, 0.5, 1.0]).tolist()
+    [0.0, 0.5, 0.0]
+    """
+    check_chernoff_function(model, "chernoff_k")
+    return _chernoff_k(model, checked_pair(model, pair), _checked_beta(beta, model))
+
+
+def chernoff_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffBound:
+    """The least of `P_i^β P_j^(1-β) exp(-k(β))` over β in [0, 1]: an upper bound on a two-class error.
+
+    With `pair=(i, j)`, the two priors are scaled to sum to 1. Where classes overlap heavily, the best
+    β is 0 or 1 and the bound is the smaller prior, with no gradient in the densities.
+
+    Returns:
+        A record with `.bound`, `.log_bound`, `.beta`, `.k` and `.converged`. All are differentiable.
+
+    >>> model = bj.gaussian([[3, 6], [3, -2]], [[0.5, 2], [2, 2]], covariance_type="diag")
+    >>> result = bj.chernoff_bound(model)
+    >>> print(f"{result.bound:.6f} at {result.beta:.4f}")
+    0.008190 at 0.4972
+    """
+    check_chernoff_function(model, "chernoff_bound")
+    return _bound(model, checked_pair(model, pair), optimize=True)
+
+
+def bhattacharyya_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffBound:
+    """The record of `chernoff_bound` at β = ½. Looser, but cheaper and never flat.
+
+    >>> model = bj.gaussian([[3, 6], [3, -2]], [[0.5, 2], [2, 2]], covariance_type="diag")
+    >>> print(f"{bj.bhattacharyya_bound(model).k:.4f}")
+    4.1116
+    """
+    check_chernoff_function(model, "bhattacharyya_bound")
+    return _bound(model, checked_pair(model, pair), optimize=False)
+
+
+def chernoff_information(model: Model) -> Float[Array, "classes classes"]:
+    """The largest `k(β)` of each pair of classes. The priors play no part.
+
+    >>> model = bj.gaussian([[0.0], [4.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.chernoff_information(model).tolist()
+    [[0.0, 2.0], [2.0, 0.0]]
+    """
+    check_chernoff_function(model, "chernoff_information")
+    return _table(model, optimize=True)
+
+
+def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
+    """`k(½)` of each pair of classes. The priors play no part.
+
+    >>> model = bj.gaussian([[0.0], [4.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.bhattacharyya_distance(model)[0].tolist()
+    [0.0, 2.0, 0.5]
+    """
+    check_chernoff_function(model, "bhattacharyya_distance")
+    return _table(model, optimize=False)
+
+
+def error_bounds(model: Model, *, beta: ArrayInput | None = None) -> ErrorBounds:
+    """Lower and upper bounds on the Bayes error, for any number of classes.
+
+    The upper bound sums every pair's Chernoff bound, at `beta` or at the pair's best β, and is capped
+    at the error of always guessing the likeliest class.
+
+    Returns:
+        A record with `.lower`, `.upper`, `.log_lower`, `.log_upper`, `.converged`, and `.log_union`,
+        the sum before the cap. Train on `.log_union` with `beta=0.5`: the others can be flat.
+
+    >>> model = bj.gaussian([[0.0], [4.0], [8.0]], 1.0, covariance_type="tied_spherical")
+    >>> bounds = bj.error_bounds(model)
+    >>> print(f"{bounds.lower:.4f} <= {bj.bayes_error(model).value:.4f} <= {bounds.upper:.4f}")
+    0.0031 <= 0.0303 <= 0.0903
+    """
+    check_chernoff_function(model, "error_bounds")
+    if beta is not None:
+        beta = _checked_beta(beta, model)
+        if beta.ndim:
+            raise ValueError(f"beta must be a scalar; got shape {beta.shape}.")
+    return _error_bounds(model, beta)
+
+
+def log_union(classes: Classes, beta: Scalar | None) -> tuple[Scalar, Bool[Array, ""]]:
+    """The logarithm of the sum of the pairs' bounds, and whether every β was found."""
+    bounds = classes.map_pairs(functools.partial(pair_bound, beta=beta))
+    return log_sum_exp(bounds.log_bound), bounds.converged.all()
+
+
+def _checked_beta(beta: ArrayInput, model: Model) -> Float[Array, "..."]:
+    values = as_array(beta, "beta")
+    allowed = (values >= 0) & (values <= 1)
+    require(allowed, lambda *index: f"beta must be from 0 to 1; got {host_value(values)[index]}.")
+    return narrow(nan_unless(allowed, values), model.dtype)
+
+
+def _half(dtype: jnp.dtype) -> Scalar:
+    return jnp.asarray(0.5, dtype)
+
+
+@jax.jit
+def _chernoff_k(model: Model, index: PairIndex, beta: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.vectorize(pair_of(model, index)[0].k)(beta)
+
+
+@functools.partial(jax.jit, static_argnames="optimize")
+def _bound(model: Model, index: PairIndex, optimize: bool) -> ChernoffBound:
+    result = pair_bound(*pair_of(model, index), None if optimize else _half(model.dtype))
+    return ChernoffBound(jnp.exp(result.log_bound), *result)
+
+
+@functools.partial(jax.jit, static_argnames="optimize")
+def _table(model: Model, optimize: bool) -> Float[Array, "classes classes"]:
+    beta, count = None if optimize else _half(model.dtype), model.num_classes
+    values = classes_of(model).map_pairs(
+        lambda pair, priors: pair_bound(pair, jnp.zeros_like(priors), beta).k
+    )
+    upper = jnp.zeros((count, count), model.dtype).at[*all_pairs(count).T].set(values)
+    return nan_unless(model.is_valid(), upper + upper.T)
+
+
+def _log_lower_bound(pair: Pair, log_priors: Float[Array, " 2"]) -> Scalar:
+    """`2ρ² / (s + √(s² - 4ρ²))`, with ρ the Bhattacharyya bound and `s` the sum of the priors."""
+    bound = pair_bound(pair, log_priors, _half(log_priors.dtype))
+    first, second = jnp.exp(log_priors)
+    root = safe_sqrt((first - second) ** 2 - 4 * first * second * jnp.expm1(-2 * bound.k))
+    return 2 * bound.log_bound - jnp.log(jnp.where(first + second == 0, 1, (first + second + root) / 2))
+
+
+@jax.jit
+def _error_bounds(model: Model, beta: Scalar | None) -> ErrorBounds:
+    classes, valid = classes_of(model), model.is_valid()
+    union, converged = log_union(classes, beta)
+    guessing = log_sum_exp(classes.log_priors.at[jnp.argmax(classes.log_priors)].set(-jnp.inf))
+    upper = jnp.where(guessing < union, guessing, union)
+    lowers = classes.map_pairs(_log_lower_bound)
+    lower = jnp.where(jnp.isnan(lowers).any(), jnp.nan, lowers.max(initial=-jnp.inf))
+    lower, upper, union = (nan_unless(valid, value) for value in (lower, upper, union))
+    return ErrorBounds(jnp.exp(lower), jnp.exp(upper), lower, upper, union, converged & valid)

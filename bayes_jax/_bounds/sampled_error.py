@@ -1,0 +1,118 @@
+"""The Bayes error by importance sampling, with samples placed where classes are confused.
+
+The proposal mixes each pair's tilted density `p_i^β p_j^(1-β)` in proportion to its Chernoff bound.
+Unnormalized, it is nowhere below the error density, so no weight exceeds the union bound and the
+relative precision hardly depends on how rare the errors are. Classes with no closed form for that
+density are sampled as they are, which averages `1 - max posterior`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bayes_jax._bounds.best_beta import pair_bound
+from bayes_jax._core.arrays import Scalar
+from bayes_jax._core.checks import refuse_derivatives
+from bayes_jax._core.logspace import log_sum_exp
+from bayes_jax._divergence.classes import Classes, all_pairs, classes_of, has_chernoff_function, recentered
+from bayes_jax._models.base import Model
+from bayes_jax._models.operations import sample
+from bayes_jax._scoring.api import log_discriminant
+
+CHUNK_ROWS = 512
+
+
+def log_sampled_error(model: Model, key: PRNGKeyArray, num_samples: int) -> tuple[Scalar, Scalar]:
+    """The logarithm of an unbiased estimate, and its relative standard error."""
+    model = recentered(model)  # Where `classes_of` puts the classes, and so the samples.
+    propose = _near_boundaries if has_chernoff_function(model) else _from_the_classes
+    joint, log_proposal = propose(model, key, num_samples)
+    log_weights = log_error_density(_once_differentiable(joint)) - log_proposal
+    log_error = log_sum_exp(log_weights) - jnp.log(num_samples)
+    spread = jnp.exp(lax.stop_gradient(log_weights - jnp.where(log_error > -jnp.inf, log_error, 0))).std(
+        ddof=1
+    )
+    return log_error, spread / num_samples**0.5
+
+
+def _from_the_classes(
+    model: Model, key: PRNGKeyArray, count: int
+) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
+    """The log-discriminants of samples, and the samples' log-density without a derivative."""
+    joint = log_discriminant(model, sample(lax.stop_gradient(model), key, count)[0])
+    return joint, log_sum_exp(lax.stop_gradient(joint), axis=1)
+
+
+def _near_boundaries(
+    model: Model, key: PRNGKeyArray, count: int
+) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
+    classes = classes_of(lax.stop_gradient(model))
+    bounds = classes.map_pairs(functools.partial(pair_bound, beta=None))
+    log_union = log_sum_exp(bounds.log_bound)
+    never_errs = log_union == -jnp.inf
+    shares = jnp.where(never_errs, 1, jnp.exp(bounds.log_bound - log_union))
+    joint = log_discriminant(model, _draw(classes, bounds.beta, shares, key, (count, model.num_features)))
+    joint = jnp.where(never_errs, -jnp.inf, joint)
+    return joint, jnp.where(never_errs, 0, _log_tilted_sum(lax.stop_gradient(joint), bounds.beta) - log_union)
+
+
+def _draw(
+    classes: Classes,
+    betas: Float[Array, " pairs"],
+    shares: Float[Array, " pairs"],
+    key: PRNGKeyArray,
+    shape: tuple[int, int],
+) -> Float[Array, "samples d"]:
+    """Sorted by pair, so that one pair's factors at a time are in memory."""
+    (count, features), (pair_key, row_key) = shape, jax.random.split(key)
+    chosen = jnp.sort(jax.random.choice(pair_key, len(shares), (count,), p=shares))
+    white = jax.random.normal(row_key, (count + CHUNK_ROWS, features), betas.dtype)
+    indices = jnp.asarray(all_pairs(classes.count))
+
+    def fill(state: tuple[Int[Array, ""], Array]) -> tuple[Int[Array, ""], Array]:
+        """Writes a whole chunk from one pair. The next chunk overwrites what lies past that pair's rows."""
+        start, rows = state
+        pair = chosen[start]
+        drawn = classes.tilt(indices[pair], betas[pair], lax.dynamic_slice_in_dim(white, start, CHUNK_ROWS))
+        rows = lax.dynamic_update_slice_in_dim(rows, drawn, start, 0)
+        return jnp.minimum(start + CHUNK_ROWS, jnp.searchsorted(chosen, pair, side="right")), rows
+
+    return lax.while_loop(lambda state: state[0] < count, fill, (jnp.int32(0), jnp.zeros_like(white)))[1][
+        :count
+    ]
+
+
+def _log_tilted_sum(
+    joint: Float[Array, "samples classes"], betas: Float[Array, " pairs"]
+) -> Float[Array, " samples"]:
+    first, second = all_pairs(joint.shape[1]).T
+
+    def one(row: Float[Array, " classes"]) -> Scalar:
+        possible = (row[first] > -jnp.inf) & (row[second] > -jnp.inf)
+        return log_sum_exp(jnp.where(possible, betas * row[first] + (1 - betas) * row[second], -jnp.inf))
+
+    return lax.map(one, joint, batch_size=max(1, 2**20 // len(betas)))
+
+
+def log_error_density(joint: Float[Array, "samples classes"]) -> Float[Array, " samples"]:
+    """The joint density of all classes but the winner."""
+    winner = jnp.argmax(joint, axis=1, keepdims=True)
+    return log_sum_exp(jnp.where(jnp.arange(joint.shape[1]) == winner, -jnp.inf, joint), axis=1)
+
+
+@jax.custom_jvp
+def _once_differentiable(values: Array) -> Array:
+    return values
+
+
+@_once_differentiable.defjvp
+def _once_differentiable_jvp(primals: Any, tangents: Any) -> Any:
+    message = (
+        "The Monte Carlo Bayes error has no second derivative: samples miss what the moving class "
+        "boundaries add to it. Use error_bounds, or the exact error of two classes."
+    )
+    return refuse_derivatives(message, primals[0]), tangents[0]

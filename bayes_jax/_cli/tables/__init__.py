@@ -1,0 +1,1 @@
+"""Reads and writes the table files of the command line."""

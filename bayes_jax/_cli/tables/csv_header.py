@@ -1,0 +1,109 @@
+"""Finds where a table starts among a text file's first records, and whether it starts with a header."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bayes_jax._cli.tables.spellings import INFINITY, MISSING, NUMBER_LIKE, header_key
+
+MAX_CHANCE_COUNT = 3
+"""A row of whole numbers may count 0, 1, 2 by chance. A longer count is the header that pandas writes."""
+
+
+class Record(NamedTuple):
+    first_line: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def has_numbers(self) -> bool:
+        return any(map(_is_number, self.cells))
+
+    @property
+    def is_values(self) -> bool:
+        words = (*MISSING, "true", "false")
+        return all(_is_number(cell) or cell.strip().lower() in words for cell in self.cells)
+
+
+class Top(NamedTuple):
+    """A table's first record."""
+
+    record: Record
+    is_header: bool
+    matches: int = 0
+    """How many of the wanted names it has."""
+    is_doubtful: bool = False
+
+
+def find_top(found: Sequence[Record], keys: set[str], header_line: int | None) -> Top | None:
+    """The record at `header_line`; else that with the most wanted `keys`; else the first full one."""
+    if not found:
+        return None
+    if header_line == 0:
+        return Top(found[0], False)
+    if header_line is not None:
+        given = (record for record in found if record.first_line == header_line)
+        return next(
+            (Top(own, True, len(keys.intersection(map(header_key, own.cells)))) for own in given), None
+        )
+    widths = Counter(len(record.cells) for record in found)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    opening = next((record for record in found if _is_full(record, usual)), found[0])
+
+    def merit(top: Top) -> tuple[int, bool, int]:
+        """A title may have a wanted name too. A saved index leaves the header's first cell empty."""
+        record = top.record
+        words = 0 if record.has_numbers else record.filled + (not record.cells[0].strip())
+        return top.matches, len(record.cells) >= usual - 1 and record.filled > 1, words
+
+    if named := _with_wanted_names(found, opening, keys):
+        return max(named, key=merit)
+    below = [record for record in found if record.first_line > opening.first_line]
+    # If names are wanted, taking a row for the header ends in an error anyway.
+    if _counts_from_zero(opening):
+        return Top(opening, True, is_doubtful=not keys and _could_be_a_row(opening, below))
+    return Top(
+        opening, not opening.is_values, is_doubtful=not (keys or opening.is_values) and opening.has_numbers
+    )
+
+
+def _with_wanted_names(found: Sequence[Record], opening: Record, keys: set[str]) -> list[Top]:
+    """Inside the table, a number is a value; so is a word that recurs in its column, as a class does."""
+    places = [{pair for pair in enumerate(map(header_key, own.cells)) if pair[1] in keys} for own in found]
+    times = Counter(pair for own in places for pair in own)
+    tops, begun_widths = [], set[int]()
+    for record, own in zip(found, places, strict=True):
+        if record is not opening:
+            is_inside = len(record.cells) in begun_widths
+            own = {pair for pair in own if not (_is_number(pair[1]) or (is_inside and times[pair] > 1))}
+        if own:
+            tops.append(Top(record, True, len({key for _, key in own})))
+        if record.filled > 1:
+            begun_widths.add(len(record.cells))
+    return tops
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.match(NUMBER_LIKE, cell.strip()) or re.match(INFINITY, cell.strip()))
+
+
+def _is_full(record: Record, usual: int) -> bool:
+    width = len(record.cells)
+    return (width >= usual - 1 and 2 * record.filled > usual) or (width == usual and record.is_values)
+
+
+def _counts_from_zero(record: Record) -> bool:
+    cells = [cell.strip() for cell in record.cells]
+    numbered = cells if cells[0] else cells[1:]
+    return numbered == list(map(str, range(len(numbered))))
+
+
+def _could_be_a_row(count: Record, below: Sequence[Record]) -> bool:
+    columns = zip(*(record.cells for record in below), strict=False)
+    has_whole_numbers = (any(cell.strip().isdigit() for cell in column) for column in columns)
+    return count.filled <= MAX_CHANCE_COUNT and all(has_whole_numbers)

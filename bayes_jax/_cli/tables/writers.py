@@ -1,0 +1,90 @@
+"""Writes a table a batch at a time: Parquet, or CSV and TSV with or without gzip."""
+
+import contextlib
+import gzip
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from bayes_jax._cli.tables.cells import is_number
+from bayes_jax._cli.tables.spellings import NUMBER_LIKE
+from bayes_jax._files.atomic import atomic_write
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+
+
+@contextlib.contextmanager
+def table_writer(path: str | None) -> Iterator[Callable[[Any], None]]:
+    """A function that takes Arrow record batches. With no `path`, it writes CSV to standard output."""
+    if path is None:
+        yield _text_writer(sys.stdout.buffer, ",")
+        sys.stdout.buffer.flush()
+        return
+    name = Path(path).name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix not in DELIMITERS and not name.endswith(".parquet"):
+        raise ValueError(f"The output {path} must end in .csv, .tsv, .csv.gz, .tsv.gz or .parquet.")
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(atomic_write(path))
+        if name.endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 1, file))
+        yield _text_writer(file, DELIMITERS[suffix]) if suffix in DELIMITERS else _parquet_writer(file, stack)
+
+
+def _parquet_writer(file: Any, stack: contextlib.ExitStack) -> Callable[[Any], None]:
+    writer = None
+
+    def write(batch: Any) -> None:
+        nonlocal writer
+        if writer is None:
+            repetitive = [field.name for field in batch.schema if not pa.types.is_floating(field.type)]
+            writer = stack.enter_context(
+                pyarrow.parquet.ParquetWriter(file, batch.schema, use_dictionary=repetitive)
+            )
+        writer.write_batch(batch)
+
+    return write
+
+
+def _text_writer(file: Any, delimiter: str) -> Callable[[Any], None]:
+    """Arrow's own writer would put quotes around every piece of text."""
+    has_header = False
+
+    def write_lines(columns: list[Any]) -> None:
+        cells = pc.binary_join_element_wise(*(_safe_text(column, delimiter) for column in columns), delimiter)
+        lines = pc.binary_join_element_wise(cells, "\n", "")
+        if len(lines):
+            file.write(lines.buffers()[2][: int(np.frombuffer(lines.buffers()[1], np.int32)[len(lines)])])
+
+    def write(batch: Any) -> None:
+        nonlocal has_header
+        if not has_header:
+            write_lines([pa.array([name]) for name in batch.schema.names])
+            has_header = True
+        write_lines(batch.columns)
+
+    return write
+
+
+def _safe_text(cells: Any, delimiter: str) -> Any:
+    """Quoted where it must be. Text that a spreadsheet would take for a formula gets an apostrophe."""
+    try:
+        text = cells.cast(pa.string()).fill_null("")
+    except pa.ArrowException:
+        raise ValueError(
+            f"A kept column of {cells.type} cannot be written as text. Write Parquet instead."
+        ) from None
+    if is_number(cells):
+        return text
+    formula = pc.and_not(
+        pc.match_substring_regex(text, r"^(\s*[-=+@]|[\t\r])"), pc.match_substring_regex(text, NUMBER_LIKE)
+    )
+    text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, f'[{delimiter};\t"\r\n]'), quoted, text)

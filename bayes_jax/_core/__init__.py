@@ -1,0 +1,1 @@
+"""Pytrees, checks, precise products, small factorizations, log space and roots."""

@@ -1,0 +1,48 @@
+"""Sums and normal probabilities that stay finite, in value and gradient, where they would underflow."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import log_ndtr
+from jaxtyping import Array, Float
+
+from bayes_jax._core.arrays import safe_log
+
+
+def log_sum_exp(terms: Float[Array, "..."], axis: int | None = None) -> Float[Array, "..."]:
+    """With a zero gradient, not NaN, where every term is minus infinity or there is none."""
+    top = lax.stop_gradient(terms).max(axis, keepdims=True, initial=-jnp.inf)
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    return safe_log(jnp.exp(terms - top).sum(axis)) + top.squeeze(axis)
+
+
+def log_normal_cdf(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return log_ndtr(z, series_order=8)  # The default series is good to 4e-9 only.
+
+
+def log_normal_mass(low: Float[Array, "*shape"], high: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`ln P(low < Z < high)`, for finite ends."""
+    mirrored = low + high > 0  # The lower tail is the precise one.
+    near, far = jnp.where(mirrored, -low, high), jnp.where(mirrored, -high, low)
+    log_near = log_normal_cdf(near)
+    return log_near + safe_log(jnp.maximum(-jnp.expm1(log_normal_cdf(far) - log_near), 0))
+
+
+def safe_sqrt(value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """With a zero gradient at 0. Rounding below 0 counts as 0."""
+    zero = value <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+
+
+def log_gamma_ratio(base: Float[Array, "..."], step: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`ln Γ(base + step) - ln Γ(base) - step ln base`, by Stirling's series where the terms would cancel."""
+
+    def remainder(z: Array) -> Array:
+        series = jnp.array([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], z.dtype)
+        return jnp.polyval(series, z**-2) / z
+
+    small, large = jnp.where(base < 10, base, 1), jnp.where(base < 10, 10, base)
+    direct = lax.lgamma(small + step) - lax.lgamma(small) - step * jnp.log(small)
+    stirling = (
+        (large + step - 0.5) * jnp.log1p(step / large) - step + remainder(large + step) - remainder(large)
+    )
+    return jnp.where(base < 10, direct, stirling)

@@ -1,0 +1,1 @@
+"""Rules for other goals than least risk: Neyman-Pearson, constrained and minimax."""

@@ -1,0 +1,135 @@
+"""The rule of least expected cost, with one class's risk limited."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bayes_jax._core.arrays import AnyArray, ArrayInput, Scalar, as_array, nan_unless, narrow, safe_divide
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.products import matmul
+from bayes_jax._core.pytree import pytree
+from bayes_jax._core.roots import bisect
+from bayes_jax._criteria.detectors import rate_tolerance
+from bayes_jax._criteria.game import LEAST_WEIGHT
+from bayes_jax._criteria.responses import jitter, prepared, responder, solver_rule, with_pruned_rule
+from bayes_jax._evaluation.population import has_no_ties, may_randomize
+from bayes_jax._models.base import Model
+from bayes_jax._rules.base import Rule
+from bayes_jax._rules.fixed_weights import FixedWeights
+from bayes_jax._rules.losses import loss_or_zero_one
+
+MAX_LOG_WEIGHT = 70.0
+
+
+@pytree
+class ConstrainedRisk:
+    """What `constrained_risk` returns."""
+
+    rule: FixedWeights
+    risk: Scalar
+    class_risks: Float[Array, " classes"]
+    multiplier: Scalar
+    stderr: Float[Array, " classes"]
+    converged: Bool[Array, ""]
+
+
+def constrained_risk(
+    model: Model,
+    loss: ArrayInput | None,
+    constrained_class: ArrayInput,
+    limit: ArrayInput,
+    *,
+    key: PRNGKeyArray | None = None,
+    num_samples: int = 100_000,
+) -> ConstrainedRisk:
+    """The rule of least expected cost among those that cost at most `limit` on average in one class.
+
+    This is Neyman and Pearson's criterion for any number of classes. Methods and randomizing are as in
+    `minimax`.
+
+    Args:
+        loss: `loss[action, true_class]`, or None for zero-one.
+        constrained_class: a class index.
+        limit: it must be at least the cost of that class's cheapest action.
+
+    Returns:
+        A record with `.rule`; its expected cost `.risk` under the model's priors; its `.class_risks` with
+        their `.stderr`; `.converged`; and `.multiplier`, which the rule adds to that class's prior.
+
+    >>> model = bj.gaussian([[0.0], [2.0], [4.0]], 1.0, covariance_type="tied_spherical")
+    >>> np.asarray(bj.constrained_risk(model, None, 1, 0.1).class_risks).round(3)
+    array([0.361, 0.1  , 0.361], dtype=float32)
+    """
+    problem = prepared(model, loss, key, num_samples, "constrained_risk")
+    index, bound = as_array(constrained_class, "constrained_class"), as_array(limit, "limit")
+    expected = (
+        f"constrained_class must be a class index from 0 to {model.num_classes - 1}, and limit a scalar."
+    )
+    if index.ndim or bound.ndim or index.dtype.kind not in "iu":
+        raise ValueError(expected)
+    valid = require((index >= 0) & (index < model.num_classes), expected)
+    bound = narrow(bound, model.dtype)
+    least = loss_or_zero_one(problem[1].loss, model.num_classes)[:, index].min()
+    valid &= require(
+        bound >= least,
+        lambda: (
+            f"The limit {host_value(bound):g} is infeasible: class {model.labels[int(index)]!r} costs "
+            f"at least {host_value(least):g} under any rule."
+        ),
+    )
+    with_coin = may_randomize(*problem, index, bound)
+    return with_pruned_rule(_constrained(*problem, index, nan_unless(valid, bound), with_coin))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 6))
+def _constrained(
+    model: Model,
+    costs: Rule,
+    key: Any,
+    num_samples: int,
+    index: Int[AnyArray, ""],
+    limit: Scalar,
+    with_coin: bool,
+) -> ConstrainedRisk:
+    respond, dtype = responder(model, costs, key, num_samples), model.dtype
+    # Slightly uneven weights break the ties of a symmetric model, which rounding would break at random.
+    nudge = 0 if has_no_ties(model) else jitter(dtype)
+    base = jnp.log(jnp.maximum(model.priors, LEAST_WEIGHT)) - nudge * jnp.linspace(
+        0, 0.5, model.num_classes, dtype=dtype
+    )
+
+    def is_within(weight: Scalar) -> Bool[Array, ""]:
+        return respond(base.at[index].set(weight)).risks[index] <= limit
+
+    least, most = base[index], jnp.asarray(MAX_LOG_WEIGHT, dtype)
+    _, found = bisect(is_within, least, most, jnp.finfo(dtype).nmant + 6)
+    binds = found > least + 16 * jnp.finfo(dtype).eps * (1 + abs(least))
+    # The weight found, and one to either side of it: clear of the tie on which it may sit.
+    trials = jnp.where(binds, found, least) + jitter(dtype) * jnp.array([0, 1, -1], dtype)
+    log_weights = jax.vmap(base.at[index].set)(trials)
+    responses = jax.lax.map(respond, log_weights)
+    pure, safe, bold = responses.risks[:, index]
+    coin = jnp.clip(safe_divide(limit - safe, bold - safe), 0, 1) * binds
+    excess = limit - loss_or_zero_one(costs.loss, model.num_classes)[:, index].min()
+    slack = rate_tolerance(dtype) * excess + 8 * jnp.finfo(dtype).eps * abs(limit)
+    sampling = responses.stderr[0, index] / 4
+    is_pure = (responses.cautious[0, index] <= limit + slack + sampling) & (
+        ~binds | (pure >= limit - slack - sampling)
+    )
+    shares = jnp.where(
+        is_pure | (not with_coin), jnp.array([1, 0, 0], dtype), jnp.stack([0 * coin, 1 - coin, coin])
+    )
+    risks, _, stderr = jax.tree.map(lambda leaf: matmul(shares, leaf), responses)
+    valid, kept = ~jnp.isnan(risks).any() & ~jnp.isnan(limit), 3 if with_coin else 1
+    risks = nan_unless(valid, risks)
+    return ConstrainedRisk(
+        solver_rule(model, costs, shares[:kept], log_weights[:kept], valid),
+        (model.priors * risks).sum(),
+        risks,
+        nan_unless(valid, jnp.where(binds, jnp.exp(found) - model.priors[index], 0)),
+        stderr,
+        (risks[index] <= limit + slack + sampling) & (is_pure | with_coin) & (stderr[index] <= excess / 4),
+    )

@@ -1,0 +1,116 @@
+"""The rule whose worst class risk is least."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayes_jax._core.arrays import ArrayInput, Scalar, nan_unless
+from bayes_jax._core.checks import as_count
+from bayes_jax._core.products import matmul
+from bayes_jax._core.pytree import pytree
+from bayes_jax._criteria.detectors import rate_tolerance
+from bayes_jax._criteria.game import LEAST_WEIGHT, solve_game
+from bayes_jax._criteria.responses import jitter, mixed, prepared, responder, solver_rule, with_pruned_rule
+from bayes_jax._evaluation.population import has_no_ties, may_randomize
+from bayes_jax._models.base import Model
+from bayes_jax._rules.base import Rule
+from bayes_jax._rules.fixed_weights import FixedWeights
+
+
+@pytree
+class Minimax:
+    """What `minimax` returns."""
+
+    rule: FixedWeights
+    risk: Scalar
+    least_favorable_prior: Float[Array, " classes"]
+    class_risks: Float[Array, " classes"]
+    gap: Scalar
+    stderr: Float[Array, " classes"]
+    converged: Bool[Array, ""]
+
+
+def minimax(
+    model: Model,
+    loss: ArrayInput | None = None,
+    *,
+    key: PRNGKeyArray | None = None,
+    num_samples: int = 100_000,
+    max_steps: int | None = None,
+) -> Minimax:
+    """The rule whose greatest expected cost in any one class is least. The priors play no part.
+
+    It is exact where `expected_performance` is, and otherwise needs `key`, for Monte Carlo. The rule is
+    randomized where it must be; under tracing, wherever the model has no Gaussian or Student-t column.
+
+    Args:
+        loss: `loss[action, true_class]`, as in `min_risk`. Zero-one by default.
+        max_steps: the most Bayes rules to try. By default `100 + 50 C`.
+
+    Returns:
+        A record with `.rule`; its `.class_risks` with their `.stderr`; `.risk`, the greatest of them;
+        `.least_favorable_prior`; `.converged`; and `.gap`, which is `.risk` less the Bayes risk under that
+        prior. No rule's worst risk is lower by more than the gap, apart from sampling error.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 4.0], covariance_type="spherical")
+    >>> result = bj.minimax(model)
+    >>> print(f"{result.risk:.4f}", np.asarray(result.least_favorable_prior).round(3))
+    0.2453 [0.353 0.647]
+    """
+    problem = prepared(model, loss, key, num_samples, "minimax")
+    steps = 100 + 50 * model.num_classes if max_steps is None else as_count(max_steps, "max_steps")
+    return with_pruned_rule(_minimax(*problem, steps, may_randomize(*problem)))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _minimax(
+    model: Model, costs: Rule, key: Any, num_samples: int, max_steps: int, with_coin: bool
+) -> Minimax:
+    respond, count, dtype = responder(model, costs, key, num_samples), model.num_classes, model.dtype
+    floor = 0 if costs.loss is None else costs.loss.min()
+    tolerance = 1e-4 if key is not None else 1e-5 if dtype == jnp.float32 else 1e-11
+
+    def above_floor(weights: Float[Array, " classes"]) -> tuple[Array, Array]:
+        response = respond(jnp.log(weights))
+        return jnp.maximum(response.risks - floor, 0), jnp.maximum(response.cautious - floor, 0)
+
+    game = solve_game(
+        above_floor,
+        jnp.full(count, 1 / count, dtype),
+        jitter=jitter(dtype),
+        tolerance=tolerance,
+        max_steps=max_steps,
+    )
+    # Where risks vary smoothly, the rule for the mean of the weights is the mixture to second order.
+    mean = matmul(game.shares, game.queries)
+    log_weights = jnp.log(jnp.concatenate([mean[None], game.queries]))
+    pure, mixture = respond(log_weights[0]), mixed(respond, game.shares, log_weights[1:])
+    worth = mixture.cautious.max() - floor
+    slack = rate_tolerance(dtype) * worth / 10 + mixture.stderr.max() / 4
+    is_pure = (pure.cautious.max() - floor <= worth + slack) | (not with_coin)
+    shares = jnp.append(is_pure.astype(dtype), game.shares * ~is_pure)
+    risks, _, stderr = jax.tree.map(functools.partial(jnp.where, is_pure), pure, mixture)
+
+    # The Bayes risk is flat at its top. There the mean of the weights is the sharper estimate; and where
+    # several priors are least favorable, the even one is the plainest.
+    even = (game.weights > 1e-3).astype(dtype)
+    choice = mean if has_no_ties(model) else jnp.maximum(even / even.sum(), LEAST_WEIGHT)
+    at_choice = (choice * (pure if has_no_ties(model) else respond(jnp.log(choice))).risks).sum() - floor
+    as_good = at_choice >= game.lower - 32 * jnp.finfo(dtype).eps * worth
+    prior, lower = jnp.where(as_good, choice, game.weights), jnp.where(as_good, at_choice, game.lower)
+    gap, valid = jnp.maximum(risks.max() - floor - lower, 0), ~jnp.isnan(risks).any()
+    rounding = 8 * jnp.finfo(dtype).eps * abs(floor) + LEAST_WEIGHT
+    allowed_gap = rate_tolerance(dtype) * worth + stderr.max() + rounding
+    kept = len(shares) if with_coin else 1
+    return Minimax(
+        solver_rule(model, costs, shares[:kept], log_weights[:kept], valid),
+        nan_unless(valid, risks.max()),
+        nan_unless(valid, jnp.where(prior > 2 * LEAST_WEIGHT, prior, 0)),
+        risks,
+        nan_unless(valid, gap),
+        stderr,
+        valid & (gap <= allowed_gap) & (stderr.max() <= abs(worth) / 4),
+    )

@@ -1,0 +1,1 @@
+"""Projections and choices of features that keep the classes apart."""

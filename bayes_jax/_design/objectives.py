@@ -1,0 +1,35 @@
+"""What a projection or a choice of features is judged by."""
+
+import jax.numpy as jnp
+
+from bayes_jax._bounds.bayes_error import has_exact_error, log_exact_error
+from bayes_jax._bounds.bounds import log_union
+from bayes_jax._core.arrays import Scalar
+from bayes_jax._divergence.classes import GaussianClasses
+
+OBJECTIVES = ("bhattacharyya", "chernoff", "bayes_error")
+GUIDE_WEIGHT = 1e-3
+"""The share of the guide that settles ties between designs whose objective is flat."""
+
+
+def check_objective(objective: str, num_classes: int, num_features: int) -> None:
+    if objective not in OBJECTIVES:
+        raise ValueError(f"objective must be one of {OBJECTIVES}; got {objective!r}.")
+    if num_classes < 2:
+        raise ValueError("A model with one class has nothing to separate.")
+    if objective == "bayes_error" and not has_exact_error(num_classes, num_features):
+        raise ValueError(
+            f"objective='bayes_error' needs two classes; the model has {num_classes}. Use a bound."
+        )
+
+
+def objective_and_guide(classes: GaussianClasses, objective: str) -> tuple[Scalar, Scalar]:
+    """The logarithms of the objective and of the summed Bhattacharyya bounds.
+
+    Under heavy overlap the best Chernoff bound, and nearly the exact error, is the smaller prior
+    whatever the design. The Bhattacharyya bound still points the way out.
+    """
+    guide, _ = log_union(classes, jnp.asarray(0.5, classes.means.dtype))
+    if objective == "bhattacharyya":
+        return guide, guide
+    return (log_union(classes, None) if objective == "chernoff" else log_exact_error(classes))[0], guide

@@ -1,0 +1,153 @@
+"""Learns the linear map to fewer features that keeps the classes most apart."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayes_jax._core import lapack
+from bayes_jax._core.arrays import Scalar, is_concrete, nan_unless
+from bayes_jax._core.checks import as_count
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._core.pytree import pytree
+from bayes_jax._design.objectives import GUIDE_WEIGHT, check_objective, objective_and_guide
+from bayes_jax._divergence.classes import classes_from, classes_of
+from bayes_jax._models.base import Model, is_finite
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.whitening import DenseWhitening
+
+RANDOM_STARTS = 4
+SETTLED = 1e-3
+"""The most that the log-objective may gain over the last tenth of the steps of a converged run."""
+
+
+@pytree
+class Projection:
+    """What `optimize_projection` returns."""
+
+    matrix: Float[Array, "features dim"]
+    history: Float[Array, " steps"]
+    converged: Bool[Array, ""]
+
+
+def optimize_projection(
+    model: Model,
+    dim: int,
+    *,
+    objective: str = "bhattacharyya",
+    optimizer: Any = None,
+    steps: int = 300,
+    key: PRNGKeyArray | None = None,
+) -> Projection:
+    """Learns a `(d, dim)` matrix such that `x @ matrix` separates the classes best.
+
+    It descends from three starts, set by differences in means, in covariances and in both, and keeps
+    the best matrix seen. The search runs in whitened coordinates, so units do not matter.
+
+    Args:
+        model: Gaussian classes.
+        dim: the number of features to make.
+        objective: `"bhattacharyya"` or `"chernoff"`, summed over pairs; or `"bayes_error"` for two classes.
+        optimizer: any optax optimizer. By default Adam with a decaying rate.
+        steps: optimizer steps.
+        key: adds four random starts.
+
+    Returns:
+        A record with `.matrix`, for `project`, whose features have the identity as their pooled
+        covariance; `.history`, the logarithm of the objective at each step; and `.converged`.
+
+    >>> model = bj.gaussian([[0, 0], [0, 0]], [[1, 1], [1, 25]], covariance_type="diag")
+    >>> matrix = bj.optimize_projection(model, 1).matrix
+    >>> print(f"{bj.bayes_error(bj.project(model, matrix)).value:.3f}")
+    0.176
+    """
+    model = as_gaussian(model, "optimize_projection")
+    dim, steps = as_count(dim, "dim"), as_count(steps, "steps")
+    available = int(model.used.sum()) if is_concrete(model.used) else model.num_features
+    if dim > available:
+        raise ValueError(f"dim must be at most {available}, the number of columns that vary; got {dim}.")
+    check_objective(objective, model.num_classes, dim)
+    return _optimize(lax.stop_gradient(model), key, dim, objective, optimizer, steps)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _optimize(
+    model: Gaussian, key: PRNGKeyArray | None, dim: int, objective: str, optimizer: Any, steps: int
+) -> Projection:
+    import optax  # A second of start-up that scoring does not need.
+
+    classes, priors = classes_of(model), model.priors
+    roots = classes.whitening.dense(classes.colorings)
+    shares = jnp.ones(1, model.dtype) if classes.tied else priors
+    whiten = DenseWhitening.of(einsum("c,cij,ckj->ik", shares, roots, roots)[None]).factors[0]
+    means, roots = matmul(classes.means - matmul(priors, classes.means), whiten.T), matmul(whiten, roots)
+    covariances = matmul(roots, roots.mT)
+
+    def judge(matrix: Float[Array, "d dim"]) -> tuple[Scalar, Scalar]:
+        matrix = matrix * model.used[:, None]
+        whitening = DenseWhitening.of(matmul(matrix.T, matmul(covariances, matrix)))
+        return objective_and_guide(
+            classes_from(matmul(means, matrix), whitening, classes.log_priors, classes.tied), objective
+        )
+
+    starts = _starts(means, covariances, priors, model.used, dim)
+    if key is not None:
+        starts = jnp.concatenate(
+            [starts, lapack.qr(jax.random.normal(key, (RANDOM_STARTS, *starts.shape[1:]), model.dtype))[0]]
+        )
+    if optimizer is None:
+        optimizer = optax.adam(optax.cosine_decay_schedule(0.2 / model.num_features**0.5, steps))
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def step(state: Any, guidance: Scalar) -> Any:
+        matrix, moments, best, best_score = state
+
+        def loss(matrix: Float[Array, "d dim"]) -> tuple[Scalar, tuple[Scalar, Scalar]]:
+            value, guide = judge(matrix)
+            return (value + guidance * guide) / (1 + guidance), (value, value + GUIDE_WEIGHT * guide)
+
+        (total, (value, score)), gradient = jax.value_and_grad(loss, has_aux=True)(matrix)
+        updates, moments = optimizer.update(
+            gradient, moments, matrix, value=total, grad=gradient, value_fn=lambda m: loss(m)[0]
+        )
+        best, best_score = jnp.where(score < best_score, matrix, best), jnp.fmin(score, best_score)
+        return (optax.apply_updates(matrix, updates), moments, best, best_score), (value, best_score)
+
+    def descend(start: Float[Array, "d dim"]) -> Any:
+        guidance = jnp.maximum(jnp.linspace(1, -1, steps, dtype=model.dtype), GUIDE_WEIGHT)
+        (_, _, best, _), trace = lax.scan(
+            step, (start, optimizer.init(start), start, jnp.array(jnp.inf, model.dtype)), guidance
+        )
+        return best, *trace
+
+    runs = lax.map(descend, starts)
+    best, history, scores = (part[jnp.argmin(runs[2][:, -1])] for part in runs)
+    matrix = matmul(whiten.T, lapack.qr(best * model.used[:, None])[0])
+    valid = is_finite(model) & (dim <= model.used.sum())
+    settled = (
+        (scores[int(0.9 * (steps - 1))] - scores[-1] < SETTLED) & jnp.isfinite(history[-1]) & (steps >= 10)
+    )
+    return Projection(nan_unless(valid, matrix * model.used[:, None]), history, valid & settled)
+
+
+def _starts(
+    means: Float[Array, "classes d"],
+    covariances: Float[Array, "stack d d"],
+    priors: Float[Array, " classes"],
+    used: Bool[Array, " d"],
+    dim: int,
+) -> Float[Array, "3 d dim"]:
+    """Leading axes of the scatter of the means (Fisher's), of the log-covariances, and of their sum."""
+    of_means = einsum("c,ci,cj->ij", priors, means, means)
+    variances, axes = lapack.eigh(covariances)
+    logs = jnp.log(jnp.maximum(variances, jnp.finfo(variances.dtype).eps))
+    of_covariances = einsum("cik,ck,cjk->ij", axes, priors[: len(logs), None] * logs**2 / 2, axes)
+    # Each takes a little of the other, to order the axes that it leaves tied.
+    blends = jnp.stack(
+        [of_means + 1e-3 * of_covariances, of_means + of_covariances, 1e-3 * of_means + of_covariances]
+    )
+    return lapack.eigh(blends - jnp.diag(~used))[1][..., ::-1][..., :dim]

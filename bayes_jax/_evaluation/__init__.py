@@ -1,0 +1,1 @@
+"""How a rule performs, on labeled rows or under the model."""

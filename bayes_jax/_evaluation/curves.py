@@ -1,0 +1,174 @@
+"""Curves and thresholds from the scores of any classifier on labeled rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from bayes_jax._core.arrays import (
+    AnyArray,
+    ArrayInput,
+    as_array,
+    is_concrete,
+    namespace,
+    nan_unless,
+    safe_divide,
+    widen,
+)
+from bayes_jax._core.checks import as_rate, host_value, require
+from bayes_jax._core.pytree import pytree
+from bayes_jax._fitting.training_set import as_indices, checked_weights
+
+
+@pytree
+class Roc:
+    """What `roc` and `empirical_roc` return."""
+
+    false_alarm: Float[AnyArray, " *points"]
+    detection: Float[AnyArray, " *points"]
+    thresholds: Float[AnyArray, " *points"]
+    auc: Float[AnyArray, ""]
+    converged: Bool[AnyArray, ""]
+
+
+@pytree
+class RejectCurve:
+    """What `reject_curve` returns."""
+
+    reject_rate: Float[AnyArray, " points"]
+    error_rate: Float[AnyArray, " points"]
+    accepted_error_rate: Float[AnyArray, " points"]
+    thresholds: Float[AnyArray, " points"]
+
+
+def empirical_roc(scores: ArrayInput, y: ArrayInput, *, weights: ArrayInput | None = None) -> Roc:
+    """The ROC curve of `scores` that are higher for class 1, where `y` holds 0 and 1.
+
+    Point `i` raises an alarm for scores of at least `thresholds[i]`, so tied scores go together. There is a
+    point for each distinct score, after one at (0, 0). Under tracing there is one for each row, with repeats.
+
+    Returns:
+        A record like that of `roc`.
+
+    >>> curve = bj.empirical_roc([0.1, 0.4, 0.4, 0.9], [0, 0, 1, 1])
+    >>> curve.false_alarm.tolist(), curve.detection.tolist(), float(curve.auc)
+    ([0.0, 0.0, 0.5, 1.0], [0.0, 0.5, 1.0, 1.0], 0.875)
+    """
+    values = widen(as_array(scores, "scores"))
+    classes, own, valid = _labeled(y, weights, values.shape, 2)
+    values = values.ravel()
+    valid &= require(values == values, lambda row: f"The score of row {row} is NaN. Leave that row out.")
+    thresholds, (nulls, signals) = _running_totals(values, own * (classes == 0), own * (classes == 1))
+    valid &= require((nulls[-1] > 0) & (signals[-1] > 0), "y must have rows of both class 0 and class 1.")
+    false_alarm, detection = (nan_unless(valid, part / part[-1]) for part in (nulls, signals))
+    area = ((false_alarm[1:] - false_alarm[:-1]) * (detection[1:] + detection[:-1])).sum() / 2
+    return Roc(false_alarm, detection, thresholds, area, valid)
+
+
+def reject_curve(
+    log_posterior: ArrayInput, y: ArrayInput, *, weights: ArrayInput | None = None
+) -> RejectCurve:
+    """The error of choosing the most probable class, as the least confident rows are rejected.
+
+    `log_posterior` is `(..., C)`, and logits will do; `y` holds class indices. A row that cannot be scored
+    counts as rejected at every point. Ties and tracing are as in `empirical_roc`.
+
+    Returns:
+        A record with the rising `.reject_rate`; `.error_rate`, as a share of all rows;
+        `.accepted_error_rate`, as a share of those not rejected, and 0 if there is none; and `.thresholds`.
+        Rows whose `1 - confidence` exceeds the threshold are rejected, as by that `reject_cost`.
+
+    >>> curve = bj.reject_curve([[3.0, 0.0], [0.1, 0.0]], [0, 1])
+    >>> curve.reject_rate.tolist(), curve.error_rate.tolist()
+    ([0.0, 0.5, 1.0], [0.5, 0.0, 0.0])
+    """
+    scores = widen(as_array(log_posterior, "log_posterior"))
+    if scores.ndim == 0 or scores.shape[-1] == 0:
+        raise ValueError(f"log_posterior must have shape (..., classes); got {scores.shape}.")
+    xp, count = namespace(scores), scores.shape[-1]
+    classes, own, valid = _labeled(y, weights, scores.shape[:-1], count)
+    scores = scores.reshape(-1, count)
+    scored = xp.isfinite(scores.max(axis=1))
+    scores = xp.where(scored[:, None], scores, 0)
+    best = scores.argmax(axis=1)
+    # Summing the other classes keeps apart rows whose confidence rounds to 1.
+    odds = xp.exp(scores - scores.max(axis=1, keepdims=True))
+    others = (odds * (xp.arange(count) != best[:, None])).sum(axis=1)
+    doubt = xp.where(scored, others / (1 + others), 0)
+    doubt = xp.where(scored, doubt, doubt.max())
+    levels, (accepted, wrong, seen) = _running_totals(
+        -doubt, own * scored, own * (scored & (best != classes)), own * xp.ones_like(scored)
+    )
+    total = nan_unless(valid & require(seen[-1] > 0, "Every weight is 0."), seen[-1])
+    curve = 1 - accepted / total, wrong / total, safe_divide(wrong, accepted) + 0 * total, -levels
+    return RejectCurve(*(part[::-1] for part in curve))
+
+
+def neyman_pearson_threshold(
+    null_scores: ArrayInput, alpha: ArrayInput, *, delta: ArrayInput = 0.05
+) -> Float[AnyArray, ""]:
+    """A threshold that any classifier's scores of null rows exceed at a rate of `alpha` at most.
+
+    The guarantee holds with probability `1 - delta` over `null_scores`, which must be of independent null
+    rows that played no part in training. Raise an alarm where a score is strictly above the threshold.
+
+    Raises:
+        ValueError: with fewer than `ln(delta) / ln(1 - alpha)` scores.
+
+    >>> float(bj.neyman_pearson_threshold(np.arange(1000.0), 0.05))
+    961.0
+    """
+    scores = widen(as_array(null_scores, "null_scores"))
+    alpha = as_rate(alpha, "alpha")
+    delta = as_rate(delta, "delta")
+    if scores.ndim != 1:
+        raise ValueError(f"null_scores must have shape (rows,); got {scores.shape}.")
+    xp, count = namespace(alpha, delta), len(scores)
+    valid = require(scores == scores, lambda row: f"Null score {row} is NaN. Leave that row out.")
+    needed = xp.log(delta) / xp.log1p(-alpha)
+    valid &= require(
+        count >= needed,
+        lambda: (
+            f"A false-alarm rate of {host_value(alpha):g} with delta={host_value(delta):g} needs at least "
+            f"{math.ceil(host_value(needed)):,} null scores; got {count:,}."
+        ),
+    )
+    allowed = xp.maximum((_binomial_cdf(count, alpha) <= delta).sum() - 1, 0)
+    return nan_unless(valid, namespace(scores, allowed).sort(scores)[count - 1 - allowed])[()]
+
+
+def _binomial_cdf(count: int, chance: Float[AnyArray, ""]) -> Float[AnyArray, " outcomes"]:
+    """Built outward from the mode, where log-factorials would cancel."""
+    xp = namespace(chance)
+    k = xp.arange(count, dtype=chance.dtype)
+    steps = xp.log((count - k) * chance / ((k + 1) * (1 - chance)))
+    falling, rising = xp.minimum(steps, 0).cumsum(), xp.maximum(steps, 0)[::-1].cumsum()[::-1]
+    masses = xp.exp(xp.pad(falling, (1, 0)) - xp.pad(rising, (0, 1))).cumsum()
+    return masses / masses[-1]
+
+
+def _labeled(
+    y: ArrayInput, weights: ArrayInput | None, shape: tuple[int, ...], count: int
+) -> tuple[Int[AnyArray, " rows"], Any, Bool[AnyArray, ""]]:
+    """Flat class indices, their weights or 1, and whether they are good."""
+    y = as_array(y, "y")
+    if y.shape != shape or y.size == 0:
+        raise ValueError(f"There must be rows, and y must have their shape, {shape}; got {y.shape}.")
+    classes, known = as_indices(np.asarray(y).ravel() if is_concrete(y) else y.ravel(), count)
+    return classes, 1 if weights is None else checked_weights(weights, shape), known.all()
+
+
+def _running_totals(
+    scores: Float[AnyArray, " rows"], *amounts: Shaped[AnyArray, " rows"]
+) -> tuple[Float[AnyArray, " points"], list[AnyArray]]:
+    """Falling thresholds from infinity, and each amount's total over the rows that reach them."""
+    xp = namespace(scores, amounts)
+    order = xp.argsort(-scores)
+    ranked = xp.asarray(scores)[order]
+    if xp is np:
+        ends = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))
+    else:
+        ends = xp.searchsorted(-ranked, -ranked, side="right") - 1
+    totals = [xp.pad(xp.asarray(amount)[order].cumsum()[ends], (1, 0)) * 1.0 for amount in amounts]
+    return xp.pad(ranked[ends], (1, 0), constant_values=np.inf), totals

@@ -1,0 +1,166 @@
+"""How a rule will perform, from the model alone."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
+
+from bayes_jax._core.arrays import cast_floats, nan_unless
+from bayes_jax._core.checks import refuse_derivatives
+from bayes_jax._core.logspace import log_normal_mass
+from bayes_jax._divergence.classes import pair_of, recentered
+from bayes_jax._divergence.ratio_tails import IN_CLASS, is_constant, tails
+from bayes_jax._evaluation.performance import DECLINED, Performance, confusion_rows, cost_table, performance
+from bayes_jax._evaluation.population import BATCHES, population, sampling_key
+from bayes_jax._geometry.regions import line_regions, shared_rule
+from bayes_jax._kernels.xla.plans import PLAIN
+from bayes_jax._models.base import Model
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import unwrapped
+from bayes_jax._rules.base import Beliefs, Rule
+from bayes_jax._scoring.api import decide
+
+NO_DERIVATIVE = (
+    "expected_performance has derivatives only for two Gaussian classes with no outlier test, and "
+    "for discrete models that can be listed. Differentiate bayes_error or error_bounds instead."
+)
+FAR = 1e4
+"""Standard deviations beyond which there is no mass."""
+
+
+def expected_performance(
+    model: Model, rule: Rule | None = None, *, key: PRNGKeyArray | None = None, num_samples: int = 100_000
+) -> Performance:
+    """What `evaluate` would give on endless rows from the model.
+
+    It is exact for two Gaussian classes without `outlier_level`, for any number with one feature, and for
+    discrete models with up to 2²⁰ outcomes. Otherwise it needs `key`, for Monte Carlo.
+
+    Returns:
+        The record of `evaluate`, without counts. It has `.converged`, and `.stderr`: a record of the same
+        fields' standard errors, which are 0 where exact.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> result = bj.expected_performance(model, bj.min_risk(reject_cost=0.2))
+    >>> print(f"{result.error_rate:.4f} {result.reject_rate:.4f}")
+    0.0452 0.3343
+    """
+    model = unwrapped(model)
+    rule = shared_rule(model, rule, "expected_performance")
+    sampling = (
+        (None, 0) if has_smooth_rates(model, rule) else sampling_key(model, key, num_samples, "performance")
+    )
+    return _expected(model, rule, *sampling)
+
+
+def has_smooth_rates(model: Model, rule: Rule | None = None) -> bool:
+    """Whether `smooth_rates` applies."""
+    return isinstance(model, Gaussian) and (model.num_features == 1 or _is_ratio_test(model, rule))
+
+
+def _is_ratio_test(model: Model, rule: Rule | None) -> bool:
+    return model.num_classes == 2 and (rule is None or rule.outlier_level is None)
+
+
+def smooth_rates(model: Any, rule: Rule) -> tuple[Float[Array, "outcomes classes"], Bool[Array, ""]]:
+    """`P(action | class)` of a pure rule on Gaussian classes, and whether its method converged."""
+    actions, masses, converged = (_by_ratio if _is_ratio_test(model, rule) else _on_a_line)(model, rule)
+    return _tally(actions, masses, model, rule), converged
+
+
+def _tally(
+    actions: Int32[Array, " rows"], masses: Float[Array, "rows classes"], model: Model, rule: Rule
+) -> Float[Array, "outcomes classes"]:
+    count = rule.num_actions(model.num_classes)
+    return jax.ops.segment_sum(masses, confusion_rows(actions, count), count + len(DECLINED))
+
+
+def _by_ratio(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
+    """With two classes, the action is a step function of the likelihood ratio."""
+    pair, log_priors = pair_of(model, np.arange(2))
+    weights = rule.class_weights(log_priors)
+    cuts = jnp.append(rule.switch_points().astype(model.dtype), 0) + (weights[0] - weights[1])
+    cuts = jnp.sort(jnp.where(jnp.isfinite(cuts), cuts, 0))
+    inside = jnp.concatenate([cuts[:1] - 1, (cuts[:-1] + cuts[1:]) / 2, cuts[-1:] + 1])
+    inside = lax.stop_gradient(jnp.where(is_constant(pair.continuation()[0]), 0, inside))
+    scores = jnp.stack([jnp.zeros_like(inside), inside])[:, None]
+    actions = rule.choose(Beliefs(scores + log_priors[:, None, None], PLAIN, log_likelihood=scores))[0][0]
+    both = [jax.vmap(functools.partial(tails, statistic, pair))(cuts) for statistic in IN_CLASS]
+    log_upper, log_lower, converged = (jnp.stack(parts, axis=1) for parts in zip(*both, strict=True))
+    upper = jnp.pad(jnp.exp(log_upper), ((1, 1), (0, 0)), constant_values=((1, 0), (0, 0)))
+    lower = jnp.pad(jnp.exp(log_lower), ((1, 1), (0, 0)), constant_values=((0, 1), (0, 0)))
+    return (
+        actions,
+        jnp.where(upper[:-1] < 0.5, upper[:-1] - upper[1:], lower[1:] - lower[:-1]),
+        converged.all(),
+    )
+
+
+def _on_a_line(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
+    model, rule = refuse_derivatives(NO_DERIVATIVE, (model.recentered(), rule))
+    cuts, actions = line_regions(model, rule)
+    edges = jnp.pad(cuts, 1, constant_values=(-jnp.inf, jnp.inf))
+    z = jnp.clip((edges[:, None] - model.means[:, 0]) * abs(model.whitening().factors).ravel(), -FAR, FAR)
+    return actions, jnp.exp(log_normal_mass(z[:-1], z[1:])), ~jnp.isnan(cuts).any()
+
+
+@functools.partial(jax.jit, static_argnames="num_samples")
+def _expected(model: Model, rule: Rule, key: Any, num_samples: int) -> Performance:
+    rule = cast_floats(rule, model.dtype)
+    if key is not None:
+        model, rule = refuse_derivatives(NO_DERIVATIVE, (model, rule))
+    shares, parts = rule.pure_parts()
+    if has_smooth_rates(model, rule):
+        batches, converged = lax.map(lambda part: smooth_rates(model, part[1]), (shares, parts))
+        batches = batches[:, None]
+    else:
+        model = recentered(model)
+        rows = population(model, key, num_samples)
+        count = BATCHES if rows.is_sample else math.gcd(len(rows.rows), 1024)
+
+        def tally(part: Rule) -> Float[Array, "batches outcomes classes"]:
+            actions = decide(lax.stop_gradient(model), rows.rows, lax.stop_gradient(part)).reshape(count, -1)
+            masses = rows.masses.T.reshape(count, -1, model.num_classes)
+            return jax.vmap(functools.partial(_tally, model=model, rule=rule))(actions, masses)
+
+        batches, converged = lax.map(lambda part: tally(part[1]), (shares, parts)), jnp.asarray(True)
+    batches = nan_unless(
+        model.is_valid(), (shares.astype(model.dtype)[:, None, None, None] * batches).sum(axis=0)
+    )
+    rates, costs = batches.sum(axis=0), cost_table(rule, model.num_classes)
+
+    def summary(rates: Float[Array, "outcomes classes"]) -> Performance:
+        confusion = rates * model.priors
+        return performance(
+            confusion, rates, (confusion * costs).sum().astype(model.dtype), rule, model.labels
+        )
+
+    result = summary(rates)
+    stderr = (
+        jax.tree.map(jnp.zeros_like, result) if key is None else _stderr(summary, batches, rows.resolution)
+    )
+    return dataclasses.replace(result, stderr=stderr, converged=converged.all() & ~jnp.isnan(rates).any())
+
+
+def _stderr(
+    summary: Callable[[Array], Performance],
+    batches: Float[Array, "batches outcomes classes"],
+    resolution: float,
+) -> Performance:
+    rates = batches.sum(axis=0)
+    # What each batch adds beyond its share.
+    swings = (batches - rates * batches.sum(axis=1, keepdims=True)) * (BATCHES / (BATCHES - 1)) ** 0.5
+    # Errors may be too rare to be in the sample, so one more row of each class leaves its usual action.
+    usual = jnp.arange(len(rates))[:, None] == rates.argmax(axis=0)
+    others = ~usual & (jnp.arange(len(rates)) < len(rates) - len(DECLINED))[:, None]
+    unseen = resolution * (others / jnp.maximum(others.sum(axis=0), 1) - usual * others.any(axis=0))
+    swings = jnp.concatenate([swings, unseen[None].astype(swings.dtype)])
+    changes = jax.vmap(lambda swing: jax.jvp(summary, (rates,), (swing,))[1])(swings)
+    return jax.tree.map(lambda leaf: jnp.sqrt(jnp.square(leaf).sum(axis=0)), changes)

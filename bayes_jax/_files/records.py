@@ -1,0 +1,213 @@
+"""Models and rules as plain descriptions with named arrays, and back: version 1 of the file format."""
+
+import datetime
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayes_jax._core.arrays import widen
+from bayes_jax._core.checks import as_count
+from bayes_jax._inputs.schema import Names, as_names, plain
+from bayes_jax._models.base import Model, with_roots
+from bayes_jax._models.covariance import structure_of
+from bayes_jax._models.discrete import Bernoulli, Categorical, Discrete
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import Independent, independent, join
+from bayes_jax._models.student_t import StudentT
+from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.fixed_weights import FixedWeights
+from bayes_jax._rules.min_risk import MinRisk, min_risk
+
+Arrays = dict[str, np.ndarray]
+
+GAUSSIAN_ARRAYS = ("means", "mean_remainders", "inverse_factors", "column_mask")
+DISCRETE_FAMILIES: dict[str, Any] = {"bernoulli": Bernoulli, "categorical": Categorical}
+RULE_ARRAYS = {
+    "min_risk": ("loss", "reject_cost", "min_margin", "outlier_level"),
+    "fixed_weights": ("log_weights", "shares", "loss"),
+}
+
+
+def describe_model(model: Model) -> tuple[dict[str, Any], Arrays]:
+    arrays, blocks = {"prior_roots": np.asarray(model.prior_roots)}, []
+    for index, (columns, family) in enumerate(model.blocks):
+        description, own = _describe_family(family)
+        blocks.append({"columns": columns, "feature_names": _written(family.feature_names), **description})
+        arrays |= {f"block{index}.{name}": np.asarray(array) for name, array in own.items()}
+    names = {"labels": _written(model.labels), "feature_names": _written(model.feature_names)}
+    return {"independent": isinstance(model, Independent), **names, "blocks": blocks}, arrays
+
+
+def _describe_family(family: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+    if isinstance(family, Gaussian):
+        arrays = {name: getattr(family, name) for name in GAUSSIAN_ARRAYS}
+        return {"family": "gaussian", "covariance_type": family.covariance_type}, arrays
+    if isinstance(family, StudentT):
+        description, arrays = _describe_family(family.core)
+        return description | {"family": "student_t"}, arrays | {"log_df": family.log_df}
+    if isinstance(family, Discrete):
+        categories = family.value_names and list(map(_written, family.value_names))
+        name = "bernoulli" if isinstance(family, Bernoulli) else "categorical"
+        return {"family": name, "sizes": family.sizes, "categories": categories}, {"roots": family.roots}
+    raise ValueError(
+        "A custom model holds code, which a model file cannot. Save its params and priors yourself."
+    )
+
+
+def read_labels(description: dict[str, Any]) -> Names:
+    return _read(list(description["labels"]), None, "labels")
+
+
+def build_model(description: dict[str, Any], arrays: Arrays) -> Model:
+    """Raises `ValueError`, `KeyError` or `TypeError` unless everything fits together."""
+    labels = read_labels(description)
+    roots = _array(arrays, "prior_roots", (len(labels),))
+    blocks = [
+        (tuple(block["columns"]), _build_family(block, arrays, f"block{index}.", labels, roots))
+        for index, block in enumerate(description["blocks"])
+    ]
+    joined = independent(blocks)
+    if description["independent"]:
+        return join(
+            joined.blocks, roots, _read(description["feature_names"], joined.num_features, "feature_names")
+        )
+    ((columns, family),) = blocks
+    if columns != tuple(range(len(columns))):
+        raise ValueError(f"its one block has the columns {columns}")
+    return family
+
+
+def _build_family(block: dict[str, Any], arrays: Arrays, prefix: str, labels: Any, roots: Any) -> Model:
+    count, width = len(labels), len(block["columns"])
+    names = _read(block["feature_names"], width, "feature_names")
+    if block["family"] in DISCRETE_FAMILIES:
+        sizes = tuple(as_count(size, "sizes") for size in block["sizes"])
+        if len(sizes) != width or (block["family"] == "bernoulli" and set(sizes) != {2}):
+            raise ValueError(f"the sizes {sizes} do not fit its columns")
+        categories = block["categories"] and tuple(
+            _read(values, size, "categories") for values, size in zip(block["categories"], sizes, strict=True)
+        )
+        table = _array(arrays, prefix + "roots", (count, sum(sizes)))
+        return DISCRETE_FAMILIES[block["family"]](table, roots, sizes, labels, names, categories)
+    shapes = (
+        (count, width),
+        (count, width),
+        structure_of(block["covariance_type"]).shape(count, width),
+        (width,),
+    )
+    leaves = {
+        name: _array(arrays, prefix + name, shape)
+        for name, shape in zip(GAUSSIAN_ARRAYS, shapes, strict=True)
+    }
+    core = Gaussian(
+        **leaves,
+        prior_roots=roots,
+        covariance_type=block["covariance_type"],
+        labels=labels,
+        feature_names=names,
+    )
+    if block["family"] == "student_t":
+        return StudentT(with_roots(core, None), _array(arrays, prefix + "log_df", (count,)), roots)
+    if block["family"] != "gaussian":
+        raise ValueError(f"the family {block['family']!r} is unknown")
+    return core
+
+
+def check_usable(model: Model) -> None:
+    """On the host, as each operation on a device would first be compiled."""
+    wide = jax.tree.map(widen, model)
+    cores = [family.core if isinstance(family, StudentT) else family for _, family in wide.blocks]
+    with np.errstate(all="ignore"):
+        derived = [
+            core.whitening().log_determinants() if isinstance(core, Gaussian) else core.table()
+            for core in cores
+        ]
+        parts = (*jax.tree.leaves(wide), wide.priors, *derived)
+    if not all(np.isfinite(part).all() for part in parts):
+        raise ValueError(
+            "The model is invalid: it has NaN or infinity, a singular covariance, or no positive prior."
+        )
+
+
+def describe_rule(rule: Rule) -> tuple[dict[str, Any], Arrays]:
+    kind = "min_risk" if isinstance(rule, MinRisk) else "fixed_weights"
+    arrays = {
+        f"rule.{name}": np.asarray(getattr(rule, name))
+        for name in RULE_ARRAYS[kind]
+        if getattr(rule, name) is not None
+    }
+    names = {name: _written(getattr(rule, name)) for name in ("action_labels", "class_labels")}
+    return {"kind": kind, "arrays": list(arrays), **names}, arrays
+
+
+def build_rule(description: dict[str, Any], arrays: Arrays, labels: Names) -> Rule:
+    own = {name.removeprefix("rule."): _array(arrays, name, None) for name in description["arrays"]}
+    names: Any = {name: _read(description[name], None, name) for name in ("action_labels", "class_labels")}
+    rule = {"min_risk": MinRisk, "fixed_weights": FixedWeights}[description["kind"]](**own, **names)
+    check_usable_rule(rule, labels)
+    return rule
+
+
+def check_usable_rule(rule: Rule, labels: Names) -> None:
+    if isinstance(rule, FixedWeights):
+        weights, shares = np.asarray(rule.log_weights), np.asarray(rule.shares)
+        is_mixture = (
+            shares.shape == weights.shape[:1] and (shares >= 0).all() and abs(shares.sum() - 1) < 1e-4
+        )
+        if not (is_mixture and np.isfinite(weights.max(axis=-1)).all()):
+            raise ValueError("The rule is invalid: its weights have NaN, or its shares do not sum to 1.")
+    min_risk(**{name: getattr(rule, name, None) for name in RULE_ARRAYS["min_risk"]})
+    check_rule(rule, labels)
+
+
+def _array(arrays: Arrays, name: str, shape: tuple[int, ...] | None) -> Any:
+    array = arrays[name]
+    if array.dtype not in (np.float32, np.float64) or shape not in (None, array.shape):
+        raise ValueError(
+            f"{name} is {array.dtype} of shape {array.shape}, and not float32 or float64 of shape {shape}"
+        )
+    return jnp.asarray(array)
+
+
+def _written(names: Names | None) -> list[Any] | None:
+    return None if names is None else list(map(_written_name, names))
+
+
+def _written_name(name: Hashable) -> Any:
+    if name is None or type(name) in (str, int, bool):
+        return name
+    if type(name) is float:
+        return {"float": repr(name)}
+    if type(name) is tuple:
+        return {"tuple": _written(tuple(map(plain, name)))}
+    if type(name) is bytes:
+        return {"bytes": name.hex()}
+    if isinstance(name, np.datetime64):
+        return {"datetime64": str(name)}
+    if isinstance(name, datetime.date):
+        return {"datetime" if isinstance(name, datetime.datetime) else "date": name.isoformat()}
+    raise ValueError(
+        f"A model file cannot hold the name {name!r}, a {type(name).__name__}. Use text or numbers."
+    )
+
+
+def _read(names: list[Any] | None, count: int | None, what: str) -> Any:
+    return None if names is None else as_names(map(_read_name, names), count, what)
+
+
+def _read_name(name: Any) -> Hashable:
+    if not isinstance(name, dict):
+        return name
+    ((kind, value),) = name.items()
+    readers: dict[str, Any] = {
+        "float": float,
+        "tuple": lambda parts: tuple(map(_read_name, parts)),
+        "bytes": bytes.fromhex,
+        "datetime64": np.datetime64,
+        "date": datetime.date.fromisoformat,
+        "datetime": datetime.datetime.fromisoformat,
+    }
+    return readers[kind](value)

@@ -1,0 +1,1 @@
+"""The shapes of classes, of their boundaries and of decision regions."""

@@ -1,0 +1,101 @@
+"""The shape of each class: its axes, the map that makes it round, and its size."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from bayes_jax._core import lapack
+from bayes_jax._core.arrays import ArrayInput, as_array, namespace, nan_unless, narrow, safe_log
+from bayes_jax._core.checks import host_value, refuse_derivatives, require
+from bayes_jax._core.products import matmul
+from bayes_jax._core.pytree import pytree
+from bayes_jax._models.base import Model
+from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.independent import unwrapped
+from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.student_t import StudentT
+
+
+@pytree
+class PrincipalAxes:
+    """What `principal_axes` returns."""
+
+    axes: Float[Array, "classes d d"]
+    variances: Float[Array, "classes d"]
+
+
+def principal_axes(model: Model) -> PrincipalAxes:
+    """The eigenvectors and eigenvalues of each class's covariance, or of a Student-t class's scale matrix.
+
+    Returns:
+        A record with the falling `.variances` `(C, d)`, and `.axes` `(C, d, d)`, whose columns are the unit
+        axes, each with its largest entry positive. They have no derivative.
+
+    >>> model = bj.gaussian([[0.0, 0.0]], [[1.0, 4.0]], covariance_type="diag")
+    >>> bj.principal_axes(model).variances.tolist()
+    [[4.0, 1.0]]
+    """
+    axes, deviations, _ = _decomposed(model, "principal_axes")
+    return PrincipalAxes(axes, deviations**2)
+
+
+def whitening(model: Model) -> Float[Array, "classes d d"]:
+    """For each class the matrix `A = Q Λ^(-1/2)` of its `principal_axes`, so that `x @ A` has covariance `I`.
+
+    An ignored column gives a column of zeros.
+
+    >>> model = bj.gaussian([[0.0, 0.0]], [[[2.0, 1.0], [1.0, 2.0]]])
+    >>> bool(np.allclose(bj.project(model, bj.whitening(model)[0]).covariances, np.eye(2), atol=1e-6))
+    True
+    """
+    return _decomposed(model, "whitening")[2]
+
+
+def ellipsoid_volume(model: Model, radius: ArrayInput, *, log: bool = False) -> Float[Array, "... classes"]:
+    """The volume within a Mahalanobis `radius` of each class's mean, leaving out ignored columns.
+
+    With many features the volume overflows or underflows, and `log=True` gives its logarithm.
+
+    >>> model = bj.gaussian([[0.0, 0.0]], [[1.0, 4.0]], covariance_type="diag")
+    >>> print(f"{bj.ellipsoid_volume(model, 1.0)[0]:.4f}")
+    6.2832
+    """
+    core, radii = _core(model, "ellipsoid_volume"), as_array(radius, "radius")
+    require(radii >= 0, lambda *at: f"radius must be 0 or more; got {host_value(radii)[at]}.")
+    half = core.used.sum().astype(core.dtype) / 2
+    log_ball = half * (math.log(math.pi) + 2 * safe_log(narrow(radii, core.dtype))[..., None]) - lax.lgamma(
+        half + 1
+    )
+    log_dets = jnp.broadcast_to(core.whitening().log_determinants(), core.num_classes)
+    log_volume = nan_unless(model.is_valid(), log_ball - log_dets)
+    return log_volume if log else jnp.exp(log_volume)
+
+
+def _core(model: Model, purpose: str) -> Gaussian:
+    model = unwrapped(model)
+    return as_gaussian(model.core if isinstance(model, StudentT) else model, purpose)
+
+
+def _decomposed(model: Model, purpose: str) -> tuple[Array, ...]:
+    """The axes, the deviations along them, and the whitening matrices."""
+    message = (
+        f"{purpose} has no derivative, as axes jump where variances meet. Factor model.covariances instead."
+    )
+    wide = refuse_derivatives(message, _core(model, purpose)).widened()
+    xp, own = namespace(wide), wide.whitening()
+    coloring = xp.nan_to_num(own.dense(own.coloring()) * wide.used)
+    svd: Any = np.linalg.svd if xp is np else lapack.svd
+    axes, deviations, turn = svd(coloring)
+    signs = xp.sign(xp.take_along_axis(axes, abs(axes).argmax(axis=1)[:, None], axis=1))
+    # Any rotation of the inverse factor whitens exactly, however blurred the smallest variances are.
+    matrices = matmul(own.dense(own.blind_to(~wide.used).factors).mT, turn.mT) * signs
+    return tuple(
+        nan_unless(
+            model.is_valid(), narrow(xp.broadcast_to(part, (wide.num_classes, *part.shape[1:])), model.dtype)
+        )
+        for part in (axes * signs, deviations, matrices)
+    )

@@ -1,0 +1,132 @@
+"""Where on a line a rule takes each action."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from bayes_jax._bounds.one_dimension import crossings
+from bayes_jax._core.arrays import is_concrete, nan_unless, safe_log
+from bayes_jax._core.pytree import pytree
+from bayes_jax._core.roots import bisect
+from bayes_jax._core.rowwise import per_row_bytes
+from bayes_jax._divergence.classes import all_pairs
+from bayes_jax._kernels.tiling import force_plan
+from bayes_jax._kernels.xla.plans import PLAIN
+from bayes_jax._models.base import Continuous, Model, check_model
+from bayes_jax._models.custom import FLAT
+from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.min_risk import MinRisk
+from bayes_jax._scoring.api import decide
+
+NEAR = np.linspace(-8, 8, 129)
+"""Where each class is probed, in its own deviations."""
+
+
+@pytree
+class Regions:
+    """What `decision_regions_1d` returns."""
+
+    boundaries: Float[np.ndarray, " boundaries"]
+    labels: Int32[np.ndarray, " boundaries+1"]
+
+
+def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
+    """The intervals in which a rule takes each action, for a model of one measurement.
+
+    An action may have several intervals, or none. A boundary more than 1,000 standard deviations from every
+    class may be missed in float32, where rounding hides it; in float64, 100,000. The result's length varies,
+    so this is not for use under `jit`.
+
+    Returns:
+        A record with the rising `.boundaries`, and `.labels`: the action before the first boundary and after
+        each one, which may be `REJECT` or `OUTLIER`.
+
+    >>> model = bj.gaussian([[0.0], [0.0]], [1.0, 4.0], covariance_type="spherical")
+    >>> regions = bj.decision_regions_1d(model)
+    >>> regions.boundaries.round(3), regions.labels.tolist()
+    (array([-1.36,  1.36], dtype=float32), [1, 0, 1])
+    """
+    rule = shared_rule(model, rule, "decision_regions_1d")
+    line = model.blocks[0].model
+    if model.num_features != 1 or not isinstance(line, Continuous):
+        raise ValueError("decision_regions_1d needs a model of one measurement. Use marginalize or project.")
+    if not is_concrete(model, rule) or rule.is_randomized:
+        raise ValueError("decision_regions_1d needs a rule that is not randomized, and cannot be traced.")
+    narrowest = float(1 / abs(line.guide().whitening.factors).max())
+    if not line.has_distances and narrowest * FLAT > 0.5:
+        raise ValueError(
+            "decision_regions_1d needs to know where a custom model's rows lie: pass it sample=."
+        )
+    cuts, labels = map(np.asarray, line_regions(line, rule))
+    if np.isnan(cuts).any():
+        raise ValueError(
+            "The model is invalid, or its classes are so alike that rounding decides between them."
+        )
+    edges = np.concatenate([[-np.inf], cuts, [np.inf]]).astype(cuts.dtype)
+    # Rounding leaves slivers at a boundary, and spare regions are empty.
+    sliver = 16 * np.finfo(cuts.dtype).eps * (np.nan_to_num(abs(edges[:-1]), posinf=0) + narrowest)
+    real = edges[1:] > edges[:-1] + sliver
+    starts, labels = edges[:-1][real], labels[real]
+    new = np.flatnonzero(labels[1:] != labels[:-1]) + 1
+    return Regions(starts[new], labels[np.append(0, new)])
+
+
+def shared_rule(model: Model, rule: Rule | None, purpose: str) -> Rule:
+    check_model(model)
+    rule = MinRisk() if rule is None else rule
+    check_rule(rule, model.labels)
+    if per_row_bytes(rule):
+        raise ValueError(f"{purpose} has no rows, so the rule cannot have costs for each row.")
+    return rule
+
+
+@jax.jit
+def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], Int32[Array, " cuts+1"]]:
+    """Rising cuts, filled up with infinity, and the actions between them. NaN if there are too many."""
+
+    def act(points: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
+        with force_plan(PLAIN):
+            return decide(model, points[..., None], rule)
+
+    probes = _probes(model, rule)
+    actions = act(probes)
+    changes, room = actions[1:] != actions[:-1], 8 * (model.num_classes + rule.num_actions(model.num_classes))
+    (cells,) = jnp.nonzero(changes, size=room, fill_value=len(changes) - 1)
+    before, after = actions[cells], actions[cells + 1]
+
+    # One action ends and another begins in each cell, and a third may lie between them.
+    def is_past(points: Float[Array, "2 cells"]) -> Array:
+        taken = act(points)
+        return jnp.stack([taken[0] != before, taken[1] == after])
+
+    low, high = (jnp.stack([end, end]) for end in (probes[cells], probes[cells + 1]))
+    cuts = jnp.add(*bisect(is_past, low, high, jnp.finfo(probes.dtype).nmant + 2)) / 2
+    used = jnp.arange(room) < changes.sum()
+    labels = jnp.stack([act(cuts.mean(axis=0)), after], axis=1)
+    cuts = nan_unless((changes.sum() <= room) & model.is_valid(), jnp.where(used, cuts, jnp.inf))
+    return cuts.T.ravel(), jnp.append(actions[0], labels.ravel())
+
+
+def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
+    """A grid over each class, and the points around which a narrow region can form."""
+    guide = model.guide()
+    means = guide.means.high[:, 0]
+    scales = jnp.broadcast_to(abs(guide.whitening.factors).ravel(), model.num_classes)
+    far = np.geomspace(9, float(jnp.finfo(model.dtype).eps) ** (-1 / 3), 24)
+    grid = means + np.concatenate([NEAR, far, -far]).astype(model.dtype)[:, None] / scales
+    first, second = all_pairs(model.num_classes).T
+    share = scales[second] / scales[first]
+    gap = means[second] - means[first]
+    level = crossings(means, scales, rule.class_weights(safe_log(model.priors)) + jnp.log(scales))
+    special = (
+        level,
+        2 * level - means[first],  # Past a crossing that may lie beyond the grid.
+        means[first] + gap * share**2 / (share**2 - 1),  # The extreme of a likelihood ratio.
+        means[first] + gap * share / (share + 1),  # Equally far from two classes.
+    )
+    points = jnp.concatenate([part.ravel() for part in (grid, *special)])
+    resolved = (abs(points[:, None] - means) * scales).min(axis=1) < jnp.finfo(model.dtype).eps ** -0.5
+    return jnp.sort(jnp.where(resolved, points, means[0]))

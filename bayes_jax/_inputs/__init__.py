@@ -1,0 +1,1 @@
+"""Users' tables and names, turned into arrays and checked."""

@@ -1,0 +1,241 @@
+"""Tuned kernels from a tile of rows to one number per class and row.
+
+Each function does the work that depends on the classes alone, and returns the function of a tile.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from bayes_jax._core.arrays import safe_divide
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.xla.plans import Plan
+
+Tile: TypeAlias = Float[Array, "blocks lanes features"]
+ClassScores: TypeAlias = Float[Array, "classes blocks lanes"]
+TileFunction: TypeAlias = Callable[[Tile], ClassScores]
+
+MAX_STACKED_OUTPUTS = 4096
+"""Whitened values per row in one round of matmuls. More classes than that go in groups."""
+MIN_BAND_OUTPUTS = 128
+"""A matmul with fewer outputs for each row spends its time on reading the rows."""
+MAX_BANDS = 6
+"""More bands skip more zeros, but each one adds kernels to compile."""
+MAX_VECTORIZED_TERMS = 175
+"""LLVM stops vectorizing a loop with many more loads than this."""
+MAX_UNROLLED_FEATURES = 64
+MAX_UNROLLED_PRODUCT = 16
+
+
+def triangular_distances(
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan
+) -> TileFunction:
+    """`|factors[c] (x - means[c])|²`, for lower triangular factors."""
+    if not plan.fenced and factors.size <= plan.max_unrolled_terms:
+        # With no class axis to broadcast along, a GPU reads each row once for all classes.
+        each = [(factors[c, None], Points(*(part[c, None] for part in means))) for c in range(len(factors))]
+        return lambda x: jnp.concatenate([_unrolled_triangular(*own, plan, x) for own in each])
+    if _unrolls_triangle(means.high.shape[1], plan):
+        return functools.partial(_unrolled_triangular, factors, means, plan)
+
+    if plan.differentiable:
+        return lambda x: jnp.square(einsum("cij,cblj->cibl", factors, means.minus(x))).sum(axis=1)
+    return _stacked_triangular(factors, means, plan)
+
+
+def triangular_rounding(
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan
+) -> Float[Array, ""] | None:
+    """The error that `triangular_distances` adds to a typical row by its shortcut; None if it takes none.
+
+    Stacked factors need one center for all classes. A class far from it, in its own units, loses digits.
+    """
+    if _unrolls_triangle(means.high.shape[1], plan):
+        return None
+    center, sensitivity = _common_center(factors, means)
+    reach = jnp.sqrt((sensitivity * jnp.square(means.minus(center))).sum(axis=1).max())
+    return 8 * reach * jnp.finfo(means.high.dtype).eps
+
+
+def _common_center(
+    factors: Float[Array, "classes features features"], means: Points
+) -> tuple[Float[Array, " features"], Float[Array, "classes features"]]:
+    """The mean of the means, weighted toward narrow classes, and those weights."""
+    sensitivity = jnp.square(factors).sum(axis=1)
+    return safe_divide((sensitivity * means.high).sum(axis=0), sensitivity.sum(axis=0)), sensitivity
+
+
+def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
+    """Intermediate values per row in `triangular_distances`."""
+    if plan.differentiable:
+        return 3 * classes * features
+    return features if _unrolls_triangle(features, plan) else (_group_size(classes, features) + 3) * features
+
+
+def diagonal_distances(scales: Float[Array, "classes features"], means: Points, plan: Plan) -> TileFunction:
+    """`|scales[c] * (x - means[c])|²`. Expanding the square into matmuls would cancel for narrow classes."""
+
+    nudges = scales * means.low
+
+    def unrolled(columns: Sequence[Array]) -> Array:
+        whitened = (
+            (column - means.high[:, j, None]) * scales[:, j, None] - nudges[:, j, None]
+            for j, column in enumerate(columns)
+        )
+        total: list[Array] = []
+        for j, term in enumerate(whitened):
+            if j and j % (MAX_VECTORIZED_TERMS // 4) == 0:  # Four loads for each term.
+                total = [plan.fence_in_order(_sum(total))]
+            total.append(term * term)
+        return _sum(total)
+
+    if _unrolls_features(means.high.shape[1], plan):
+        return lambda x: _over_columns(unrolled, x, plan)
+
+    def reduced(x: Tile) -> ClassScores:
+        rows = plan.fence_in_order(x).reshape(-1, x.shape[-1])
+        distances = jnp.square(means.minus(rows) * scales[:, None]).sum(axis=-1)
+        return plan.fence_in_order(distances).reshape(len(scales), *x.shape[:2])
+
+    return reduced
+
+
+def diagonal_row_values(classes: int, features: int, plan: Plan) -> int:
+    """Intermediate values per row in `diagonal_distances`."""
+    return features if _unrolls_features(features, plan) else (classes + 1) * features
+
+
+def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> TileFunction:
+    """`weights[c] · x`."""
+
+    def unrolled(columns: Sequence[Array]) -> Array:
+        return _sum(weights[:, j, None] * column for j, column in enumerate(columns))
+
+    if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
+        return lambda x: _over_columns(unrolled, x, plan)
+    # Whole vectors of outputs are faster than fewer outputs.
+    padded = plan.fence_in_order(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
+
+    def multiplied(x: Tile) -> ClassScores:
+        products = plan.fence_in_order(matmul(plan.fence_in_order(x.reshape(-1, x.shape[-1])), padded))
+        return plan.fence_scores(
+            jnp.moveaxis(products.reshape(*x.shape[:2], padded.shape[1])[..., : len(weights)], -1, 0)
+        )
+
+    return multiplied
+
+
+def _unrolls_triangle(features: int, plan: Plan) -> bool:
+    return features * (features + 1) // 2 <= plan.max_unrolled_terms
+
+
+def _unrolls_features(features: int, plan: Plan) -> bool:
+    return features <= min(MAX_UNROLLED_FEATURES, plan.max_unrolled_terms)
+
+
+def _sum(terms: Iterable[Array]) -> Array:
+    return functools.reduce(lax.add, terms)
+
+
+def _sum_of_squares(terms: Iterable[Array]) -> Array:
+    return _sum(term * term for term in terms)
+
+
+def _over_columns(formula: Callable[[Sequence[Array]], Array], x: Tile, plan: Plan) -> ClassScores:
+    """Evaluates an elementwise formula of the columns, one block of rows at a time.
+
+    A transposed block stays in the first-level cache while every class reads it.
+    """
+    blocks = plan.fence_in_order(x.mT)
+    columns = [lax.slice_in_dim(blocks, j, j + 1, axis=1) for j in range(x.shape[-1])]
+    return plan.fence_in_order(formula(columns)).swapaxes(0, 1)
+
+
+def _unrolled_triangular(
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan, x: Tile
+) -> ClassScores:
+    """Multiplies by no zero, and keeps the whitened values in registers."""
+    classes, features = means.high.shape
+    entries = factors.reshape(1, classes, -1)
+    nudges = -(factors * means.low[:, None]).sum(axis=-1)
+
+    def entry(i: int, j: int) -> Float[Array, "1 classes 1"]:
+        return lax.slice_in_dim(entries, i * features + j, i * features + j + 1, axis=2)
+
+    def formula(columns: Sequence[Array]) -> Array:
+        residuals = [column - means.high[:, j, None] for j, column in enumerate(columns)]
+        squares: list[Array] = []
+        terms = 0
+        for i in range(features):
+            if terms + i + 1 > MAX_VECTORIZED_TERMS:
+                squares, terms = [plan.fence_in_order(_sum(squares))], 0
+                # New residuals, or XLA would store the ones that both loops read.
+                centers = lax.optimization_barrier(means.high)
+                residuals = [column - centers[:, j, None] for j, column in enumerate(columns)]
+            whitened = _sum(
+                [nudges[None, :, i, None], *(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))]
+            )
+            squares.append(whitened * whitened)
+            terms += i + 1
+        return _sum(squares)
+
+    return _over_columns(formula, x, plan)
+
+
+def _group_size(classes: int, features: int) -> int:
+    groups = -(-classes // max(1, MAX_STACKED_OUTPUTS // features))
+    return -(-classes // groups)
+
+
+def _stacked_triangular(
+    factors: Float[Array, "classes features features"], means: Points, plan: Plan
+) -> TileFunction:
+    """A group of classes in one matmul for each horizontal band of the triangle, which skips most zeros."""
+    classes, features = means.high.shape
+    center, _ = _common_center(factors, means)
+    group = _group_size(classes, features)
+    height = min(features, 8 * -(-max(features // MAX_BANDS, MIN_BAND_OUTPUTS // group) // 8))
+    # A matmul with few outputs is faster with them last, at the price of summing across vector lanes.
+    rows_first = group * height <= 2 * MIN_BAND_OUTPUTS
+    offsets = einsum("cij,cj->ci", factors, means.minus(center))
+    padding = ((0, -classes % group), (-features % height, 0))
+    factors, offsets = jnp.pad(factors, (*padding, (0, 0))), jnp.pad(offsets, padding)
+    widths = range(features, 0, -height)[::-1]
+    weights = [
+        factors[:, index * height : (index + 1) * height, :width].reshape(-1, group * height, width)
+        for index, width in enumerate(widths)
+    ]
+    offsets = (
+        offsets.reshape(-1, group, len(widths), height)
+        .swapaxes(1, 2)
+        .reshape(-1, len(widths), group * height)
+    )
+    bands = ([band.mT for band in weights] if rows_first else weights, offsets)
+
+    def distances(x: Tile) -> ClassScores:
+        rows = (x - center).reshape(-1, features)
+        leading = [rows[:, :width] for width in widths]
+
+        def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
+            if rows_first:
+                whitened = (
+                    plan.fence_in_order(matmul(part, w)) - offset
+                    for part, w, offset in zip(leading, *bands, strict=True)
+                )
+                squares = plan.fence_in_order(_sum_of_squares(whitened)).reshape(-1, group, height)
+                total = _sum(squares[..., i] for i in range(height)) if height <= 16 else squares.sum(axis=-1)
+                return plan.fence_in_order(total).T
+            whitened = (
+                plan.fence_in_order(einsum("mk,tk->mt", w, part)) - offset[:, None]
+                for part, w, offset in zip(leading, *bands, strict=True)
+            )
+            return plan.fence_in_order(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
+
+        return lax.map(one_group, bands).reshape(-1, *x.shape[:2])[:classes]
+
+    return distances

@@ -1,0 +1,189 @@
+"""The ways to compile a tile of rows.
+
+Inside a tile, arrays are class-major: `(classes, *rows)`. Elementwise code then runs along the
+rows, which is the axis long enough to fill a vector register or a warp.
+"""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32, Shaped
+
+from bayes_jax._core.products import einsum
+
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Tuning that changes speed and memory, never the formula."""
+
+    name: str
+    working_set: int
+    """Bytes of intermediates that a tile aims for."""
+    max_working_set: int
+    """Bytes that a tile may grow to, so that wide rows still make an efficient matmul."""
+    max_unrolled_terms: int = 0
+    """Sums up to this long are written out, so that they fuse into one loop over the rows."""
+    max_swept_size: int = 0
+    """Matrices up to this size are factored across the rows, a column at a time, and not by LAPACK."""
+    max_fused_features: int = 0
+    """Up to here, work on gaps and error bars is written out feature by feature, and becomes one kernel."""
+    lanes: int | None = None
+    """Rows per block of a tile, whose row axes are `(blocks, lanes)`. None makes one block."""
+    fenced: bool = False
+    """Whether the compiler must be told where one loop over the rows ends and the next begins."""
+
+    @property
+    def differentiable(self) -> bool:
+        """The plain plan alone serves derivatives. It takes no shortcut that loses digits or leaks NaN."""
+        return self.name == "plain"
+
+    def fence(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+        """Has `array` written to memory before anything reads it.
+
+        Left alone, XLA's CPU backend fuses a whole tile into the update of the output, and emits that
+        as a scalar loop on one thread. It drops optimization barriers before it fuses, but it cannot
+        see through a loop, and one that never runs costs nothing.
+        """
+        if not self.fenced:
+            return array
+        state = (lax.optimization_barrier(np.False_), array)
+        return lax.while_loop(lambda s: s[0], lambda s: tuple(map(lax.optimization_barrier, s)), state)[1]
+
+    def fence_in_order(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+        """`fence` in row-major order. Otherwise XLA may leave a transpose to the readers."""
+        return (
+            self.fence(array.reshape(-1)).reshape(array.shape)
+            if self.fenced and array.ndim > 2
+            else self.fence(array)
+        )
+
+    def fence_scores(
+        self, scores: Float[Array, "classes blocks lanes"]
+    ) -> Float[Array, "classes blocks lanes"]:
+        """`fence` with the blocks outermost, so that threads split the rows and not the classes."""
+        return self.fence_in_order(scores.swapaxes(0, 1)).swapaxes(0, 1) if self.fenced else scores
+
+    def fence_each(
+        self, scores: Float[Array, "classes blocks lanes"]
+    ) -> Float[Array, "classes blocks lanes"]:
+        """`fence_scores` for readers that take one class at a time, which spares them a transposed copy."""
+        if not (self.fenced and self.unrolls_classes(len(scores))):
+            return self.fence_scores(scores)
+        stored = self.fence_in_order(scores.swapaxes(0, 1))
+        return jnp.stack([stored[:, index] for index in range(len(scores))])
+
+    def fuses(self, features: int) -> bool:
+        return features <= self.max_fused_features
+
+    def unrolls_classes(self, count: int) -> bool:
+        return count <= min(32, self.max_unrolled_terms)
+
+    def max(self, values: Float[Array, "classes blocks lanes"]) -> Float[Array, "blocks lanes"]:
+        """The largest over the classes, or NaN if any is NaN."""
+        if self.unrolls_classes(len(values)):
+            return functools.reduce(lax.max, values)
+        # Vectorized reductions on a CPU may skip NaN.
+        return jnp.where(jnp.isnan(self.sum(jnp.minimum(values, 0))), jnp.nan, values.max(axis=0))
+
+    def sum(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
+        return functools.reduce(lax.add, values) if self.unrolls_classes(len(values)) else values.sum(axis=0)
+
+    def dot(
+        self, factors: Float[Array, "classes ..."], values: Float[Array, "classes blocks lanes"]
+    ) -> Float[Array, "blocks lanes"]:
+        """`sum(factors * values)`, class by class, so that a GPU need not write the products."""
+        if self.unrolls_classes(len(values)):
+            return functools.reduce(lax.add, map(jnp.multiply, factors, values))
+        return (factors * values).sum(axis=0)
+
+    def product(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
+        return functools.reduce(lax.mul, values) if self.unrolls_classes(len(values)) else values.prod(axis=0)
+
+    def all_features(self, marked: Bool[Array, "blocks lanes features"]) -> Bool[Array, "blocks lanes"]:
+        if self.fuses(marked.shape[-1]):
+            return functools.reduce(jnp.logical_and, jnp.unstack(marked, axis=-1))
+        return marked.all(axis=-1)
+
+    def count_features(self, marked: Bool[Array, "blocks lanes features"]) -> Int32[Array, "blocks lanes"]:
+        if self.fuses(marked.shape[-1]):
+            return functools.reduce(lax.add, jnp.unstack(marked.astype(jnp.int32), axis=-1))
+        return marked.sum(axis=-1, dtype=jnp.int32)
+
+    def argmax(
+        self, values: Float[Array, "classes blocks lanes"], tolerance: float = 0.0
+    ) -> Int32[Array, "blocks lanes"]:
+        """The lowest class within a relative `tolerance` of the largest value.
+
+        XLA may compute a value twice and round it in two ways, so the class that equals the
+        maximum cannot simply be looked up, unless the values are in memory.
+        """
+        values = lax.stop_gradient(values)
+        if self.unrolls_classes(len(values)):
+            best, index = values[0], jnp.zeros(values.shape[1:], jnp.int32)
+            for candidate in range(1, len(values)):
+                better = values[candidate] > (best + tolerance * abs(best) if tolerance else best)
+                best, index = jnp.where(better, values[candidate], best), jnp.where(better, candidate, index)
+            return index
+        if not (self.fenced or tolerance):
+            return lax.argmax(values, 0, jnp.int32)
+        values = self.fence_in_order(values)
+        best = values.max(axis=0)
+        # A float minimum is vectorized on a CPU, where `argmax` is not.
+        order = lax.broadcasted_iota(values.dtype, values.shape, 0)
+        close = values >= (best - tolerance * abs(best) if tolerance else best)
+        first = jnp.where(close, order, len(values) - 1).min(axis=0).astype(jnp.int32)
+        return first if self.fenced else jnp.minimum(first, lax.argmax(values, 0, jnp.int32))
+
+    def mix(
+        self, matrix: Float[Array, "outputs classes"], values: Float[Array, "classes blocks lanes"]
+    ) -> Float[Array, "outputs blocks lanes"]:
+        """`matrix @ values`."""
+        if self.unrolls_classes(len(values)) and matrix.size <= min(128, self.max_unrolled_terms):
+            return jnp.stack(
+                [
+                    functools.reduce(lax.add, [w * v for w, v in zip(row, values, strict=True)])
+                    for row in matrix
+                ]
+            )
+        return einsum("ac,c...->a...", matrix, self.fence_in_order(values))
+
+
+PLAIN = Plan("plain", working_set=8 * MIB, max_working_set=16 * MIB)
+CPU = Plan(
+    "cpu",
+    working_set=4 * MIB,
+    max_working_set=10 * MIB,
+    max_unrolled_terms=351,
+    max_swept_size=16,
+    lanes=128,
+    fenced=True,
+)
+GPU = Plan(
+    "gpu",
+    working_set=384 * MIB,
+    max_working_set=384 * MIB,
+    max_unrolled_terms=136,
+    max_swept_size=8,
+    max_fused_features=8,
+)
+TPU = Plan(
+    "tpu",
+    working_set=32 * MIB,
+    max_working_set=512 * MIB,
+    max_unrolled_terms=36,
+    max_swept_size=8,
+    max_fused_features=4,
+)
+"""Its tiles aim to stay in vector memory."""
+PLAIN_ON = {
+    CPU: PLAIN,
+    GPU: Plan("plain", working_set=256 * MIB, max_working_set=256 * MIB),
+    # A TPU pads a short last axis to 128, so narrow rows take far more than their size.
+    TPU: Plan("plain", working_set=32 * MIB, max_working_set=256 * MIB),
+}
+"""The plain plan with the tiles of each tuned plan's platform."""

@@ -1,1 +1,0 @@
-"""Array handling, linear algebra and row tiling. Knows nothing of models or rules."""

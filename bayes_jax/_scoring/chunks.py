@@ -1,0 +1,179 @@
+"""Cuts a stream's source into pieces, and packs those into batches of one size."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Shaped
+
+from bayes_jax._core.rowwise import check_row_fields, map_row_fields
+from bayes_jax._models.base import Model
+from bayes_jax._models.noisy_classes import noise_by_block
+from bayes_jax._models.priors import as_prior_array
+from bayes_jax._rules.base import check_rule
+from bayes_jax._scoring.engine import RowPriors, Settings
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, check_noise_order
+from bayes_jax._scoring.sharding import rows_of
+
+PAGE_BYTES = 4096
+ALIGNMENT = 64
+"""A CPU device reads an array that starts at a multiple of this in place."""
+
+
+class Chunk(NamedTuple):
+    x: Any
+    """Anything with a length and slices, which is read only when it is sliced."""
+    settings: Settings
+    is_borrowed: bool
+    """Whether the source may overwrite it once the next chunk is asked for."""
+
+
+def checked_settings(model: Model, rule: Any, priors: Any, noise: Any, keys: Any) -> Settings:
+    """With the per-row values on the host."""
+    rule = MAXIMUM_A_POSTERIORI if rule is None else rule
+    check_rule(rule, model.labels)
+    values = None if priors is None else as_prior_array(priors, model.labels)
+    if values is not None and values.ndim == 1:
+        values = np.array(values)  # The source may use its array again.
+    settings = Settings(rule, RowPriors(values), noise_by_block(model, noise), keys)
+    return map_row_fields(lambda value, _: np.asarray(value), settings)
+
+
+def is_table(source: Any) -> bool:
+    return hasattr(source, "shape") and hasattr(source, "__getitem__")
+
+
+def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
+    """`whole` has the stream's own settings, whose per-row values run on across the chunks."""
+    start = 0
+    for given in [source] if is_table(source) or isinstance(source, Mapping) else source:
+        parts = dict(given) if isinstance(given, Mapping) else {"x": given}
+        if "x" not in parts or not set(parts) <= {"x", "priors", "noise", "rule"}:
+            raise ValueError(
+                f"A chunk's keys must be x, and any of priors, noise and rule; got {list(parts)}."
+            )
+        x = _as_table(model, parts["x"])
+        rule, priors, noises = map(parts.get, ("rule", "priors", "noise"))
+        own = checked_settings(model, rule, priors, noises, None)
+        rest = rows_between(whole, start, start + x.shape[0], strict=True)
+        settings = Settings(
+            rest.rule if rule is None else own.rule,
+            rest.priors if priors is None else own.priors,
+            rest.noises if noises is None else own.noises,
+            rest.keys,
+        )
+        check_row_fields(settings, x.shape[:1])
+        for noise in filter(None, settings.noises):
+            check_noise_order(model, x, noise)
+        if is_table(source):
+            check_row_fields(whole, x.shape[:1])
+        yield Chunk(x, settings, given is not source)
+        start += x.shape[0]
+    check_row_fields(whole, (start,))
+
+
+def _as_table(model: Model, x: Any) -> Any:
+    if not is_table(x) or len(x.shape) < 2:
+        x = np.zeros((0, model.num_features)) if np.shape(x) == (0,) else as_rows(model, x)
+        x = jax.numpy.asarray(np.atleast_2d(x)) if model.categories else np.atleast_2d(x)  # Codes by now.
+    if len(x.shape) != 2:
+        raise ValueError(f"A stream's rows must have shape (rows, features); got {x.shape}. Reshape them.")
+    return x
+
+
+def rows_between(settings: Settings, start: int, stop: int, *, strict: bool = False) -> Settings:
+    def cut(value: np.ndarray, rank: int) -> np.ndarray:
+        if len(value) == 1:
+            return np.broadcast_to(value, (stop - start, *value.shape[1:]))
+        if strict and len(value) < stop:
+            raise ValueError(
+                f"Priors, noise, costs or keys were given for {len(value):,} rows, but the source has more."
+            )
+        return value[start:stop]
+
+    return map_row_fields(cut, settings)
+
+
+@dataclasses.dataclass
+class Batch:
+    """Rows of one dtype that share their settings, apart from per-row values. The unfilled rows are zeros."""
+
+    x: Shaped[np.ndarray, "rows features"]
+    settings: Settings
+    filled: int
+
+    @staticmethod
+    def like(x: np.ndarray, settings: Settings, size: int) -> "Batch":
+        def room(value: np.ndarray, _: int = 1) -> np.ndarray:
+            spare = np.zeros(size * value.itemsize * int(np.prod(value.shape[1:])) + ALIGNMENT, np.uint8)
+            skipped = -spare.ctypes.data % ALIGNMENT
+            return spare[skipped : skipped - ALIGNMENT].view(value.dtype).reshape(size, *value.shape[1:])
+
+        return Batch(room(x), map_row_fields(room, settings), 0)
+
+    def accepts(self, x: np.ndarray, settings: Settings) -> bool:
+        def outline(settings: Settings) -> tuple[list[Any], Any]:
+            return jax.tree.flatten(map_row_fields(lambda value, _: value[:0], settings))
+
+        (ours, structure), (theirs, other) = outline(self.settings), outline(settings)
+        return (
+            x.dtype == self.x.dtype
+            and structure == other
+            and all(
+                a is b or (a.dtype == b.dtype and np.array_equal(a, b))
+                for a, b in zip(ours, theirs, strict=True)
+            )
+        )
+
+    def add(self, x: np.ndarray, settings: Settings) -> None:
+        for room, values in zip(
+            [self.x, *_row_values(self.settings)], [x, *_row_values(settings)], strict=True
+        ):
+            room[self.filled : self.filled + len(x)] = values
+        self.filled += len(x)
+
+
+def _row_values(settings: Settings) -> list[np.ndarray]:
+    found: list[np.ndarray] = []
+    map_row_fields(lambda value, _: found.append(value), settings)
+    return found
+
+
+class Packer:
+    """Fills batches of `size` rows, and notes in `lengths` how long each piece of the source was."""
+
+    def __init__(self, model: Model, size: int, longest_piece: int, lengths: Any) -> None:
+        self.model, self.size, self.longest_piece, self.lengths = model, size, longest_piece, lengths
+        self.open: Batch | None = None
+
+    def pack(self, chunk: Chunk) -> Iterator[Batch]:
+        for start in range(0, max(1, chunk.x.shape[0]), self.longest_piece):
+            given = rows_of(chunk.x, start, start + self.longest_piece)
+            x = np.asarray(as_rows(self.model, given))
+            self.lengths.append(len(x))
+            settings = rows_between(chunk.settings, start, start + len(x))
+            if len(x) == self.size and self.open is None and not chunk.is_borrowed:
+                if isinstance(given, np.memmap) and x.flags.c_contiguous:
+                    x.reshape(-1).view(np.uint8)[::PAGE_BYTES].max()  # Reads the file while the device works.
+                yield Batch(x, settings, len(x))
+            else:
+                yield from self._copy(x, settings)
+
+    def _copy(self, x: np.ndarray, settings: Settings) -> Iterator[Batch]:
+        done = 0
+        while done < len(x):
+            if self.open is not None and not self.open.accepts(x, settings):
+                yield from self.flush()
+            self.open = self.open or Batch.like(x, settings, self.size)
+            stop = min(len(x), done + self.size - self.open.filled)
+            self.open.add(x[done:stop], rows_between(settings, done, stop))
+            done = stop
+            if self.open.filled == self.size:
+                yield from self.flush()
+
+    def flush(self) -> Iterator[Batch]:
+        batch, self.open = self.open, None
+        if batch is not None:
+            yield batch

@@ -1,0 +1,210 @@
+"""Scores a source of any length in bounded memory.
+
+JAX's dispatch is asynchronous, so the next batch is read and sent while the devices work on the last one.
+That needs no thread of our own, and the source is read on the caller's thread.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bayes_jax._core.arrays import Keys, PriorsInput, as_operand, is_concrete
+from bayes_jax._core.checks import as_count
+from bayes_jax._core.rowwise import map_row_fields, per_row_bytes
+from bayes_jax._kernels.xla.plans import MIB, PLAIN
+from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.noise import NoiseInput
+from bayes_jax._rules.base import Rule
+from bayes_jax._scoring import blocks
+from bayes_jax._scoring.api import Classification, classification_fields
+from bayes_jax._scoring.chunks import Batch, Chunk, Packer, checked_settings, chunks_of, is_table
+from bayes_jax._scoring.inputs import observe, run
+from bayes_jax._scoring.keys import as_row_keys
+
+IN_FLIGHT = 2
+"""Batches that the devices have while the next one is read."""
+BATCH_BYTES = 32 * MIB
+BATCH_WORK = 2**28
+"""Intermediate values in a batch, so that padding the last one never takes long."""
+ACCELERATOR_FACTOR = 8
+
+
+def stream(
+    model: Model,
+    source: Any,
+    rule: Rule | None = None,
+    *,
+    chunk_rows: int | None = None,
+    progress: Callable[[int], Any] | None = None,
+    posterior: bool = False,
+    priors: PriorsInput | None = None,
+    missing: bool = False,
+    noise: NoiseInput = None,
+    key: Keys | None = None,
+    num_samples: int = 1024,
+    memory_budget: int | None = None,
+) -> Iterator[Classification]:
+    """`classify` for more rows than fit in memory, on all local devices. It compiles once for each dtype.
+
+    Args:
+        source: a `(rows, d)` array, memory map or DataFrame; or any iterable of such chunks, of any
+            lengths. A chunk may be a dict with `x`, and `priors`, `noise` or `rule` for its own rows.
+        chunk_rows: the rows sent to the devices at a time. By default, about 32 MiB of them on a CPU.
+        progress: called with the number of rows done so far, before each result.
+
+    The other arguments are those of `classify`. Values for each row run on across the chunks, and so does the
+    count that a single `key` is folded with.
+
+    Returns:
+        An iterator of `classify` records, in order, whose fields are NumPy arrays: one for each chunk, or
+        for each `chunk_rows` of a longer one. If the source raises an error, the rows before it come first.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> chunks = [np.array([[0.0], [3.0]]), np.array([[5.0]])]
+    >>> [result.action.tolist() for result in bj.stream(model, chunks, chunk_rows=64)]
+    [[0, 1], [1]]
+    """
+    check_model(model)
+    if not is_concrete(model, rule, priors, noise, key) or isinstance(source, jax.core.Tracer):
+        raise ValueError("stream is a Python loop, and cannot be traced. Use classify under jit.")
+    if isinstance(source, str | bytes) or not (is_table(source) or isinstance(source, Iterable)):
+        raise ValueError(
+            f"source must be an array or an iterable of chunks; got {source!r}. "
+            "For a file, pass np.load(path, mmap_mode='r')."
+        )
+    if not (progress is None or callable(progress)):
+        raise ValueError("progress must be a function of the number of rows done.")
+    chunk_rows = None if chunk_rows is None else as_count(chunk_rows, "chunk_rows")
+    chunks = chunks_of(
+        model,
+        source,
+        checked_settings(model, rule, priors, noise, None if key is None else as_row_keys(key, "")),
+    )
+    options = {"missing": missing, "num_samples": num_samples, "memory_budget": memory_budget}
+    results = _results(model, chunks, chunk_rows, classification_fields(posterior), options)
+    return results if progress is None else _reported(results, progress)
+
+
+def _reported(results: Iterator[Classification], progress: Callable[[int], Any]) -> Iterator[Classification]:
+    done = 0
+    for result in results:
+        done += len(result.action)
+        progress(done)
+        yield result
+
+
+def _results(
+    model: Model, chunks: Iterator[Chunk], chunk_rows: int | None, fields: list[str], options: dict[str, Any]
+) -> Iterator[Classification]:
+    first = next(chunks, None)
+    if first is None:
+        return
+    devices = jax.local_devices()
+    longest = chunk_rows or _default_rows(model, first, fields, options) * len(devices)
+    if chunk_rows is None and not first.is_borrowed:
+        longest = min(longest, 1 << max(6, (first.x.shape[0] - 1).bit_length()))
+    lengths: collections.deque[int] = collections.deque()
+    packer = Packer(model, -(-longest // len(devices)) * len(devices), longest, lengths)
+    scorer = _Scorer(model, devices, fields, options)
+    batches = (batch for chunk in itertools.chain([first], chunks) for batch in packer.pack(chunk))
+    failure = None
+
+    def until_a_failure() -> Iterator[Batch]:
+        nonlocal failure
+        try:
+            yield from batches
+        except Exception as error:
+            failure = error
+        yield from packer.flush()
+
+    # After a failure, the rows before it are still handed back.
+    for batch in until_a_failure():
+        try:
+            scorer.send(batch)
+        except ValueError as error:
+            failure = error
+            break
+        scorer.receive(leave=IN_FLIGHT)
+        yield from scorer.finished(lengths)
+    scorer.receive(leave=0)
+    yield from scorer.finished(lengths)
+    if failure is not None:
+        raise failure
+
+
+def _default_rows(model: Model, first: Chunk, fields: list[str], options: dict[str, Any]) -> int:
+    """For each device."""
+    _, observations, _ = observe(
+        model, None, options["missing"], first.settings.noises, options["num_samples"], False
+    )
+    values = model.num_features + len(fields) + model.num_classes * ("log_posterior" in fields)
+    rows = min(
+        BATCH_BYTES // (values * model.dtype.itemsize + per_row_bytes(first.settings)),
+        BATCH_WORK // blocks.row_values(model, observations, PLAIN),
+    )
+    return max(64, rows // 64 * 64) * (1 if jax.default_backend() == "cpu" else ACCELERATOR_FACTOR)
+
+
+class _Scorer:
+    """Sends batches to the devices, and hands their results back in pieces of any length."""
+
+    def __init__(self, model: Model, devices: list[Any], fields: list[str], options: dict[str, Any]) -> None:
+        mesh: Any = Mesh(np.array(devices), ("rows",))
+        self.sharding: Any = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else None
+        self.classify: Any = functools.partial(run, fields, jax.device_put(jax.device_get(model)), **options)
+        self.sent = 0
+        self.running: collections.deque[tuple[list[jax.Array], int]] = collections.deque()
+        nothing = [
+            np.zeros(0, np.int32),
+            *[np.zeros(0, model.dtype)] * 3,
+            np.zeros((0, model.num_classes), model.dtype),
+        ]
+        self.ready = collections.deque([nothing[: len(fields)]])
+
+    def send(self, batch: Batch) -> None:
+        with jax.set_mesh(self.sharding.mesh) if self.sharding else contextlib.nullcontext():
+            self._send(batch)
+
+    def _send(self, batch: Batch) -> None:
+        rule, priors, noises, keys = map_row_fields(
+            lambda value, _: jax.device_put(as_operand(value, "A value for each row"), self.sharding),
+            batch.settings,
+        )
+        outputs = self.classify(
+            jax.device_put(batch.x, self.sharding),
+            rule,
+            priors=priors.priors,
+            noise=noises,
+            key=keys and jax.random.wrap_key_data(keys.data, impl=keys.implementation),
+            first_row=self.sent,
+        )
+        for output in outputs:
+            output.copy_to_host_async()
+        self.sent += batch.filled
+        self.running.append((outputs, batch.filled))
+
+    def receive(self, leave: int) -> None:
+        while len(self.running) > leave:
+            outputs, count = self.running.popleft()
+            self.ready.append([np.array(output)[:count] for output in outputs])
+
+    def finished(self, lengths: collections.deque[int]) -> Iterator[Classification]:
+        while lengths and lengths[0] <= sum(len(outputs[0]) for outputs in self.ready):
+            yield self._take(lengths.popleft())
+
+    def _take(self, count: int) -> Classification:
+        while len(self.ready) > 1 and len(self.ready[0][0]) < max(count, 1):
+            first, second = self.ready.popleft(), self.ready.popleft()
+            self.ready.appendleft(
+                list(map(np.concatenate, zip(first, second, strict=True))) if len(first[0]) else second
+            )
+        outputs: Any = self.ready[0]
+        self.ready[0] = [output[count:] for output in outputs]
+        return Classification(*(output[:count] for output in outputs))
