@@ -1,22 +1,32 @@
-"""Set-up shared by the tests and the doctests."""
+"""Set-up shared by the tests and the doctests. It is in the environment, so that subprocesses share it too."""
 
 import os
+from pathlib import Path
 
-# The test processes already fill the cores, and spinning BLAS threads would starve them.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+SETTINGS = {
+    # Behavior is tested once, on the reference. The conformance table holds each back end against that.
+    "BAYES_JAX_KERNELS": "reference",
+    "JAX_NUMPY_DTYPE_PROMOTION": "strict",
+    "JAX_NUMPY_RANK_PROMOTION": "raise",
+    # Most of the suite's time is compilation, so programs are kept between runs, and barely optimized.
+    "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).with_name(".jax_cache")),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    # The test processes already fill the cores, and spinning BLAS threads would starve them.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+for name, value in SETTINGS.items():
+    os.environ.setdefault(name, value)
 
-import jax
-import jaxtyping
-import numpy as np
-import pytest
+import jax  # noqa: E402
+import jaxtyping  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
 
-import tests.typecheck  # noqa: F401
+import tests.typecheck  # noqa: E402, F401
 
-# Holds the package to its shape annotations. It must come before the first import of the package.
+# This holds the package to its shape annotations. It must come before the first import of the package.
 jaxtyping.install_import_hook("bayes_jax", "tests.typecheck.check_functions")
-
-# Most of the suite's time is compilation. Tests of the CPU plan turn LLVM's optimizations back on.
-jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 @pytest.fixture(autouse=True)

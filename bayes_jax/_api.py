@@ -10,6 +10,7 @@ from bayes_jax._bounds.bounds import (
     error_bounds,
 )
 from bayes_jax._bounds.d_prime import d_prime, error_from_d_prime
+from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
 from bayes_jax._criteria.constrained import constrained_risk
 from bayes_jax._criteria.minimax import minimax
 from bayes_jax._criteria.neyman_pearson import neyman_pearson, roc
@@ -27,24 +28,22 @@ from bayes_jax._fitting.predictive import fit_predictive
 from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whitening
 from bayes_jax._geometry.quadrics import decision_boundary, discriminant_coefficients
 from bayes_jax._geometry.regions import decision_regions_1d
+from bayes_jax._kernels import kernels
+from bayes_jax._kernels.info import kernel_info
 from bayes_jax._models.base import Model
+from bayes_jax._models.bernoulli import bernoulli
+from bayes_jax._models.categorical import categorical
 from bayes_jax._models.custom import custom
-from bayes_jax._models.discrete_factory import bernoulli, categorical
-from bayes_jax._models.gaussian_factory import gaussian, gaussian_from_cholesky
+from bayes_jax._models.gaussian import gaussian, gaussian_from_cholesky
 from bayes_jax._models.independent import independent
 from bayes_jax._models.noise import Noise
-from bayes_jax._models.noise_factory import (
-    custom_noise,
-    flip_noise,
-    gaussian_noise,
-    laplace_noise,
-    student_t_noise,
-    uniform_noise,
-)
 from bayes_jax._models.noisy_classes import add_noise
 from bayes_jax._models.operations import marginalize, project, sample, with_priors
 from bayes_jax._models.student_t import student_t
-from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
+from bayes_jax._noise.additive import gaussian_noise, laplace_noise, student_t_noise, uniform_noise
+from bayes_jax._noise.custom import custom_noise
+from bayes_jax._noise.flip import flip_noise
+from bayes_jax._rules.base import Rule
 from bayes_jax._rules.losses import conditional_risk, zero_one_loss
 from bayes_jax._rules.min_risk import min_risk
 from bayes_jax._rules.naming import to_labels
@@ -107,6 +106,8 @@ __all__ = [
     "gaussian_from_moments",
     "gaussian_noise",
     "independent",
+    "kernel_info",
+    "kernels",
     "laplace_noise",
     "likelihood_ratio_threshold",
     "load",

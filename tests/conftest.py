@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
-from bayes_jax._kernels.tiling import force_plan
-from bayes_jax._kernels.xla import plans
+import bayes_jax as bj
+
+MAX_MEMORY_MAPS = 40_000
+"""Each compiled kernel holds memory maps, and Linux allows a process 65,530 of them."""
 
 
 @pytest.fixture
@@ -18,13 +22,11 @@ def dtype(request):
         yield request.param
 
 
-@pytest.fixture(params=[plans.PLAIN, plans.CPU, plans.GPU, plans.TPU], ids=lambda plan: plan.name)
-def plan(request):
-    skipped = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", skipped and request.param is not plans.CPU)
-    with force_plan(request.param):
-        yield request.param
-    jax.config.update("jax_disable_most_optimizations", skipped)
+@pytest.fixture
+def auto():
+    """The kernels that users get."""
+    with bj.kernels("auto"):
+        yield
 
 
 @pytest.fixture
@@ -32,8 +34,9 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _free_executables():
-    """Each compiled kernel holds memory maps, and a process may have only so many."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > MAX_MEMORY_MAPS:
+        jax.clear_caches()

@@ -26,7 +26,7 @@ both_families = pytest.mark.parametrize("sizes", [(2,) * 6, (3, 2, 5, 4)], ids=[
 
 
 @both_families
-def test_scores_match_enumeration_with_gaps_flips_and_row_priors(sizes, plan, rng):
+def test_scores_match_enumeration_with_gaps_flips_and_row_priors(sizes, rng):
     truth = random_tables(rng, sizes)
     model, x = truth.model(), truth.rows(rng, 300)[0]
     assert_allclose(bj.log_likelihood(model, x.astype(np.uint8)), np.log(truth.likelihood(x)), atol=1e-5)
@@ -68,7 +68,7 @@ def test_custom_noise_on_codes(rng):
 
 
 @pytest.mark.parametrize("missing", [False, True])
-def test_bad_codes_are_invalid(missing, plan, rng):
+def test_bad_codes_are_invalid(missing, rng):
     values = np.array([1, 2, 3, -2, 0.5, np.inf, 2.0**32, -1, np.nan])
     gap = 0 if missing else 1
     for features in (2, 20):
@@ -80,7 +80,7 @@ def test_bad_codes_are_invalid(missing, plan, rng):
 
 
 @pytest.mark.parametrize("binary", [True, False])
-def test_certain_and_impossible_values(binary, plan):
+def test_certain_and_impossible_values(binary):
     ones = np.c_[[[0.0, 1.0, 0.3], [0.5, 1.0, 1.0]], np.full((2, 17), 0.5)]
     model = Tables([np.c_[1 - p, p] for p in ones.T], np.array([0.5, 0.5]), binary).model()
     x = np.c_[[[1, 1, 1], [0, 1, 0], [0, 1, 1], [0, 0, 1], [1, 1, 0], [0, 1, 7]], np.ones((6, 17))]

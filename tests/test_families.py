@@ -39,7 +39,7 @@ def t_log_likelihood(means, scales, df, x):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
-def test_student_t_matches_scipy(covariance_type, plan, rng):
+def test_student_t_matches_scipy(covariance_type, rng):
     truth = random_truth(rng, covariance_type, features=3)
     model = bj.student_t(truth.means, truth.covariances, DF, covariance_type=covariance_type)
     x = truth.rows(rng, 60)[0] * np.geomspace(1, 1000, 60)[:, None]
@@ -170,7 +170,7 @@ def mixture(params=MIXTURE, sample=mixture_sample):
     return bj.custom(mixture_log_prob, params, [0.6, 0.4], num_features=1, sample=sample)
 
 
-def test_a_hand_written_mixture(plan, rng):
+def test_a_hand_written_mixture(rng):
     x = with_gaps(rng, rng.normal(size=(300, 1)) * 3)
     expected = normalized(np.nan_to_num(mixture_density(x[:, 0]), nan=1) * [0.6, 0.4])
     assert_allclose(bj.posterior(mixture(), x, missing=True), expected, atol=1e-5)
@@ -254,7 +254,7 @@ def mixed_problem(rng):
     return model, x, gaussian, tables, coins
 
 
-def test_blocks_multiply_with_gaps_and_noise_of_their_own(plan, rng):
+def test_blocks_multiply_with_gaps_and_noise_of_their_own(rng):
     model, x, gaussian, tables, coins = mixed_problem(rng)
 
     def expected(x, variance=0.0, flip=0.0):

@@ -36,7 +36,7 @@ def test_attributes_give_the_parameters_back(covariance_type, rng):
 
 
 @pytest.mark.parametrize("case", BAD_PARAMETERS)
-def test_bad_parameters_raise_or_give_invalid(case, plan):
+def test_bad_parameters_raise_or_give_invalid(case):
     means, covariances, message = BAD_PARAMETERS[case]
     with pytest.raises(ValueError, match=message) as error:
         bj.gaussian(means, covariances, labels=["good", "bad"])

@@ -51,7 +51,7 @@ def test_every_type_with_a_pattern_for_each_row(covariance_type, x64, rng):
 @pytest.mark.parametrize(
     ("covariance_type", "features"), [("full", 7), ("tied", 6), ("full", 1), ("diag", 3)]
 )
-def test_every_plan_over_several_tiles(covariance_type, features, plan, rng):
+def test_every_plan_over_several_tiles(covariance_type, features, rng):
     truth = random_truth(rng, covariance_type, features=features)
     assert_scores_match(
         truth, with_gaps(rng, truth.rows(rng, 701)[0]).astype(np.float32), memory_budget=100_000
@@ -114,7 +114,7 @@ def test_outliers_use_the_visible_degrees_of_freedom(rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["tied", "tied_diag"])
-def test_tied_classes_stay_right_far_away(covariance_type, plan):
+def test_tied_classes_stay_right_far_away(covariance_type):
     model = bj.gaussian(
         [[0, 0], [1, 1]],
         np.eye(2) if covariance_type == "tied" else np.ones(2),
@@ -178,7 +178,7 @@ def test_shared_noise_is_a_model_of_the_simplest_type(covariance_type, x64, rng)
 @pytest.mark.parametrize(
     ("covariance_type", "correlated"), [("full", False), ("tied", True), ("diag", False), ("spherical", True)]
 )
-def test_noise_for_each_row_with_gaps(covariance_type, correlated, plan, rng):
+def test_noise_for_each_row_with_gaps(covariance_type, correlated, rng):
     truth = random_truth(rng, covariance_type, features=3)
     x = with_gaps(rng, truth.rows(rng, 300)[0]).astype(np.float32)
     roots = rng.normal(size=(300, 3, 2)) if correlated else rng.uniform(size=(300, 3, 1)) * np.eye(3)

@@ -79,7 +79,7 @@ def test_narrow_and_wide_noise_outliers_and_gaps(family, rng):
     assert_allclose(likelihood, expected, atol=0.2, rtol=1e-5)
 
 
-def test_the_standard_error_has_its_coverage(plan, rng):
+def test_the_standard_error_has_its_coverage(rng):
     truth, covariance = random_truth(rng), random_covariance(rng, 4)
     x = with_gaps(rng, truth.rows(rng, 1000)[0])
     x = x[np.isfinite(x).any(axis=1)]

@@ -14,7 +14,7 @@ LINE = {"means": [[0.0], [2.0]], "covariances": 1.0, "covariance_type": "tied_sp
 
 
 @pytest.mark.parametrize(("actions", "classes", "per_row"), [(3, 2, False), (2, 5, True), (40, 35, False)])
-def test_least_risk_with_reject(actions, classes, per_row, plan, rng):
+def test_least_risk_with_reject(actions, classes, per_row, rng):
     truth = random_truth(rng, "diag", classes)
     x, lead = truth.rows(rng, 700)[0], (700,) * per_row
     loss = rng.uniform(-1, 5, (*lead, actions, classes))
@@ -32,7 +32,7 @@ def test_least_risk_with_reject(actions, classes, per_row, plan, rng):
     assert_allclose(bj.conditional_risk(loss, logits), risks[:, :-1], atol=1e-5)
 
 
-def test_chows_threshold_and_margin(plan, rng):
+def test_chows_threshold_and_margin(rng):
     logits = rng.normal(size=(500, 4))
     ranked, best = np.sort(logits), logits.argmax(axis=1)
     doubtful = special.softmax(logits, axis=1).max(axis=1) < 1 - 2 / 5
@@ -42,7 +42,7 @@ def test_chows_threshold_and_margin(plan, rng):
     assert_array_equal(bj.apply_rule(bj.min_risk(min_margin=0.5), logits), np.where(close, bj.REJECT, best))
 
 
-def test_ties_go_to_the_lowest_action_and_beat_reject(plan, rng):
+def test_ties_go_to_the_lowest_action_and_beat_reject(rng):
     logits = rng.uniform(-2, 0, (300, 7))
     logits[:, [1, 5]] = 0.3
     for rule in (bj.min_risk(), bj.min_risk(bj.zero_one_loss(7))):
@@ -51,7 +51,7 @@ def test_ties_go_to_the_lowest_action_and_beat_reject(plan, rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
-def test_outliers_are_beyond_every_chi_square_tail(covariance_type, plan, rng):
+def test_outliers_are_beyond_every_chi_square_tail(covariance_type, rng):
     truth = random_truth(rng, covariance_type)
     x = rng.normal(size=(800, 4)) * 3
     residuals = x[:, None] - truth.means
@@ -68,13 +68,13 @@ def test_a_class_with_no_prior_shelters_no_outlier():
     assert bj.decide(model, [50.0], bj.min_risk(outlier_level=0.01)) == bj.OUTLIER
 
 
-def test_infinite_reject_cost_means_never(plan):
+def test_infinite_reject_cost_means_never():
     logits = np.array([[0.0, 0.0], [0.0, -200.0], [0.0, -np.inf]])
     assert_array_equal(bj.apply_rule(bj.min_risk(reject_cost=np.inf), logits), 0)
     assert_array_equal(bj.apply_rule(bj.min_risk(reject_cost=[-1, np.inf]), logits), [0, 0, bj.REJECT])
 
 
-def test_bad_per_row_costs_spoil_their_rows_alone(plan):
+def test_bad_per_row_costs_spoil_their_rows_alone():
     loss, cost, margin = np.tile(1 - np.eye(2), (5, 1, 1)), np.full((5, 1), 0.4), np.zeros(5)
     loss[1, 1, 0], cost[2], margin[3] = np.nan, np.nan, np.nan
     result = bj.classify(
@@ -85,7 +85,7 @@ def test_bad_per_row_costs_spoil_their_rows_alone(plan):
 
 
 @pytest.mark.parametrize("classes", [3, 300])
-def test_outside_scores_that_mean_nothing_are_invalid(classes, plan):
+def test_outside_scores_that_mean_nothing_are_invalid(classes):
     scores = np.zeros((5, classes), np.float32)
     scores[0, 1], scores[1, -1], scores[2], scores[3, 0] = np.nan, np.inf, -np.inf, -np.inf
     assert_array_equal(bj.apply_rule(bj.min_risk(), scores), [bj.INVALID] * 3 + [1, 0])

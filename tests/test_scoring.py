@@ -61,7 +61,7 @@ def test_every_score_matches_scipy(covariance_type, dtype, rng):
         ("tied_spherical", 4, 4),
     ],
 )
-def test_each_plan_matches_scipy_over_several_tiles(covariance_type, classes, features, plan, rng):
+def test_each_plan_matches_scipy_over_several_tiles(covariance_type, classes, features, rng):
     truth = random_truth(rng, covariance_type, classes, features)
     x = truth.rows(rng, 1237)[0].astype(np.float32)
     bad = [0, 700, 1236]
@@ -91,7 +91,7 @@ def test_a_thousand_classes(rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
-def test_a_bad_row_is_nan_in_every_score(covariance_type, plan, rng):
+def test_a_bad_row_is_nan_in_every_score(covariance_type, rng):
     model = random_truth(rng, covariance_type, features=2).model()
     x = np.array([[0.5, 1], [np.nan, 1], [0, np.inf], [-np.inf, np.inf]], np.float32)
     for result in jax.jit(lambda x: [score(model, x) for score in SCORES])(x):
@@ -101,7 +101,7 @@ def test_a_bad_row_is_nan_in_every_score(covariance_type, plan, rng):
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag", "tied_diag"])
 @pytest.mark.parametrize("features", [3, 30])
-def test_float32_survives_offsets_and_distant_classes(covariance_type, features, plan, rng):
+def test_float32_survives_offsets_and_distant_classes(covariance_type, features, rng):
     truth = random_truth(rng, covariance_type, 4, features)
     narrow = np.array([1, 1, 1e-4, 1e-4]).reshape((4,) + (1,) * (truth.covariances.ndim - 1))
     tied = covariance_type.startswith("tied")
@@ -128,7 +128,7 @@ def test_float32_survives_offsets_and_distant_classes(covariance_type, features,
 
 
 @pytest.mark.parametrize("covariance_type", ["tied", "tied_diag", "tied_spherical"])
-def test_tied_rule_is_right_far_away(covariance_type, plan):
+def test_tied_rule_is_right_far_away(covariance_type):
     covariance = {"tied": [[1.0]], "tied_diag": [1.0], "tied_spherical": 1.0}[covariance_type]
     model = bj.gaussian([[0.0], [1.0]], covariance, covariance_type=covariance_type)
     assert_allclose(bj.log_posterior(model, [[1e8], [-1e8]]), [[-1e8, 0], [0, -1e8]], rtol=1e-6)
@@ -159,14 +159,14 @@ def test_any_leading_shape(shape, covariance_type, rng):
     assert_allclose(np.exp(result.log_posterior), truth.posterior(x), atol=1e-5)
 
 
-def test_one_class(plan):
+def test_one_class():
     model = bj.gaussian([[0.0, 1.0]], [np.eye(2)])
     result = bj.classify(model, [[5.0, 5.0], [np.nan, 0.0]], bj.min_risk(reject_cost=0.1, min_margin=1.0))
     assert_array_equal(result.action, [0, bj.INVALID])
     assert_array_equal(result.confidence, [1, np.nan])
 
 
-def test_priors_per_call_and_per_row(plan, rng):
+def test_priors_per_call_and_per_row(rng):
     truth = random_truth(rng)
     model, x = truth.model(), truth.rows(rng, 600)[0].reshape(20, 30, 4)
     for shape in [(), (20, 30), (20, 1), (30,)]:
@@ -176,7 +176,7 @@ def test_priors_per_call_and_per_row(plan, rng):
         )
 
 
-def test_bad_per_row_priors_spoil_their_rows_alone(plan, rng):
+def test_bad_per_row_priors_spoil_their_rows_alone(rng):
     priors = np.array([[0, 0, 1], [np.nan, 0.5, 0.5], [-0.5, 1, 0.5], [1, 1, 1], [0, 1, 0]])
     actions = bj.decide(random_truth(rng).model(), np.zeros((5, 4)), priors=priors)
     assert_array_equal(actions, [2, bj.INVALID, bj.INVALID, bj.INVALID, 1])
@@ -210,7 +210,7 @@ def test_bad_arguments(x, options, message, rng):
 
 
 @pytest.mark.parametrize("features", [3, 20])
-def test_a_no_data_value_is_invalid_under_a_linear_rule(features, plan, rng):
+def test_a_no_data_value_is_invalid_under_a_linear_rule(features, rng):
     x = np.zeros((2, features))
     x[0, 1] = -1e35
     assert_array_equal(

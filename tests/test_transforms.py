@@ -32,7 +32,7 @@ def test_vmap_over_rows(covariance_type, rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
-def test_vmap_over_models_and_rules(covariance_type, plan, rng):
+def test_vmap_over_models_and_rules(covariance_type, rng):
     truths, losses = [random_truth(rng, covariance_type) for _ in range(3)], rng.uniform(size=(3, 2, 3))
     models, rules = stack([t.model() for t in truths]), stack([bj.min_risk(loss) for loss in losses])
     x = rng.normal(size=(500, 4))
@@ -218,7 +218,7 @@ def test_broadcast_costs_and_bfloat16_rows_are_not_expanded(rng):
     assert temporaries(bj.decide, model, 10**7, jnp.bfloat16) < 64 * MIB
 
 
-def test_inside_shard_map(plan, rng):
+def test_inside_shard_map(rng):
     truth, rows = random_truth(rng, "tied"), jax.P("rows")
     x, mesh = truth.rows(rng, 700)[0], jax.sharding.Mesh(np.array(jax.devices()[:1]), ("rows",))
     posterior = jax.shard_map(

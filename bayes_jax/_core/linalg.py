@@ -1,17 +1,18 @@
 """Factorizations and checks of matrices, in NumPy or JAX, that give NaN instead of raising."""
 
 import contextlib
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Inexact
+from jaxtyping import Bool, Float, Inexact, Shaped
 
 from bayes_jax._core import lapack
-from bayes_jax._core.arrays import SameArray, namespace
+from bayes_jax._core.arrays import SameArray, as_float, namespace, with_rank
 
 
 def diagonal(matrices: Inexact[SameArray, "*batch d d"]) -> Inexact[SameArray, "*batch d"]:
-    """As a strided slice, which XLA fuses; `jnp.diagonal` is a gather."""
+    """Takes a strided slice, which XLA fuses. `jnp.diagonal` would be a gather."""
     size = matrices.shape[-1]
     return matrices.reshape(*matrices.shape[:-2], size * size)[..., :: size + 1]
 
@@ -39,3 +40,29 @@ def invert_lower(factors: Float[SameArray, "*batch d d"]) -> Float[SameArray, "*
         return lapack.invert_lower(factors)
     # As an upper triangle it is solved without pivoting, which keeps the result free of units.
     return np.linalg.inv(factors.mT).mT
+
+
+def outer(vectors: Shaped[SameArray, "*batch d"]) -> Shaped[SameArray, "*batch d d"]:
+    """`v v'` for each vector. For flags, it marks the entries whose row and column are both set."""
+    return cast(SameArray, vectors[..., :, None] * vectors[..., None, :])
+
+
+def diagonal_matrices(values: Float[SameArray, "*batch d"]) -> Float[SameArray, "*batch d d"]:
+    identity = np.eye(values.shape[-1], dtype=values.dtype)
+    return cast(SameArray, values[..., None] * with_rank(identity, values.ndim + 1))
+
+
+def semidefinite_root(
+    matrices: Float[SameArray, "*batch d d"], dtype: np.dtype
+) -> Float[SameArray, "*batch d d"]:
+    """Factors matrices that may be singular, by first adding what rounding to `dtype` may have taken off."""
+    xp, variances = namespace(matrices), diagonal(matrices)
+    slack = xp.where(variances == 0, 1, 4 * matrices.shape[-1] * float(np.finfo(dtype).eps) * variances)
+    return cholesky(matrices + diagonal_matrices(slack)) * as_float(variances != 0, matrices)[..., None]
+
+
+def is_covariance(matrices: Float[SameArray, "*batch d d"], dtype: np.dtype) -> Bool[SameArray, " *batch"]:
+    """Whether each matrix is symmetric and positive semidefinite, to the precision of `dtype`."""
+    constants_are_uncorrelated = (outer(diagonal(matrices) != 0) | (matrices == 0)).all(axis=(-2, -1))
+    has_root = namespace(matrices).isfinite(semidefinite_root(matrices, dtype)).all(axis=(-2, -1))
+    return constants_are_uncorrelated & is_symmetric(matrices) & has_root

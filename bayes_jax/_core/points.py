@@ -14,10 +14,10 @@ class Points(NamedTuple):
     low: Float[Array, "points features"]
 
     def minus(self, origins: Float[Array, "... features"]) -> Float[Array, "points ... features"]:
-        """Each point minus each origin. The large parts cancel first, and exactly."""
-        spread = (slice(None),) + (None,) * (origins.ndim - 1)
-        return (self.high[spread] - origins) + self.low[spread]
+        """Subtracts each origin from each point. The large parts cancel first, and exactly."""
+        expand = (slice(None),) + (None,) * (origins.ndim - 1)
+        return (self.high[expand] - origins[None]) + self.low[expand]
 
     def corner(self) -> Float[Array, " features"]:
-        """The corner of the points' bounding box nearest to 0. Seen from it, no point gets larger."""
+        """The corner of the points' bounding box nearest to 0. Subtracting it makes no point larger."""
         return lax.stop_gradient(jnp.clip(0, self.high.min(axis=0), self.high.max(axis=0)))

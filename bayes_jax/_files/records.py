@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayes_jax._core.arrays import widen
-from bayes_jax._core.checks import as_count
 from bayes_jax._inputs.schema import Names, as_names, plain
-from bayes_jax._models.base import Model, with_roots
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.discrete import Bernoulli, Categorical, Discrete
+from bayes_jax._models.abilities import Stored
+from bayes_jax._models.base import Family, Model
+from bayes_jax._models.bernoulli import Bernoulli
+from bayes_jax._models.categorical import Categorical
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.independent import Independent, independent, join
+from bayes_jax._models.independent import independent, join
 from bayes_jax._models.student_t import StudentT
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -23,8 +23,7 @@ from bayes_jax._rules.min_risk import MinRisk, min_risk
 
 Arrays = dict[str, np.ndarray]
 
-GAUSSIAN_ARRAYS = ("means", "mean_remainders", "inverse_factors", "column_mask")
-DISCRETE_FAMILIES: dict[str, Any] = {"bernoulli": Bernoulli, "categorical": Categorical}
+FAMILIES: tuple[type[Family], ...] = (Gaussian, StudentT, Bernoulli, Categorical)
 RULE_ARRAYS = {
     "min_risk": ("loss", "reject_cost", "min_margin", "outlier_level"),
     "fixed_weights": ("log_weights", "shares", "loss"),
@@ -38,23 +37,19 @@ def describe_model(model: Model) -> tuple[dict[str, Any], Arrays]:
         blocks.append({"columns": columns, "feature_names": _written(family.feature_names), **description})
         arrays |= {f"block{index}.{name}": np.asarray(array) for name, array in own.items()}
     names = {"labels": _written(model.labels), "feature_names": _written(model.feature_names)}
-    return {"independent": isinstance(model, Independent), **names, "blocks": blocks}, arrays
+    return {"independent": model.blocks[0].model is not model, **names, "blocks": blocks}, arrays
 
 
-def _describe_family(family: Model) -> tuple[dict[str, Any], dict[str, Any]]:
-    if isinstance(family, Gaussian):
-        arrays = {name: getattr(family, name) for name in GAUSSIAN_ARRAYS}
-        return {"family": "gaussian", "covariance_type": family.covariance_type}, arrays
-    if isinstance(family, StudentT):
-        description, arrays = _describe_family(family.core)
-        return description | {"family": "student_t"}, arrays | {"log_df": family.log_df}
-    if isinstance(family, Discrete):
-        categories = family.value_names and list(map(_written, family.value_names))
-        name = "bernoulli" if isinstance(family, Bernoulli) else "categorical"
-        return {"family": name, "sizes": family.sizes, "categories": categories}, {"roots": family.roots}
-    raise ValueError(
-        "A custom model holds code, which a model file cannot. Save its params and priors yourself."
-    )
+def _describe_family(family: Family) -> tuple[dict[str, Any], dict[str, Any]]:
+    record = family.record()
+    if record is None:
+        raise ValueError(
+            "A custom model holds code, which a model file cannot. Save its params and priors yourself."
+        )
+    description = {"family": family.file_name, **record.options}
+    if family.sizes is not None:
+        description["categories"] = family.value_names and list(map(_written, family.value_names))
+    return description, record.arrays
 
 
 def read_labels(description: dict[str, Any]) -> Names:
@@ -81,51 +76,28 @@ def build_model(description: dict[str, Any], arrays: Arrays) -> Model:
 
 
 def _build_family(block: dict[str, Any], arrays: Arrays, prefix: str, labels: Any, roots: Any) -> Model:
-    count, width = len(labels), len(block["columns"])
+    kind = next((kind for kind in FAMILIES if kind.file_name == block["family"]), None)
+    width = len(block["columns"])
+    categories = None
+    if "sizes" in block and block["categories"]:
+        pairs = zip(block["categories"], block["sizes"], strict=True)
+        categories = tuple(_read(values, size, "categories") for values, size in pairs)
+
+    def array(name: str, shape: tuple[int, ...]) -> Any:
+        return _array(arrays, prefix + name, shape)
+
     names = _read(block["feature_names"], width, "feature_names")
-    if block["family"] in DISCRETE_FAMILIES:
-        sizes = tuple(as_count(size, "sizes") for size in block["sizes"])
-        if len(sizes) != width or (block["family"] == "bernoulli" and set(sizes) != {2}):
-            raise ValueError(f"the sizes {sizes} do not fit its columns")
-        categories = block["categories"] and tuple(
-            _read(values, size, "categories") for values, size in zip(block["categories"], sizes, strict=True)
-        )
-        table = _array(arrays, prefix + "roots", (count, sum(sizes)))
-        return DISCRETE_FAMILIES[block["family"]](table, roots, sizes, labels, names, categories)
-    shapes = (
-        (count, width),
-        (count, width),
-        structure_of(block["covariance_type"]).shape(count, width),
-        (width,),
-    )
-    leaves = {
-        name: _array(arrays, prefix + name, shape)
-        for name, shape in zip(GAUSSIAN_ARRAYS, shapes, strict=True)
-    }
-    core = Gaussian(
-        **leaves,
-        prior_roots=roots,
-        covariance_type=block["covariance_type"],
-        labels=labels,
-        feature_names=names,
-    )
-    if block["family"] == "student_t":
-        return StudentT(with_roots(core, None), _array(arrays, prefix + "log_df", (count,)), roots)
-    if block["family"] != "gaussian":
+    family = kind and kind.from_record(Stored(block, array, roots, labels, width, names, categories))
+    if family is None:
         raise ValueError(f"the family {block['family']!r} is unknown")
-    return core
+    return family
 
 
 def check_usable(model: Model) -> None:
-    """On the host, as each operation on a device would first be compiled."""
+    """It works on the host, because each operation on a device would first be compiled."""
     wide = jax.tree.map(widen, model)
-    cores = [family.core if isinstance(family, StudentT) else family for _, family in wide.blocks]
     with np.errstate(all="ignore"):
-        derived = [
-            core.whitening().log_determinants() if isinstance(core, Gaussian) else core.table()
-            for core in cores
-        ]
-        parts = (*jax.tree.leaves(wide), wide.priors, *derived)
+        parts = jax.tree.leaves((wide, wide.priors, [family.normalizers() for _, family in wide.blocks]))
     if not all(np.isfinite(part).all() for part in parts):
         raise ValueError(
             "The model is invalid: it has NaN or infinity, a singular covariance, or no positive prior."

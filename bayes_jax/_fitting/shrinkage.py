@@ -12,66 +12,66 @@ from bayes_jax._core.arrays import (
     widen,
 )
 from bayes_jax._core.checks import require
-from bayes_jax._models.covariance import Structure
+from bayes_jax._core.layout import Layout
 
 MIN_AUTO_SHRINKAGE = 1e-4
-"""Relative to the class's own spread. Keeps duplicated columns invertible however many rows there are."""
+"""It is relative to the class's own variances, and keeps duplicated columns invertible in any number of rows."""
 MAX_FLOOR = 1e-2
-"""Keeps that floor from flattening a rare class that is far wider than the pool."""
+"""This keeps that floor from flattening a rare class that is far wider than the pool."""
 
 
 def shrink(
     covariances: Float[AnyArray, "stack ..."],
     dof: Float[AnyArray, " stack"],
-    pooled: Float[AnyArray, " d"],
+    pooled: Float[AnyArray, "1 d"],
     shrinkage: ArrayInput | str,
-    structure: Structure,
+    layout: Layout,
     *,
-    lightly: bool = False,
+    within_em: bool = False,
 ) -> Float[AnyArray, "stack ..."]:
     """`(1 - s) Σ + s diag(pooled)`, for covariances that were estimated with `dof` degrees of freedom.
 
-    `lightly` lets the target count for one row at most.
+    `within_em`, where it is applied at every step, the target counts for one row at most.
     """
     if isinstance(shrinkage, str):
         if shrinkage != "auto":
             raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
-        amount = _least_squares_amount(covariances, dof, pooled, structure)
+        amount = _least_squares_amount(covariances, dof, pooled, layout)
     else:
         amount = widen(as_array(shrinkage, "shrinkage"))
         if amount.shape not in ((), dof.shape):
             raise ValueError(f"shrinkage must be a scalar, or one per covariance; got shape {amount.shape}.")
         allowed = (amount >= 0) & (amount <= 1)
         amount = nan_unless(require(allowed, "shrinkage must be from 0 to 1."), amount)
-    if lightly:
+    if within_em:
         amount = namespace(amount, dof).minimum(amount, 1 / (dof + 1))
-    amount = amount.reshape((-1,) + (1,) * (covariances.ndim - 1))
-    return (1 - amount) * covariances + amount * structure.form.from_diagonals(pooled)
+    amount = layout.per_matrix(amount)
+    return (1 - amount) * covariances + amount * layout.from_diagonals(pooled)
 
 
 def _least_squares_amount(
     covariances: Float[AnyArray, "stack ..."],
     dof: Float[AnyArray, " stack"],
-    pooled: Float[AnyArray, " d"],
-    structure: Structure,
+    pooled: Float[AnyArray, "1 d"],
+    layout: Layout,
 ) -> Float[AnyArray, " stack"]:
     """The estimate's sampling variance over its squared distance from the target, in pooled units.
 
     That ratio minimizes the expected squared error. For Gaussian rows an entry's variance is
     `(S_ii S_jj + S_ij²) / dof`, so counts and second moments are all that it takes.
     """
-    form, xp = structure.form, namespace(covariances, pooled)
+    xp = namespace(covariances, pooled)
     used = pooled > 0
-    scaled = covariances * form.outer(xp.where(used, pooled, 1) ** -0.5)
-    variances = form.diagonals(scaled)
-    target = form.from_diagonals(used.astype(scaled.dtype))
-    noise = form.outer(variances) + scaled**2
-    if structure.tied:
+    scaled = covariances * layout.outer(xp.where(used, pooled, 1) ** -0.5)
+    variances = layout.diagonals(scaled)
+    target = layout.from_diagonals(used.astype(scaled.dtype))
+    noise = layout.outer(variances) + scaled**2
+    if layout.tied:
         noise = noise * (1 - target)  # The target has the same diagonal.
     axes = tuple(range(1, scaled.ndim))
     noise, distance = noise.sum(axis=axes), dof * ((scaled - target) ** 2).sum(axis=axes)
     amount = xp.where(noise >= distance, 1, safe_divide(noise, distance))
-    spread = variances.max(axis=-1)
-    # Identical rows show no spread to go by: count the target as one more row.
-    floor = xp.where(spread > 0, xp.minimum(MIN_AUTO_SHRINKAGE * spread, MAX_FLOOR), 1 / (dof + 1))
+    widest = variances.max(axis=-1)
+    # Identical rows show no variance to go by, so the target counts as one more row.
+    floor = xp.where(widest > 0, xp.minimum(MIN_AUTO_SHRINKAGE * widest, MAX_FLOOR), 1 / (dof + 1))
     return xp.minimum(xp.maximum(amount, floor), 1)

@@ -1,1 +1,63 @@
-"""All speed."""
+"""All speed: six operations on arrays, each with a plain reference, its back ends, and one dispatcher.
+
+The rest of the package uses only the names below, and knows nothing of tiles or platforms.
+"""
+
+from bayes_jax._kernels.accuracy import forms_rounding_error, weights_rounding_error
+from bayes_jax._kernels.choice import kernels
+from bayes_jax._kernels.codes import MISSING_CODE, as_codes
+from bayes_jax._kernels.devices import batch_bytes, has_float64, is_on_host
+from bayes_jax._kernels.operands import (
+    Forms,
+    Head,
+    Members,
+    Rows,
+    Scale,
+    Scores,
+    Summary,
+    clean_covariances,
+    clean_deviations,
+    is_visible,
+)
+from bayes_jax._kernels.operations import linear, lookup, moments, quadratic, quadratic_observed, reduce
+from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
+from bayes_jax._kernels.small_arrays import product_over_features, stored, sum_over_features, times_draws
+from bayes_jax._kernels.statistics import Statistics, center_by_class
+from bayes_jax._kernels.tiling import fold_rows, map_rows
+
+__all__ = [
+    "LOG_SQRT_2PI",
+    "MISSING_CODE",
+    "Forms",
+    "Head",
+    "Members",
+    "RadialDensity",
+    "Rows",
+    "Scale",
+    "Scores",
+    "Statistics",
+    "Summary",
+    "as_codes",
+    "batch_bytes",
+    "center_by_class",
+    "clean_covariances",
+    "clean_deviations",
+    "fold_rows",
+    "forms_rounding_error",
+    "has_float64",
+    "is_on_host",
+    "is_visible",
+    "kernels",
+    "linear",
+    "lookup",
+    "map_rows",
+    "moments",
+    "product_over_features",
+    "quadratic",
+    "quadratic_observed",
+    "reduce",
+    "stored",
+    "sum_over_features",
+    "times_draws",
+    "weights_rounding_error",
+]

@@ -1,9 +1,9 @@
-"""What every family of class densities provides, so that scoring never asks which one it has."""
+"""What every model provides. An optional ability returns None by default, so no caller asks what a model is."""
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,50 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax._core.arrays import AnyArray
-from bayes_jax._core.points import Points
 from bayes_jax._inputs.schema import Categories, Names
-from bayes_jax._kernels.xla.distances import ClassScores, Tile
-from bayes_jax._kernels.xla.plans import Plan
-from bayes_jax._models.whitening import Whitening
-
-
-class Sampling(NamedTuple):
-    """How far Monte Carlo likelihoods can be trusted."""
-
-    covariance: Float[Array, "classes ..."]
-    """Of the estimates' relative errors, class by class."""
-    ess: Float[Array, "classes ..."]
-
-
-class Scores(NamedTuple):
-    """A tile's scores, class-major. A row that cannot be scored has no finite score."""
-
-    relative: ClassScores
-    """The log-likelihood up to a term that the row's classes share. Posteriors come from this."""
-    log_likelihood: ClassScores
-    squared_distance: ClassScores | None = None
-    dof: Int[Array, "blocks lanes"] | None = None
-    """The features behind each row's distances, if that is not all of them."""
-    sampling: Sampling | None = None
-
-    @staticmethod
-    def of(log_likelihood: ClassScores) -> "Scores":
-        return Scores(log_likelihood, log_likelihood)
-
-    def shifted(self, marks: Float[Array, "blocks lanes"]) -> "Scores":
-        """Adds `marks`, which are 0 or NaN, to every score of each row."""
-        relative = self.relative + marks
-        log_likelihood = relative if self.log_likelihood is self.relative else self.log_likelihood + marks
-        return self._replace(relative=relative, log_likelihood=log_likelihood)
-
-
-Scorer: TypeAlias = Callable[[Tile], Scores]
-PartialScorer: TypeAlias = Callable[[Tile, Bool[Array, "blocks lanes features"], Any], Scores]
-"""Takes rows that are 0 where hidden, which features are visible, and each row's noise or None."""
-OutlierTest: TypeAlias = Callable[[Any, Bool[Array, "blocks lanes features"] | None], Array]
-"""Takes scores, and which features were visible if not all. Tells for each class and row."""
-NoiseMethod: TypeAlias = Literal["exact", "guided", "direct"]
-"""A closed form; sampling around a Gaussian `guide`; or sampling from custom noise's own guesses alone."""
+from bayes_jax._kernels import Head, Summary
+from bayes_jax._models.abilities import Proposal, Quadric, Record, Stored
+from bayes_jax._models.chernoff import ClassesMaker
+from bayes_jax._noise.base import Noise, check_for_measurements
 
 
 class Block(NamedTuple):
@@ -96,6 +57,8 @@ class Model(abc.ABC):
     @property
     def categories(self) -> Categories | None:
         """For each column, the values that its codes stand for, or None where it holds numbers."""
+        if not any(family.value_names for _, family in self.blocks):
+            return None
         own = self.by_column(lambda family: family.value_names)
         return own if any(own) else None
 
@@ -105,6 +68,7 @@ class Model(abc.ABC):
         return self.by_column(lambda family: family.sizes)
 
     def by_column(self, read: Callable[["Family"], tuple[Any, ...] | None]) -> tuple[Any, ...]:
+        """Gathers what each block says of its own columns into the order of a whole row."""
         found = {
             column: value
             for columns, family in self.blocks
@@ -117,95 +81,112 @@ class Model(abc.ABC):
     def blocks(self) -> tuple[Block, ...]: ...
 
     @abc.abstractmethod
+    def with_blocks(self, families: Sequence["Family"]) -> "Model":
+        """The model with each block's family exchanged."""
+
+    @abc.abstractmethod
     def is_valid(self) -> Bool[Array, ""]:
         """False for a model that was built from bad traced values, or trained into NaN."""
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows features"]:
-        """One row from each of the given classes."""
+        """Draws one row from each of the given classes."""
 
     @abc.abstractmethod
     def marginal(self, keep: tuple[int, ...]) -> "Model":
         """The model of the given columns alone."""
 
+    def with_feature_names(self, names: Names | None) -> "Model":
+        return dataclasses.replace(self, feature_names=names)  # type: ignore[type-var]
+
+    def simplified(self) -> "Model":
+        """The same densities, in the form that has the most abilities."""
+        return self
+
+    def recentered(self) -> "Model":
+        """The same classes moved toward the origin, where rows keep more digits. No error rate changes."""
+        return self
+
+    def as_gaussian(self) -> Any:
+        """The classes as a `Gaussian` model, if the exact formulas for Gaussians apply to them."""
+        return None
+
+    def ellipsoids(self) -> Any:
+        """A `Gaussian` model with the same Mahalanobis distances, if the densities depend on those alone."""
+        return None
+
+    def chernoff_classes(self) -> ClassesMaker | None:
+        """Makes the classes' pairs, if `∫ p0^β p1^(1-β)` has a closed form."""
+        return None
+
 
 class Family(Model):
     """A model that scores all its columns itself."""
 
-    has_distances: ClassVar[bool]
     missing_code: ClassVar[int | None] = None
     """A value that means "not observed", as NaN does."""
+    file_name: ClassVar[str | None] = None
+    """The family's name in model files, if it can be saved."""
     sizes: tuple[int, ...] | None
+    """How many values each feature can take, if they are counted."""
     value_names: Categories | None
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         return (Block(tuple(range(self.num_features)), self),)
 
-    @abc.abstractmethod
-    def scorer(self, plan: Plan) -> Scorer:
-        """Scores a tile. The compiler drops the scores that nobody reads."""
+    def with_blocks(self, families: Sequence["Family"]) -> "Family":
+        return families[0]
 
     @abc.abstractmethod
-    def rounding(self, plan: Plan) -> Float[Array, ""] | None:
-        """The error that a tuned plan's shortcuts add to a log-likelihood; None if it takes none."""
+    def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
+        """Passes the rows to an operation of the kernel layer, and returns what `head` asks for.
 
-    @abc.abstractmethod
-    def row_values(self, plan: Plan) -> int:
-        """How many intermediate values the scorer holds for each row."""
+        `noise` is None, or has a closed form and a value for each row.
+        """
 
-    @abc.abstractmethod
-    def partial_scorer(self, plan: Plan) -> PartialScorer:
-        """Scores a tile of rows that have gaps, or noise of their own with a closed form."""
+    def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
+        """Whether `score` leaves all work on the rows to one operation. If not, it gets them in batches."""
+        return False
 
-    @abc.abstractmethod
-    def partial_row_values(self, plan: Plan, *, noisy: bool) -> int:
-        """`row_values` of the partial scorer."""
+    def check_scoring(self, *, missing: bool, noisy: bool, outliers: bool) -> None:
+        """Raises `ValueError`, with a remedy, if the family cannot score rows in this way."""
 
-    @abc.abstractmethod
-    def noise_method(self, noise: Any, *, prefer_sampling: bool = False) -> NoiseMethod:
-        """How to score rows seen through `noise`. Raises `ValueError` if it cannot apply to these columns."""
+    def has_closed_form(self, noise: Noise) -> bool:
+        """Whether `score` and `with_noise` take this noise. Raises `ValueError` if it cannot apply at all."""
+        check_for_measurements(noise)
+        return False
 
-    @abc.abstractmethod
-    def outlier_test(self, level: Float[Array, ""], *, partial: bool, noisy: bool) -> OutlierTest:
-        """Tells which rows lie in each class's outer tail of mass `level`."""
+    def with_noise(self, noise: Any) -> "Family | None":
+        """The model of the observed rows, under noise that has a closed form and that all rows share."""
+        return None
 
+    def proposal(self) -> Proposal | None:
+        """Gaussians that resemble the classes, if they have densities over real rows."""
+        return None
 
-class Guide(NamedTuple):
-    """Gaussians that resemble the classes, to place Monte Carlo draws by."""
+    def quadric(self) -> Quadric | None:
+        return None
 
-    means: Points
-    whitening: Whitening
-    used: Bool[Array, " features"]
+    def rounding_error(self) -> Float[Array, ""] | float:
+        """How far the fastest kernels' shortcuts may move a log-likelihood."""
+        return 0.0
 
+    def record(self) -> Record | None:
+        return None
 
-class Continuous(Family):
-    """A family with densities over real rows, to which noise can be added."""
+    @classmethod
+    def from_record(cls, stored: Stored) -> "Family | None":
+        """Raises `ValueError`, `KeyError` or `TypeError` unless everything fits together."""
+        return None
 
-    sizes = None
-    value_names = None
-
-    @abc.abstractmethod
-    def guide(self) -> Guide: ...
-
-    @abc.abstractmethod
-    def log_density(
-        self,
-        rows: Float[Array, "#classes features draws"],
-        squared: Float[Array, "classes draws"],
-        log_dets: Float[Array, "#classes 1"],
-        count: Int[Array, ""],
-        plan: Plan,
-    ) -> Float[Array, "classes draws"]:
-        """Of draws with `count` visible features, given also their distances and `ln |W|` under the guide."""
+    def normalizers(self) -> Any:
+        """Values that are finite unless the densities cannot be normalized. The leaves may be NumPy's."""
+        return ()
 
 
 def is_finite(tree: Any) -> Bool[Array, ""]:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-
-
-def is_visible(x: Shaped[AnyArray, "*shape"], missing_code: int | None) -> Bool[AnyArray, "*shape"]:
-    return x == x if missing_code is None else (x == x) & (x != missing_code)
 
 
 def with_roots(model: Any, roots: Float[AnyArray, "... classes"] | None) -> Any:
@@ -220,3 +201,9 @@ def check_model(model: object) -> None:
         )
     if model.prior_roots.ndim != 1:
         raise ValueError("This is a stack of models: map over it with jax.vmap.")
+
+
+def simplified(model: Model) -> Model:
+    """Checks the model, and gives it in the form that has the most abilities."""
+    check_model(model)
+    return model.simplified()

@@ -1,29 +1,29 @@
 """Classes with a density of the user's own."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import PriorsInput, as_array, float_dtype, nan_unless
 from bayes_jax._core.checks import as_count, require
+from bayes_jax._core.linalg import diagonal_matrices
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static
+from bayes_jax._covariance.dense import Dense
 from bayes_jax._inputs.schema import Names, as_labels
-from bayes_jax._kernels.xla.distances import Tile
-from bayes_jax._kernels.xla.plans import Plan
-from bayes_jax._models.base import Continuous, Guide, NoiseMethod, OutlierTest, PartialScorer, Scorer, Scores
-from bayes_jax._models.noise import CustomNoise, check_for_measurements
+from bayes_jax._kernels import Head, Rows, Scores, Summary
+from bayes_jax._models.abilities import FLAT, Proposal
+from bayes_jax._models.base import Family
 from bayes_jax._models.priors import prior_roots
-from bayes_jax._models.whitening import DenseWhitening
 
-GUIDE_DRAWS = 512
-FLAT = 1e-15
-"""The inverse deviation of a guide that knows nothing."""
+PROPOSAL_DRAWS = 512
 NO_MARGINALS = (
     "{} needs the marginal densities, and a custom model has only its joint log_prob. Build a custom model "
     "of the columns that you have; or, if columns are independent, one for each, joined by independent."
@@ -32,10 +32,11 @@ NO_MARGINALS = (
 
 @final
 @pytree
-class Custom(Continuous):
+class Custom(Family):
     """See `custom`."""
 
-    has_distances = False
+    sizes = None
+    value_names = None
 
     params: Any
     prior_roots: Float[Array, " classes"]
@@ -49,87 +50,48 @@ class Custom(Continuous):
     def num_features(self) -> int:
         return self.width
 
-    def _log_probs(
-        self, rows: Float[Array, "#classes rows features"], plan: Plan
-    ) -> Float[Array, "classes rows"]:
-        def evaluate(params: Any, rows: Float[Array, "rows features"]) -> Float[Array, " rows"]:
-            return jax.vmap(self.log_prob, (None, 0))(params, rows).astype(rows.dtype)
-
-        def guarded(params: Any, rows: Float[Array, "rows features"]) -> Float[Array, " rows"]:
-            """Outside a density's support its slope may be NaN, so a row from inside stands in there."""
-            values = evaluate(*lax.stop_gradient((params, rows)))
-            inside = jnp.isfinite(values)
-            rows = jnp.where(inside[:, None], rows, lax.stop_gradient(rows[jnp.argmax(inside)]))
-            params = jax.tree.map(lambda leaf: jnp.where(inside.any(), leaf, lax.stop_gradient(leaf)), params)
-            return jnp.where(inside, evaluate(params, rows), values)
-
-        one_class = guarded if plan.differentiable and rows.size else evaluate
+    def _log_probs(self, rows: Float[Array, "#classes rows features"]) -> Float[Array, "classes rows"]:
         rows = jnp.broadcast_to(rows, (self.num_classes, *rows.shape[1:]))
-        return jax.vmap(one_class)(self.params, rows) + nan_unless(self.is_valid(), jnp.zeros((), rows.dtype))
+        values = jax.vmap(functools.partial(_evaluate, self.log_prob))(self.params, rows)
+        return nan_unless(self.is_valid(), values)
 
-    def scorer(self, plan: Plan) -> Scorer:
-        def score(x: Tile) -> Scores:
-            flat = self._log_probs(plan.fence(x.reshape(1, -1, self.width)), plan)
-            log_likelihood = plan.fence_scores(flat.reshape(self.num_classes, *x.shape[:2]))
-            # On a tuned plan, nothing else keeps a density that ignores a NaN from hiding it.
-            marks = nan_unless(jnp.isfinite(x).all(axis=-1), jnp.zeros((), x.dtype))
-            return Scores.of(log_likelihood).shifted(marks)
+    def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
+        clean = Rows(x, missing=missing).cleaned(self.dtype)
+        log_likelihood = self._log_probs(clean.x[None]).T
+        if missing:
+            # There is only one feature, and a row without it says nothing.
+            nothing = nan_unless(self.is_valid(), jnp.zeros((), self.dtype))
+            log_likelihood = jnp.where(clean.visible, log_likelihood, nothing)
+        return kernels.reduce(Scores(log_likelihood + clean.nan_if_bad()[:, None]), head)
 
-        return score
-
-    def rounding(self, plan: Plan) -> None:
-        return None
-
-    def row_values(self, plan: Plan) -> int:
-        """A guess: a density usually makes a few values from each of its parameters."""
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.params))
-        return 4 * self.num_classes * self.width + min(size, 256 * self.num_classes * self.width)
-
-    def partial_scorer(self, plan: Plan) -> PartialScorer:
-        if self.width > 1:
+    def check_scoring(self, *, missing: bool, noisy: bool, outliers: bool) -> None:
+        if missing and self.width > 1:
             raise ValueError(NO_MARGINALS.format("missing=True"))
-        whole = self.scorer(plan)
+        if outliers:
+            raise ValueError(
+                "outlier_level needs the tail probabilities of the classes, which log_prob does not give. "
+                "Compare log_evidence with a low quantile of its values on sampled rows instead."
+            )
 
-        def score(x: Tile, visible: Bool[Array, "blocks lanes 1"], noise: None) -> Scores:
-            unseen = nan_unless(self.is_valid(), jnp.zeros((), x.dtype))
-            return Scores.of(jnp.where(visible[..., 0], whole(x).log_likelihood, unseen))
-
-        return score
-
-    def partial_row_values(self, plan: Plan, *, noisy: bool) -> int:
-        return self.row_values(plan)
-
-    def noise_method(self, noise: Any, *, prefer_sampling: bool = False) -> NoiseMethod:
-        """Custom noise may be for counts or codes, where draws placed by a Gaussian would be wrong."""
-        check_for_measurements(noise)
-        return "direct" if isinstance(noise, CustomNoise) else "guided"
-
-    def guide(self) -> Guide:
-        """From the moments of a sample. It only places draws, so its fixed key biases nothing."""
-        shape = (self.num_classes, self.width)
-        means = zeros = jnp.zeros(shape, self.dtype)
-        factors = DenseWhitening.from_diagonals(zeros + FLAT)
+    def proposal(self) -> Proposal:
+        """It has the moments of a sample. It only places draws, so its fixed key biases nothing."""
+        means = zeros = jnp.zeros((self.num_classes, self.width), self.dtype)
+        factors = diagonal_matrices(zeros + FLAT)
         if self.sample is not None:
-            count = max(GUIDE_DRAWS, 8 * self.width)
+            count = max(PROPOSAL_DRAWS, 8 * self.width)
             rows = self.draw(jax.random.key(0), jnp.arange(self.num_classes).repeat(count))
             rows = lax.stop_gradient(rows).reshape(self.num_classes, count, self.width)
             deviations = rows - rows.mean(axis=1, keepdims=True)
-            fitted = DenseWhitening.of(matmul(deviations.mT, deviations) / count).factors
+            fitted = Dense.from_matrices(matmul(deviations.mT, deviations) / count).factors()
             found = jnp.isfinite(fitted).all(axis=(1, 2))[:, None]
             means = jnp.where(found, rows.mean(axis=1), 0)
             factors = jnp.where(found[..., None], fitted, factors)
-        return Guide(Points(means, zeros), DenseWhitening(factors), jnp.ones(self.width, bool))
 
-    def log_density(
-        self, rows: Array, squared: Array, log_dets: Array, count: Array, plan: Plan
-    ) -> Float[Array, "classes draws"]:
-        return jnp.where(count > 0, self._log_probs(rows.mT, plan), 0)
+        def log_density(draws: Array, squared: Array, log_dets: Array, count: Array) -> Array:
+            return jnp.where(count[None] > 0, self._log_probs(draws.mT), 0)
 
-    def outlier_test(self, level: Float[Array, ""], *, partial: bool, noisy: bool) -> OutlierTest:
-        raise ValueError(
-            "outlier_level needs the tail probabilities of the classes, which log_prob does not give. "
-            "Compare log_evidence with a low quantile of its values on sampled rows instead."
-        )
+        covariance = Dense.from_factors(factors, jnp.ones(self.width, bool), tied=False)
+        return Proposal(Points(means, zeros), covariance, log_density)
 
     def is_valid(self) -> Bool[Array, ""]:
         """Parameters may be infinite, as logits and bounds are."""
@@ -145,7 +107,7 @@ class Custom(Continuous):
                 sample(jax.tree.map(lambda leaf: leaf[row[0]], self.params), row[1]), self.dtype
             )
 
-        # In batches, because each row gathers its class's parameters.
+        # It goes in batches, because each row gathers its class's parameters.
         size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(self.params))
         return lax.map(one, (classes, jax.random.split(key, len(classes))), batch_size=max(1, 2**22 // size))
 
@@ -153,6 +115,31 @@ class Custom(Continuous):
         if keep != tuple(range(self.width)):
             raise ValueError(NO_MARGINALS.format("marginalize"))
         return self
+
+
+def _log_prob_of_rows(
+    log_prob: Callable[..., Any], params: Any, rows: Float[Array, "rows features"]
+) -> Float[Array, " rows"]:
+    return jax.vmap(log_prob, (None, 0))(params, rows).astype(rows.dtype)
+
+
+_evaluate = jax.custom_jvp(_log_prob_of_rows, nondiff_argnums=(0,))
+
+
+@_evaluate.defjvp
+def _evaluate_jvp(log_prob: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """Outside a density's support its slope may be NaN, so a row from inside stands in there."""
+
+    def guarded(params: Any, rows: Float[Array, "rows features"]) -> Float[Array, " rows"]:
+        values = _log_prob_of_rows(log_prob, *lax.stop_gradient((params, rows)))
+        if not rows.size:
+            return values
+        inside = jnp.isfinite(values)
+        rows = jnp.where(inside[:, None], rows, lax.stop_gradient(rows[jnp.argmax(inside)])[None])
+        params = jax.tree.map(lambda leaf: jnp.where(inside.any(), leaf, lax.stop_gradient(leaf)), params)
+        return jnp.where(inside, _log_prob_of_rows(log_prob, params, rows), values)
+
+    return jax.jvp(guarded, primals, tangents)
 
 
 def custom(

@@ -1,8 +1,7 @@
 """Gaussian classes."""
 
 import dataclasses
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, final
 
 import jax
@@ -11,50 +10,49 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, nan_unless, narrow, widen
-from bayes_jax._core.points import Points
-from bayes_jax._core.pytree import pytree, static
-from bayes_jax._core.quantiles import chi_square_upper_quantile
-from bayes_jax._inputs.schema import Names, pick
-from bayes_jax._kernels.xla.distances import Tile
-from bayes_jax._kernels.xla.plans import Plan
-from bayes_jax._models import linear_rule
-from bayes_jax._models.base import (
-    Continuous,
-    Guide,
-    NoiseMethod,
-    OutlierTest,
-    PartialScorer,
-    Scorer,
-    Scores,
-    is_finite,
+from bayes_jax._core.arrays import (
+    AnyArray,
+    ArrayInput,
+    PriorsInput,
+    as_array,
+    as_float,
+    float_dtype,
+    is_concrete,
+    namespace,
+    nan_unless,
+    narrow,
+    widen,
 )
-from bayes_jax._models.covariance import Structure, structure_of
-from bayes_jax._models.fused_rows import FusedDistances
-from bayes_jax._models.gaussian_partial import PartialDistances, partial_row_values
-from bayes_jax._models.noise import check_for_measurements
-from bayes_jax._models.row_whitening import RowDistances
-from bayes_jax._models.whitening import DenseWhitening, Whitening
-
-LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+from bayes_jax._core.checks import require
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._covariance.base import Covariance
+from bayes_jax._covariance.checks import Naming, factor_covariances, invert_factors
+from bayes_jax._covariance.types import FULL, CovarianceType, covariance_type_of, sum_with_noise
+from bayes_jax._inputs.schema import Names, as_labels, pick
+from bayes_jax._kernels import LOG_SQRT_2PI, Forms
+from bayes_jax._models.abilities import Polynomials, Quadric, Record, Stored
+from bayes_jax._models.base import with_roots
+from bayes_jax._models.chernoff import ClassesMaker, GaussianClasses
+from bayes_jax._models.elliptical import Elliptical
+from bayes_jax._models.priors import prior_roots
+from bayes_jax._noise.additive import AdditiveNoise
+from bayes_jax._noise.base import Noise, check_for_measurements
 
 
 @final
 @pytree
-class Gaussian(Continuous):
+class Gaussian(Elliptical):
     """See `gaussian`."""
 
-    has_distances = True
+    file_name = "gaussian"
 
     means: Float[Array, "classes d"]
     mean_remainders: Float[Array, "classes d"]
     """What rounding took off the means. It has no gradient."""
-    inverse_factors: Float[Array, "..."]
-    """Inverse Cholesky factors, in the shape of the covariance type. An upper triangle is never read."""
-    column_mask: Float[Array, " d"]
-    """Zero for an ignored column. Only ever compared with zero, so it has no gradient."""
+    covariance: Covariance
     prior_roots: Float[Array, " classes"]
-    covariance_type: str = static()
     labels: Names = static()
     feature_names: Names | None = static()
 
@@ -63,169 +61,236 @@ class Gaussian(Continuous):
         return self.means.shape[-1]
 
     @property
-    def structure(self) -> Structure:
-        return structure_of(self.covariance_type)
+    def covariance_type(self) -> str:
+        return self.covariance.name
 
     @property
     def used(self) -> Bool[AnyArray, " d"]:
-        return self.column_mask != 0
+        """False for a column that is ignored, because it never varies."""
+        return self.covariance.used
 
     @property
     def covariances(self) -> Float[Array, "..."]:
-        """In the shape of the covariance type. An ignored column has variance 0."""
+        """They have the shape of the covariance type. An ignored column has variance 0."""
         if self.prior_roots.ndim > 1:
             return jax.vmap(lambda model: model.covariances)(self)
-        wide = self.widened()
-        return narrow(self.structure.unstack(wide.covariance_stack(), wide.used), self.dtype)
+        return narrow(self.widened().covariance.as_given(), self.dtype)
 
     def widened(self) -> "Gaussian":
-        """With float64 NumPy leaves if they are known, for work on the parameters alone."""
+        """The model with float64 NumPy leaves if they are known, for work on the parameters alone."""
         return jax.tree.map(widen, self) if is_concrete(self) else self
 
-    def covariance_stack(self) -> Float[AnyArray, "stack ..."]:
-        return self.structure.form.isolate(self.whitening().covariances(), self.used, 0.0)
-
-    def whitening(self) -> Whitening:
-        """Together with `centers`, makes each ignored column a standard normal in every class."""
-        form = self.structure.form
-        factors = self.structure.stack(self.inverse_factors, self.num_features)
-        if form is DenseWhitening:
-            factors = namespace(factors).tril(factors)
-        return form(form.isolate(factors, self.used, 1.0))  # type: ignore[call-arg]
-
     def centers(self) -> Points:
-        """The means, zero in ignored columns. NaN stays NaN."""
-        return Points(self.means * self.used, lax.stop_gradient(self.mean_remainders) * self.used)
+        """The means, which are 0 in ignored columns. NaN stays NaN."""
+        used = as_float(self.used, self.means)[None]
+        return Points(self.means * used, lax.stop_gradient(self.mean_remainders) * used)
 
     def precise_means(self) -> Float[AnyArray, "classes d"]:
-        """With all their digits if the model is `widened`."""
+        """They have all their digits if the model is `widened`."""
         remainders = self.mean_remainders
         return self.means + (remainders if is_concrete(remainders) else lax.stop_gradient(remainders))
 
     def recentered(self) -> "Gaussian":
-        """The same classes moved toward the origin, where the means need no remainders."""
         centers = self.centers()
         moved = centers.minus(centers.corner())
         return dataclasses.replace(self, means=moved, mean_remainders=jnp.zeros_like(moved))
 
-    def scorer(self, plan: Plan) -> Scorer:
-        whitening, means = self.whitening(), self.centers()
-        count = self.used.sum().astype(self.dtype)
-        log_peaks = (whitening.log_determinants() - count * LOG_SQRT_2PI)[:, None, None]
-        whitening = whitening.blind_to(~self.used)
+    def forms(self, *, with_covariances: bool = False) -> Forms:
+        return Forms(self.centers(), self.covariance.scale(with_covariances=with_covariances))
 
-        def quadratic(x: Tile) -> Scores:
-            distances = measure(x)
-            log_likelihood = log_peaks - distances / 2
-            return Scores(log_likelihood, log_likelihood, distances)
+    def as_gaussian(self) -> "Gaussian":
+        return self
 
-        def linear(x: Tile) -> Scores:
-            relative = measure(x)
-            distances = linear_rule.distances_from_scores(whitening, means, plan, x, relative)
-            return Scores(relative, log_peaks - distances / 2, distances)
-
-        if self.structure.tied:
-            measure = linear_rule.linear_scores(whitening, means, plan)
-            return linear
-        measure = whitening.distances(means, plan)
-        return quadratic
-
-    def rounding(self, plan: Plan) -> Float[Array, ""] | None:
-        whitening = self.whitening().blind_to(~self.used)
-        if self.structure.tied:
-            return linear_rule.linear_rounding(whitening, self.centers())
-        return whitening.rounding(self.centers(), plan)
-
-    def row_values(self, plan: Plan) -> int:
-        count = linear_rule.linear_row_values if self.structure.tied else self.structure.form.row_values
-        return count(self.num_classes, self.num_features, plan)
-
-    def partial_distances(self, plan: Plan) -> Callable[..., tuple[RowDistances, Int[Array, "blocks lanes"]]]:
-        """Takes what a partial scorer takes. Also gives the number of features behind each distance."""
-        kernel = FusedDistances if plan.fuses(self.num_features) else PartialDistances
-        measure = kernel(self.whitening(), self.centers(), self.used, self.structure.tied, plan)
-
-        def distances(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Any:
-            columns, seen = (
-                plan.fence_in_order(part.reshape(-1, self.num_features).T[None])[0] for part in (x, visible)
-            )
-            rows = jax.tree.map(
-                lambda part: part.reshape(len(part), *x.shape[:2]), measure(columns, seen, noise)
-            )
-            return rows, plan.fence(plan.count_features(visible & self.used))
-
-        return distances
-
-    def partial_scorer(self, plan: Plan) -> PartialScorer:
-        measure = self.partial_distances(plan)
-
-        def score(x: Tile, visible: Bool[Array, "blocks lanes d"], noise: Any) -> Scores:
-            rows, dof = measure(x, visible, noise)
-            log_likelihood = _log_density(rows.squared, rows.log_dets, dof)
-            return Scores(
-                log_likelihood if rows.linear is None else rows.linear, log_likelihood, rows.squared, dof
-            )
-
-        return score
-
-    def partial_row_values(self, plan: Plan, *, noisy: bool) -> int:
-        return partial_row_values(self.num_classes, self.num_features, self.structure, noisy, plan)
-
-    def noise_method(self, noise: Any, *, prefer_sampling: bool = False) -> NoiseMethod:
-        check_for_measurements(noise)
-        return "exact" if noise.is_gaussian and not prefer_sampling else "guided"
-
-    def guide(self) -> Guide:
-        return Guide(self.centers(), self.whitening(), self.used)
-
-    def log_density(
-        self, rows: Array, squared: Array, log_dets: Array, count: Array, plan: Plan
-    ) -> Float[Array, "classes draws"]:
-        return _log_density(squared, log_dets, count)
-
-    def outlier_test(self, level: Float[Array, ""], *, partial: bool, noisy: bool) -> OutlierTest:
-        dofs = jnp.arange(self.num_features + 1) if partial else self.used.sum()
-        limits = chi_square_upper_quantile(level, dofs.astype(self.dtype))
-        return lambda scores, _: scores.squared_distance > (limits[scores.dof] if partial else limits)
-
-    def is_valid(self) -> Bool[Array, ""]:
-        return is_finite(self)
+    def ellipsoids(self) -> "Gaussian":
+        return self
 
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
         return self.means[classes] + self.draw_deviations(key, classes)
 
     def draw_deviations(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
-        whitening = self.whitening()
-        coloring = whitening.coloring()
         white = jax.random.normal(key, (len(classes), self.num_features), self.dtype)
-        if self.structure.tied:
-            spread = whitening.multiply(coloring[0], white)
-        else:
-            # In batches, because each row gathers its class's factor.
-            color = jax.checkpoint(lambda row: whitening.multiply(coloring[row[0]], row[1]))
-            spread = lax.map(color, (classes, white), batch_size=max(1, 2**20 // coloring[0].size))
-        return jnp.where(self.used, spread, 0)
+        return jnp.where(self.used[None], self.covariance.color(white, classes), 0)
 
     def marginal(self, keep: tuple[int, ...]) -> "Gaussian":
-        columns, wide = np.array(keep), self.widened()
-        factors = wide.inverse_factors
-        if self.structure.rank == 1:
-            factors = factors[..., columns]
-        elif self.structure.rank == 2:
-            block = DenseWhitening.take(wide.whitening().covariances(), columns)
-            factors = self.structure.unstack(DenseWhitening.of(block).factors, wide.used[columns])
-        valid = is_finite(self)
+        columns = np.array(keep)
+        covariance = self.widened().covariance.marginal(columns)
         return dataclasses.replace(
             self,
-            means=nan_unless(valid, self.means[:, columns]),
+            means=nan_unless(self.is_valid(), self.means[:, columns]),
             mean_remainders=self.mean_remainders[:, columns],
-            inverse_factors=narrow(factors, self.dtype),
-            column_mask=self.column_mask[columns],
+            covariance=jax.tree.map(lambda leaf: narrow(leaf, self.dtype), covariance),
             feature_names=pick(self.feature_names, keep),
         )
 
+    def has_closed_form(self, noise: Noise) -> bool:
+        check_for_measurements(noise)
+        return noise.is_gaussian
 
-def _log_density(
-    squared: Float[Array, "classes ..."], log_dets: Float[Array, "stack ..."], count: Int[Array, "..."]
-) -> Float[Array, "classes ..."]:
-    return log_dets - count.astype(squared.dtype) * LOG_SQRT_2PI - squared / 2
+    def with_noise(self, noise: AdditiveNoise) -> "Gaussian":
+        """The result has the simplest covariance type that can hold the sum."""
+        extra, _ = jax.tree.map(widen, noise).covariances()
+        valid = require(namespace(extra).isfinite(extra), "The noise has NaN or infinity.")
+        if not is_concrete(noise):
+            valid &= noise.cleaned(jnp.asarray(self.used))[1].all()
+        wide = self.widened()
+        covariance_type, matrices = sum_with_noise(
+            wide.covariance, extra, is_isotropic=not noise.depends_on_order
+        )
+        noisy = assemble(
+            nan_unless(valid, wide.precise_means()),
+            matrices,
+            None,
+            covariance_type=covariance_type,
+            labels=self.labels,
+            dtype=self.dtype,
+            feature_names=self.feature_names,
+            advice=lambda _: "The noise swamps the classes along some directions and not along others.",
+        )
+        return with_roots(noisy, self.prior_roots)
+
+    def chernoff_classes(self) -> ClassesMaker:
+        return lambda index, log_priors, valid: GaussianClasses(
+            nan_unless(valid, self.recentered().means[index]), self.covariance.of_classes(index), log_priors
+        )
+
+    def quadric(self) -> Quadric:
+        return Quadric((1,) * self.num_features, lambda _: self._polynomials())
+
+    def _polynomials(self) -> Polynomials:
+        factors, means = self.covariance.dense_factors(), self.precise_means()
+        precisions = namespace(self).broadcast_to(matmul(factors.mT, factors), (*means.shape, means.shape[1]))
+        linear = einsum("cij,cj->ci", precisions, means)
+        log_peaks = self.covariance.log_dets() - as_float(self.used, means).sum() * LOG_SQRT_2PI
+        return Polynomials(-precisions / 2, linear, log_peaks - (linear * means).sum(axis=1) / 2, means)
+
+    def record(self) -> Record:
+        arrays = {
+            "means": self.means,
+            "mean_remainders": self.mean_remainders,
+            "inverse_factors": self.covariance.inverse_factors,
+            "column_mask": self.covariance.column_mask,
+        }
+        return Record({"covariance_type": self.covariance_type}, arrays)
+
+    @classmethod
+    def from_record(cls, stored: Stored) -> "Gaussian":
+        shape = len(stored.labels), stored.num_features
+        kind = covariance_type_of(stored.options["covariance_type"])
+        means, remainders = stored.array("means", shape), stored.array("mean_remainders", shape)
+        covariance = kind.from_leaves(
+            stored.array("inverse_factors", kind.shape(*shape)), stored.array("column_mask", shape[1:])
+        )
+        return Gaussian(
+            means, remainders, covariance, stored.prior_roots, stored.labels, stored.feature_names
+        )
+
+
+def gaussian(
+    means: ArrayInput,
+    covariances: ArrayInput,
+    priors: PriorsInput | None = None,
+    *,
+    covariance_type: str = "full",
+    labels: Iterable[Any] | None = None,
+) -> Gaussian:
+    """A model whose classes are Gaussian.
+
+    Args:
+        means: `(C, d)`.
+        covariances: in the shape that `covariance_type` sets. A column with variance 0 and the
+            same mean in every class is ignored.
+        priors: `(C,)`, or a dict by label. Equal by default; zeros are allowed.
+        covariance_type: `"full"` (C, d, d), `"tied"` (d, d), `"diag"` (C, d), `"tied_diag"` (d,),
+            `"spherical"` (C,) or `"tied_spherical"` (). It is never guessed from the shape.
+        labels: a name for each class. `0..C-1` by default.
+
+    Returns:
+        A `Model` that also has `.means`, `.covariances` and `.covariance_type`.
+
+    Raises:
+        ValueError: for a bad shape, or a bad value that is not traced. Bad traced values give a
+            model that scores NaN and decides `INVALID`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> bj.decide(model, [[0.9], [1.1]]).tolist()
+    [0, 1]
+    """
+    kind = covariance_type_of(covariance_type)
+    means, covariances = _checked_shapes(means, covariances, kind, "covariances")
+    return assemble(
+        widen(means),
+        kind.to_stack(widen(covariances), means.shape[1]),
+        priors,
+        covariance_type=kind,
+        labels=as_labels(labels, len(means)),
+        dtype=float_dtype(means, covariances),
+        given_dtype=covariances.dtype if covariances.dtype.kind not in "iub" else None,
+    )
+
+
+def gaussian_from_cholesky(
+    means: ArrayInput,
+    factors: ArrayInput,
+    priors: PriorsInput | None = None,
+    *,
+    labels: Iterable[Any] | None = None,
+) -> Gaussian:
+    """A full-covariance model from lower triangular `factors` `(C, d, d)`, with `Σ = L L'`.
+
+    The covariances are never formed, so this keeps digits that `gaussian` would lose. The other
+    arguments are those of `gaussian`.
+
+    >>> bj.gaussian_from_cholesky([[0.0, 0.0]], [[[2.0, 0.0], [1.0, 1.0]]]).covariances.tolist()
+    [[[4.0, 2.0], [2.0, 2.0]]]
+    """
+    means, factors = _checked_shapes(means, factors, FULL, "factors")
+    naming = Naming(as_labels(labels, len(means)), None, float_dtype(means, factors))
+    return _narrowed(widen(means), *invert_factors(widen(means), widen(factors), naming), priors, naming)
+
+
+def assemble(
+    means: Float[AnyArray, "classes d"],
+    covariances: Float[AnyArray, "stack ..."],
+    priors: PriorsInput | None,
+    *,
+    covariance_type: CovarianceType,
+    labels: Names,
+    dtype: np.dtype,
+    feature_names: Names | None = None,
+    given_dtype: np.dtype | None = None,
+    advice: Callable[[int], str] = lambda _: "Add a small multiple of each variance to its diagonal.",
+) -> Gaussian:
+    """Checks and factors widened parameters. See `factor_covariances`."""
+    naming = Naming(labels, feature_names, dtype)
+    covariance, valid = factor_covariances(means, covariances, covariance_type, naming, given_dtype, advice)
+    return _narrowed(means, covariance, valid, priors, naming)
+
+
+def _narrowed(
+    means: Float[AnyArray, "classes d"],
+    covariance: Covariance,
+    valid: Bool[AnyArray, ""],
+    priors: PriorsInput | None,
+    naming: Naming,
+) -> Gaussian:
+    dtype = naming.dtype
+    means = nan_unless(valid, means)
+    remainders = means - means.astype(dtype) if is_concrete(means) else jnp.zeros_like(means)
+    leaves = jax.tree.map(lambda leaf: narrow(leaf, dtype), (means, remainders, covariance))
+    roots = prior_roots(priors, naming.labels, dtype)
+    return Gaussian(leaves[0], leaves[1], leaves[2], roots, naming.labels, naming.feature_names)
+
+
+def _checked_shapes(
+    means: ArrayInput, matrices: ArrayInput, covariance_type: CovarianceType, name: str
+) -> tuple[AnyArray, AnyArray]:
+    means, matrices = as_array(means, "means"), as_array(matrices, name)
+    if means.ndim != 2 or means.size == 0:
+        raise ValueError(f"means must have shape (classes, features); got {means.shape}.")
+    expected = covariance_type.shape(*means.shape)
+    if matrices.shape != expected:
+        raise ValueError(
+            f"With means of shape {means.shape} and covariance_type={covariance_type.name!r}, "
+            f"{name} must have shape {expected}; got {matrices.shape}."
+        )
+    return means, matrices

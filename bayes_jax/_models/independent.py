@@ -8,12 +8,14 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, PriorsInput, float_dtype, nan_unless
+from bayes_jax._core.arrays import PriorsInput, float_dtype, nan_unless
+from bayes_jax._core.columns import join_columns
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._inputs.schema import Names, as_names, pick
 from bayes_jax._models.base import Block, Family, Model, check_model, with_roots
+from bayes_jax._models.chernoff import ClassesMaker, JointClasses
 from bayes_jax._models.priors import prior_roots
 
 
@@ -38,6 +40,29 @@ class Independent(Model):
         return tuple(
             Block(columns, with_roots(part, self.prior_roots))
             for columns, part in zip(self.columns, self.parts, strict=True)
+        )
+
+    def with_blocks(self, families: Sequence[Any]) -> "Independent":
+        return dataclasses.replace(self, parts=tuple(with_roots(family, None) for family in families))
+
+    def simplified(self) -> Model:
+        """A lone Gaussian or Student-t block is taken out, so that the formulas of its family apply."""
+        columns, family = self.blocks[0]
+        if len(self.parts) > 1 or family.ellipsoids() is None:
+            return self
+        is_in_order = list(columns) == sorted(columns)
+        ordered = family if is_in_order else family.marginal(tuple(np.argsort(columns).tolist()))
+        return ordered.with_feature_names(self.feature_names)
+
+    def recentered(self) -> "Independent":
+        return self.with_blocks([family.recentered() for _, family in self.blocks])
+
+    def chernoff_classes(self) -> ClassesMaker | None:
+        makers: list[Any] = [family.chernoff_classes() for _, family in self.blocks]
+        if None in makers:
+            return None
+        return lambda index, log_priors, valid: JointClasses(
+            tuple(make(index, log_priors, valid) for make in makers), log_priors, self.columns
         )
 
     def is_valid(self) -> Bool[Array, ""]:
@@ -133,37 +158,3 @@ def join(
     columns, families = zip(*blocks, strict=True)
     parts = tuple(with_roots(family, None) for family in families)
     return Independent(parts, roots, columns, families[0].labels, names)
-
-
-def with_families(model: Model, families: Sequence[Family]) -> Model:
-    """The model with each block's family exchanged."""
-    if isinstance(model, Independent):
-        return dataclasses.replace(model, parts=tuple(with_roots(family, None) for family in families))
-    return families[0]
-
-
-def unwrapped(model: Model) -> Model:
-    """The checked model. A lone Gaussian or Student-t block is taken out, for the methods of its family."""
-    check_model(model)
-    columns, family = model.blocks[0]
-    if not (isinstance(model, Independent) and len(model.parts) == 1 and family.has_distances):
-        return model
-    ordered = (
-        family if list(columns) == sorted(columns) else family.marginal(tuple(np.argsort(columns).tolist()))
-    )
-    return dataclasses.replace(ordered, feature_names=model.feature_names)  # type: ignore[type-var]
-
-
-def take_columns(
-    x: Shaped[AnyArray, "... features"], columns: tuple[int, ...]
-) -> Shaped[AnyArray, "... kept"]:
-    """As a slice where possible, which is far faster than a gather."""
-    if columns == tuple(range(columns[0], columns[0] + len(columns))):
-        return x[..., columns[0] : columns[-1] + 1]
-    return x[..., np.array(columns)]
-
-
-def join_columns(
-    parts: Sequence[Shaped[Array, "rows _"]], columns: Sequence[tuple[int, ...]]
-) -> Shaped[Array, "rows features"]:
-    return take_columns(jnp.concatenate(parts, axis=-1), tuple(np.argsort(np.concatenate(columns)).tolist()))

@@ -1,25 +1,15 @@
 """The classes as they look through noise that all rows share."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from bayes_jax._core import segments
 from bayes_jax._core.arrays import is_concrete, namespace, nan_unless, widen
-from bayes_jax._core.checks import require
-from bayes_jax._core.linalg import diagonal
+from bayes_jax._core.linalg import diagonal, outer
 from bayes_jax._models.base import Family, Model, check_model
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.discrete import Discrete, flipped
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.gaussian_factory import assemble
-from bayes_jax._models.independent import with_families
-from bayes_jax._models.noise import AdditiveNoise, CorrelatedNoise, FlipNoise, Noise, NoiseInput, check_noise
-from bayes_jax._models.noise_factory import gaussian_noise
-from bayes_jax._models.priors import probability_roots
-from bayes_jax._models.whitening import DenseWhitening
+from bayes_jax._noise.additive import gaussian_noise
+from bayes_jax._noise.base import Noise, NoiseInput, check_noise
 
 
 def add_noise(model: Model, noise: NoiseInput) -> Model:
@@ -37,8 +27,8 @@ def add_noise(model: Model, noise: NoiseInput) -> Model:
     if noise is None:
         raise ValueError("add_noise needs noise, such as gaussian_noise(std).")
     pairs = zip(model.blocks, noise_by_block(model, noise), strict=True)
-    return with_families(
-        model, [family if own is None else through(family, own) for (_, family), own in pairs]
+    return model.with_blocks(
+        [family if own is None else with_shared_noise(family, own) for (_, family), own in pairs]
     )
 
 
@@ -60,63 +50,26 @@ def noise_by_block(model: Model, noise: NoiseInput) -> tuple[Noise | None, ...]:
     return noises
 
 
-def through(family: Family, noise: Noise) -> Family:
-    if family.noise_method(noise) != "exact" or not noise.is_shared:
+def with_shared_noise(family: Family, noise: Noise) -> Family:
+    noisy = family.with_noise(noise) if family.has_closed_form(noise) and noise.is_shared else None
+    if noisy is None:
         raise ValueError(
             "add_noise needs Gaussian noise that all rows share, on Gaussian classes; or such flip_noise, on "
             "discrete ones. Pass other noise to scoring, as noise=."
         )
-    combine: Any = _flip if isinstance(noise, FlipNoise) else _add_gaussian
-    return combine(family, noise)
+    return noisy
 
 
-def _flip(model: Discrete, noise: FlipNoise) -> Discrete:
-    flip = widen(noise.probability)
-    valid = require((flip >= 0) & (flip <= 1), "The noise has NaN or infinity.")
-    wide = jax.tree.map(widen, model)
-    sizes = np.array(model.sizes, wide.dtype)
-    table = flipped(wide.table(), *(segments.repeat(part, model.sizes) for part in (flip + 0 * sizes, sizes)))
-    roots = probability_roots(nan_unless(valid, table), model.dtype)
-    return dataclasses.replace(model, roots=roots)  # type: ignore[type-var]
+def with_known_noise(family: Family, noise: Noise) -> tuple[Family, Noise | None]:
+    """Adds shared noise for rows with gaps, where a feature's noise may be NaN as long as it is never seen.
 
-
-def _add_gaussian(model: Gaussian, noise: AdditiveNoise) -> Gaussian:
-    spread, rank = jax.tree.map(widen, noise).spread()
-    valid = require(namespace(spread).isfinite(spread), "The noise has NaN or infinity.")
-    if not is_concrete(noise):
-        valid &= noise.cleaned(model.used)[1].all()
-
-    wide, own = model.widened(), model.structure
-    rank = max(own.rank, rank if noise.names_features else 0)
-    name = ["spherical", "diag", "full"][rank]
-    structure = structure_of(("tied" if rank == 2 else f"tied_{name}") if own.tied else name)
-    covariances = wide.covariance_stack()
-    if not isinstance(noise, CorrelatedNoise):
-        spread = structure.form.from_diagonals(spread * wide.used)
-    if rank == 2:
-        covariances = own.form.dense(covariances)
-    noisy = assemble(
-        nan_unless(valid, wide.precise_means()),
-        structure.form.isolate(covariances + spread, wide.used, 0.0),
-        None,
-        structure=structure,
-        labels=model.labels,
-        dtype=model.dtype,
-        feature_names=model.feature_names,
-        advice=lambda _: "The noise swamps the classes along some directions and not along others.",
-    )
-    return dataclasses.replace(noisy, prior_roots=model.prior_roots)
-
-
-def through_known(family: Family, noise: Noise) -> tuple[Family, Noise]:
-    """`through` for rows with gaps, where a feature's noise may be NaN as long as it is never seen.
-
-    Also returns what is left: zero noise, with NaN for those features.
+    It also returns what is left, if anything may be: zero noise, with NaN for those features.
     """
     (values,) = map(widen, jax.tree.leaves(noise))
     xp = namespace(values)
     known = xp.isfinite(diagonal(values) if values.ndim == 2 else values)
-    kept = xp.where(DenseWhitening.outer(known) if values.ndim == 2 else known, values, 0)
-    return through(family, jax.tree.map(lambda _: kept, noise)), gaussian_noise(
-        nan_unless(known, np.float32(0))
-    )
+    kept = xp.where(outer(known) if values.ndim == 2 else known, values, 0)
+    noisy = with_shared_noise(family, jax.tree.map(lambda _: kept, noise))
+    if is_concrete(known) and known.all():
+        return noisy, None
+    return noisy, gaussian_noise(nan_unless(known, np.zeros((), np.float32)))

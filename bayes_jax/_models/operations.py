@@ -9,15 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, PriorsInput, as_array, namespace, nan_unless, widen
+from bayes_jax._core.arrays import ArrayInput, PriorsInput, as_array, as_float, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._core.products import matmul
+from bayes_jax._covariance.types import dense_type_like
 from bayes_jax._inputs.schema import column_indices
-from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.gaussian_factory import assemble
-from bayes_jax._models.independent import unwrapped
+from bayes_jax._models.base import Model, check_model, simplified
+from bayes_jax._models.gaussian import Gaussian, assemble
 from bayes_jax._models.priors import prior_roots
 
 M = TypeVar("M", bound=Model)
@@ -65,13 +63,12 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
             f"matrix must have shape ({model.num_features}, k), with k at most that; got {matrix.shape}."
         )
     require(namespace(matrix).isfinite(matrix), "matrix has NaN or infinity.")
-    whitening = wide.whitening()
-    spread = matmul(matrix.T * wide.used, whitening.dense(whitening.coloring()))
+    roots = matmul(matrix.T * as_float(wide.used, matrix)[None], wide.covariance.dense_colorings())
     projected = assemble(
         matmul(wide.precise_means(), matrix),
-        matmul(spread, spread.mT),
+        matmul(roots, roots.mT),
         None,
-        structure=structure_of("tied" if wide.structure.tied else "full"),
+        covariance_type=dense_type_like(wide.covariance),
         labels=model.labels,
         dtype=model.dtype,
         advice=lambda _: "The columns of matrix must be linearly independent.",
@@ -80,10 +77,11 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
 
 
 def as_gaussian(model: Model, purpose: str) -> Gaussian:
-    model = unwrapped(model)
-    if not isinstance(model, Gaussian):
+    """The model's Gaussian classes, or an error that says what needs them."""
+    model = simplified(model)
+    if (gaussian := model.as_gaussian()) is None:
         raise ValueError(f"{purpose} needs Gaussian classes; got a {type(model).__name__} model.")
-    return model
+    return gaussian
 
 
 def sample(

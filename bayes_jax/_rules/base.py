@@ -1,83 +1,12 @@
-"""What every rule provides, and what it is told about a tile of rows."""
+"""What every rule provides."""
 
 import abc
-import dataclasses
-import functools
 from collections.abc import Hashable
-from typing import Any, ClassVar, Final
+from typing import Any, ClassVar
 
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float
 
-from bayes_jax._kernels.xla.distances import ClassScores
-from bayes_jax._kernels.xla.plans import Plan
-
-REJECT: Final = -1
-"""The action for a row whose class is in doubt."""
-OUTLIER: Final = -2
-"""The action for a row far from every class."""
-INVALID: Final = -3
-"""The action for a row that cannot be scored, or for any row under an invalid model or rule."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Beliefs:
-    """A tile's posterior. Each part is computed only if it is read.
-
-    A row that is not `valid` gets harmless stand-ins, so that its NaN cannot reach a gradient.
-    """
-
-    discriminant: ClassScores
-    """The log-posterior, up to a term that the row's classes share."""
-    plan: Plan
-    outlier: Bool[Array, "blocks lanes"] | None = None
-    log_likelihood: ClassScores | None = None
-    """Also up to a shared term."""
-    coin: Float[Array, "blocks lanes"] | None = None
-    """Uniform on [0, 1), for a randomized rule."""
-
-    @functools.cached_property
-    def top(self) -> Float[Array, "blocks lanes"]:
-        return self.plan.max(lax.stop_gradient(self.discriminant))
-
-    @functools.cached_property
-    def valid(self) -> Bool[Array, "blocks lanes"]:
-        return jnp.isfinite(self.top)
-
-    @functools.cached_property
-    def most_probable(self) -> Int32[Array, "blocks lanes"]:
-        return self.plan.argmax(self.discriminant)
-
-    @functools.cached_property
-    def log_weights(self) -> ClassScores:
-        top = self.plan.fence(self.top)  # Or each class would find it again.
-        return jnp.where(jnp.isfinite(top), self.discriminant - top, 0)
-
-    @functools.cached_property
-    def weights(self) -> ClassScores:
-        """The posterior, scaled so that its largest entry is 1."""
-        if not self.plan.fenced and self.plan.unrolls_classes(len(self.discriminant)):
-            # Readers of one class then see through the stack, which a GPU would write to memory.
-            return jnp.stack([jnp.exp(jnp.where(self.valid, own - self.top, 0)) for own in self.discriminant])
-        return self.plan.fence_each(jnp.exp(self.log_weights))
-
-    @functools.cached_property
-    def total(self) -> Float[Array, "blocks lanes"]:
-        return self.plan.sum(self.weights)
-
-    @property
-    def log_posterior(self) -> ClassScores:
-        return self.log_weights - self.plan.fence(jnp.log(self.total))
-
-    @property
-    def posterior(self) -> ClassScores:
-        return jnp.exp(self.log_weights) / self.plan.fence(self.total)
-
-    @property
-    def log_total(self) -> Float[Array, "blocks lanes"]:
-        """The `logsumexp` of the discriminant."""
-        return self.top + jnp.log(self.total)
+from bayes_jax._kernels import Head
 
 
 class Rule(abc.ABC):
@@ -91,7 +20,7 @@ class Rule(abc.ABC):
     class_labels: tuple[Hashable, ...] | None
     outlier_level: Float[Array, ""] | None
     loss: Float[Array, "... actions classes"] | None
-    """None for zero-one."""
+    """None stands for the zero-one loss."""
     reject_cost: Float[Array, "... #classes"] | None
     reads_priors: ClassVar[bool]
 
@@ -117,8 +46,10 @@ class Rule(abc.ABC):
         """Raises `ValueError` if the rule does not fit that many classes."""
 
     @abc.abstractmethod
-    def choose(self, beliefs: Beliefs) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"]]:
-        """Each row's action and its conditional risk. The risk of an `INVALID` row is arbitrary."""
+    def head(
+        self, log_priors: Float[Array, "... classes"], coins: Float[Array, " rows"] | None = None
+    ) -> Head:
+        """Tells the kernels how to act. A randomized rule takes a coin for each row, uniform on [0, 1)."""
 
 
 def check_rule(rule: object, labels: tuple[Hashable, ...] | None = None) -> None:

@@ -7,12 +7,13 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import is_concrete
 from bayes_jax._core.pytree import pytree, static
-from bayes_jax._rules.base import Beliefs, Rule
-from bayes_jax._rules.min_risk import MinRisk, scaled_risk
+from bayes_jax._kernels import Head
+from bayes_jax._rules.base import Rule
+from bayes_jax._rules.min_risk import MinRisk
 
 
 @final
@@ -55,18 +56,18 @@ class FixedWeights(Rule):
             raise ValueError(f"This rule is for {self.log_weights.shape[1]} classes, not for {num_classes}.")
         return num_classes if self.loss is None else len(self.loss)
 
-    def choose(self, beliefs: Beliefs) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"]]:
-        assert beliefs.log_likelihood is not None
-        options = self.log_weights.astype(beliefs.log_likelihood.dtype)[..., None, None]
-        weights, coin = options[0], beliefs.coin
-        for option, edge in zip(options[1:], self.shares.cumsum()[:-1], strict=True):
-            assert coin is not None
-            weights = jnp.where(beliefs.plan.fence(coin) >= edge, option, weights)
-        action, _ = MinRisk(self.loss).choose(Beliefs(beliefs.log_likelihood + weights, beliefs.plan))
-        return action, scaled_risk(self.loss, action, beliefs) / beliefs.total
+    def head(
+        self, log_priors: Float[Array, "... classes"], coins: Float[Array, " rows"] | None = None
+    ) -> Head:
+        if coins is None:
+            return Head(log_priors, self.loss, log_weights=self.log_weights[0])
+        edges = self.shares.cumsum()[:-1].astype(coins.dtype)
+        return Head(
+            log_priors, self.loss, log_weights=self.log_weights[(coins[:, None] >= edges[None]).sum(axis=1)]
+        )
 
     def pruned(self) -> "FixedWeights":
-        """Without the parts that the coin never picks, if those are known."""
+        """Drops the parts that the coin never picks, if those are known."""
         if not is_concrete(self):
             return self
         kept = np.flatnonzero(np.asarray(self.shares) != 0)

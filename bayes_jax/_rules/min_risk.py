@@ -1,25 +1,19 @@
 """The rule of least conditional risk, with its three ways to decline."""
 
-import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype, nan_unless, narrow
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import per_row, pytree, static
-from bayes_jax._core.rowwise import rows_last
 from bayes_jax._inputs.schema import as_names, column_names
-from bayes_jax._kernels.xla.distances import ClassScores
-from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Beliefs, Rule
+from bayes_jax._kernels import Head
+from bayes_jax._rules.base import Rule
 from bayes_jax._rules.losses import as_loss, check_loss_columns, level_log_odds, loss_or_zero_one
-
-TIE_ULPS = 4
-"""Risks this close are a tie: equal sums differ by rounding when their terms come in another order."""
 
 
 @final
@@ -50,9 +44,13 @@ class MinRisk(Rule):
     def switch_points(self) -> Float[Array, " points"]:
         rows = loss_or_zero_one(self.loss, 2)
         if self.reject_cost is not None:
-            rows = jnp.concatenate([rows, jnp.broadcast_to(self.reject_cost, (1, 2))])
+            rows = jnp.concatenate([rows, jnp.broadcast_to(self.reject_cost, (1, 2)).astype(rows.dtype)])
         points = level_log_odds(rows)
-        return points if self.min_margin is None else jnp.append(points, jnp.array([-1, 1]) * self.min_margin)
+        return (
+            points
+            if self.min_margin is None
+            else jnp.append(points, jnp.stack([-self.min_margin, self.min_margin]).astype(points.dtype))
+        )
 
     def num_actions(self, num_classes: int) -> int:
         if self.loss is not None:
@@ -69,88 +67,12 @@ class MinRisk(Rule):
             raise ValueError(f"action_labels must have {count} entries; got {len(self.action_labels)}.")
         return count
 
-    def choose(self, beliefs: Beliefs) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"]]:
-        # Risks stay scaled by `beliefs.total` until the end, which no comparison minds. They also leave out
-        # what each class costs under any action, which would round their differences away.
-        unavoidable = None
-        if self.loss is None:
-            action, valid = beliefs.most_probable, beliefs.valid
-            risk = scaled_risk(None, action, beliefs)
-        else:
-            loss = self.loss.astype(beliefs.weights.dtype)
-            least = lax.stop_gradient(jnp.nan_to_num(loss.min(axis=-2), posinf=0, neginf=0))
-            action, risk, valid = _cheapest_action(loss - least[..., None, :], beliefs)
-            unavoidable = rows_last(least, 1)
-        reject = jnp.zeros_like(valid)
-        if self.min_margin is not None:
-            margin = rows_last(self.min_margin, 0)
-            runner_up = beliefs.plan.max(_without(beliefs.most_probable, beliefs.discriminant, -jnp.inf))
-            reject |= beliefs.top - runner_up < margin
-            valid &= margin >= 0
-        if self.reject_cost is not None:
-            reject_risk, allowed, priced = _reject_risk(self.reject_cost, unavoidable, beliefs)
-            reject |= allowed & (reject_risk < risk - _tie_tolerance(risk) * abs(risk))
-            risk = jnp.where(reject & allowed, reject_risk, risk)
-            valid &= priced
-        action = jnp.where(reject, REJECT, action)
-        if self.outlier_level is not None and beliefs.outlier is not None:
-            action = jnp.where(beliefs.outlier, OUTLIER, action)
-            valid &= ~jnp.isnan(self.outlier_level)
-        if unavoidable is not None:
-            risk += beliefs.plan.dot(unavoidable, beliefs.weights)
-        return jnp.where(valid, action, INVALID), risk / beliefs.total
-
-
-def scaled_risk(
-    loss: Float[Array, "actions classes"] | None, action: Int32[Array, "blocks lanes"], beliefs: Beliefs
-) -> Float[Array, "blocks lanes"]:
-    """Of the given actions, times `beliefs.total`."""
-    if loss is None:
-        if beliefs.plan.unrolls_classes(len(beliefs.weights)):
-            return functools.reduce(
-                lax.add, (jnp.where(action == c, 0, own) for c, own in enumerate(beliefs.weights))
-            )
-        return _without(action, beliefs.weights, 0).sum(axis=0)
-    return beliefs.plan.dot(loss.astype(beliefs.weights.dtype).T[:, action], beliefs.weights)
-
-
-def _without(index: Int32[Array, "blocks lanes"], values: ClassScores, fill: float) -> ClassScores:
-    return jnp.where(lax.broadcasted_iota(jnp.int32, values.shape, 0) == index, fill, values)
-
-
-def _tie_tolerance(risks: Float[Array, "..."]) -> float:
-    return TIE_ULPS * float(jnp.finfo(risks.dtype).eps)
-
-
-def _cheapest_action(
-    loss: Float[Array, "... actions classes"], beliefs: Beliefs
-) -> tuple[Int32[Array, "blocks lanes"], Float[Array, "blocks lanes"], Bool[Array, "blocks lanes"]]:
-    plan, priced = beliefs.plan, jnp.isfinite(loss).all(axis=(-2, -1))
-    loss = jnp.where(priced[..., None, None], loss, 0)
-    if loss.ndim == 2:
-        gains = plan.mix(-loss, beliefs.weights)
-    else:
-        gains = -plan.sum(rows_last(loss, 2).swapaxes(0, 1) * beliefs.weights[:, None])
-    action = plan.argmax(gains, _tie_tolerance(gains))
-    # The maximum has the value of the chosen action's gain, but at a tie not its gradient.
-    gain = jnp.take_along_axis(gains, action[None], axis=0)[0] if plan.differentiable else plan.max(gains)
-    return action, -gain, beliefs.valid & priced
-
-
-def _reject_risk(
-    cost: Float[Array, "... #classes"],
-    unavoidable: Float[Array, "#classes #blocks #lanes"] | None,
-    beliefs: Beliefs,
-) -> tuple[Float[Array, "blocks lanes"], Bool[Array, "#blocks #lanes"], Bool[Array, "#blocks #lanes"]]:
-    """The risk of rejecting, whether it is finite, and whether its costs are valid."""
-    cost = rows_last(cost.astype(beliefs.weights.dtype), 1)
-    priced, finite = (cost > -jnp.inf).all(axis=0), jnp.isfinite(cost)
-    cost = jnp.where(finite, cost, 0)
-    cost = cost if unavoidable is None else cost - unavoidable
-    risk = cost[0] * beliefs.total if len(cost) == 1 else beliefs.plan.dot(cost, beliefs.weights)
-    if len(finite) == 1:
-        return risk, finite[0], priced
-    return risk, ~(beliefs.plan.max(jnp.where(finite, -jnp.inf, beliefs.discriminant)) > -jnp.inf), priced
+    def head(
+        self, log_priors: Float[Array, "... classes"], coins: Float[Array, " rows"] | None = None
+    ) -> Head:
+        return Head(
+            log_priors, self.loss, self.reject_cost, self.min_margin, outlier_level=self.outlier_level
+        )
 
 
 def min_risk(

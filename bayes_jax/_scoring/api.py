@@ -10,7 +10,7 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._models.base import Model
 from bayes_jax._models.noise import NoiseInput
 from bayes_jax._rules.base import Rule
-from bayes_jax._scoring.inputs import run
+from bayes_jax._scoring.inputs import Options, run
 
 
 @pytree
@@ -69,18 +69,8 @@ def decide(
     >>> bj.decide(model, [[0.5], [1.5], [float("nan")]]).tolist()
     [0, 1, -3]
     """
-    return run(
-        ["action"],
-        model,
-        x,
-        rule,
-        priors=priors,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(priors, missing, noise, key, num_samples, memory_budget)
+    return run(["action"], model, x, rule, options)[0]
 
 
 def classify(
@@ -107,20 +97,8 @@ def classify(
     >>> int(result.action), float(result.risk), float(result.confidence)
     (-1, 0.25, 0.5)
     """
-    return Classification(
-        *run(
-            classification_fields(posterior),
-            model,
-            x,
-            rule,
-            priors=priors,
-            missing=missing,
-            noise=noise,
-            key=key,
-            num_samples=num_samples,
-            memory_budget=memory_budget,
-        )
-    )
+    options = Options(priors, missing, noise, key, num_samples, memory_budget)
+    return Classification(*run(classification_fields(posterior), model, x, rule, options))
 
 
 def log_likelihood(
@@ -139,16 +117,8 @@ def log_likelihood(
     >>> np.asarray(bj.log_likelihood(model, [0.0])).round(3)
     array([-0.919, -2.919], dtype=float32)
     """
-    return run(
-        ["log_likelihood"],
-        model,
-        x,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(None, missing, noise, key, num_samples, memory_budget)
+    return run(["log_likelihood"], model, x, None, options)[0]
 
 
 def log_discriminant(
@@ -168,17 +138,8 @@ def log_discriminant(
     >>> np.asarray(bj.log_discriminant(model, [0.0])).round(3)
     array([-1.612, -3.612], dtype=float32)
     """
-    return run(
-        ["log_discriminant"],
-        model,
-        x,
-        priors=priors,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(priors, missing, noise, key, num_samples, memory_budget)
+    return run(["log_discriminant"], model, x, None, options)[0]
 
 
 def log_posterior(
@@ -198,17 +159,8 @@ def log_posterior(
     >>> bj.log_posterior(model, [1001.0]).tolist()
     [-2000.0, 0.0]
     """
-    return run(
-        ["log_posterior"],
-        model,
-        x,
-        priors=priors,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(priors, missing, noise, key, num_samples, memory_budget)
+    return run(["log_posterior"], model, x, None, options)[0]
 
 
 def posterior(
@@ -228,17 +180,8 @@ def posterior(
     >>> np.asarray(bj.posterior(model, [1.0], priors=[0.9, 0.1])).round(3)
     array([0.9, 0.1], dtype=float32)
     """
-    return run(
-        ["posterior"],
-        model,
-        x,
-        priors=priors,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(priors, missing, noise, key, num_samples, memory_budget)
+    return run(["posterior"], model, x, None, options)[0]
 
 
 def log_evidence(
@@ -258,17 +201,8 @@ def log_evidence(
     >>> np.asarray(bj.log_evidence(model, [1.0])).round(3)
     np.float32(-1.419)
     """
-    return run(
-        ["log_evidence"],
-        model,
-        x,
-        priors=priors,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(priors, missing, noise, key, num_samples, memory_budget)
+    return run(["log_evidence"], model, x, None, options)[0]
 
 
 def squared_mahalanobis(
@@ -290,13 +224,5 @@ def squared_mahalanobis(
     >>> bj.squared_mahalanobis(model, [3.0]).tolist()
     [9.0, 1.0]
     """
-    return run(
-        ["squared_mahalanobis"],
-        model,
-        x,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-    )[0]
+    options = Options(None, missing, noise, key, num_samples, memory_budget)
+    return run(["squared_mahalanobis"], model, x, None, options)[0]

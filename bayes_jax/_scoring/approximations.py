@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput, float_dtype, nan_unless
+from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput, cast_floats, float_dtype, nan_unless
 from bayes_jax._core.products import einsum
 from bayes_jax._core.pytree import pytree
 from bayes_jax._core.rowwise import check_row_axes
 from bayes_jax._models.base import Model
-from bayes_jax._models.noise import AdditiveNoise, Noise, NoiseInput, check_noise
 from bayes_jax._models.operations import as_gaussian
+from bayes_jax._noise.additive import AdditiveNoise
+from bayes_jax._noise.base import Noise, NoiseInput, check_noise
 from bayes_jax._scoring.api import log_posterior
-from bayes_jax._scoring.inputs import as_rows, check_noise_order, run
+from bayes_jax._scoring.inputs import Options, as_rows, check_noise_order, run
 
 
 @pytree
@@ -52,19 +53,8 @@ def monte_carlo_posterior(
     """
     if noise is None:
         raise ValueError("monte_carlo_posterior needs noise. Without any, use posterior.")
-    results = run(
-        ["posterior", "log_posterior", "stderr", "ess"],
-        model,
-        x,
-        priors=priors,
-        missing=missing,
-        noise=noise,
-        key=key,
-        num_samples=num_samples,
-        memory_budget=memory_budget,
-        always_sample=True,
-    )
-    return MonteCarloPosterior(*results)
+    options = Options(priors, missing, noise, key, num_samples, memory_budget, always_sample=True)
+    return MonteCarloPosterior(*run(["posterior", "log_posterior", "stderr", "ess"], model, x, None, options))
 
 
 def probit_posterior(
@@ -81,17 +71,17 @@ def probit_posterior(
     >>> print(f"{approximate[1]:.3f} {exact[1]:.3f}")
     0.867 0.862
     """
-    if not as_gaussian(model, "probit_posterior").structure.tied or model.num_classes != 2:
+    if not as_gaussian(model, "probit_posterior").covariance.tied or model.num_classes != 2:
         raise ValueError(
             "probit_posterior needs two classes with a tied covariance. Use posterior(..., noise=)."
         )
     check_noise(noise, model.num_features)
     check_noise_order(model, x, noise)
-    if not isinstance(noise, AdditiveNoise):
+    if (additive := noise.additive()) is None:
         raise ValueError("probit_posterior needs additive noise. Use monte_carlo_posterior for custom noise.")
     rows = as_rows(model, x)
-    spread, rank = noise.spread()
-    check_row_axes(spread.shape, rank, rows.shape[:-1], "noise")
+    covariances, rank = additive.covariances()
+    check_row_axes(covariances.shape, rank, rows.shape[:-1], "noise")
     rows = jnp.asarray(rows, float_dtype(rows, model.prior_roots))
 
     def log_odds(rows: Array) -> Array:
@@ -100,7 +90,7 @@ def probit_posterior(
 
     # The rule is linear, so its slope is its weights, whichever features a row has.
     odds, pull_back = jax.vjp(log_odds, rows)
-    return _probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), noise)
+    return _probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), additive)
 
 
 @jax.jit
@@ -110,12 +100,12 @@ def _probit(
     visible: Array,
     noise: AdditiveNoise,
 ) -> Float[Array, "*rows 2"]:
-    noise, good = noise.cleaned(visible)
-    spread, rank = noise.spread()
+    noise, good = cast_floats(noise, weights.dtype).cleaned(visible)
+    covariances, rank = noise.covariances()
     if rank == 2:
-        variance = einsum("...i,...ij,...j->...", weights, spread, weights)
+        variance = einsum("...i,...ij,...j->...", weights, covariances, weights)
     else:
-        terms = weights**2 * spread
+        terms = weights**2 * covariances
         variance = (terms * jnp.where(terms == 0, 0, noise.shape.variance())).sum(axis=-1)
     softened = nan_unless(
         good.all(axis=-1) & (variance < jnp.inf), odds / jnp.sqrt(1 + jnp.pi / 8 * variance)

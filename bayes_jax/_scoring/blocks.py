@@ -1,90 +1,93 @@
-"""Scores a tile block by block. The blocks are independent, so their log-likelihoods add."""
+"""Scores rows block by block. The blocks are independent, so their log-likelihoods add."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Shaped
 
-from bayes_jax._kernels.xla.distances import Tile
-from bayes_jax._kernels.xla.plans import Plan
-from bayes_jax._models.base import Model, OutlierTest, Sampling, Scores
-from bayes_jax._models.independent import take_columns
-from bayes_jax._models.noise import Noise
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.columns import take_columns
+from bayes_jax._kernels import Head, Scores, Summary
+from bayes_jax._models.base import Family, Model
+from bayes_jax._noise.base import Noise
+from bayes_jax._scoring.keys import block_keys
+from bayes_jax._scoring.monte_carlo.importance import Sampling
+from bayes_jax._scoring.monte_carlo.scores import sampled_scores
 from bayes_jax._scoring.observation import Observation
 
-Observations: TypeAlias = tuple[Observation, ...]
-RowReader: TypeAlias = Callable[[Tile, Sequence[Noise | None], Array | None], tuple[Scores, Array | None]]
-"""From rows, each block's noise and the rows' keys to scores, and to the classes' outlier tests."""
+NEED_LOG_LIKELIHOOD = {"log_likelihood", "log_discriminant", "log_evidence", "squared_mahalanobis"}
+"""The other outputs depend only on the differences between a row's log-likelihoods."""
 
 
-def row_values(model: Model, observations: Observations, plan: Plan) -> int:
-    pairs = zip(model.blocks, observations, strict=True)
-    copies = model.num_features if len(observations) > 1 else 0
-    return copies + sum(seen.row_values(block.model, plan) for block, seen in pairs)
-
-
-def rounding(model: Model, observations: Observations, plan: Plan) -> Float[Array, ""] | None:
-    pairs = zip(model.blocks, observations, strict=True)
-    return _sum(block.model.rounding(plan) for block, seen in pairs if seen.is_plain)
-
-
-def row_reader(
-    model: Model, observations: Observations, outlier_level: Float[Array, ""] | None, plan: Plan
-) -> RowReader:
+def score_blocks(
+    model: Model,
+    observations: Sequence[Observation],
+    x: Shaped[Array, "rows features"],
+    head: Head,
+    noises: Sequence[Noise | None],
+    keys: Array | None,
+) -> tuple[Summary, Sampling | None]:
+    """What `head` asks for, and the error of any Monte Carlo behind it."""
     blocks = model.blocks
-    readers = [seen.reader(block.model, plan) for block, seen in zip(blocks, observations, strict=True)]
-    tests = [] if outlier_level is None else _outlier_tests(model, observations, outlier_level)
+    if len(blocks) == 1 and not observations[0].num_samples:
+        columns, family = blocks[0]
+        return observations[0].score(family, take_columns(x, columns), head, noises[0]), None
+    level = head.outlier_level
+    if level is not None and len(blocks) > 1:
+        # The blocks share the level, by Šidák's rule.
+        level = -jnp.expm1(jnp.log1p(-level.astype(head.dtype)) / len(blocks))
+    parts, samplings = [], []
+    for index, ((columns, family), seen, noise) in enumerate(zip(blocks, observations, noises, strict=True)):
+        own = take_columns(x, columns)
+        if seen.num_samples:
+            assert noise is not None
+            assert keys is not None
+            scores, sampling = sampled_scores(
+                family, own, seen.missing, noise, block_keys(keys, index), seen.num_samples, level
+            )
+            samplings.append(sampling)
+        else:
+            scores = _exact_scores(family, seen, own, head, noise, level)
+        parts.append(scores)
+    return kernels.reduce(_joint(parts), head), functools.reduce(
+        Sampling.times, samplings
+    ) if samplings else None
 
-    def read(x: Tile, noises: Sequence[Noise | None], keys: Array | None) -> tuple[Scores, Array | None]:
-        parts = [
-            reader(take_columns(x, block.columns), noise, _block_keys(keys, index))
-            for index, (block, reader, noise) in enumerate(zip(blocks, readers, noises, strict=True))
-        ]
-        outlying = [test(*parts[index]) for index, test in enumerate(tests)]
-        scores = _joint([scores for scores, _ in parts])
-        return scores, functools.reduce(jnp.logical_or, outlying) if outlying else None
 
-    return read
-
-
-def _block_keys(keys: Array | None, index: int) -> Array | None:
-    if keys is None or index == 0:
-        return keys
-    return jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, 2**16 + index)))(keys)
-
-
-def _outlier_tests(model: Model, observations: Observations, level: Float[Array, ""]) -> list[OutlierTest]:
-    """The blocks share the level, by Šidák's rule."""
-    level, count = level.astype(model.dtype), len(observations)
-    share = level if count == 1 else -jnp.expm1(jnp.log1p(-level) / count)
-    return [
-        block.model.outlier_test(share, partial=not seen.is_plain, noisy=seen.noise_method is not None)
-        for block, seen in zip(model.blocks, observations, strict=True)
-    ]
+def _exact_scores(
+    family: Family, seen: Observation, x: Array, head: Head, noise: Noise | None, level: Array | None
+) -> Scores:
+    has_distances = family.ellipsoids() is not None
+    wanted = {
+        "relative": True,
+        "log_likelihood": not NEED_LOG_LIKELIHOOD.isdisjoint(head.outputs),
+        "squared_mahalanobis": has_distances and "squared_mahalanobis" in head.outputs,
+        "outlying": level is not None,
+    }
+    found = seen.score(family, x, head.for_scores(*filter(wanted.get, wanted), outlier_level=level), noise)
+    relative, *others = map(found.get, wanted)
+    assert relative is not None
+    return Scores(relative, others[0], others[1], others[2], may_overflow=has_distances)
 
 
 def _joint(parts: list[Scores]) -> Scores:
-    if len(parts) == 1:
-        return parts[0]
-    relative = _sum(part.relative for part in parts)
-    same = all(part.log_likelihood is part.relative for part in parts)
-    samplings = [part.sampling for part in parts if part.sampling is not None]
-    sampling = None
-    if samplings:
-        ess = functools.reduce(jnp.minimum, (part.ess for part in samplings))
-        sampling = Sampling(_sum(part.covariance for part in samplings), ess)
+    log_likelihood = None
+    if any(part.log_likelihood is not None for part in parts):
+        log_likelihood = _combine(
+            jnp.add, (part.relative if part.log_likelihood is None else part.log_likelihood for part in parts)
+        )
     return Scores(
-        relative,
-        relative if same else _sum(part.log_likelihood for part in parts),
-        _sum(part.squared_distance for part in parts),
-        sampling=sampling,
+        _combine(jnp.add, (part.relative for part in parts)),
+        log_likelihood,
+        _combine(jnp.add, (part.squared_distance for part in parts)),
+        _combine(jnp.logical_or, (part.outlying for part in parts)),
+        may_overflow=any(part.may_overflow for part in parts),
     )
 
 
-def _sum(terms: Iterable[Array | None]) -> Any:
-    """Of those that are not None; None if all are."""
+def _combine(operation: Callable[[Any, Any], Any], terms: Iterable[Array | None]) -> Any:
+    """Reduces the terms that are not None, and gives None if all are."""
     present = [term for term in terms if term is not None]
-    return functools.reduce(jnp.add, present) if present else None
+    return functools.reduce(operation, present) if present else None

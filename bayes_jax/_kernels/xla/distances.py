@@ -42,13 +42,10 @@ def triangular_distances(
         return lambda x: jnp.concatenate([_unrolled_triangular(*own, plan, x) for own in each])
     if _unrolls_triangle(means.high.shape[1], plan):
         return functools.partial(_unrolled_triangular, factors, means, plan)
-
-    if plan.differentiable:
-        return lambda x: jnp.square(einsum("cij,cblj->cibl", factors, means.minus(x))).sum(axis=1)
     return _stacked_triangular(factors, means, plan)
 
 
-def triangular_rounding(
+def triangular_rounding_error(
     factors: Float[Array, "classes features features"], means: Points, plan: Plan
 ) -> Float[Array, ""] | None:
     """The error that `triangular_distances` adds to a typical row by its shortcut; None if it takes none.
@@ -58,8 +55,8 @@ def triangular_rounding(
     if _unrolls_triangle(means.high.shape[1], plan):
         return None
     center, sensitivity = _common_center(factors, means)
-    reach = jnp.sqrt((sensitivity * jnp.square(means.minus(center))).sum(axis=1).max())
-    return 8 * reach * jnp.finfo(means.high.dtype).eps
+    distance = jnp.sqrt((sensitivity * jnp.square(means.minus(center))).sum(axis=1).max())
+    return 8 * distance * float(jnp.finfo(means.high.dtype).eps)
 
 
 def _common_center(
@@ -71,25 +68,23 @@ def _common_center(
 
 
 def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
-    """Intermediate values per row in `triangular_distances`."""
-    if plan.differentiable:
-        return 3 * classes * features
+    """The intermediate values for each row in `triangular_distances`."""
     return features if _unrolls_triangle(features, plan) else (_group_size(classes, features) + 3) * features
 
 
 def diagonal_distances(scales: Float[Array, "classes features"], means: Points, plan: Plan) -> TileFunction:
     """`|scales[c] * (x - means[c])|²`. Expanding the square into matmuls would cancel for narrow classes."""
-
-    nudges = scales * means.low
+    # The means' low parts are whitened once, for all rows.
+    corrections = scales * means.low
 
     def unrolled(columns: Sequence[Array]) -> Array:
         whitened = (
-            (column - means.high[:, j, None]) * scales[:, j, None] - nudges[:, j, None]
+            (column - means.high[None, :, j, None]) * scales[None, :, j, None] - corrections[None, :, j, None]
             for j, column in enumerate(columns)
         )
         total: list[Array] = []
         for j, term in enumerate(whitened):
-            if j and j % (MAX_VECTORIZED_TERMS // 4) == 0:  # Four loads for each term.
+            if j and j % (MAX_VECTORIZED_TERMS // 4) == 0:  # Each term takes four loads.
                 total = [plan.fence_in_order(_sum(total))]
             total.append(term * term)
         return _sum(total)
@@ -106,7 +101,7 @@ def diagonal_distances(scales: Float[Array, "classes features"], means: Points, 
 
 
 def diagonal_row_values(classes: int, features: int, plan: Plan) -> int:
-    """Intermediate values per row in `diagonal_distances`."""
+    """The intermediate values for each row in `diagonal_distances`."""
     return features if _unrolls_features(features, plan) else (classes + 1) * features
 
 
@@ -114,7 +109,7 @@ def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> Til
     """`weights[c] · x`."""
 
     def unrolled(columns: Sequence[Array]) -> Array:
-        return _sum(weights[:, j, None] * column for j, column in enumerate(columns))
+        return _sum(weights[None, :, j, None] * column for j, column in enumerate(columns))
 
     if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
         return lambda x: _over_columns(unrolled, x, plan)
@@ -162,23 +157,23 @@ def _unrolled_triangular(
     """Multiplies by no zero, and keeps the whitened values in registers."""
     classes, features = means.high.shape
     entries = factors.reshape(1, classes, -1)
-    nudges = -(factors * means.low[:, None]).sum(axis=-1)
+    corrections = -(factors * means.low[:, None]).sum(axis=-1)
 
     def entry(i: int, j: int) -> Float[Array, "1 classes 1"]:
         return lax.slice_in_dim(entries, i * features + j, i * features + j + 1, axis=2)
 
     def formula(columns: Sequence[Array]) -> Array:
-        residuals = [column - means.high[:, j, None] for j, column in enumerate(columns)]
+        residuals = [column - means.high[None, :, j, None] for j, column in enumerate(columns)]
         squares: list[Array] = []
         terms = 0
         for i in range(features):
             if terms + i + 1 > MAX_VECTORIZED_TERMS:
                 squares, terms = [plan.fence_in_order(_sum(squares))], 0
-                # New residuals, or XLA would store the ones that both loops read.
+                # The next loop makes its own residuals, because XLA would store those that two loops read.
                 centers = lax.optimization_barrier(means.high)
-                residuals = [column - centers[:, j, None] for j, column in enumerate(columns)]
+                residuals = [column - centers[None, :, j, None] for j, column in enumerate(columns)]
             whitened = _sum(
-                [nudges[None, :, i, None], *(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))]
+                [corrections[None, :, i, None], *(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))]
             )
             squares.append(whitened * whitened)
             terms += i + 1
@@ -195,7 +190,7 @@ def _group_size(classes: int, features: int) -> int:
 def _stacked_triangular(
     factors: Float[Array, "classes features features"], means: Points, plan: Plan
 ) -> TileFunction:
-    """A group of classes in one matmul for each horizontal band of the triangle, which skips most zeros."""
+    """Whitens a group of classes by one matmul for each band of the triangle, which skips most zeros."""
     classes, features = means.high.shape
     center, _ = _common_center(factors, means)
     group = _group_size(classes, features)
@@ -218,13 +213,13 @@ def _stacked_triangular(
     bands = ([band.mT for band in weights] if rows_first else weights, offsets)
 
     def distances(x: Tile) -> ClassScores:
-        rows = (x - center).reshape(-1, features)
+        rows = (x - center[None, None]).reshape(-1, features)
         leading = [rows[:, :width] for width in widths]
 
         def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
             if rows_first:
                 whitened = (
-                    plan.fence_in_order(matmul(part, w)) - offset
+                    plan.fence_in_order(matmul(part, w)) - offset[None]
                     for part, w, offset in zip(leading, *bands, strict=True)
                 )
                 squares = plan.fence_in_order(_sum_of_squares(whitened)).reshape(-1, group, height)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from bayes_jax._kernels.xla.plans import Plan
 
 GROUPS = 16
-"""Groups in a tile. Only one group's intermediates are in memory at a time."""
+"""A tile has this many groups. Only one group's intermediates are in memory at a time."""
 
 
 def map_by_size(
@@ -23,7 +23,7 @@ def map_by_size(
     """
     count = len(needs)
     length = -(-count // GROUPS)
-    buckets = (needs[:, None] > jnp.array(sizes[:-1], jnp.int32)).sum(axis=1, dtype=jnp.int32)
+    buckets = (needs[:, None] > jnp.array(sizes[:-1], jnp.int32)[None]).sum(axis=1, dtype=jnp.int32)
     # One array of packed keys sorts several times faster than keys with values.
     keys = jnp.sort(buckets * count + jnp.arange(count, dtype=jnp.int32), stable=False)
     keys = jnp.pad(keys, (0, -count % length), mode="edge").reshape(-1, length)

@@ -1,31 +1,29 @@
-"""The ways to compile a tile of rows.
+"""The tuning for each platform, and the reductions over classes that depend on it.
 
-Inside a tile, arrays are class-major: `(classes, *rows)`. Elementwise code then runs along the
-rows, which is the axis long enough to fill a vector register or a warp.
+A tile's row axes are `(blocks, lanes)`, and its scores are `(classes, blocks, lanes)`.
 """
 
 import dataclasses
 import functools
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from bayes_jax._core.products import einsum
-
-MIB = 2**20
+from bayes_jax._kernels.devices import MIB
+from bayes_jax._kernels.tiling import MAX_PADDED_ROWS, WorkingSet, even_tile
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Tuning that changes speed and memory, never the formula."""
+    """Settings that change speed and memory."""
 
     name: str
-    working_set: int
-    """Bytes of intermediates that a tile aims for."""
-    max_working_set: int
-    """Bytes that a tile may grow to, so that wide rows still make an efficient matmul."""
+    working_set: WorkingSet
     max_unrolled_terms: int = 0
     """Sums up to this long are written out, so that they fuse into one loop over the rows."""
     max_swept_size: int = 0
@@ -33,14 +31,26 @@ class Plan:
     max_fused_features: int = 0
     """Up to here, work on gaps and error bars is written out feature by feature, and becomes one kernel."""
     lanes: int | None = None
-    """Rows per block of a tile, whose row axes are `(blocks, lanes)`. None makes one block."""
+    """The rows in each block of a tile. None makes one block."""
     fenced: bool = False
     """Whether the compiler must be told where one loop over the rows ends and the next begins."""
 
-    @property
-    def differentiable(self) -> bool:
-        """The plain plan alone serves derivatives. It takes no shortcut that loses digits or leaks NaN."""
-        return self.name == "plain"
+    def tile(self, count: Any, row_bytes: int, memory_budget: int | None) -> tuple[int, int]:
+        """The rows of a tile and of a block, for a batch of `count` rows."""
+        # Except on a GPU, a cache sets the best size, so a budget only lowers it.
+        memory = (
+            WorkingSet(memory_budget, memory_budget) if memory_budget and self == GPU else self.working_set
+        )
+        most = min(
+            memory.rows(row_bytes, memory_budget),
+            MAX_PADDED_ROWS if jax.export.is_symbolic_dim(count) else count,
+        )
+        if self.lanes is None:
+            return (even_tile(count, most),) * 2
+        # Threads split a tile by blocks, and XLA does not vectorize a loop that they split unevenly.
+        lanes = min(self.lanes, max(1, most // 2))
+        blocks = next(blocks for blocks in (24, 8, 4, 2, 1) if blocks * lanes <= most)
+        return even_tile(count, most, blocks * lanes), lanes
 
     def fence(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
         """Has `array` written to memory before anything reads it.
@@ -55,7 +65,7 @@ class Plan:
         return lax.while_loop(lambda s: s[0], lambda s: tuple(map(lax.optimization_barrier, s)), state)[1]
 
     def fence_in_order(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-        """`fence` in row-major order. Otherwise XLA may leave a transpose to the readers."""
+        """Stores `array` in row-major order. After a plain `fence`, XLA may leave a transpose to the readers."""
         return (
             self.fence(array.reshape(-1)).reshape(array.shape)
             if self.fenced and array.ndim > 2
@@ -63,15 +73,15 @@ class Plan:
         )
 
     def fence_scores(
-        self, scores: Float[Array, "classes blocks lanes"]
-    ) -> Float[Array, "classes blocks lanes"]:
-        """`fence` with the blocks outermost, so that threads split the rows and not the classes."""
+        self, scores: Shaped[Array, "classes blocks lanes"]
+    ) -> Shaped[Array, "classes blocks lanes"]:
+        """Stores scores with the blocks outermost, so that threads split the rows and not the classes."""
         return self.fence_in_order(scores.swapaxes(0, 1)).swapaxes(0, 1) if self.fenced else scores
 
     def fence_each(
         self, scores: Float[Array, "classes blocks lanes"]
     ) -> Float[Array, "classes blocks lanes"]:
-        """`fence_scores` for readers that take one class at a time, which spares them a transposed copy."""
+        """Stores scores for readers that take one class at a time, which spares them a transposed copy."""
         if not (self.fenced and self.unrolls_classes(len(scores))):
             return self.fence_scores(scores)
         stored = self.fence_in_order(scores.swapaxes(0, 1))
@@ -101,18 +111,15 @@ class Plan:
             return functools.reduce(lax.add, map(jnp.multiply, factors, values))
         return (factors * values).sum(axis=0)
 
-    def product(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
-        return functools.reduce(lax.mul, values) if self.unrolls_classes(len(values)) else values.prod(axis=0)
+    def all_features(self, flags: Bool[Array, "blocks lanes features"]) -> Bool[Array, "blocks lanes"]:
+        if self.fuses(flags.shape[-1]):
+            return functools.reduce(jnp.logical_and, jnp.unstack(flags, axis=-1))
+        return flags.all(axis=-1)
 
-    def all_features(self, marked: Bool[Array, "blocks lanes features"]) -> Bool[Array, "blocks lanes"]:
-        if self.fuses(marked.shape[-1]):
-            return functools.reduce(jnp.logical_and, jnp.unstack(marked, axis=-1))
-        return marked.all(axis=-1)
-
-    def count_features(self, marked: Bool[Array, "blocks lanes features"]) -> Int32[Array, "blocks lanes"]:
-        if self.fuses(marked.shape[-1]):
-            return functools.reduce(lax.add, jnp.unstack(marked.astype(jnp.int32), axis=-1))
-        return marked.sum(axis=-1, dtype=jnp.int32)
+    def count_features(self, flags: Bool[Array, "blocks lanes features"]) -> Int32[Array, "blocks lanes"]:
+        if self.fuses(flags.shape[-1]):
+            return functools.reduce(lax.add, jnp.unstack(flags.astype(jnp.int32), axis=-1))
+        return flags.sum(axis=-1, dtype=jnp.int32)
 
     def argmax(
         self, values: Float[Array, "classes blocks lanes"], tolerance: float = 0.0
@@ -122,7 +129,6 @@ class Plan:
         XLA may compute a value twice and round it in two ways, so the class that equals the
         maximum cannot simply be looked up, unless the values are in memory.
         """
-        values = lax.stop_gradient(values)
         if self.unrolls_classes(len(values)):
             best, index = values[0], jnp.zeros(values.shape[1:], jnp.int32)
             for candidate in range(1, len(values)):
@@ -132,7 +138,7 @@ class Plan:
         if not (self.fenced or tolerance):
             return lax.argmax(values, 0, jnp.int32)
         values = self.fence_in_order(values)
-        best = values.max(axis=0)
+        best = values.max(axis=0, keepdims=True)
         # A float minimum is vectorized on a CPU, where `argmax` is not.
         order = lax.broadcasted_iota(values.dtype, values.shape, 0)
         close = values >= (best - tolerance * abs(best) if tolerance else best)
@@ -153,37 +159,13 @@ class Plan:
         return einsum("ac,c...->a...", matrix, self.fence_in_order(values))
 
 
-PLAIN = Plan("plain", working_set=8 * MIB, max_working_set=16 * MIB)
 CPU = Plan(
-    "cpu",
-    working_set=4 * MIB,
-    max_working_set=10 * MIB,
-    max_unrolled_terms=351,
-    max_swept_size=16,
-    lanes=128,
-    fenced=True,
+    "cpu", WorkingSet(4 * MIB, 10 * MIB), max_unrolled_terms=351, max_swept_size=16, lanes=128, fenced=True
 )
 GPU = Plan(
-    "gpu",
-    working_set=384 * MIB,
-    max_working_set=384 * MIB,
-    max_unrolled_terms=136,
-    max_swept_size=8,
-    max_fused_features=8,
+    "gpu", WorkingSet(384 * MIB, 384 * MIB), max_unrolled_terms=136, max_swept_size=8, max_fused_features=8
 )
 TPU = Plan(
-    "tpu",
-    working_set=32 * MIB,
-    max_working_set=512 * MIB,
-    max_unrolled_terms=36,
-    max_swept_size=8,
-    max_fused_features=4,
+    "tpu", WorkingSet(32 * MIB, 512 * MIB), max_unrolled_terms=36, max_swept_size=8, max_fused_features=4
 )
 """Its tiles aim to stay in vector memory."""
-PLAIN_ON = {
-    CPU: PLAIN,
-    GPU: Plan("plain", working_set=256 * MIB, max_working_set=256 * MIB),
-    # A TPU pads a short last axis to 128, so narrow rows take far more than their size.
-    TPU: Plan("plain", working_set=32 * MIB, max_working_set=256 * MIB),
-}
-"""The plain plan with the tiles of each tuned plan's platform."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core import lapack
 from bayes_jax._core.linalg import diagonal
+from bayes_jax._core.products import einsum
 from bayes_jax._kernels.xla.plans import Plan
 
 
@@ -35,9 +36,20 @@ def row_cholesky(matrices: Float[Array, "size size stack rows"], plan: Plan) -> 
     return _AcrossRows(matrices, plan) if 0 < len(matrices) <= plan.max_swept_size else _OneAtATime(matrices)
 
 
+def inverse_products(
+    matrices: Float[Array, "rows d d"], columns: Float[Array, "rows d k"], plan: Plan
+) -> Float[Array, "rows k k"]:
+    """`B' A⁻¹ B` for each row's matrix `A` and columns `B`, which is the costly part of an E-step."""
+    factor = row_cholesky(plan.fence_in_order(jnp.moveaxis(matrices, 0, -1)[:, :, None]), plan)
+    solved = factor.forward(plan.fence_in_order(jnp.moveaxis(columns, 0, -1)))
+    if plan.unrolls_classes(len(solved)):
+        return jnp.moveaxis(plan.fence(plan.sum(solved[:, :, None] * solved[:, None])), -1, 0)
+    return einsum("kir,kjr->rij", solved, solved)
+
+
 @final
 class _AcrossRows(RowCholesky):
-    """Each step of the factorization is a vector operation over all rows. LAPACK's cost is its calls."""
+    """Each step of the factorization is a vector operation over all rows. LAPACK would take a call for each."""
 
     def __init__(self, matrices: Float[Array, "size size stack rows"], plan: Plan) -> None:
         self.fence = plan.fence
@@ -48,8 +60,10 @@ class _AcrossRows(RowCholesky):
             pivot = _minus(matrices[j, j], [entry * entry for entry in known])
             self.inverse_pivots.append(self.fence(lax.rsqrt(pivot)))
             if j + 1 < len(matrices):
-                column = _minus(matrices[j + 1 :, j], [self.below[p][j - p :] * known[p] for p in range(j)])
-                self.below.append(self.fence(column * self.inverse_pivots[j]))
+                column = _minus(
+                    matrices[j + 1 :, j], [self.below[p][j - p :] * known[p][None] for p in range(j)]
+                )
+                self.below.append(self.fence(column * self.inverse_pivots[j][None]))
         self.half_log_det = -self.fence(functools.reduce(lax.add, map(jnp.log, self.inverse_pivots)))
 
     def _entry(self, i: int, j: int) -> Float[Array, "stack rows"]:

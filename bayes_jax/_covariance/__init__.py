@@ -1,0 +1,1 @@
+"""Covariances behind one interface: dense, diagonal and spherical, for each class or shared."""

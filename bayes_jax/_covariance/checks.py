@@ -1,0 +1,141 @@
+"""Factors covariances, and refuses parameters that would give plausible wrong answers.
+
+Each check raises `ValueError` on values that are known. On traced values it gives a flag instead.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from bayes_jax._core.arrays import AnyArray, as_float, namespace
+from bayes_jax._core.checks import require
+from bayes_jax._core.linalg import diagonal, invert_lower, is_symmetric
+from bayes_jax._covariance.base import Covariance
+from bayes_jax._covariance.dense import Dense
+from bayes_jax._covariance.types import CovarianceType
+from bayes_jax._inputs.schema import Names, describe_column
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """What the messages call the classes and the columns, and the precision that the model will have."""
+
+    labels: Names
+    feature_names: Names | None
+    dtype: np.dtype
+
+
+def factor_covariances(
+    means: Float[AnyArray, "classes d"],
+    matrices: Float[AnyArray, "stack ..."],
+    covariance_type: CovarianceType,
+    naming: Naming,
+    given_dtype: np.dtype | None,
+    advice: Callable[[int], str],
+) -> tuple[Covariance, Any]:
+    """`given_dtype` is what the matrices had before they were widened. `advice` is for a singular one."""
+    layout, xp, dtype = covariance_type.layout, namespace(matrices), naming.dtype
+    axes = tuple(range(1, matrices.ndim))
+
+    def subject(c: int) -> str:
+        return covariance_type.subject(naming.labels[c])
+
+    valid = require(xp.isfinite(matrices).all(axis=axes), lambda c: f"{subject(c)} has NaN or infinity.")
+    valid &= _finite_means(means, naming.labels, dtype)
+    used = (layout.diagonals(matrices) != 0).any(axis=0)
+    valid &= require(
+        used | (means == means[:1]).all(axis=0),
+        lambda j: (
+            f"The {describe_column(j, naming.feature_names)} is constant within every class but differs "
+            "between them, so it alone decides. Drop it if it leaks the label, or else add noise to it."
+        ),
+    )
+    valid &= require(used.any(), lambda: f"{subject(0)} is zero: no column varies. {advice(0)}")
+    if layout.dense:
+        valid &= require(is_symmetric(matrices), lambda c: f"{subject(c)} is not symmetric.")
+    constants_are_uncorrelated = (matrices == layout.isolate(matrices, used, 0.0)).all(axis=axes)
+
+    covariance = covariance_type.factor(matrices, used)
+    variances = layout.diagonals(layout.isolate(covariance_type.constrain(matrices, used), used, 1.0))
+    inflation = _inflation(covariance, variances)
+    # Rounding leaves many singular matrices positive, by about the precision that they were given in.
+    is_single = given_dtype is not None and given_dtype.itemsize <= 4
+    floor = 8 * float(np.finfo(np.float32 if is_single else matrices.dtype).eps)
+    valid &= require(
+        constants_are_uncorrelated & (inflation * floor < 1 if layout.dense else xp.isfinite(inflation)),
+        lambda c: f"{subject(c)} is singular or not positive definite. {advice(c)}",
+    )
+    valid &= require(
+        inflation < _storage_limit(dtype),
+        lambda c: f"{subject(c)} is too close to singular for {dtype}. {advice(c)}{_x64_hint(dtype)}",
+    )
+    return covariance, valid & _is_representable(means, covariance, naming)
+
+
+def invert_factors(
+    means: Float[AnyArray, "classes d"], factors: Float[AnyArray, "classes d d"], naming: Naming
+) -> tuple[Covariance, Any]:
+    """Takes Cholesky factors in place of covariances."""
+    xp, labels, dtype = namespace(factors), naming.labels, naming.dtype
+    lower = xp.tril(factors)
+    valid = require(
+        (xp.isfinite(factors) & (factors == lower)).all(axis=(1, 2)) & (diagonal(factors) != 0).all(axis=1),
+        lambda c: (
+            f"The factor of class {labels[c]!r} must be finite and lower triangular, "
+            "with no zero on its diagonal. Transpose an upper factor."
+        ),
+    )
+    valid &= _finite_means(means, labels, dtype)
+    covariance = Dense.from_factors(invert_lower(lower), np.ones(means.shape[1], bool), tied=False)
+    valid &= require(
+        _inflation(covariance, (lower**2).sum(axis=-1)) < _storage_limit(dtype),
+        lambda c: (
+            f"The factor of class {labels[c]!r} is too close to singular for {dtype}.{_x64_hint(dtype)}"
+        ),
+    )
+    return covariance, valid & _is_representable(means, covariance, naming)
+
+
+def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covariance, naming: Naming) -> Any:
+    dtype = naming.dtype
+    eps, tiny, largest = (float(getattr(np.finfo(dtype), name)) for name in ("eps", "tiny", "max"))
+    scales = abs(covariance.layout.diagonals(covariance.factors()))
+    in_range = require(
+        (scales > tiny / eps) & (scales < largest * eps),
+        lambda _, j: (
+            f"The spread of {describe_column(j, naming.feature_names)} is beyond the range of {dtype}. "
+            f"Change its unit.{_x64_hint(dtype)}"
+        ),
+    )
+    return in_range & require(
+        as_float(abs(means), scales) * eps * scales * covariance.column_mask[None] < 1,
+        lambda c, j: (
+            f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than {dtype} "
+            f"can resolve so far from 0. Center that column.{_x64_hint(dtype)}"
+        ),
+    )
+
+
+def _finite_means(means: Float[AnyArray, "classes d"], labels: Names, dtype: np.dtype) -> Bool[AnyArray, ""]:
+    return require(
+        (abs(means) <= float(np.finfo(dtype).max)).all(axis=1),
+        lambda c: f"The mean of class {labels[c]!r} has NaN or infinity in {dtype}.",
+    )
+
+
+def _inflation(covariance: Covariance, variances: Float[AnyArray, "stack d"]) -> Float[AnyArray, " stack"]:
+    """The trace of the inverse correlation matrix, less `d`: a condition number that is free of units."""
+    return (covariance.precision_diagonals() * variances - 1).sum(axis=-1)
+
+
+def _storage_limit(dtype: np.dtype) -> float:
+    """A whitened row is off by about `eps * sqrt(inflation)`, and this keeps that under 1e-3."""
+    return (1e-3 / float(np.finfo(dtype).eps)) ** 2
+
+
+def _x64_hint(dtype: np.dtype) -> str:
+    hint = " As it is, it needs x64: call jax.config.update('jax_enable_x64', True) and pass float64 arrays."
+    return hint if dtype == np.float32 else ""

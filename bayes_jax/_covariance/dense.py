@@ -1,0 +1,55 @@
+"""Covariances with every correlation."""
+
+from typing import Any, final
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from bayes_jax._core.arrays import AnyArray
+from bayes_jax._core.linalg import cholesky, invert_lower
+from bayes_jax._core.products import matmul
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._covariance.base import Covariance, PairMaker
+from bayes_jax._covariance.pairs import DensePair
+
+
+@final
+@pytree
+class Dense(Covariance):
+    feature_axes = 2
+    names = ("full", "tied")
+
+    inverse_factors: Float[AnyArray, "*classes d d"]
+    column_mask: Float[AnyArray, " d"]
+    tied: bool = static()
+
+    @staticmethod
+    def expand(values: Float[AnyArray, "stack d d"], features: int) -> Float[AnyArray, "stack d d"]:
+        return values
+
+    @staticmethod
+    def compress(
+        stack: Float[AnyArray, "stack d d"], used: Bool[AnyArray, " d"]
+    ) -> Float[AnyArray, "stack d d"]:
+        return stack
+
+    @staticmethod
+    def inverse_roots(matrices: Float[AnyArray, "stack d d"]) -> Float[AnyArray, "stack d d"]:
+        return invert_lower(cholesky(matrices))
+
+    def colorings(self) -> Any:
+        return invert_lower(self.factors())
+
+    def matrices(self) -> Any:
+        colorings = self.colorings()
+        return matmul(colorings, colorings.mT)
+
+    def precision_diagonals(self) -> Float[AnyArray, "stack d"]:
+        return (self.factors() ** 2).sum(axis=-2)
+
+    def marginal(self, columns: Int[np.ndarray, " kept"]) -> "Dense":
+        return self.like(self.layout.take(self.matrices(), columns), self.used[columns])
+
+    def unequal_pairs(self) -> PairMaker:
+        factors, colorings = self.factors(), self.colorings()
+        return lambda index, gap: DensePair(gap, factors[index], colorings[index])

@@ -1,0 +1,82 @@
+"""The values of `covariance_type`."""
+
+import dataclasses
+from typing import Any
+
+from jaxtyping import Bool
+
+from bayes_jax._core.arrays import AnyArray, as_float
+from bayes_jax._core.layout import Layout
+from bayes_jax._covariance.base import Covariance
+from bayes_jax._covariance.dense import Dense
+from bayes_jax._covariance.diagonal import Diagonal, Spherical
+
+
+@dataclasses.dataclass(frozen=True)
+class CovarianceType:
+    """A kind of covariance, and whether the classes share one. It serves until there is a `Covariance`."""
+
+    kind: type[Covariance]
+    tied: bool
+
+    @property
+    def name(self) -> str:
+        return self.kind.names[self.tied]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.kind.feature_axes == 2, self.tied)
+
+    def shape(self, classes: int, features: int) -> tuple[int, ...]:
+        """The shape that users give."""
+        return (classes,) * (not self.tied) + (features,) * self.kind.feature_axes
+
+    def to_stack(self, given: Any, features: int) -> Any:
+        """From the users' shape to a stack in the layout."""
+        return self.kind.expand(given[None] if self.tied else given, features)
+
+    def constrain(self, matrices: Any, used: Bool[AnyArray, " d"]) -> Any:
+        """The nearest matrices of this type."""
+        return self.kind.expand(self.kind.compress(matrices, used), len(used))
+
+    def factor(self, matrices: Any, used: Bool[AnyArray, " d"] | None = None) -> Covariance:
+        return self.kind.from_matrices(matrices, used, tied=self.tied)
+
+    def from_leaves(self, inverse_factors: Any, column_mask: Any) -> Covariance:
+        return self.kind(inverse_factors, column_mask, self.tied)  # type: ignore[call-arg]
+
+    def subject(self, label: object) -> str:
+        """How an error message names one class's covariance."""
+        return "The shared covariance" if self.tied else f"The covariance of class {label!r}"
+
+
+_TYPES = {
+    kind.names[tied]: CovarianceType(kind, tied)
+    for kind in (Dense, Diagonal, Spherical)
+    for tied in (False, True)
+}
+FULL = _TYPES["full"]
+
+
+def covariance_type_of(name: str) -> CovarianceType:
+    if name not in _TYPES:
+        raise ValueError(f"covariance_type must be one of {list(_TYPES)}; got {name!r}.")
+    return _TYPES[name]
+
+
+def dense_type_like(covariance: Covariance) -> CovarianceType:
+    """The type of a linear map of these classes: dense, and shared if theirs is."""
+    return CovarianceType(Dense, covariance.tied)
+
+
+def sum_with_noise(covariance: Covariance, noise: Any, *, is_isotropic: bool) -> tuple[CovarianceType, Any]:
+    """Adds variances or a matrix to every class, and gives the simplest type that can hold the sums."""
+    of_noise = Spherical if is_isotropic else Dense if noise.ndim == 2 else Diagonal
+    kind = max(type(covariance), of_noise, key=lambda kind: kind.feature_axes)
+    total = CovarianceType(kind, covariance.tied)
+    matrices, layout = covariance.matrices(), total.layout
+    if layout.dense:
+        matrices = covariance.layout.to_dense(matrices)
+    if noise.ndim == 1:
+        noise = layout.from_diagonals(noise * as_float(covariance.used, noise))
+    return total, layout.isolate(matrices + noise[None], covariance.used, 0.0)

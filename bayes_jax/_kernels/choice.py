@@ -1,0 +1,83 @@
+"""Which back end computes a call."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import jax
+
+from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.reference.backend import Reference
+from bayes_jax._kernels.xla.backend import Xla
+
+REFERENCE = Reference()
+BACKENDS: tuple[Backend, ...] = (Xla(), REFERENCE)
+"""The fastest comes first."""
+CHOICES = ("auto", "reference", "xla", "native")
+VARIABLE = "BAYES_JAX_KERNELS"
+
+# A user context is part of jit's cache key, so a function that was compiled under one choice is traced again.
+_choice = jax.make_user_context(os.environ.get(VARIABLE) or "auto")
+
+
+@contextlib.contextmanager
+def kernels(choice: str) -> Iterator[None]:
+    """Chooses the code that scores and fits rows, within a `with` block and on this thread.
+
+    The answers differ only by rounding. The default is the environment variable `BAYES_JAX_KERNELS`, or else
+    `"auto"`. A jitted function compiles again for each choice. Derivatives always come from the reference.
+
+    Args:
+        choice: `"auto"` takes the fastest code for each call. `"reference"` is plain `jax.numpy`, and
+            defines the answer. `"xla"` is tuned for XLA's compilers. `"native"` raises `ValueError` for a
+            call that no native kernel serves, so that a benchmark cannot time a fallback by mistake.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
+    >>> with bj.kernels("reference"):
+    ...     bj.decide(model, [[0.9], [1.1]]).tolist()
+    [0, 1]
+    """
+    with _choice(_checked(choice, "kernels")):
+        yield
+
+
+@contextlib.contextmanager
+def using(backend: Backend) -> Iterator[None]:
+    """Has `backend` serve every call that it supports, whether or not it is in `BACKENDS`."""
+    with _choice(backend):
+        yield
+
+
+def current_choice() -> str | Backend:
+    choice = _choice.value
+    return choice if isinstance(choice, Backend) else _checked(choice, VARIABLE)
+
+
+def _checked(choice: object, name: str) -> str:
+    if not isinstance(choice, str) or choice not in CHOICES:
+        raise ValueError(f"{name} must be one of {CHOICES}; got {choice!r}.")
+    return choice
+
+
+def choose(choice: str | Backend, call: Call, target: Target) -> Backend:
+    """The first back end that the choice allows and that can serve the call, or else the reference."""
+    if choice == "native" and target.exported:
+        choice = "auto"
+    if isinstance(choice, Backend):
+        candidates = [choice]
+    elif choice == "auto":
+        is_open = jax.export.is_symbolic_dim(call.num_rows)
+        candidates = [backend for backend in BACKENDS if is_open or call.num_rows >= backend.min_rows]
+    else:
+        candidates = [backend for backend in BACKENDS if backend.name == choice]
+    for backend in candidates:
+        if backend.why_unavailable(target) is None and backend.supports(call, target):
+            return backend
+    if choice == "native":
+        x = call.first_operand
+        raise ValueError(
+            f"No native kernel serves {call.operation} on {x.dtype} rows of shape {x.shape} on "
+            f"{target.platform}. See kernel_info(), or use kernels('auto')."
+        )
+    return REFERENCE

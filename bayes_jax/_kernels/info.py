@@ -1,0 +1,55 @@
+"""A report on the back ends."""
+
+import dataclasses
+
+import jax
+
+from bayes_jax import __version__
+from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.choice import BACKENDS, CHOICES, current_choice
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class KernelInfo:
+    """What `kernel_info` returns."""
+
+    choice: str
+    device: str
+    available: tuple[str, ...]
+    unavailable: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"bayes_jax {__version__} with JAX {jax.__version__}",
+            f"device: {self.device}",
+            f"kernels: {self.choice}",
+            f"available, fastest first: {', '.join(self.available)}",
+            *(f"{name} is not available: {reason}" for name, reason in self.unavailable.items()),
+        ]
+        return "\n".join(lines)
+
+
+def kernel_info() -> KernelInfo:
+    """Tells which kernels `"auto"` can use on the default device, and why not the rest. Print it to read it.
+
+    Returns:
+        A record with the current `.choice`; the `.device`; the names of the back ends that are `.available`,
+        fastest first; and `.unavailable`, a dict from each other name to the reason.
+
+    >>> bj.kernel_info().available[-2:]
+    ('xla', 'reference')
+    """
+    device = jax.devices()[0]
+    target = Target("cuda" if "NVIDIA" in device.device_kind else device.platform)
+    reasons = [(backend.name, backend.why_unavailable(target)) for backend in BACKENDS]
+    available = tuple(name for name, reason in reasons if reason is None)
+    unavailable = {
+        name: " ".join(reason for own, reason in reasons if own == name and reason)
+        or "This release has no such kernels."
+        for name in CHOICES[1:]
+        if name not in available
+    }
+    choice = current_choice()
+    return KernelInfo(
+        choice.name if isinstance(choice, Backend) else choice, device.device_kind, available, unavailable
+    )

@@ -1,0 +1,229 @@
+"""What the operations take and give. Rows run along the first axis."""
+
+import dataclasses
+from typing import Any, Literal, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Shaped
+
+from bayes_jax._core.arrays import AnyArray
+from bayes_jax._core.layout import Layout
+from bayes_jax._core.linalg import is_covariance, outer
+from bayes_jax._core.points import Points
+from bayes_jax._core.pytree import per_row, pytree, static
+from bayes_jax._core.segments import Sizes
+
+Summary: TypeAlias = dict[str, Array]
+"""The outputs that a `Head` asked for, by name. `outputs.py` defines them."""
+
+
+@pytree
+class Rows:
+    """Rows of any real dtype, as they were observed."""
+
+    x: Shaped[Array, "*rows features"]
+    errors: Float[Array, "*rows ..."] | None = None
+    """Each row's Gaussian noise: standard deviations (1 or d of them), or a covariance matrix."""
+    missing: bool = static(default=False)
+    """Whether NaN is a gap. If not, it makes a bad row."""
+
+    @property
+    def has_correlated_errors(self) -> bool:
+        return self.errors is not None and self.errors.ndim > self.x.ndim
+
+    def cleaned(self, dtype: np.dtype, missing_code: int | None = None) -> "CleanRows":
+        """Replaces gaps and bad values by 0, so that no NaN can reach a gradient."""
+        x = self.x.astype(dtype)
+        visible = is_visible(x, missing_code) if self.missing else jnp.ones(x.shape, bool)
+        # Values near the largest float, which often stand for "no data", would overflow in a gradient.
+        usable = visible & (abs(x) < float(jnp.finfo(dtype).max) * float(jnp.finfo(dtype).eps))
+        good = usable == visible
+        noise = None
+        if self.errors is not None:
+            clean = clean_covariances if self.has_correlated_errors else clean_deviations
+            errors, errors_are_good = clean(self.errors.astype(dtype), visible)
+            noise = errors if self.has_correlated_errors else errors**2
+            good &= errors_are_good
+        return CleanRows(jnp.where(usable, x, 0), visible, good, noise)
+
+
+@dataclasses.dataclass(frozen=True)
+class CleanRows:
+    x: Float[Array, "*rows features"]
+    visible: Bool[Array, "*rows features"]
+    good: Bool[Array, "*rows features"]
+    """False for a value that spoils its row."""
+    noise: Float[Array, "*rows features ..."] | None
+    """Variances or covariance matrices, which are 0 where a feature is hidden."""
+
+    def nan_if_bad(self) -> Float[Array, " *rows"]:
+        """0 for a good row and NaN for a bad one, to be added to its scores."""
+        return jnp.where(self.good.all(axis=-1), jnp.zeros((), self.x.dtype), jnp.nan)
+
+
+def is_visible(x: Shaped[AnyArray, "*shape"], missing_code: int | None) -> Any:
+    """Whether each value was observed: it is neither NaN nor the family's own code for a gap."""
+    return x == x if missing_code is None else (x == x) & (x != missing_code)
+
+
+def clean_deviations(
+    deviations: Float[Array, "... #features"], visible: Bool[Array, "*rows features"]
+) -> tuple[Float[Array, "*rows features"], Bool[Array, "*rows features"]]:
+    """Zeroes the deviations that are hidden or bad, and tells which are good or hidden."""
+    deviations = jnp.broadcast_to(deviations, visible.shape)
+    kept = visible & (deviations >= 0) & (deviations < jnp.inf)
+    return jnp.where(kept, deviations, 0), kept == visible
+
+
+def clean_covariances(
+    matrices: Float[Array, "... features features"], visible: Bool[Array, "*rows features"]
+) -> tuple[Float[Array, "*rows features features"], Bool[Array, "*rows 1"]]:
+    """Zeroes hidden entries and bad matrices, and tells which matrices are good."""
+    matrices = jnp.where(outer(visible), matrices, 0)
+    good = is_covariance(lax.stop_gradient(matrices), matrices.dtype)[..., None]
+    return jnp.where(good[..., None], (matrices + matrices.mT) / 2, 0), good
+
+
+@pytree
+class Scale:
+    """Inverse Cholesky factors `W`, such that `W (x - mean)` has the identity covariance."""
+
+    factors: Float[Array, "stack ..."]
+    """Lower triangular or diagonal. A column that is not `used` is that of the identity."""
+    covariances: Float[Array, "stack ..."] | None
+    """`(W' W)⁻¹`, which only `quadratic_observed` needs."""
+    used: Bool[Array, " features"]
+    layout: Layout = static()
+
+    def log_dets(self) -> Float[Array, " stack"]:
+        """`ln |W|`. Training may flip the sign of a row of `W`, to no effect."""
+        return jnp.log(abs(self.layout.diagonals(self.factors))).sum(axis=-1)
+
+    def used_factors(self) -> Float[Array, "stack ..."]:
+        """The factors that whiten an unused column to 0, whatever it holds."""
+        return self.layout.isolate(self.factors, self.used, 0.0)
+
+
+@pytree
+class Forms:
+    """Gaussian or Student-t classes, whose densities depend on the quadratic forms `|W (x - mean)|²`."""
+
+    means: Points
+    """They are 0 in the columns that are not used."""
+    scale: Scale
+    df: Float[Array, " classes"] | None = None
+    """Degrees of freedom, or None for Gaussians."""
+
+
+@pytree
+class Weights:
+    """The coefficients of `linear`. A weight of minus infinity rules a class out wherever it counts."""
+
+    weights: Float[Array, "classes features"]
+    bias: Float[Array, " classes"] | None
+    complement: Float[Array, "classes features"] | None
+    """The weights of `1 - x`. If they are given, a value other than 0 and 1 makes a bad row."""
+
+
+@pytree
+class Table:
+    """The entries of `lookup`: each feature's values side by side."""
+
+    entries: Float[Array, "classes values"]
+    sizes: Sizes = static()
+
+
+@pytree
+class Scores:
+    """Class scores from anywhere. A row that cannot be scored has no finite score."""
+
+    relative: Shaped[Array, "..."]
+    """The log-likelihood, up to a term that the row's classes share. Posteriors come from this."""
+    log_likelihood: Float[Array, "..."] | None = None
+    """None if it equals `relative`."""
+    squared_distance: Float[Array, "..."] | None = None
+    outlying: Bool[Array, "..."] | None = None
+    """Whether the row lies in the class's outer tail."""
+    may_overflow: bool = static(default=False)
+    """Whether minus infinity in every class means that a distance overflowed. If not, the row is impossible."""
+
+    def plus(self, term: Float[Array, "..."]) -> "Scores":
+        """Adds `term` to the log-likelihoods."""
+        log_likelihood = None if self.log_likelihood is None else self.log_likelihood + term
+        return dataclasses.replace(self, relative=self.relative + term, log_likelihood=log_likelihood)
+
+
+@pytree
+class Head:
+    """What to do with each row's class scores. A `per_row` field may have a first axis over the rows."""
+
+    log_priors: Float[Array, "... classes"] = per_row(1)
+    """Their dtype is the one that the operation works in."""
+    loss: Float[Array, "... actions classes"] | None = per_row(2, default=None)
+    """None stands for the zero-one loss."""
+    reject_cost: Float[Array, "... #classes"] | None = per_row(1, default=None)
+    min_margin: Float[Array, "..."] | None = per_row(0, default=None)
+    log_weights: Float[Array, "... classes"] | None = per_row(1, default=None)
+    """These take the priors' place in choosing the action, though not in its risk."""
+    outlier_level: Float[Array, ""] | None = None
+    outputs: tuple[str, ...] = static(default=())
+    memory_budget: int | None = static(default=None)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.log_priors.dtype
+
+    def for_scores(self, *outputs: str, outlier_level: Float[Array, ""] | None = None) -> "Head":
+        """A head that asks for scores which no prior or cost affects."""
+        no_priors = jnp.zeros(self.log_priors.shape[-1], self.dtype)
+        return Head(no_priors, outlier_level=outlier_level, outputs=outputs, memory_budget=self.memory_budget)
+
+
+@pytree
+class Members:
+    """Labeled rows, for `moments`. Weights count as repeated rows, and a row of weight 0 is not read."""
+
+    x: Any
+    classes: Any
+    weights: Any = None
+    visible: Bool[Array, "rows features"] | None = None
+    """If this is given, `x` must be 0 elsewhere."""
+    noise: Float[Array, "rows features ..."] | None = None
+    """Variances or covariance matrices."""
+
+
+@pytree
+class Groups:
+    """What `moments` sums the rows into."""
+
+    num_classes: int = static()
+    layout: Layout = static()
+    current: tuple[Float[Array, "classes features"], Float[Array, "stack ..."]] | None = None
+    """The means and covariances under which gaps and noise are integrated out."""
+
+
+Operation: TypeAlias = Literal["quadratic", "quadratic_observed", "linear", "lookup", "reduce", "moments"]
+
+
+@pytree
+class Call:
+    """One operation with its operands: all that a back end is told."""
+
+    operation: Operation = static()
+    rows: Any
+    """`Rows`; or `Scores` for `reduce`, and `Members` for `moments`."""
+    parameters: Any
+    """`Forms`, `Weights`, `Table`, `Groups`, or None for `reduce`."""
+    head: Any
+    """A `Head`, or None for `moments`."""
+
+    @property
+    def first_operand(self) -> Shaped[Array, "rows columns"]:
+        return self.rows.relative if self.operation == "reduce" else self.rows.x
+
+    @property
+    def num_rows(self) -> Any:
+        """An integer, or a symbol in an export."""
+        return self.first_operand.shape[0]

@@ -1,0 +1,77 @@
+"""The six operations. The five that score rows also decide, so that the scores need not be written.
+
+Each one works in memory that does not grow with the rows, and under every JAX transformation. A bad row
+gets NaN scores and the action `INVALID`.
+"""
+
+from jaxtyping import Array, Float
+
+from bayes_jax._core.layout import Layout
+from bayes_jax._core.segments import Sizes
+from bayes_jax._kernels.devices import is_on_host
+from bayes_jax._kernels.dispatch import dispatch
+from bayes_jax._kernels.host_moments import host_moments
+from bayes_jax._kernels.operands import (
+    Call,
+    Forms,
+    Groups,
+    Head,
+    Members,
+    Rows,
+    Scores,
+    Summary,
+    Table,
+    Weights,
+)
+from bayes_jax._kernels.statistics import Statistics
+
+
+def quadratic(rows: Rows, forms: Forms, head: Head) -> Summary:
+    """Scores whole, exact rows under Gaussian or Student-t classes."""
+    return dispatch(Call("quadratic", rows, forms, head))
+
+
+def quadratic_observed(rows: Rows, forms: Forms, head: Head) -> Summary:
+    """Scores rows that have gaps, Gaussian errors of their own, or both."""
+    return dispatch(Call("quadratic_observed", rows, forms, head))
+
+
+def linear(
+    rows: Rows,
+    weights: Float[Array, "classes features"],
+    head: Head,
+    *,
+    bias: Float[Array, " classes"] | None = None,
+    complement: Float[Array, "classes features"] | None = None,
+) -> Summary:
+    """Scores rows by `bias + Σ weights x + Σ complement (1 - x)`, summed over the visible features."""
+    return dispatch(Call("linear", rows, Weights(weights, bias, complement), head))
+
+
+def lookup(rows: Rows, table: Float[Array, "classes values"], head: Head, *, sizes: Sizes) -> Summary:
+    """Scores rows of codes by adding one entry for each visible feature. The code -1 is a gap, like NaN."""
+    return dispatch(Call("lookup", rows, Table(table, sizes), head))
+
+
+def reduce(scores: Scores, head: Head) -> Summary:
+    """Decides on `(rows, classes)` scores that were computed elsewhere."""
+    if head.outlier_level is not None and scores.outlying is None:
+        raise ValueError("outlier_level needs the classes' tail probabilities, and this model has none.")
+    return dispatch(Call("reduce", scores, None, head))
+
+
+def moments(
+    members: Members,
+    num_classes: int,
+    layout: Layout,
+    current: tuple[Float[Array, "classes features"], Float[Array, "stack ..."]] | None = None,
+) -> Statistics:
+    """The count, mean and scatter of each class.
+
+    Given the `current` means and covariances, it gives what the true rows behind gaps and noise are expected
+    to have, which is the E-step of EM. Exact rows that lie on the host are summed there, in float64.
+    """
+    groups = Groups(num_classes, layout, current)
+    if current is None and is_on_host(members):
+        return host_moments(members, groups)
+    return dispatch(Call("moments", members, groups, None))

@@ -1,0 +1,133 @@
+"""`quadratic_observed`: gaps and error bars give each row covariances of its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from bayes_jax._core import lapack
+from bayes_jax._core.arrays import as_float
+from bayes_jax._core.linalg import diagonal, diagonal_matrices, outer
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.operands import Forms, Rows, Scale, Scores
+from bayes_jax._kernels.radial import RadialDensity
+
+Vectors: TypeAlias = Float[Array, "classes rows _"]
+Visible: TypeAlias = Bool[Array, "rows d"]
+
+
+class _Whitening(NamedTuple):
+    """A linear map for each row, under which its visible residuals have their Mahalanobis length."""
+
+    apply: Callable[[Vectors], Vectors]
+    """It takes residuals that are 0 where hidden."""
+    log_dets: Float[Array, "stack rows"]
+    """`-½ ln |Σ|` of the visible block."""
+
+
+def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callable[[Rows], Scores]:
+    scale, means = forms.scale, forms.means
+    density = RadialDensity(forms, outlier_level, partial=True)
+    whitening_of_gaps = _gap_whitening(scale) if scale.layout.dense else None
+    used = as_float(scale.used, means.high)[None]
+
+    def score(rows: Rows) -> Scores:
+        clean = rows.cleaned(dtype)
+        # An unused column is a standard normal held at 0. Hiding it instead would make every solve larger.
+        x, visible = clean.x * used, clean.visible
+        if clean.noise is None and whitening_of_gaps is not None:
+            whitening = whitening_of_gaps(visible)
+        else:
+            whitening = _noisy_whitening(scale, clean.noise, visible)
+
+        def whiten_from(origins: Float[Array, "rows d"]) -> Vectors:
+            return whitening.apply(jnp.where(visible[None], means.minus(origins), 0))
+
+        whitened = whiten_from(x)
+        squared = jnp.square(whitened).sum(axis=-1)
+        linear = None
+        if scale.layout.tied:
+            # The distances of a far row all round to one number. Steps from the nearest mean stay apart.
+            nearest = lax.argmin(lax.stop_gradient(squared), 0, jnp.int32)
+            steps = whiten_from(means.high[nearest])
+            to_row = jnp.take_along_axis(steps - whitened, nearest[None, :, None], axis=0)
+            linear = (steps * (to_row - steps / 2)).sum(axis=-1)
+        count = (visible & scale.used[None]).sum(axis=-1)
+        return density.scores(squared, whitening.log_dets, count, linear).plus(clean.nan_if_bad()[None])
+
+    return score
+
+
+def _noisy_whitening(scale: Scale, noise: Float[Array, "rows d ..."] | None, visible: Visible) -> _Whitening:
+    """Factors the sum of each class's covariance and each row's noise."""
+    assert scale.covariances is not None
+    used = as_float(scale.used, scale.factors)[None]
+    if noise is None or (noise.ndim == 2 and not scale.layout.dense):
+        variances = scale.covariances[:, None] + (0 if noise is None else (noise * used)[None])
+        inverse_deviations = lax.rsqrt(variances)
+        log_dets = jnp.where(visible[None], jnp.log(inverse_deviations), 0).sum(axis=-1)
+        return _Whitening(lambda residuals: residuals * inverse_deviations, log_dets)
+    noise = (noise if noise.ndim == 3 else diagonal_matrices(noise)) * outer(used)
+    factors = _factor_block(scale.layout.to_dense(scale.covariances)[:, None] + noise[None], visible)
+    return _Whitening(lambda residuals: _solve(lapack.solve_lower, factors, residuals), -_log_dets(factors))
+
+
+def _gap_whitening(scale: Scale) -> Callable[[Visible], _Whitening]:
+    """Integrates the hidden features out, with a solve of at most half the features.
+
+    With few features visible, it factors their block of the covariance. With few hidden, it factors their
+    block of the precision, fills them in with their conditional mean, and whitens the whole row. An error in
+    the filled values then matters only to second order.
+    """
+    assert scale.covariances is not None
+    factors, features = scale.factors, len(scale.used)
+    precisions = matmul(factors.mT, factors)
+    both = jnp.stack([scale.covariances, precisions], axis=1)
+    whole_log_dets = scale.log_dets()[:, None]
+
+    def times(matrices: Float[Array, "stack d d"], vectors: Vectors) -> Vectors:
+        return einsum("cnj,cij->cni", vectors, jnp.broadcast_to(matrices, (len(vectors), features, features)))
+
+    def for_rows(visible: Visible) -> _Whitening:
+        fill = 2 * visible.sum(axis=1, keepdims=True) >= features
+        in_block = visible != fill
+        columns = jnp.argsort(~in_block, axis=1)[:, : max(1, features // 2)]
+        real = jnp.take_along_axis(in_block, columns, axis=1)
+        blocks = both[:, fill.astype(columns.dtype)[..., None], columns[..., None], columns[:, None]]
+        roots = _factor_block(blocks, real)
+        places = columns[..., None] == jnp.arange(features)[None, None]
+
+        def apply(residuals: Vectors) -> Vectors:
+            sources = jnp.where(fill[None], times(precisions, residuals), residuals)
+            picked = jnp.where(real[None], jnp.take_along_axis(sources, columns[None], axis=2), 0)
+            halfway = _solve(lapack.solve_lower, roots, picked)
+            solved = jnp.where(fill[None], _solve(lapack.solve_transposed, roots, halfway), halfway)
+            in_place = jnp.where(places[None], solved[..., None], 0).sum(axis=2)
+            return jnp.where(fill[None], times(factors, residuals - in_place), in_place)
+
+        return _Whitening(apply, jnp.where(fill.T, whole_log_dets, 0) - _log_dets(roots))
+
+    return for_rows
+
+
+def _factor_block(
+    matrices: Float[Array, "stack rows k k"], kept: Bool[Array, "rows k"]
+) -> Float[Array, "stack rows k k"]:
+    """The Cholesky factors of the `kept` blocks, with the identity elsewhere."""
+    identity = jnp.eye(kept.shape[1], dtype=matrices.dtype)[None, None]
+    return lapack.cholesky(jnp.where(outer(kept)[None], matrices, identity))
+
+
+def _log_dets(factors: Float[Array, "stack rows k k"]) -> Float[Array, "stack rows"]:
+    return jnp.log(diagonal(factors)).sum(axis=-1)
+
+
+def _solve(
+    solve: Callable[[Array, Array], Array], factors: Float[Array, "stack rows k k"], vectors: Vectors
+) -> Vectors:
+    if len(factors) == 1:
+        return jnp.moveaxis(solve(factors[0], jnp.moveaxis(vectors, 0, -1)), -1, 0)
+    return solve(factors, vectors[..., None])[..., 0]

@@ -1,0 +1,100 @@
+"""Runs the tuned code over tiles of rows, unless one of its shortcuts would lose too many digits."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from bayes_jax._core.rowwise import join_per_row, per_row_bytes, split_per_row
+from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.operands import Call, Scores, Summary
+from bayes_jax._kernels.outputs import Outputs, class_major
+from bayes_jax._kernels.reference.backend import Reference
+from bayes_jax._kernels.reference.moments import moments
+from bayes_jax._kernels.tiling import map_in_place
+from bayes_jax._kernels.xla import discrete, observed, quadratic
+from bayes_jax._kernels.xla.plans import CPU, GPU, TPU, Plan
+from bayes_jax._kernels.xla.posterior import TunedPosterior
+from bayes_jax._kernels.xla.row_cholesky import inverse_products
+from bayes_jax._kernels.xla.scorer import Scorer
+
+MAX_ROUNDING_ERROR = 1e-3
+"""At this error in a log-likelihood, a shortcut gives way to the reference."""
+
+
+def _given_scores(call: Call, plan: Plan) -> Scorer:
+    def transposed(scores: Scores) -> Scores:
+        scores = dataclasses.replace(scores, relative=scores.relative.astype(call.head.dtype))
+        return jax.tree.map(lambda leaf: plan.fence_scores(jnp.moveaxis(leaf, -1, 0)), scores)
+
+    return Scorer(transposed, sum(leaf.shape[-1] for leaf in jax.tree.leaves(call.rows)))
+
+
+SCORERS: dict[str, Callable[[Call, Plan], Scorer]] = {
+    "quadratic": quadratic.scorer,
+    "quadratic_observed": observed.scorer,
+    "linear": discrete.linear_scorer,
+    "lookup": discrete.lookup_scorer,
+    "reduce": _given_scores,
+}
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Xla(Backend):
+    name = "xla"
+    min_rows = 1024  # Below this the reference is as fast, and compiles sooner.
+
+    plan: Plan | None = None
+    """A plan to use whatever the platform, so that a CPU can test each one."""
+
+    def why_unavailable(self, target: Target) -> None:
+        return None
+
+    def supports(self, call: Call, target: Target) -> bool:
+        if call.operation == "moments":
+            return call.parameters.current is not None and self._plan_for(target) is CPU
+        return call.num_rows != 0
+
+    def run(self, call: Call, target: Target) -> Any:
+        plan = self._plan_for(target)
+        if call.operation == "moments":
+            return moments(call.rows, call.parameters, functools.partial(inverse_products, plan=plan))
+        scorer = SCORERS[call.operation](call, plan)
+        if scorer.rounding_error is None:
+            return _summarize(scorer, plan, call)
+        return lax.cond(
+            scorer.rounding_error < MAX_ROUNDING_ERROR,
+            functools.partial(_summarize, scorer, plan),
+            functools.partial(Reference().run, target=target),
+            call,
+        )
+
+    def _plan_for(self, target: Target) -> Plan:
+        return self.plan or {"cpu": CPU, "tpu": TPU}.get(target.platform, GPU)
+
+
+def _summarize(scorer: Scorer, plan: Plan, call: Call) -> Summary:
+    classes = call.head.log_priors.shape[-1]
+    actions = classes if call.head.loss is None else call.head.loss.shape[-2]
+    row_bytes = (scorer.row_values + 2 * classes + actions) * call.head.dtype.itemsize
+    size, lanes = plan.tile(call.num_rows, row_bytes + 2 * per_row_bytes(call.head), call.head.memory_budget)
+    shared, per_row = split_per_row(call.head, (call.num_rows,))
+
+    def summarize_tile(tile: tuple[Any, Any], index: Array) -> Summary:
+        rows, own = jax.tree.map(lambda leaf: leaf.reshape(size // lanes, lanes, *leaf.shape[1:]), tile)
+        head = class_major(join_per_row(shared, own, index, index.shape), 2)
+        outputs = Outputs(scorer.score(rows), head, functools.partial(TunedPosterior, plan=plan))
+        return {name: rows_first(getattr(outputs, name)) for name in head.outputs}
+
+    def rows_first(output: Array) -> Array:
+        if output.ndim == 3:
+            output = jnp.moveaxis(plan.fence_scores(output), 0, -1)
+        return plan.fence_in_order(output).reshape(size, *output.shape[2:])
+
+    return map_in_place(summarize_tile, (call.rows, per_row), size)

@@ -1,0 +1,55 @@
+"""`quadratic`, tuned."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from bayes_jax._kernels.operands import Call, Forms, Rows, Scores
+from bayes_jax._kernels.radial import RadialDensity
+from bayes_jax._kernels.tied import LinearRule
+from bayes_jax._kernels.xla import distances
+from bayes_jax._kernels.xla.plans import Plan
+from bayes_jax._kernels.xla.scorer import Scorer
+
+
+def scorer(call: Call, plan: Plan) -> Scorer:
+    forms: Forms = call.parameters
+    scale, dtype = forms.scale, call.head.dtype
+    classes, features = forms.means.high.shape
+    density = RadialDensity(forms, call.head.outlier_level, partial=False)
+    log_dets = scale.log_dets()[:, None, None]
+    count = scale.used.sum()[None, None]
+    extra_values = 0 if forms.df is None else classes
+
+    def scores(squared: Array, linear: Array | None = None) -> Scores:
+        if forms.df is None:
+            return density.scores(squared, log_dets, count, linear)
+        found = density.scores(plan.fence_scores(squared), log_dets, count)
+        return dataclasses.replace(found, relative=plan.fence_scores(found.relative))
+
+    if scale.layout.tied:
+        rule = LinearRule(forms)
+        # With this scaling, values near the largest float, which often mean "no data", spoil their row.
+        eps = float(jnp.finfo(dtype).eps)
+        products = distances.inner_products(rule.weights * eps, plan)
+
+        def score_linearly(rows: Rows) -> Scores:
+            x = rows.x.astype(dtype)
+            linear = products((x - rule.center[None, None]) / eps) + rule.bias[:, None, None]
+            return scores(rule.distances(x, linear, plan.argmax(linear)), linear)
+
+        return Scorer(score_linearly, features + 8 + extra_values, rule.rounding_error())
+
+    factors = scale.used_factors()
+    if scale.layout.dense:
+        measure = distances.triangular_distances(factors, forms.means, plan)
+        row_values = distances.triangular_row_values(classes, features, plan)
+        rounding_error = distances.triangular_rounding_error(factors, forms.means, plan)
+    else:
+        measure = distances.diagonal_distances(factors, forms.means, plan)
+        row_values = distances.diagonal_row_values(classes, features, plan)
+        rounding_error = None
+    return Scorer(
+        lambda rows: scores(measure(rows.x.astype(dtype))), row_values + extra_values, rounding_error
+    )

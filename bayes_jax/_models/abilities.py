@@ -1,0 +1,67 @@
+"""What a family hands over when it is asked for one of its optional abilities."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxtyping import Array
+
+from bayes_jax._core.points import Points
+from bayes_jax._covariance.base import Covariance
+
+FLAT = 1e-15
+"""The inverse deviation of a proposal that knows nothing of where the rows lie."""
+
+
+class Proposal(NamedTuple):
+    """Gaussians that resemble the classes. They place Monte Carlo draws, and set the limits of pictures."""
+
+    means: Points
+    covariance: Covariance
+    log_density: Callable[[Array, Array, Array, Array], Array]
+    """The true log-density `(classes, draws)` of each draw under each class.
+
+    It takes the draws `(classes or 1, features, draws)`, their squared distances under these Gaussians,
+    `ln |W|` as `(classes or 1, 1)`, and the number of visible features.
+    """
+    outlying: Callable[[Array, Array, Array], Array] | None = None
+    """It takes `(rows, classes)` squared distances, each row's number of features, and the outlier level."""
+
+
+class Polynomials(NamedTuple):
+    """Each class's log-likelihood as `x' quadratic x + linear' x + constant`, and its mean of `x`."""
+
+    quadratic: Any
+    """It is None if it would be all zeros."""
+    linear: Any
+    constant: Any
+    means: Any
+
+
+class Quadric(NamedTuple):
+    """Describes a log-likelihood that is a polynomial of degree 2 at most."""
+
+    widths: tuple[int, ...]
+    """The places that each feature takes in `x`. A categorical one enters as its one-hot coding."""
+    polynomials: Callable[[Any], Polynomials]
+    """It takes the indices of the classes that are needed, or None for all."""
+
+
+class Record(NamedTuple):
+    """What a model file holds of one family, beside its priors and names."""
+
+    options: dict[str, Any]
+    """Values that JSON can hold."""
+    arrays: dict[str, Any]
+
+
+class Stored(NamedTuple):
+    """What a model file gives back, for a family to check and to build itself from."""
+
+    options: dict[str, Any]
+    array: Callable[[str, tuple[int, ...]], Any]
+    """It reads the named array, and raises `ValueError` unless it has the given shape."""
+    prior_roots: Any
+    labels: tuple[Any, ...]
+    num_features: int
+    feature_names: tuple[Any, ...] | None
+    categories: Any

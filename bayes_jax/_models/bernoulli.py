@@ -1,0 +1,91 @@
+"""Classes of independent binary features."""
+
+from collections.abc import Iterable
+from typing import Any, final
+
+from jaxtyping import Array, Float
+
+from bayes_jax import _kernels as kernels
+from bayes_jax._core import segments
+from bayes_jax._core.arrays import (
+    AnyArray,
+    ArrayInput,
+    PriorsInput,
+    as_array,
+    float_dtype,
+    namespace,
+    nan_unless,
+    widen,
+)
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._inputs.schema import Categories, Names, as_labels
+from bayes_jax._kernels import Head, Rows, Summary
+from bayes_jax._models.abilities import Polynomials, Quadric
+from bayes_jax._models.discrete import Discrete, from_table
+
+
+@final
+@pytree
+class Bernoulli(Discrete):
+    """See `bernoulli`."""
+
+    file_name = "bernoulli"
+    fixed_size = 2
+
+    roots: Float[Array, "classes values"]
+    prior_roots: Float[Array, " classes"]
+    sizes: segments.Sizes = static()
+    labels: Names = static()
+    feature_names: Names | None = static()
+    value_names: Categories | None = static()
+
+    @property
+    def probabilities(self) -> Float[AnyArray, "... classes features"]:
+        return self.table()[..., 1::2]
+
+    def score_exact_rows(self, rows: Rows, head: Head) -> Summary:
+        logs = self.log_table()
+        return kernels.linear(rows, logs[:, 1::2], head, complement=logs[:, ::2])
+
+    def rounding_error(self) -> Float[Array, ""]:
+        return kernels.weights_rounding_error(self.log_table()[:, ::2])
+
+    def quadric(self) -> Quadric:
+        def polynomials(needed: Any) -> Polynomials:
+            _, logs, _, table = self.one_hot_polynomials(needed)
+            return Polynomials(None, logs[:, 1::2] - logs[:, ::2], logs[:, ::2].sum(axis=1), table[:, 1::2])
+
+        return Quadric((1,) * self.num_features, polynomials)
+
+
+def bernoulli(
+    probabilities: ArrayInput, priors: PriorsInput | None = None, *, labels: Iterable[Any] | None = None
+) -> Bernoulli:
+    """A model of independent binary features. A row with any value but 0 or 1 is `INVALID`.
+
+    Args:
+        probabilities: `(C, d)`: the chance of a 1. Exactly 0 and exactly 1 are allowed.
+        priors: as in `gaussian`.
+        labels: as in `gaussian`.
+
+    Returns:
+        A `Model` that also has `.probabilities`.
+
+    >>> bj.decide(bj.bernoulli([[0.9, 0.0], [0.2, 0.5]]), [[1, 0], [1, 1], [1, 2]]).tolist()
+    [0, 1, -3]
+    """
+    given = as_array(probabilities, "probabilities")
+    if given.ndim != 2 or given.size == 0:
+        raise ValueError(f"probabilities must have shape (classes, features); got {given.shape}.")
+    ones, names = widen(given), as_labels(labels, len(given))
+    valid = require(
+        (ones >= 0) & (ones <= 1),
+        lambda c, j: (
+            f"The probability of feature {j} in class {names[c]!r} is {host_value(ones)[c, j]}; "
+            "it must be from 0 to 1."
+        ),
+    )
+    table = namespace(ones).stack([1 - ones, ones], axis=-1).reshape(len(ones), -1)
+    sizes = (2,) * ones.shape[1]
+    return from_table(Bernoulli, nan_unless(valid, table), sizes, priors, names, float_dtype(given))

@@ -1,0 +1,53 @@
+"""What Gaussian and Student-t classes share: their densities depend on the Mahalanobis distances alone."""
+
+import abc
+from typing import Any
+
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from bayes_jax import _kernels as kernels
+from bayes_jax._kernels import Forms, Head, RadialDensity, Rows, Summary
+from bayes_jax._models.abilities import Proposal
+from bayes_jax._models.base import Family, is_finite
+from bayes_jax._noise.base import Noise
+
+
+class Elliptical(Family):
+    sizes = None
+    value_names = None
+
+    @abc.abstractmethod
+    def forms(self, *, with_covariances: bool = False) -> Forms:
+        """The classes as the kernels take them."""
+
+    def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
+        if not missing and noise is None:
+            return kernels.quadratic(Rows(x), self.forms(), head)
+        rows = Rows(x, None if noise is None else noise.errors(), missing)
+        return kernels.quadratic_observed(rows, self.forms(with_covariances=True), head)
+
+    def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
+        return True
+
+    def proposal(self) -> Proposal:
+        forms = self.forms()
+        density = RadialDensity(forms, partial=True)
+
+        def outlying(
+            squared: Float[Array, "rows classes"], count: Int[Array, " rows"], level: Array
+        ) -> Bool[Array, "rows classes"]:
+            tails: Any = RadialDensity(forms, level, partial=True).outlying(squared.T, count)
+            return tails.T
+
+        return Proposal(
+            forms.means, self.ellipsoids().covariance, lambda _, *rest: density.log_density(*rest), outlying
+        )
+
+    def rounding_error(self) -> Float[Array, ""] | float:
+        return kernels.forms_rounding_error(self.forms())
+
+    def normalizers(self) -> Any:
+        return self.ellipsoids().covariance.log_dets()
+
+    def is_valid(self) -> Bool[Array, ""]:
+        return is_finite(self)

@@ -1,0 +1,1 @@
+"""How an observed row differs from the true one. Each kind has a file, with its constructors."""

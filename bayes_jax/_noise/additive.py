@@ -1,0 +1,183 @@
+"""Noise that is added to measurements."""
+
+import abc
+import dataclasses
+from typing import Any, final
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayes_jax._core.arrays import ArrayInput, as_float, as_operand, float_dtype, is_concrete, narrow, widen
+from bayes_jax._core.checks import require
+from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
+from bayes_jax._core.pytree import per_row, pytree, static
+from bayes_jax._kernels import clean_covariances, clean_deviations
+from bayes_jax._noise.base import FeatureNoise, Noise, as_parameter
+from bayes_jax._noise.channel import Channel
+from bayes_jax._noise.shapes import LaplaceShape, NoiseShape, NormalShape, StudentTShape, UniformShape
+
+
+class AdditiveNoise(Noise):
+    """`observed = true + root @ u`, where the entries of `u` are independent and have one `shape`."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> NoiseShape: ...
+
+    @abc.abstractmethod
+    def root(self) -> Float[Array, "features features"]:
+        """It is defined for one cleaned row."""
+
+    @abc.abstractmethod
+    def covariances(self) -> tuple[Any, int]:
+        """`root @ root'`, as matrices (rank 2) or as their diagonals (rank 1), and that rank."""
+
+    @abc.abstractmethod
+    def errors(self) -> Float[Array, "..."]:
+        """The standard deviations or the covariance matrices, as the kernels take them."""
+
+    def additive(self) -> "AdditiveNoise":
+        return self
+
+    def channel(
+        self, x: Float[Array, " features"], visible: Bool[Array, " features"], key: PRNGKeyArray
+    ) -> Channel:
+        shape, mask = self.shape, visible[:, None]
+
+        def log_density(u: Float[Array, "stack features draws"]) -> Float[Array, "stack draws"]:
+            return jnp.where(mask[None], shape.log_density(u.mT).mT, 0).sum(axis=-2)
+
+        def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, "features draws"], None]:
+            return jnp.where(mask, shape.draw(key, (count, len(x)), x.dtype).T, 0), None
+
+        return Channel(x, self.root() * as_float(mask, x), visible, shape, log_density, 0.0, draw)
+
+
+@final
+@pytree
+class IndependentNoise(FeatureNoise, AdditiveNoise):
+    scale: Float[Array, "... #features"] = per_row(1)
+    df: Float[Array, "... #features"] | None = per_row(1)
+    family: str = static()
+
+    @property
+    def shape(self) -> NoiseShape:
+        shapes = {"gaussian": NormalShape(), "laplace": LaplaceShape(), "uniform": UniformShape()}
+        return shapes[self.family] if self.df is None else StudentTShape(self.df)
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.family == "gaussian"
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
+        scale, good = clean_deviations(self.scale, visible)
+        if self.df is None:
+            return dataclasses.replace(self, scale=scale), good
+        df = jnp.broadcast_to(self.df, visible.shape)
+        kept = visible & good & (df > 0) & (df < jnp.inf)
+        return dataclasses.replace(
+            self, scale=jnp.where(kept, scale, 0), df=jnp.where(kept, df, 5)
+        ), kept == visible
+
+    def root(self) -> Float[Array, "features features"]:
+        return jnp.diag(self.scale)
+
+    def covariances(self) -> tuple[Any, int]:
+        return self.scale**2, 1
+
+    def errors(self) -> Float[Array, "... #features"]:
+        return self.scale
+
+
+@final
+@pytree
+class CorrelatedNoise(AdditiveNoise):
+    covariance: Float[Array, "... features features"] = per_row(2)
+
+    @property
+    def shape(self) -> NoiseShape:
+        return NormalShape()
+
+    @property
+    def is_gaussian(self) -> bool:
+        return True
+
+    @property
+    def is_shared(self) -> bool:
+        return self.covariance.ndim == 2
+
+    def check_features(self, count: int) -> None:
+        if self.covariance.shape[-1] != count:
+            raise ValueError(
+                f"The noise covariance must end in shape ({count}, {count}); got {self.covariance.shape}."
+            )
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
+        covariance, good = clean_covariances(self.covariance, visible)
+        return CorrelatedNoise(covariance), good
+
+    def root(self) -> Float[Array, "features features"]:
+        return semidefinite_root(self.covariance, self.covariance.dtype)
+
+    def covariances(self) -> tuple[Any, int]:
+        return self.covariance, 2
+
+    def errors(self) -> Float[Array, "... features features"]:
+        return self.covariance
+
+
+def gaussian_noise(std: ArrayInput | None = None, *, covariance: ArrayInput | None = None) -> Noise:
+    """Additive Gaussian noise, which Gaussian classes handle in closed form.
+
+    Args:
+        std: standard deviations that broadcast against `x`: a scalar, `(d,)`, or error bars for each row.
+        covariance: instead of `std`: `(d, d)`, or `(..., d, d)` for each row. It may be singular.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 0.25], [0.7, 0.3], covariance_type="spherical")
+    >>> print(f"{bj.posterior(model, [4.0], noise=bj.gaussian_noise(1.5))[1]:.3f}")
+    0.720
+    """
+    if std is not None and covariance is None:
+        return IndependentNoise(as_parameter(std, "std"), None, "gaussian")
+    if std is not None or covariance is None:
+        raise ValueError("gaussian_noise takes either std or covariance.")
+    matrices = as_operand(covariance, "covariance")
+    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
+        raise ValueError(f"The noise covariance must have shape (..., d, d); got {matrices.shape}.")
+    require(~(diagonal(matrices) < 0), "The noise covariance has a negative variance.")
+    if matrices.ndim == 2 and is_concrete(matrices) and np.isfinite(matrices).all():
+        require(
+            is_covariance(widen(matrices), float_dtype(matrices)),
+            "The noise covariance must be symmetric and positive semidefinite.",
+        )
+    return CorrelatedNoise(narrow(matrices, float_dtype(matrices)))
+
+
+def laplace_noise(scale: ArrayInput) -> Noise:
+    """Additive noise with density `exp(-|v| / scale) / (2 scale)` in each feature. Scoring needs a key.
+
+    `scale` broadcasts against `x`.
+
+    >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 0.25], [0.7, 0.3], covariance_type="spherical")
+    >>> int(bj.decide(model, [3.0], noise=bj.laplace_noise(1.5), key=jax.random.key(0)))
+    1
+    """
+    return IndependentNoise(as_parameter(scale, "scale"), None, "laplace")
+
+
+def uniform_noise(half_width: ArrayInput) -> Noise:
+    """Additive noise that is uniform within `±half_width` in each feature, as from rounding.
+
+    `half_width` broadcasts against `x`. Scoring needs a key.
+    """
+    return IndependentNoise(as_parameter(half_width, "half_width"), None, "uniform")
+
+
+def student_t_noise(df: ArrayInput, scale: ArrayInput) -> Noise:
+    """Additive noise that is `scale` times an independent Student-t variable in each feature.
+
+    `df` and `scale` broadcast against `x`. Scoring needs a key. With `df` of 2 or less the noise has no
+    variance, and that feature adds nothing to distances or to the outlier test.
+    """
+    return IndependentNoise(as_parameter(scale, "scale"), as_parameter(df, "df", positive=True), "student_t")

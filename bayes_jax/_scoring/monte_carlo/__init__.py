@@ -1,0 +1,1 @@
+"""Scores under noise that has no closed form."""

@@ -1,0 +1,43 @@
+"""How far a Monte Carlo posterior can be trusted. Neither measure has a derivative."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from bayes_jax._core.arrays import safe_divide
+from bayes_jax._core.linalg import diagonal
+from bayes_jax._core.logspace import safe_sqrt
+from bayes_jax._core.products import einsum
+from bayes_jax._scoring.monte_carlo.importance import Sampling
+
+
+def stderr(
+    posterior: Float[Array, "rows classes"], sampling: Sampling | None
+) -> Float[Array, "rows classes"]:
+    """By the delta method, a posterior moves by its class's relative error, less their weighted mean."""
+    if sampling is None:
+        return 0 * posterior
+    own = diagonal(sampling.covariance)
+    with_mean = einsum("njk,nk->nj", sampling.covariance, posterior)
+    of_mean = (posterior * with_mean).sum(axis=1, keepdims=True)
+    # Shared draws can make the terms cancel to within their rounding, which must not pass for 0.
+    rounding = 4 * float(jnp.finfo(own.dtype).eps) * (own + of_mean)
+    return lax.stop_gradient(posterior * safe_sqrt(jnp.maximum(own - 2 * with_mean + of_mean, 0) + rounding))
+
+
+def effective_sample_size(
+    posterior: Float[Array, "rows classes"], sampling: Sampling | None
+) -> Float[Array, " rows"]:
+    """The harmonic mean over the classes, weighted by the posterior."""
+    if sampling is None:
+        return lax.stop_gradient(posterior[:, 0]) + jnp.inf
+    inverse = safe_divide(posterior, sampling.ess).sum(axis=1)
+    return lax.stop_gradient(safe_divide(jnp.ones_like(inverse), inverse))
+
+
+SAMPLING_OUTPUTS: dict[str, Callable[[Array, Sampling | None], Array]] = {
+    "stderr": stderr,
+    "ess": effective_sample_size,
+}

@@ -1,0 +1,177 @@
+"""`∫ p(observed | true) p(true | class) d true` for one row, by importance sampling.
+
+The true row is written as `center + root @ u`, so that zero noise and hidden features need no special
+case. Half of the draws of `u` follow the noise, which suits narrow noise and bounds every weight. The
+others follow a heavy-tailed fit to each class's posterior of `u`, which suits wide noise and outliers.
+Each draw is weighed against both densities. Classes share the random numbers, so much of the error
+cancels in the posterior.
+
+Derivatives hold `u` fixed. That is unbiased even for uniform noise, whose density has no slope.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Key, PRNGKeyArray
+
+from bayes_jax._core.arrays import as_float, nan_unless, safe_divide, safe_log
+from bayes_jax._core.linalg import cholesky, diagonal, diagonal_matrices, invert_lower, outer
+from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels import product_over_features, stored, sum_over_features, times_draws
+from bayes_jax._noise.channel import Channel
+from bayes_jax._noise.shapes import NoiseShape, Site, StudentTShape
+
+CHUNK_VALUES = 2**16
+
+
+class Sampling(NamedTuple):
+    """How far Monte Carlo likelihoods can be trusted."""
+
+    covariance: Float[Array, "... classes classes"]
+    """The covariance of the estimates' relative errors."""
+    ess: Float[Array, "... classes"]
+    """The effective sample size."""
+
+    def times(self, other: "Sampling") -> "Sampling":
+        """The errors of the product of two independent estimates."""
+        return Sampling(self.covariance + other.covariance, jnp.minimum(self.ess, other.ess))
+
+
+def chunk_draws(classes: int, features: int, num_samples: int) -> tuple[int, int]:
+    """The number of chunks, and the pairs of draws in each. Neither may depend on the tiling."""
+    pairs = -(-num_samples // 2)
+    chunks = -(-pairs // max(16, min(512, CHUNK_VALUES // (classes * features))))
+    return chunks, -(-pairs // chunks)
+
+
+def integrate(
+    channel: Channel,
+    factors: Float[Array, "classes features features"],
+    residuals: Float[Array, "classes features"],
+    log_class_density: Callable[[Array, Array], Array],
+    key: PRNGKeyArray,
+    num_samples: int,
+) -> tuple[Float[Array, " classes"], Sampling]:
+    """The logarithm of each class's mean density over the noise.
+
+    `log_class_density` takes true rows and their distances `|factors (residuals + root u)|²`.
+    """
+    classes, features = residuals.shape
+    dtype = residuals.dtype
+    free = as_float(channel.free, residuals)
+    offsets = einsum("cij,cj->ci", factors, residuals)[..., None]
+    slopes = matmul(factors, channel.root)
+    mode, precision_root = _fit_posterior(channel.shape, *lax.stop_gradient((offsets[..., 0], slopes)))
+    coloring = invert_lower(precision_root).mT
+    log_peak = jnp.where(channel.free[None], jnp.log(diagonal(precision_root)), 0).sum(axis=-1, keepdims=True)
+    # A Student-t in each direction covers the target's tails. Lighter tails waste less in many dimensions.
+    df = max(3, math.isqrt(2 * features))
+    heavy_tailed = StudentTShape(jnp.full(1, df, dtype))
+    log_peak += free.sum() * heavy_tailed.log_density(jnp.zeros((1, 1), dtype))
+    mode = (mode * free[None])[..., None]
+    chunks, size = chunk_draws(classes, features, num_samples)
+
+    def log_weights(
+        u: Array, white: Float[Array, "#classes features draws"], own_density: Array | None
+    ) -> Float[Array, "classes draws"]:
+        log_noise = channel.log_density(u)
+        log_ideal = lax.stop_gradient(log_noise) - channel.log_mass
+        log_fitted = log_peak - (df + 1) / 2 * jnp.log(product_over_features(1 + white * white / df))
+        true = channel.center[None, :, None] + times_draws(channel.root[None], u)
+        log_class = log_class_density(true, sum_over_features(jnp.square(offsets + times_draws(slopes, u))))
+        log_weight = log_noise + log_class - jnp.logaddexp(log_ideal, log_fitted)
+        return (log_weight if own_density is None else log_weight + log_ideal - own_density[None]).astype(
+            dtype
+        )
+
+    def weigh_chunk(key: PRNGKeyArray) -> tuple[Array, Array]:
+        noise_key, fit_key = jax.random.split(key)
+        u, own_density = lax.stop_gradient(channel.draw(noise_key, size))
+        u = stored(u)[None]
+        from_noise = log_weights(u, times_draws(precision_root.mT, u - mode), own_density)
+        white = stored(free[:, None] * heavy_tailed.draw(fit_key, (features, size), dtype))[None]
+        from_fit = log_weights(stored(mode + times_draws(coloring, white)), white, None)
+        return stored(from_noise), stored(from_fit)
+
+    return average(weigh_chunk, jax.random.split(key, chunks), size, jnp.zeros_like(offsets[:, 0, 0]))
+
+
+def average(
+    weigh_chunk: Callable[[PRNGKeyArray], tuple[Array, Array]],
+    keys: Key[Array, " chunks"],
+    size: int,
+    zeros: Float[Array, " classes"],
+) -> tuple[Float[Array, " classes"], Sampling]:
+    """The logarithm of the mean sum of a pair of weights. A chunk gives the log-weights of `size` pairs."""
+
+    def add_chunk(sums: _Sums, key: PRNGKeyArray) -> tuple[_Sums, None]:
+        return sums.plus(*weigh_chunk(key)), None
+
+    start = _Sums(zeros - jnp.inf, zeros, zeros, outer(zeros))
+    sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, keys)
+    pairs, total = len(keys) * size, lax.stop_gradient(sums.total)
+    covariance = (safe_divide(sums.products, outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
+    log_means = sums.scale + safe_log(sums.total / pairs)
+    # Far from the classes, rounding outweighs the sampling error, and may hide which class leads.
+    frozen = lax.stop_gradient(log_means)
+    rounding = float(jnp.finfo(zeros.dtype).eps) * jnp.where(jnp.isfinite(frozen), abs(frozen), 0)
+    leader_rounding = rounding[jnp.argmax(frozen)]
+    lost = (leader_rounding > 0.25) & ((frozen >= frozen.max() - 4 * leader_rounding).sum() > 1)
+    sampling = Sampling(
+        covariance + jnp.diag(jnp.where(leader_rounding < 0.25, jnp.minimum(rounding, 1) ** 2, 0)),
+        safe_divide(total**2, sums.squares),
+    )
+    return nan_unless(~lost, log_means), sampling
+
+
+class _Sums(NamedTuple):
+    """Running sums of the weights, in units of `exp(scale)` for each class."""
+
+    scale: Float[Array, " classes"]
+    total: Float[Array, " classes"]
+    squares: Float[Array, " classes"]
+    products: Float[Array, "classes classes"]
+    """The products of the pairs' sums. Those sums are independent and alike, unlike single weights."""
+
+    def plus(self, first: Float[Array, "classes draws"], second: Float[Array, "classes draws"]) -> "_Sums":
+        scale = lax.stop_gradient(jnp.maximum(self.scale, jnp.maximum(first, second).max(axis=-1)))
+        unit = jnp.where(scale == -jnp.inf, 0, scale)
+        rescale = jnp.exp(self.scale - unit)
+        first = jnp.exp(first - unit[:, None])
+        second = jnp.exp(second - unit[:, None])
+        both, frozen = first + second, lax.stop_gradient(first + second)
+        return _Sums(
+            scale,
+            self.total * rescale + both.sum(axis=-1),
+            self.squares * rescale**2 + lax.stop_gradient(first**2 + second**2).sum(axis=-1),
+            self.products * outer(rescale) + matmul(frozen, frozen.T),
+        )
+
+
+def _fit_posterior(
+    shape: NoiseShape,
+    offsets: Float[Array, "classes features"],
+    slopes: Float[Array, "classes features features"],
+) -> tuple[Float[Array, "classes features"], Float[Array, "classes features features"]]:
+    """Each class's mean of `u` and the Cholesky factor of its precision, with the noise as a Gaussian."""
+    curvature, pull = matmul(slopes.mT, slopes), -einsum("cij,ci->cj", slopes, offsets)
+    # This keeps the factorization alive where the classes are far narrower than the noise.
+    curvature += diagonal_matrices(4 * float(jnp.finfo(slopes.dtype).eps) * diagonal(curvature))
+
+    def solve(site: Site) -> tuple[Array, Array, Array]:
+        root = cholesky(curvature + diagonal_matrices(site.precision))
+        inverse = invert_lower(root)
+        mean = einsum("cij,ci->cj", inverse, einsum("cij,cj->ci", inverse, pull + site.shift))
+        return mean, jnp.square(inverse).sum(axis=1), root
+
+    # From a wide start, heavy-tailed noise gets the blame for an outlier, if it deserves it.
+    site = Site(jnp.full_like(pull, 1e-4 if shape.refinements else 1), jnp.zeros_like(pull))
+    site = lax.fori_loop(
+        0, shape.refinements, lambda _, site: lax.stop_gradient(shape.refine(site, *solve(site)[:2])), site
+    )
+    mean, _, root = solve(site)
+    return mean, root

@@ -1,0 +1,337 @@
+"""The table that holds every back end against the reference. It needs no pytest, so it runs on any device.
+
+A case is one compiled program. Its trials vary only the values: bad rows, ties, far offsets, invalid models.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+import bayes_jax as bj
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.layout import Layout
+from bayes_jax._kernels.choice import using
+from bayes_jax._rules.fixed_weights import FixedWeights
+from bayes_jax._scoring.inputs import Options, run
+
+ROWS = 1237
+"""With a small memory budget, these make several tiles, of which the last steps back."""
+OUTPUTS = ["action", "risk", "confidence", "log_evidence", "posterior", "log_posterior", "log_discriminant"]
+
+
+class Trial(NamedTuple):
+    name: str
+    compute: Callable[[], dict[str, Any]]
+    tolerance: float = 3e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    trials: Callable[..., Any]
+    classes: int
+    features: int
+    kind: str = "full"
+    rule: str = "most probable"
+    """A key of `RULES`."""
+    observed: str = "whole"
+    """Or any of "gaps", "error bars" and "error covariances", joined by " and "."""
+    dtype: type = np.float32
+    rows_dtype: Any = None
+    plans: tuple[str, ...] = ("cpu",)
+    """The XLA plans that have code of their own for this case."""
+
+
+def _costs(rng, classes, leading=()):
+    loss = rng.uniform(1, 3, (*leading, classes + 1, classes)) * (1 - np.eye(classes + 1, classes))
+    loss[..., -1, :] = loss[..., 0, :]  # The last action ties with the first, and must never be taken.
+    return loss
+
+
+def _spoiled(values):
+    values.reshape(ROWS, -1)[[5, 900], 0] = np.nan
+    return values
+
+
+RULES = {
+    "most probable": lambda rng, classes: None,
+    "chow": lambda rng, classes: bj.min_risk(reject_cost=0.25, min_margin=0.1, outlier_level=0.02),
+    "costs": lambda rng, classes: bj.min_risk(_costs(rng, classes), reject_cost=0.6, min_margin=0.1),
+    "costs by class": lambda rng, classes: bj.min_risk(
+        _costs(rng, classes), reject_cost=np.append(rng.uniform(0.1, 0.7, classes - 1), np.inf)
+    ),
+    "costs by row": lambda rng, classes: bj.min_risk(
+        _spoiled(_costs(rng, classes, (ROWS,))),
+        reject_cost=np.where(
+            rng.random((ROWS, 1)) < 0.2, np.inf, np.roll(_spoiled(rng.random((ROWS, 1))), 1)
+        ),
+        min_margin=np.roll(_spoiled(rng.uniform(-0.01, 0.5, ROWS)), 2),
+    ),
+    "coin": lambda rng, classes: FixedWeights(
+        *jax.device_put((np.float32(rng.normal(size=(2, classes))), np.float32([0.3, 0.7])))
+    ),
+}
+
+
+def _scoring(case, rng):
+    """Draws what the trials of a case share, and returns the function that scores one model and its rows."""
+    rule, features = RULES[case.rule](rng, case.classes), case.features
+    priors = noise = None
+    if case.rule == "costs by row":
+        priors = np.roll(_spoiled(rng.dirichlet(np.ones(case.classes), ROWS)), 3, axis=0)
+        priors[:2] = np.eye(case.classes)[-1], np.ones(case.classes)
+    hidden = rng.random((ROWS, features)) < np.linspace(0, 1, ROWS)[rng.permutation(ROWS), None]
+    if "error bars" in case.observed:
+        noise = bj.gaussian_noise(_spoiled(rng.uniform(-0.1, 1, (ROWS, features)).clip(0)))
+    if "error covariances" in case.observed:
+        roots = rng.normal(size=(ROWS, features, features - 1)) / features
+        matrices = _spoiled(roots @ roots.mT)
+        matrices[7, 0, 1] = matrices[7, 1, 0] = 9
+        noise = bj.gaussian_noise(covariance=matrices)
+    budget = 1000 * case.classes * features * (1 if case.observed == "whole" else features)
+    options = Options(priors, "gaps" in case.observed, noise, jax.random.key(0), 4, budget)
+    outputs = OUTPUTS + ["squared_mahalanobis"] * (case.trials is not _discrete)
+
+    def score(model, x):
+        x = np.where(hidden, np.nan, x) if options.missing else x
+        rows = x.astype(case.rows_dtype or case.dtype)
+        return lambda: dict(zip(outputs, run(outputs, model, rows, rule, options), strict=True))
+
+    return score
+
+
+def _elliptical(case, rng, df=None):
+    classes, features, score = case.classes, case.features, _scoring(case, rng)
+    is_tied, is_dense = case.kind.startswith("tied"), case.kind in ("full", "tied")
+    means = rng.normal(size=(classes, features)) * 2 / features**0.5
+    roots = np.eye(features) + is_dense * rng.normal(size=(classes, features, features)) * 0.3 / features**0.5
+    roots = roots * rng.uniform(0.8, 1.25, (classes, 1 if "spherical" in case.kind else features, 1))
+    roots = roots[[0] * classes] if is_tied else roots
+    priors, y = rng.dirichlet(np.full(classes, 5.0)), rng.integers(classes, size=ROWS)
+    white = rng.normal(size=(ROWS, features))
+    is_far = (np.arange(classes) % 2)[:, None]
+
+    def trial(
+        name, means=means, roots=roots, priors=priors, tolerance=3e-5, edit=lambda model, x: (model, x)
+    ):
+        means = means.astype(case.dtype).astype(float)
+        covariances = roots @ roots.mT if is_dense else (roots**2).sum(axis=-1)
+        covariances = covariances.max(axis=1) if "spherical" in case.kind else covariances
+        arguments = (means, covariances[0] if is_tied else covariances, *([] if df is None else [df]), priors)
+        model = (bj.gaussian if df is None else bj.student_t)(*arguments, covariance_type=case.kind)
+        model, x = edit(model, means[y] + np.einsum("nij,nj->ni", roots[y], white))
+        return Trial(name, score(model, x), tolerance)
+
+    def with_bad_rows(model, x):
+        x[[0, 700, 701, -1], [0, -1, 0, -1]] = (
+            np.nan,
+            np.inf,
+            -1e35 if case.dtype is np.float32 else -1e305,
+            -np.inf,
+        )
+        return model, x
+
+    def with_far_rows(model, x):
+        return model, x * np.geomspace(1, 1e8, ROWS)[:, None]
+
+    if np.dtype(case.rows_dtype).kind == "u":
+        yield trial(
+            "narrow rows", means * 20 + 128, roots * 20, edit=lambda model, x: (model, x.clip(0, 255))
+        )
+        return
+    yield trial("bad rows", edit=with_bad_rows)
+    yield trial(
+        "an invalid model", edit=lambda model, x: (jax.tree.map(lambda leaf: leaf * np.nan, model), x)
+    )
+    yield trial("equal classes", means[[0] * classes], roots[[0] * classes], np.full(classes, 1 / classes))
+    if classes > 1:
+        yield trial("a zero prior", priors=np.append(0, priors[1:] / priors[1:].sum()))
+    if features > 1 and "spherical" not in case.kind:
+        used = np.arange(features) > 0
+        yield trial(
+            "a constant column",
+            means * used,
+            roots * used[:, None],
+            edit=lambda model, x: (model, x + 5 * ~used),
+        )
+    if case.rows_dtype is not None:
+        return
+    yield trial("an offset", means + 1e4, tolerance=2e-3)
+    yield trial("distant classes", means + 1e4 * is_far, tolerance=2e-3)
+    if is_tied and df is None and case.rule == "most probable":
+        yield trial("far rows", edit=with_far_rows, tolerance=2e-3)
+    if not is_tied:
+        yield trial("very distant classes", means + 1e6 * is_far, tolerance=2e-3)
+        narrow = np.where(is_far, means / 100 + 100, means), roots * np.where(is_far, 0.01, 1)[..., None]
+        yield trial("narrow distant classes", *narrow, tolerance=2e-3)
+
+
+def _student_t(case, rng):
+    return _elliptical(case, rng, df=rng.uniform(2, 30, case.classes))
+
+
+def _discrete(case, rng):
+    classes, features, score = case.classes, case.features, _scoring(case, rng)
+    sizes = (
+        [2] * features
+        if case.kind == "binary"
+        else rng.integers(1, 6, features) + np.eye(features, dtype=int)[0]
+    )
+    tables = [rng.dirichlet(np.full(size, 2.0), classes) for size in sizes]
+    x = rng.integers(sizes, size=(ROWS, features)).astype(float)
+    bad = [7, 2.5, -2, np.inf, np.nan, -1] if case.rows_dtype is None else [7, 255]
+    x[np.arange(len(bad)) * 200, 0] = bad
+
+    def model(tables):
+        return (
+            bj.bernoulli(np.stack(tables, axis=1)[..., 1])
+            if case.kind == "binary"
+            else bj.categorical(tables)
+        )
+
+    yield Trial("bad codes", score(model(tables), x))
+    yield Trial("an invalid model", score(jax.tree.map(lambda leaf: leaf * np.nan, model(tables)), x))
+    first = np.eye(sizes[0])
+    yield Trial("a certain value", score(model([np.vstack([first[:2], tables[0][2:]]), *tables[1:]]), x))
+    yield Trial("an impossible value", score(model([first[[0] * classes], *tables[1:]]), x))
+    if case.kind == "binary":
+        rare = [np.stack([table[:, 0] * 1e-12, 1 - table[:, 0] * 1e-12], axis=1) for table in tables]
+        yield Trial("rare zeros", score(model(rare), np.ones_like(x)), 2e-3)
+
+
+def _unbounded_linear(case, rng):
+    weights = np.float32(rng.normal(size=(case.classes, case.features)))
+    weights[0, 0] = -np.inf
+    x = np.float32(rng.poisson(1.0, (ROWS, case.features)))
+    x[[0, 1, 2], 1] = np.nan, np.inf, 3e38
+    head = kernels.Head(np.zeros(case.classes, np.float32), outputs=tuple(OUTPUTS), memory_budget=10**5)
+    operands = jax.device_put(
+        (kernels.Rows(x, missing="gaps" in case.observed), weights, head, weights[:, 1])
+    )
+    yield Trial("counts", lambda: _linear(*operands))
+
+
+@jax.jit
+def _linear(rows, weights, head, bias):
+    return kernels.linear(rows, weights, head, bias=bias)
+
+
+def _outside_scores(case, rng):
+    rule, scores = RULES[case.rule](rng, case.classes), rng.normal(size=(ROWS, case.classes)) * 3
+    scores[[0, 1, 2, 3], [0, -1, 0, -1]] = np.nan, np.nan, np.inf, -np.inf
+    scores[4], scores[6] = -np.inf, 0
+    scores = scores.astype(case.rows_dtype or case.dtype)
+    options = {"log_likelihood": scores, "key": jax.random.key(0)}
+    yield Trial("bad scores", lambda: {"action": bj.apply_rule(rule, scores, **options)})
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _statistics(members, classes, layout, current):
+    found = kernels.moments(members, classes, layout, current)
+    return {"counts": found.counts, "means": found.means, "covariances": found.scatter / ROWS}
+
+
+def _moments(case, rng):
+    classes, features = case.classes, case.features
+    layout = Layout(dense=case.kind in ("full", "tied"), tied=case.kind.startswith("tied"))
+    x, y = (
+        rng.normal(size=(ROWS, features)),
+        rng.integers(classes - 1, size=ROWS),
+    )  # The last class is absent.
+    weights = rng.uniform(-0.2, 2, ROWS).clip(0)
+    visible = noise = current = None
+    if case.observed != "whole":
+        visible = rng.random(x.shape) < 0.7
+        noise = rng.random(x.shape) * visible if "error bars" in case.observed else None
+        roots = np.eye(features) + rng.normal(size=(1 if layout.tied else classes, features, features)) / 9
+        current = (
+            rng.normal(size=(classes, features)),
+            roots @ roots.mT if layout.dense else (roots**2).sum(-1),
+        )
+    for name, offset in ("near 0", 0), ("an offset", 100):
+        rows = (
+            np.where(weights[:, None] == 0, np.nan, x + offset) if visible is None else (x + offset) * visible
+        )
+        operands = jax.device_put(
+            (kernels.Members(rows, y, weights, visible, noise), current and (current[0] + offset, current[1]))
+        )
+        yield Trial(name, functools.partial(_statistics, operands[0], classes, layout, operands[1]), 1e-4)
+
+
+ALL_PLANS = ("cpu", "gpu", "tpu")
+GAPS_AND_BARS = "gaps and error bars"
+CASES = {
+    "full, few features": Case(_elliptical, 3, 4, rule="costs", plans=ALL_PLANS),
+    "full, a cut sum": Case(_elliptical, 2, 19, rule="chow"),
+    "full, a narrow matmul": Case(_elliptical, 3, 50, plans=("cpu", "gpu")),
+    "full, groups of classes": Case(_elliptical, 131, 35, rule="costs", plans=("cpu", "gpu")),
+    "full, float64": Case(_elliptical, 3, 4, rule="costs by class", dtype=np.float64),
+    "full, one class": Case(_elliptical, 1, 2, rule="chow"),
+    "full, uint8 rows": Case(_elliptical, 3, 2, rows_dtype=np.uint8),
+    "full, costs by row": Case(_elliptical, 3, 2, rule="costs by row", plans=("cpu", "gpu")),
+    "tied, few features": Case(_elliptical, 3, 4, "tied", plans=("cpu", "gpu")),
+    "tied, many classes": Case(_elliptical, 41, 20, "tied", rule="chow"),
+    "tied spherical, a coin": Case(_elliptical, 4, 1, "tied_spherical", rule="coin"),
+    "diagonal, few features": Case(_elliptical, 3, 5, "diag", rule="chow", plans=("cpu", "tpu")),
+    "diagonal, many features": Case(_elliptical, 3, 70, "diag", rows_dtype=jax.numpy.bfloat16),
+    "Student-t": Case(_student_t, 3, 4, rule="chow"),
+    "Student-t, tied, gaps": Case(
+        _student_t, 3, 3, "tied", rule="chow", observed="gaps", plans=("cpu", "gpu")
+    ),
+    "gaps, one feature": Case(_elliptical, 3, 1, observed="gaps"),
+    "gaps, grouped solves": Case(_elliptical, 3, 7, rule="chow", observed="gaps", plans=ALL_PLANS),
+    "gaps, tied": Case(_elliptical, 3, 4, "tied", observed="gaps", plans=("cpu", "gpu")),
+    "gaps, many features": Case(_elliptical, 2, 34, observed="gaps", plans=("gpu",)),
+    "error bars": Case(_elliptical, 3, 4, rule="chow", observed=GAPS_AND_BARS, plans=("cpu", "gpu")),
+    "error bars, tied diagonal": Case(
+        _elliptical, 3, 4, "tied_diag", observed=GAPS_AND_BARS, plans=("cpu", "gpu")
+    ),
+    "error bars, many features": Case(_elliptical, 2, 17, "tied", observed="error bars"),
+    "error covariances": Case(
+        _elliptical, 3, 3, "diag", observed="gaps and error covariances", plans=("cpu", "gpu")
+    ),
+    "binary": Case(_discrete, 3, 20, "binary", rows_dtype=np.uint8),
+    "binary, few features": Case(_discrete, 3, 4, "binary", rule="chow", plans=("cpu", "gpu")),
+    "binary, gaps": Case(_discrete, 3, 5, "binary", observed="gaps"),
+    "counts, gaps": Case(_unbounded_linear, 3, 5, observed="gaps"),
+    "categorical": Case(_discrete, 3, 9, "codes", rule="costs", plans=("cpu", "gpu")),
+    "categorical, gaps": Case(_discrete, 3, 4, "codes", observed="gaps"),
+    "outside scores": Case(_outside_scores, 3, 0, rule="costs by row", rows_dtype=np.float16),
+    "outside scores, many classes": Case(_outside_scores, 40, 0, rule="costs by class", plans=("cpu", "gpu")),
+    "outside scores, a coin": Case(_outside_scores, 3, 0, rule="coin", plans=("cpu", "gpu")),
+    "moments": Case(_moments, 3, 4),
+    "moments, gaps": Case(_moments, 3, 4, "tied", observed="gaps"),
+    "moments, error bars": Case(_moments, 3, 4, observed=GAPS_AND_BARS, dtype=np.float64),
+}
+
+
+def check(name, backend):
+    """Raises `AssertionError` unless a back end, or a choice of `kernels`, agrees with the reference."""
+    case = CASES[name]
+    with jax.enable_x64(case.dtype is np.float64):
+        for trial in case.trials(case, np.random.default_rng(0)):
+            with bj.kernels("reference"):
+                expected = jax.device_get(trial.compute())
+            with bj.kernels(backend) if isinstance(backend, str) else using(backend):
+                found = jax.device_get(trial.compute())
+            tolerance = trial.tolerance * (1e-7 if case.dtype is np.float64 else 1)
+            for output, right in expected.items():
+                place = f"{name}; {trial.name}; {output}"
+                assert found[output].dtype == right.dtype, place
+                if output == "action":
+                    _compare_actions(found[output], right, trial.tolerance, place)
+                else:
+                    # A difference of log-likelihoods is as precise as the larger of them.
+                    size = np.nan_to_num(abs(right), posinf=0) if output == "log_posterior" else np.zeros(1)
+                    size = 1 + size.max(axis=-1, keepdims=True) / 100
+                    assert_allclose(found[output] / size, right / size, tolerance, tolerance, err_msg=place)
+
+
+def _compare_actions(found, right, tolerance, place):
+    """Only where scores are rounded coarsely may a near tie go the other way. No bad row ever may."""
+    assert_array_equal(found == bj.INVALID, right == bj.INVALID, err_msg=place)
+    assert (found != right).sum() <= int(tolerance * ROWS), f"{place}: rows {np.flatnonzero(found != right)}"

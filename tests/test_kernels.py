@@ -1,0 +1,180 @@
+"""Each back end against the reference, and the choice between them."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import bayes_jax as bj
+from bayes_jax._kernels import choice
+from bayes_jax._kernels.backend import Backend
+from bayes_jax._kernels.footprint import HEADROOM, bytes_per_row
+from bayes_jax._kernels.xla import plans
+from bayes_jax._kernels.xla.backend import Xla
+from tests import conformance
+from tests.oracles import random_truth, stack
+
+PLANS = {plan.name: plan for plan in (plans.CPU, plans.GPU, plans.TPU)}
+OPTIMIZED = (
+    "full, few features",
+    "tied, many classes",
+    "diagonal, few features",
+    "outside scores, many classes",
+)
+"""These are compiled as for users, because LLVM's vectorized code treats NaN in its own way."""
+
+
+@pytest.mark.parametrize(
+    ("name", "plan"), [(name, plan) for name, case in conformance.CASES.items() for plan in case.plans]
+)
+def test_xla_conforms(name, plan):
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", before and not (plan == "cpu" and name in OPTIMIZED))
+    try:
+        conformance.check(name, Xla(PLANS[plan]))
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@dataclasses.dataclass(frozen=True)
+class Altered(Backend):
+    """The reference, with one output changed."""
+
+    name = "altered"
+    output: str
+    change: object
+
+    def why_unavailable(self, target):
+        return None
+
+    def supports(self, call, target):
+        return self.output in call.head.outputs
+
+    def run(self, call, target):
+        summary = choice.REFERENCE.run(call, target)
+        return summary | {self.output: self.change(summary[self.output])}
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        Altered("action", lambda action: jnp.maximum(action, bj.OUTLIER)),
+        Altered("risk", lambda risk: risk + 1e-4),
+    ],
+    ids=["action", "risk"],
+)
+def test_the_table_catches_a_wrong_back_end(backend):
+    with pytest.raises(AssertionError, match=f"bad rows; {backend.output}"):
+        conformance.check("full, one class", backend)
+
+
+def test_the_choice_is_part_of_the_cache_key_and_is_undone(rng):
+    model, x = random_truth(rng).model(), np.zeros((64, 4), np.float32)
+    decide = jax.jit(bj.decide)
+    usual = decide(model, x)
+    with choice.using(Altered("action", lambda action: action + 10)):
+        assert_array_equal(decide(model, x), usual + 10)
+        with bj.kernels("reference"):
+            assert_array_equal(decide(model, x), usual)
+    assert_array_equal(decide(model, x), usual)
+
+
+def test_derivatives_come_from_the_reference(rng):
+    model, x = random_truth(rng).model(), np.zeros(4, np.float32)
+    with choice.using(Altered("log_evidence", jnp.zeros_like)):
+        assert bj.log_evidence(model, x) == 0
+        found = jax.jit(jax.value_and_grad(bj.log_evidence, 1))(model, x)
+    assert_allclose(found[0], bj.log_evidence(model, x), rtol=1e-6)
+    assert np.all(found[1] != 0)
+
+
+@pytest.mark.parametrize(("name", "rows", "is_tuned"), [("reference", 2048, False), ("xla", 64, True)])
+def test_each_choice_lowers_to_its_own_code(name, rows, is_tuned, rng):
+    with bj.kernels(name):
+        text = jax.jit(bj.decide).lower(random_truth(rng).model(), np.zeros((rows, 4), np.float32)).as_text()
+    assert ("optimization_barrier" in text) == is_tuned
+
+
+def test_auto_tunes_large_batches_alone(auto, rng):
+    model = random_truth(rng).model()
+    texts = [
+        jax.jit(bj.decide).lower(model, np.zeros((rows, 4), np.float32)).as_text() for rows in (1023, 1024)
+    ]
+    assert ["optimization_barrier" in text for text in texts] == [False, True]
+
+
+def test_native_raises_instead_of_falling_back(rng):
+    with (
+        bj.kernels("native"),
+        pytest.raises(ValueError, match=r"No native kernel serves quadratic on float32"),
+    ):
+        bj.decide(random_truth(rng).model(), np.zeros((64, 4), np.float32))
+
+
+@pytest.mark.parametrize("wrong", ["fast", None, ["xla"]])
+def test_an_unknown_choice_is_refused(wrong):
+    with pytest.raises(ValueError, match="kernels must be one of"), bj.kernels(wrong):
+        pass
+
+
+def test_the_default_comes_from_the_environment():
+    program = "import bayes_jax as bj; print(bj.kernel_info().choice)"
+    assert bj.kernel_info().choice == os.environ["BAYES_JAX_KERNELS"]
+    environment = os.environ | {"BAYES_JAX_KERNELS": "quick"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert "BAYES_JAX_KERNELS must be one of" in result.stderr
+
+
+def test_kernel_info_says_what_is_missing_and_why(auto):
+    info = bj.kernel_info()
+    assert (info.choice, info.available, list(info.unavailable)) == ("auto", ("xla", "reference"), ["native"])
+    assert f"native is not available: {info.unavailable['native']}" in str(info)
+
+
+def test_tuned_code_under_vmap_scan_and_disabled_jit(rng):
+    truths, x = [random_truth(rng, "tied") for _ in range(2)], np.float32(rng.normal(size=(2, 500, 4)))
+    models = stack([truth.model() for truth in truths])
+    with bj.kernels("xla"):
+        posterior = jax.vmap(lambda model, x: bj.posterior(model, x, memory_budget=10_000), (0, None))
+        found = jax.jit(lambda models, x: jax.lax.map(lambda rows: posterior(models, rows), x))(models, x)
+    assert_allclose(found.swapaxes(0, 1), [truth.posterior(x) for truth in truths], atol=1e-5)
+    with jax.disable_jit():
+        assert bj.apply_rule(bj.min_risk(), np.float32([[0, 1], [1, 0]])).tolist() == [1, 0]
+
+
+def test_the_footprint_counts_what_lives_at_once_and_depends_on_the_rows():
+    def function(x):
+        table = jnp.ones((1000, 1000)).sum(axis=0)
+        wide = jax.lax.map(lambda scale: jnp.exp(x[:, None] * table[None] * scale).sum(axis=1), jnp.ones(2))
+        return wide.sum(axis=0)
+
+    found = bytes_per_row(jax.make_jaxpr(function)(np.zeros(50, np.float32)).jaxpr, 50)
+    assert 2 * 4000 <= found / HEADROOM < 3 * 4000
+
+
+def test_only_the_kernel_layer_speaks_of_tuning():
+    package = Path(bj.__file__).parent
+    words = re.compile(
+        r"\b(plans?|fences?|fenced|tiles?|platform|default_backend)\b|_kernels\.", re.IGNORECASE
+    )
+    outside = [
+        file
+        for file in package.rglob("*.py")
+        if file.relative_to(package).parts[0] not in ("_kernels", "_core")
+    ]
+    found = {
+        (file.name, line.strip())
+        for file in outside
+        for line in file.read_text("utf-8").splitlines()
+        if words.search(line) and "jnp.tile(" not in line and "_kernels.info" not in line
+    }
+    assert len(outside) > 100
+    assert found == set()
