@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -11,10 +11,10 @@ from jaxtyping import Float, Shaped
 from bayes_jax._core.arrays import ArrayInput, PriorsInput
 from bayes_jax._core.extras import needing
 from bayes_jax._core.rowwise import per_row_bytes
-from bayes_jax._fitting.em import Schedule, expected_moments
+from bayes_jax._fitting.accumulator import warn_unless_converged
 from bayes_jax._fitting.estimates import overall_mean
-from bayes_jax._fitting.gaussian import gaussian_from_moments, reported
-from bayes_jax._fitting.moments import Moments, merge_moments, summarize
+from bayes_jax._fitting.gaussian import GaussianAccumulator
+from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.training_set import training_set
 from bayes_jax._inputs.schema import as_names
 from bayes_jax._models.covariance import structure_of
@@ -30,10 +30,14 @@ with needing("sklearn"):
 
 __all__ = ["BayesClassifier"]
 
+Data: TypeAlias = Any
+"""Rows, labels or weights. scikit-learn's own validation decides what is accepted, and words the errors."""
+
 BATCH_ROWS = (64, 2048, 65536)
 """Rows are padded to one of these, so that few shapes are ever compiled."""
-PADDING_ALLOWED = 4
-LEAST_SPREAD = 1e-9
+MAX_PADDING_FACTOR = 4
+VARIANCE_FLOOR = 1e-9
+"""The share of a column's between-class variance that stands in for a within-class variance of 0."""
 
 
 class BayesClassifier(ClassifierMixin, BaseEstimator):
@@ -83,15 +87,18 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         self.shrinkage = shrinkage
         self.ddof = ddof
         self.priors = priors
-        self.loss, self.reject_cost, self.min_margin = loss, reject_cost, min_margin
-        self.outlier_level, self.reject_label = outlier_level, reject_label
+        self.loss = loss
+        self.reject_cost = reject_cost
+        self.min_margin = min_margin
+        self.outlier_level = outlier_level
+        self.reject_label = reject_label
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
 
-    def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
+    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """Weights count as repeated rows. If they average less than 1, they are scaled up to that."""
         self._add(X, y, sample_weight, None, reset=True)
         self.model_  # noqa: B018 - raises now, if these rows cannot be fitted.
@@ -99,10 +106,10 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
 
     def partial_fit(
         self,
-        X: ArrayInput,
-        y: ArrayInput,
-        classes: ArrayInput | None = None,
-        sample_weight: ArrayInput | None = None,
+        X: Data,
+        y: Data,
+        classes: Data | None = None,
+        sample_weight: Data | None = None,
     ) -> Self:
         """Adds rows to the fit. The first call needs all the `classes`.
 
@@ -117,30 +124,30 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         self._add(X, y, sample_weight, classes, reset=is_first)
         return self
 
-    def _add(
-        self, X: ArrayInput, y: ArrayInput, weights: ArrayInput | None, classes: Any, *, reset: bool
-    ) -> None:
-        X, y = validate_data(self, X, y, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
+    def _add(self, X: Data, y: Data, weights: Data | None, classes: Any, *, reset: bool) -> None:
+        x, y = validate_data(self, X, y, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
         check_classification_targets(y)
         known = np.unique(y if classes is None else classes) if reset else self.classes_
         labels = as_names(known, None, "classes")
         with jax.enable_x64(True):
-            data, structure = training_set(X, y, weights, None, labels), structure_of(self.covariance_type)
+            data = training_set(x, y, weights, None, labels, missing=bool(np.isnan(x).any()))
+            chunk = GaussianAccumulator(self.covariance_type, self.shrinkage)
             if data.weights is not None and not data.weights.any():
                 raise ValueError("Every sample weight is zero.")
-            if np.isnan(X).any():
-                moments = reported(
-                    *expected_moments(data, structure, True, None, Schedule(self.shrinkage, 500, 1e-5)), False
-                )
-            else:
-                moments = summarize(data, structure)
-            self.rule_, self._by_action = jax.device_get(self._rule(labels)), self._predictions(known)
+            chunk = chunk.update(data)
+            warn_unless_converged(chunk.info)
+            rule = jax.device_get(self._rule(labels))
+        self._by_action = self._predictions(known)
+        self.rule_ = rule
         if hasattr(self, "feature_names_in_"):
-            moments = dataclasses.replace(moments, feature_names=tuple(self.feature_names_in_))
-        self._moments: Any = moments if reset else merge_moments(self._moments, moments)
-        rows = len(X) if data.weights is None else int(np.count_nonzero(data.weights))
+            named = dataclasses.replace(chunk.moments, feature_names=tuple(self.feature_names_in_))
+            chunk = dataclasses.replace(chunk, statistics=named)
+        self._accumulator: GaussianAccumulator = chunk if reset else self._accumulator.merge(chunk)
+        rows = len(x) if data.weights is None else int(np.count_nonzero(data.weights))
         self._rows: int = rows if reset else self._rows + rows
-        self.classes_, self._fitted = known, list[Gaussian]()
+        self.classes_ = known
+        # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.
+        self._fitted: list[Gaussian] = []
 
     def _rule(self, labels: tuple[Any, ...]) -> MinRisk:
         rule = min_risk(
@@ -159,7 +166,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         return rule
 
     def _predictions(self, classes: np.ndarray) -> np.ndarray:
-        """What `predict` gives for each action. The last entry is for declining, if the rule can."""
+        """Returns what `predict` gives for each action. The last entry is for declining, if the rule can."""
         if all(option is None for option in (self.reject_cost, self.min_margin, self.outlier_level)):
             return classes
         default = -1 if classes.dtype.kind in "iufb" else "reject"
@@ -173,77 +180,82 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def model_(self) -> Gaussian:
-        """Built on first use, because early chunks of `partial_fit` may be too few for a model."""
+        """The model is built on first use, because the first chunks of `partial_fit` may be too few."""
         check_is_fitted(self, "classes_")
         if not self._fitted:
-            labels, moments = as_names(self.classes_, None, "classes"), _worth(self._rows, self._moments)
+            moments = _scale_up_weights(self._accumulator.moments, self._rows)
             counts = moments.counts
             if counts.sum() == 1 and np.count_nonzero(counts) == 1:
                 raise ValueError("There is 1 sample, and a covariance needs more.")
             with jax.enable_x64(True):
                 priors = counts / counts.sum() if self.priors is None else self.priors
-                model = gaussian_from_moments(
-                    _with_some_spread(moments),
+                model = dataclasses.replace(
+                    self._accumulator,
+                    statistics=_floor_variances(moments),
                     shrinkage=self.shrinkage,
                     ddof=self.ddof,
-                    priors=priors,
-                    labels=labels,
-                )
+                ).finish(priors)
             self._fitted.append(jax.device_get(model))
         return self._fitted[0]
 
-    def _score(self, function: Callable[..., Any], X: ArrayInput, *arguments: Any) -> np.ndarray:
+    def _score(self, function: Callable[..., Any], X: Data, *arguments: Any) -> np.ndarray:
         model = self.model_
-        X = validate_data(self, X, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
-        size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], PADDING_ALLOWED * len(X)))
-        missing, parts = bool(np.isnan(X).any()), []
+        x = validate_data(self, X, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
+        size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], MAX_PADDING_FACTOR * len(x)))
+        missing = bool(np.isnan(x).any())
+        parts = []
         with jax.enable_x64(True):
             model, arguments = jax.device_put((model, arguments))
-            for start in range(0, len(X), size):
-                rows = X[start : start + size]
+            for start in range(0, len(x), size):
+                rows = x[start : start + size]
                 padded = rows if len(rows) == size else np.pad(rows, ((0, size - len(rows)), (0, 0)))
                 parts.append(function(model, padded, *arguments, missing=missing))
-        return np.concatenate(parts)[: len(X)]
+        return np.concatenate(parts)[: len(x)]
 
-    def _actions(self, X: ArrayInput) -> np.ndarray:
+    def _actions(self, X: Data) -> np.ndarray:
         check_is_fitted(self, "classes_")
         actions = self._score(decide, X, self.rule_)
         if (actions == INVALID).any():
             raise ValueError(f"Row {np.argmax(actions == INVALID)} of X is too large to be scored.")
         return actions
 
-    def predict(self, X: ArrayInput) -> Shaped[np.ndarray, " rows"]:
+    def predict(self, X: Data) -> Shaped[np.ndarray, " rows"]:
         """The class of least risk, or `reject_label`."""
         actions = self._actions(X)
         return self._by_action[np.maximum(actions, -1)]
 
-    def score(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> float:
+    def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """The accuracy. A rejected row counts as wrong."""
-        predicted, y = self.predict(X), column_or_1d(y)
+        predicted = self.predict(X)
+        y = column_or_1d(y)
         check_consistent_length(predicted, y, sample_weight)
         return float(np.average(predicted == y, weights=sample_weight))
 
-    def predict_log_proba(self, X: ArrayInput) -> Float[np.ndarray, "rows classes"]:
+    def predict_log_proba(self, X: Data) -> Float[np.ndarray, "rows classes"]:
         """The log-posteriors, which the loss and the reject options do not change."""
         return self._score(log_posterior, X)
 
-    def predict_proba(self, X: ArrayInput) -> Float[np.ndarray, "rows classes"]:
+    def predict_proba(self, X: Data) -> Float[np.ndarray, "rows classes"]:
         """The posteriors."""
         return np.exp(self.predict_log_proba(X))
 
 
-def _worth(rows: int, moments: Moments) -> Moments:
-    """Boosting passes weights that sum to 1, which shrinkage would take for a single row."""
+def _scale_up_weights(moments: Moments, rows: int) -> Moments:
+    """Scales the weights to an average of at least 1.
+
+    Boosting passes weights that sum to 1, which shrinkage would take for a single row.
+    """
     scale = max(1, rows / moments.counts.sum())
     return dataclasses.replace(moments, counts=moments.counts * scale, scatter=moments.scatter * scale)
 
 
-def _with_some_spread(moments: Moments) -> Moments:
-    """A column that varies only between the classes gets a trace of that variance within them."""
-    form, gaps = structure_of(moments.covariance_type).form, moments.means - overall_mean(moments)
-    between = np.average(gaps**2, axis=0, weights=moments.counts)
+def _floor_variances(moments: Moments) -> Moments:
+    """A column that varies only between the classes gets a tiny share of that variance within them."""
+    form = structure_of(moments.covariance_type).form
+    offsets = moments.means - overall_mean(moments)
+    between = np.average(offsets**2, axis=0, weights=moments.counts)
     lacking = between * (form.diagonals(moments.scatter) == 0).all(axis=0)
     counts = moments.counts if len(moments.scatter) > 1 else moments.counts.sum(keepdims=True)
     return dataclasses.replace(
-        moments, scatter=moments.scatter + form.from_diagonals(LEAST_SPREAD * np.outer(counts, lacking))
+        moments, scatter=moments.scatter + form.from_diagonals(VARIANCE_FLOOR * np.outer(counts, lacking))
     )

@@ -1,20 +1,27 @@
 """Gaussian models from labeled rows."""
 
-import warnings
+import dataclasses
 from collections.abc import Iterable
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, final, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bayes_jax._core.arrays import ArrayInput, PriorsInput, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
+from bayes_jax._fitting.accumulator import (
+    MAX_STEPS,
+    TOLERANCE,
+    Accumulator,
+    check_mergeable,
+    fit_and_report,
+    merge_info,
+)
 from bayes_jax._fitting.em import FitInfo, Schedule, expected_moments
 from bayes_jax._fitting.estimates import estimate
-from bayes_jax._fitting.moments import Moments, summarize
+from bayes_jax._fitting.moments import Moments, merge_moments, summarize
 from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
-from bayes_jax._inputs.schema import as_labels, describe_column
+from bayes_jax._inputs.schema import Names, as_labels, describe_column
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.gaussian_factory import assemble
@@ -46,8 +53,8 @@ def fit_gaussian(  # type: ignore[misc]
     labels: Iterable[Any] | None = None,
     missing: bool = False,
     noise: Noise | None = None,
-    max_steps: int = 500,
-    tolerance: ArrayInput = 1e-5,
+    max_steps: int = MAX_STEPS,
+    tolerance: ArrayInput = TOLERANCE,
     return_info: bool = False,
 ) -> Gaussian | tuple[Gaussian, FitInfo]:
     """Fits a Gaussian to each class. A column that is constant over all rows is ignored.
@@ -79,51 +86,70 @@ def fit_gaussian(  # type: ignore[misc]
     >>> model.labels, model.means.tolist()
     (('high', 'low'), [[9.0], [1.0]])
     """
-    data = training_set(x, y, weights, num_classes, labels)
-    schedule = Schedule(shrinkage, max_steps, tolerance)
-    return reported(*gaussian_fit(data, covariance_type, ddof, priors, missing, noise, schedule), return_info)
+    data = training_set(x, y, weights, num_classes, labels, missing=missing, noise=noise)
+    accumulator = GaussianAccumulator(covariance_type, shrinkage, ddof, max_steps, tolerance)
+    return fit_and_report(accumulator, data, priors, return_info)
 
 
-def gaussian_fit(
-    data: TrainingSet,
-    covariance_type: str,
-    ddof: ArrayInput,
-    priors: PriorsInput | None,
-    missing: bool,
-    noise: Noise | None,
-    schedule: Schedule,
-) -> tuple[Gaussian, FitInfo]:
-    structure = structure_of(covariance_type)
-    if missing or noise is not None:
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class GaussianAccumulator(Accumulator[Gaussian]):
+    """Accumulates the moments of each class. The options are those of `fit_gaussian`.
+
+    Complete rows merge exactly. Rows with gaps or noise add the moments that EM expects of them, and EM
+    runs on each update by itself.
+    """
+
+    covariance_type: str = "full"
+    shrinkage: ArrayInput | str = 0.0
+    ddof: ArrayInput = 1
+    max_steps: int = MAX_STEPS
+    tolerance: ArrayInput = TOLERANCE
+    _: dataclasses.KW_ONLY
+    statistics: Moments | None = None
+    labels: Names | None = None
+    info: FitInfo | None = None
+
+    def __post_init__(self) -> None:
+        structure_of(self.covariance_type)  # Refuses an unknown type before any rows are read.
+
+    @property
+    def moments(self) -> Moments:
+        """The statistics of an accumulator that is not empty."""
+        if self.statistics is None:
+            raise ValueError("There are no rows to fit.")
+        return self.statistics
+
+    def update(self, data: TrainingSet) -> Self:
+        moments, info = self._summarize(data)
+        return self.merge(dataclasses.replace(self, statistics=moments, labels=data.labels, info=info))
+
+    def merge(self, other: "GaussianAccumulator") -> Self:
+        if other.statistics is None:
+            return self
+        moments = other.statistics
+        if self.statistics is not None:
+            check_mergeable("labels", self.labels, other.labels)
+            moments = merge_moments(self.statistics, moments)
+        info = merge_info(self.info, other.info)
+        return dataclasses.replace(self, statistics=moments, labels=other.labels, info=info)
+
+    def finish(self, priors: PriorsInput | None = None) -> Gaussian:
+        return gaussian_from_moments(
+            self.moments, shrinkage=self.shrinkage, ddof=self.ddof, priors=priors, labels=self.labels
+        )
+
+    def _summarize(self, data: TrainingSet) -> tuple[Moments, FitInfo | None]:
+        structure = structure_of(self.covariance_type)
+        noise = data.noise
         if noise is not None:
             check_noise(noise, data.x.shape[1])
             if not (isinstance(noise, AdditiveNoise) and noise.is_gaussian):
                 raise ValueError("Only Gaussian noise can be taken out of a fit.")
-        schedule = schedule._replace(max_steps=as_count(schedule.max_steps, "max_steps"))
-        statistics, info = expected_moments(data, structure, missing, noise, schedule)
-    else:
-        statistics, info = summarize(data, structure), without_steps()
-    model = gaussian_from_moments(
-        statistics, shrinkage=schedule.shrinkage, ddof=ddof, priors=priors, labels=data.labels
-    )
-    return model, info
-
-
-def without_steps() -> FitInfo:
-    return FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
-
-
-def reported(model: Any, info: FitInfo, return_info: bool) -> Any:
-    """The model with `info` if that was asked for; else alone, with a warning if EM did not converge."""
-    if return_info:
-        return model, info
-    if is_concrete(info) and not info.converged:
-        warnings.warn(
-            f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    return model
+        elif not data.missing:
+            return summarize(data, structure), None
+        schedule = Schedule(self.shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance)
+        return expected_moments(data, structure, data.missing, noise, schedule)
 
 
 def gaussian_from_moments(
@@ -141,16 +167,18 @@ def gaussian_from_moments(
     """
     if not isinstance(moments, Moments) or moments.counts.ndim != 1:
         raise ValueError("Expected one result of moments or merge_moments. Map over a stack with jax.vmap.")
-    known_to = moments.scatter.dtype
+    precision = moments.scatter.dtype
     if is_concrete(moments):
         moments = jax.tree.map(widen, moments)
-    structure, names = structure_of(moments.covariance_type), as_labels(labels, len(moments.counts))
-    counts, scatter, xp = moments.counts, moments.scatter, namespace(moments)
+    structure = structure_of(moments.covariance_type)
+    names = as_labels(labels, len(moments.counts))
+    xp = namespace(moments)
     require(
-        xp.isfinite(moments.means).all() & xp.isfinite(scatter).all(),
+        xp.isfinite(moments.means).all() & xp.isfinite(moments.scatter).all(),
         "The rows or weights have NaN or infinity.",
     )
-    priors = class_priors(counts, priors, names, traced=not is_concrete(moments, shrinkage, priors, ddof))
+    traced = not is_concrete(moments, shrinkage, priors, ddof)
+    priors = class_priors(moments.counts, priors, names, traced=traced)
 
     means, covariances, valid = estimate(moments, shrinkage, ddof)
     return assemble(
@@ -161,14 +189,15 @@ def gaussian_from_moments(
         labels=names,
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=moments.feature_names,
-        known_to=known_to,
+        known_to=precision,
         advice=lambda index: _advice(moments, index),
     )
 
 
 def _advice(moments: Moments, index: int) -> str:
-    """Why a fitted covariance is singular, and what to do."""
-    structure, moments = structure_of(moments.covariance_type), jax.tree.map(host_value, moments)
+    """Says why a fitted covariance is singular, and what to do about it."""
+    structure = structure_of(moments.covariance_type)
+    moments = jax.tree.map(host_value, moments)
     rows = moments.counts.sum() if structure.tied else moments.counts[index]
     variances = structure.form.diagonals(moments.scatter)
     constant = np.flatnonzero((variances[index] == 0) & variances.any(axis=0))

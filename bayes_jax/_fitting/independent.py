@@ -1,20 +1,28 @@
 """A model of a table that mixes measurements with categories."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self, final
 
 import numpy as np
 
 from bayes_jax._core.arrays import ArrayInput, PriorsInput
-from bayes_jax._fitting.discrete import category_counts, count_fit
-from bayes_jax._fitting.em import Schedule
-from bayes_jax._fitting.gaussian import gaussian_fit, reported, without_steps
+from bayes_jax._fitting.accumulator import (
+    MAX_STEPS,
+    TOLERANCE,
+    Accumulator,
+    check_mergeable,
+    fit_and_report,
+    merge_info,
+)
+from bayes_jax._fitting.counts import CountAccumulator
+from bayes_jax._fitting.em import FitInfo
+from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.training_set import TrainingSet, training_set
-from bayes_jax._inputs.schema import column_indices, pick
-from bayes_jax._models.covariance import structure_of
+from bayes_jax._inputs.schema import Names, column_indices, pick
 from bayes_jax._models.discrete import Categorical
-from bayes_jax._models.independent import join, take_columns
+from bayes_jax._models.independent import Independent, join, take_columns
 
 
 def fit_independent(
@@ -33,8 +41,8 @@ def fit_independent(
     labels: Iterable[Any] | None = None,
     missing: bool = False,
     noise: Any = None,
-    max_steps: int = 500,
-    tolerance: ArrayInput = 1e-5,
+    max_steps: int = MAX_STEPS,
+    tolerance: ArrayInput = TOLERANCE,
     return_info: bool = False,
 ) -> Any:
     """Fits one Gaussian block to the measurements, and one categorical block to the other columns.
@@ -57,45 +65,66 @@ def fit_independent(
     >>> [columns for columns, _ in model.blocks], bj.decide(model, [[3.0, "red"]]).tolist()
     ([(0,), (1,)], [1])
     """
-    data = training_set(x, y, weights, num_classes, labels, words=True)
+    data = training_set(x, y, weights, num_classes, labels, encode_text=True, missing=missing)
     count = data.x.shape[1]
     coded: tuple[int, ...] = ()
     if categorical is not None and not _is_empty(categorical):
         coded = column_indices(categorical, count, data.feature_names, "categorical")
     coded += tuple(j for j, values in enumerate(data.categories or ()) if values and j not in coded)
     measured = tuple(j for j in range(count) if j not in coded)
-    structure_of(covariance_type)
+    gaussian = GaussianAccumulator(covariance_type, shrinkage, ddof, max_steps, tolerance)
+    counts = CountAccumulator(Categorical, num_categories, smoothing)
     if isinstance(noise, list | tuple) and noise and all(own is None for own in noise[1:]):
         noise = noise[0]
     if noise is not None and not measured:
         raise ValueError("noise is for Gaussian columns, and there is none.")
 
-    blocks: list[Any] = []
-    info = without_steps()
-    if measured:
-        schedule = Schedule(shrinkage, max_steps, tolerance)
-        model, info = gaussian_fit(
-            _part(data, measured), covariance_type, ddof, priors, missing, noise, schedule
-        )
-        blocks.append((measured, model))
-    if coded:
-        part = _part(data, coded)
-        sizes = category_counts(part, num_categories)
-        blocks.append((coded, count_fit(Categorical, part, sizes, smoothing, priors, missing)))
-    named = [
-        (columns, dataclasses.replace(model, feature_names=pick(data.feature_names, columns)))
-        for columns, model in blocks
-    ]
-    return reported(join(named, blocks[0][1].prior_roots, data.feature_names), info, return_info)
+    blocks = tuple((columns, part) for columns, part in ((measured, gaussian), (coded, counts)) if columns)
+    accumulator = IndependentAccumulator(blocks, data.feature_names)
+    return fit_and_report(accumulator, data._replace(noise=noise), priors, return_info)
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndependentAccumulator(Accumulator[Independent]):
+    """Hands each block of columns to an accumulator of its own."""
+
+    blocks: tuple[tuple[tuple[int, ...], Accumulator[Any]], ...]
+    """Each pair has the positions of a block's columns in a row, and its accumulator."""
+    feature_names: Names | None = None
+
+    @property
+    def info(self) -> FitInfo | None:
+        return functools.reduce(merge_info, (part.info for _, part in self.blocks))
+
+    def update(self, data: TrainingSet) -> Self:
+        blocks = tuple((columns, part.update(_select(data, columns))) for columns, part in self.blocks)
+        return dataclasses.replace(self, blocks=blocks)
+
+    def merge(self, other: "IndependentAccumulator") -> Self:
+        check_mergeable("blocks", list(dict(self.blocks)), list(dict(other.blocks)))
+        theirs = dict(other.blocks)
+        blocks = tuple((columns, part.merge(theirs[columns])) for columns, part in self.blocks)
+        return dataclasses.replace(self, blocks=blocks)
+
+    def finish(self, priors: PriorsInput | None = None) -> Independent:
+        models = [
+            (
+                columns,
+                dataclasses.replace(part.finish(priors), feature_names=pick(self.feature_names, columns)),
+            )
+            for columns, part in self.blocks
+        ]
+        return join(models, models[0][1].prior_roots, self.feature_names)
 
 
 def _is_empty(columns: Any) -> bool:
-    """An empty list, or a mask that picks nothing."""
+    """Tells whether `columns` is an empty list, or a mask that picks nothing."""
     return hasattr(columns, "__len__") and all(column is False or column is np.False_ for column in columns)
 
 
-def _part(data: TrainingSet, columns: tuple[int, ...]) -> TrainingSet:
-    """Unnamed columns are named by their place in the whole row, for error messages."""
+def _select(data: TrainingSet, columns: tuple[int, ...]) -> TrainingSet:
+    """Keeps `columns`. Unnamed ones are named by their place in the whole row, for error messages."""
     return data._replace(
         x=take_columns(data.x, columns),
         feature_names=pick(data.feature_names, columns) or columns,

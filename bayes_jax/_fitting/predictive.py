@@ -20,15 +20,16 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._fitting.estimates import overall_mean
-from bayes_jax._fitting.moments import Moments, summarize
-from bayes_jax._fitting.training_set import class_priors, training_set
+from bayes_jax._fitting.gaussian import GaussianAccumulator
+from bayes_jax._fitting.moments import Moments
+from bayes_jax._fitting.training_set import class_priors, in_common_dtype, training_set
 from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian_factory import assemble
 from bayes_jax._models.student_t import StudentT, around
 from bayes_jax._models.whitening import DenseWhitening
 
 MEAN_STRENGTH = 0.01
-"""The rows that the prior of a class's mean is worth."""
+"""The prior of a class's mean counts as this many rows."""
 
 
 def fit_predictive(
@@ -65,26 +66,31 @@ def fit_predictive(
         (strength > 0) & (strength < np.inf),
         lambda: f"prior_strength must be positive and finite; got {host_value(strength)}.",
     )
-    structure = structure_of("full")
-    moments = summarize(data, structure)
+    moments = GaussianAccumulator("full").update(data).moments
     if is_concrete(moments):
         moments = jax.tree.map(widen, moments)
-    counts, center = moments.counts, overall_mean(moments)
+    counts = moments.counts
+    center = overall_mean(moments)[None]
     valid &= require(counts.sum() > 0, "There are no rows to fit.")
     priors = class_priors(counts, priors, data.labels, traced=not is_concrete(moments, strength, priors))
 
-    gaps, share = moments.means - center, counts / (counts + MEAN_STRENGTH)
-    scatter = (
-        strength * DenseWhitening.from_diagonals(_typical_variances(moments, gaps))
-        + moments.scatter
-        + (MEAN_STRENGTH * share)[:, None, None] * DenseWhitening.outer(gaps)
+    offsets = moments.means - center
+    share = counts / (counts + MEAN_STRENGTH)
+    means, prior_scatter, within, between, inflation, counts, strength = in_common_dtype(
+        center + share[:, None] * offsets,
+        DenseWhitening.from_diagonals(_typical_variances(moments, offsets)[None]),
+        moments.scatter,
+        (MEAN_STRENGTH * share)[:, None, None] * DenseWhitening.outer(offsets),
+        1 + 1 / (counts + MEAN_STRENGTH),  # The mean is uncertain too, which widens the prediction.
+        counts,
+        strength,
     )
     df = counts + strength + 2
     core = assemble(
-        nan_unless(valid, center + share[:, None] * gaps),
-        scatter * ((1 + 1 / (counts + MEAN_STRENGTH)) / df)[:, None, None],
+        nan_unless(valid, means),
+        (strength * prior_scatter + within + between) * (inflation / df)[:, None, None],
         priors,
-        structure=structure,
+        structure=structure_of("full"),
         labels=data.labels,
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=data.feature_names,
@@ -93,10 +99,11 @@ def fit_predictive(
     return around(core, df)
 
 
-def _typical_variances(moments: Moments, gaps: Float[AnyArray, "classes d"]) -> Float[AnyArray, " d"]:
-    """Pooled within the classes; or between them, for a column that never varies within one."""
-    xp, counts = namespace(moments), moments.counts
+def _typical_variances(moments: Moments, offsets: Float[AnyArray, "classes d"]) -> Float[AnyArray, " d"]:
+    """Returns the pooled within-class variances. Where one is 0, the between-class variance stands in."""
+    xp = namespace(moments)
+    counts = moments.counts
     within = safe_divide(
         DenseWhitening.diagonals(moments.scatter).sum(axis=0), xp.maximum(counts - 1, counts / 2).sum()
     )
-    return xp.where(within > 0, within, safe_divide((counts[:, None] * gaps**2).sum(axis=0), counts.sum()))
+    return xp.where(within > 0, within, safe_divide((counts[:, None] * offsets**2).sum(axis=0), counts.sum()))

@@ -21,23 +21,30 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._inputs.schema import Categories, Names, as_labels, as_names, column_names, from_arrow
 from bayes_jax._inputs.tables import read_table
+from bayes_jax._models.noise import Noise
 from bayes_jax._models.priors import checked_priors
 from bayes_jax._scoring.sharding import is_distributed, on_one_device
 
 
 class TrainingSet(NamedTuple):
+    """Checked rows with their classes, and how they were observed."""
+
     x: Shaped[AnyArray, "rows features"]
     classes: Int[AnyArray, " rows"]
     weights: Float[AnyArray, " rows"] | None
-    """NaN for a row whose traced weight or class is bad, so that the whole fit is invalid."""
+    """A row whose traced weight or class is bad has the weight NaN, which makes the whole fit invalid."""
     labels: Names
     feature_names: Names | None
     row_shape: tuple[int, ...]
     """The leading shape that `x` came with."""
     categories: Categories | None = None
+    missing: bool = False
+    """Whether `x` may have gaps."""
+    noise: Noise | None = None
+    """The known noise in the measured columns of `x`."""
 
     def gathered(self) -> "TrainingSet":
-        """For fits that work on one device."""
+        """Collects sharded rows, for a fit that works on one device."""
         x, classes, weights = jax.tree.map(on_one_device, self[:3])
         return self._replace(x=x, classes=classes, weights=weights)
 
@@ -49,12 +56,14 @@ def training_set(
     num_classes: int | None,
     labels: Iterable[Any] | None,
     *,
-    words: bool = False,
+    encode_text: bool = False,
+    missing: bool = False,
+    noise: Noise | None = None,
 ) -> TrainingSet:
-    """With `words`, columns that do not hold numbers become codes."""
+    """Checks a fit's arguments. If `encode_text` is set, columns that do not hold numbers become codes."""
     x = from_arrow(x)
     x, feature_names, categories = (
-        read_table(x, weights) if words else (as_array(x, "x"), column_names(x), None)
+        read_table(x, weights) if encode_text else (as_array(x, "x"), column_names(x), None)
     )
     y = _as_label_array(y)
     if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
@@ -71,7 +80,7 @@ def training_set(
     if not is_concrete(known):
         weights = _invalidate(weights, known)
     rows = x.reshape(len(y), x.shape[-1])
-    return TrainingSet(rows, classes, weights, names, feature_names, x.shape[:-1], categories)
+    return TrainingSet(rows, classes, weights, names, feature_names, x.shape[:-1], categories, missing, noise)
 
 
 def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:
@@ -101,6 +110,7 @@ def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray
 def encode_labels(
     y: Shaped[np.ndarray, " rows"], labels: Iterable[Any] | None
 ) -> tuple[Int[np.ndarray, " rows"], Names]:
+    """Returns each row's class index, and the labels: those given, or else the sorted values of `y`."""
     if y.size == 0:
         raise ValueError("There are no rows to fit.")
     try:
@@ -125,6 +135,7 @@ def encode_labels(
 
 
 def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
+    """Returns `y` as class indices, and which of them are valid. A bad traced index becomes 0."""
     if y.dtype.kind in "OUSMm":
         raise ValueError(f"With num_classes, y must hold class indices; got dtype {y.dtype}.")
     xp = namespace(y)
@@ -138,20 +149,27 @@ def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, 
 
 
 def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Float[AnyArray, " rows"]:
-    """A row of weight 0 is padding, and may have any class."""
+    """Gives rows of an unknown class the weight NaN. A row of weight 0 is padding, and may have any class."""
     if weights is None:
-        return nan_unless(known, np.float32(1))
+        return nan_unless(known, np.ones((), np.float32))
     return nan_unless(known | (weights == 0), weights)
 
 
 def class_priors(
     counts: Float[AnyArray, " classes"], priors: PriorsInput | None, labels: Names, *, traced: bool
 ) -> Float[AnyArray, " classes"]:
-    """The given priors, or the class frequencies. Under tracing, a class with no rows gets 0."""
+    """Returns the given priors, or the class frequencies. Under tracing, a class with no rows gets 0."""
     given = None if priors is None else checked_priors(priors, labels)
     require(
         (counts != 0) | traced | (given is not None and given == 0),
         lambda c: f"Class {labels[c]!r} has no rows. Leave it out, or pass priors that give it 0.",
     )
-    shares = counts if given is None else given * (counts != 0)
+    shares = counts if given is None else given * (counts != 0).astype(float_dtype(given))
     return shares / shares.sum()
+
+
+def in_common_dtype(*arrays: Float[AnyArray, "..."]) -> tuple[Float[AnyArray, "..."], ...]:
+    """Promotes statistics and options to one float dtype, which JAX's strict mode does not do by itself."""
+    if namespace(arrays) is np:
+        return arrays
+    return tuple(array.astype(float_dtype(*arrays)) for array in arrays)

@@ -14,9 +14,13 @@ from bayes_jax._cli.tables.csv_layout import decoded
 from bayes_jax._cli.tables.readers import Reader
 from bayes_jax._cli.tables.spellings import GROUP_MARKS, INFINITY, MISSING, NEVER_A_VALUE, NUMBER_LIKE
 
+MISSING_CODE = -1
+UNKNOWN_CODE = -2
+"""The code of a value that is not among the known categories."""
+
 
 def category_key(value: Any) -> str:
-    """One spelling of a value, whether it came typed or as text."""
+    """Gives a value one spelling, whether it came typed or as text."""
     text = " ".join(
         unicodedata.normalize("NFC", decoded(value) if isinstance(value, bytes) else str(value)).split()
     )
@@ -44,25 +48,27 @@ class Cells:
         missing: Collection[str] | None = None,
         no_data: Collection[float] = (),
     ) -> None:
-        self.reader, self.decimal, self.no_data = reader, decimal, list(no_data)
+        self.reader = reader
+        self.decimal = decimal
+        self.no_data = list(no_data)
         self.missing = MISSING if missing is None else ("", *(word.strip().lower() for word in missing))
         self.gap_words: set[str] = set()
         """Words among categories or labels that were taken to mean missing."""
         self.unlabeled = NEVER_A_VALUE if missing is None else self.missing
 
     def trimmed(self, cells: Any) -> Any:
-        """Text with no space around it, and null where it is missing."""
+        """Strips the space around each cell, and makes the missing ones null."""
         text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
         return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(self.missing)), None, text)
 
     def words(self, cells: Any) -> Any:
-        """Which cells are not numbers; null where they are missing."""
+        """Tells which cells are not numbers. The answer is null for a missing cell."""
         return pc.invert(pc.match_substring_regex(self.trimmed(cells), f"{NUMBER_LIKE}|{INFINITY}"))
 
     def numbers(
         self, columns: Mapping[int, Any], start: int, dtype: Any
     ) -> Float[np.ndarray, "columns rows"]:
-        """NaN where a cell is missing. `start` is the batch's first row in the file."""
+        """Parses numbers, with NaN for a missing cell. `start` is the batch's first row in the file."""
         if self.decimal is None:
             self.decimal = self._find_decimal({j: own for j, own in columns.items() if is_text(own)}, start)
         values = np.empty((len(columns), len(next(iter(columns.values())))), dtype)
@@ -83,8 +89,9 @@ class Cells:
         return values
 
     def _find_decimal(self, columns: Mapping[int, Any], start: int) -> str | None:
-        plain: dict[str, list[Any]] = {}
-        doubtful: dict[str, list[Any]] = {}
+        """Finds the decimal mark, if any cell has one. A cell such as 1,234 could have either."""
+        certain: dict[str, list[Any]] = {}
+        ambiguous: dict[str, list[Any]] = {}
         for j, cells in columns.items():
             cells = cells.cast(pa.string())
             for mark in ".,":
@@ -94,21 +101,21 @@ class Cells:
                         text, rf"^[-+−]?[\d{GROUP_MARKS}{'.,'.replace(mark, '')}]*[{mark}]\d+([eE].*)?$"
                     )
                     grouped = pc.match_substring_regex(text, rf"^[-+−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
-                    for found, mask in ((plain, pc.and_not(last, grouped)), (doubtful, grouped)):
+                    for found, mask in ((certain, pc.and_not(last, grouped)), (ambiguous, grouped)):
                         if pc.any(mask).as_py():
                             found.setdefault(mark, []).append(
                                 (j, pc.index(mask, True).as_py(), pc.sum(mask).as_py())
                             )
-        if plain:
-            return max(plain, key=lambda mark: sum(count for _, _, count in plain[mark]))
+        if certain:
+            return max(certain, key=lambda mark: sum(count for _, _, count in certain[mark]))
         usual = "," if self.reader.delimiter == ";" else "."
-        for mark, ((j, row, _), *_) in doubtful.items():
+        for mark, ((j, row, _), *_) in ambiguous.items():
             if mark != usual:
                 raise ValueError(
                     f"{self._cell(j, columns[j], row, start)}, where {mark!r} may mark decimals or "
                     "thousands. Pass --decimal . or --decimal ,"
                 )
-        return usual if doubtful else None
+        return usual if ambiguous else None
 
     def _parse(self, j: int, cells: Any, start: int) -> Any:
         if self.decimal != "," and self.missing is MISSING:
@@ -117,7 +124,8 @@ class Cells:
             except pa.ArrowException:
                 pass
         mark, group = (",", ".") if self.decimal == "," else (".", ",")
-        text, groups = self.trimmed(cells), f"[{group}{GROUP_MARKS}]"
+        text = self.trimmed(cells)
+        groups = f"[{group}{GROUP_MARKS}]"
         digits = rf"(\d+|[1-9]\d{{0,2}}({groups}\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+"
         wrong = pc.invert(pc.match_substring_regex(text, rf"^[-+−]?({digits})([eE][-+]?\d+)?$|{INFINITY}"))
         if pc.any(wrong).as_py():
@@ -143,7 +151,7 @@ class Cells:
     def distinct(
         self, cells: Any, *, labels: bool = False, known: Collection[str] = ()
     ) -> tuple[Int[np.ndarray, " rows"], list[str | None]]:
-        """Each cell's place in a list of keys, which has None for a missing value."""
+        """Returns each cell's place in a list of keys, and that list, which has None for a missing value."""
         if pa.types.is_nested(cells.type):
             raise ValueError(f"{self.reader.path} has a column of {cells.type}, which cannot be categories.")
         encoded = (
@@ -159,9 +167,10 @@ class Cells:
     def codes(
         self, cells: Any, code_of: Mapping[str, int], *, labels: bool = False
     ) -> Int[np.ndarray, " rows"]:
-        """-1 for a missing value, and -2 for one that is not in `code_of`."""
+        """Looks each cell up in `code_of`. The others get `MISSING_CODE` or `UNKNOWN_CODE`."""
         places, keys = self.distinct(cells, labels=labels, known=code_of)
-        return np.array([-1 if key is None else code_of.get(key, -2) for key in keys], np.int32)[places]
+        codes = [MISSING_CODE if key is None else code_of.get(key, UNKNOWN_CODE) for key in keys]
+        return np.array(codes, np.int32)[places]
 
 
 def code_table(values: Iterable[Any]) -> dict[str, int]:
