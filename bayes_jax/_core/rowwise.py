@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, Shaped
 
 T = TypeVar("T")
 Shape: TypeAlias = tuple[Any, ...]
-"""Integers, or the symbols that stand for them in an export."""
+"""A shape holds integers, or the symbols that stand for them in an export."""
 
 
 def split_per_row(record: T, row_shape: Shape) -> tuple[T, Any]:
@@ -21,7 +21,7 @@ def split_per_row(record: T, row_shape: Shape) -> tuple[T, Any]:
     """
     if isinstance(record, tuple):
         shared, own = zip(*(split_per_row(part, row_shape) for part in record), strict=True)
-        return _like(record, shared), own
+        return _same_tuple_type(record, shared), own
     rows: dict[str, Any] = {}
     for name, value, rank in _row_fields(record):
         leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]
@@ -30,15 +30,16 @@ def split_per_row(record: T, row_shape: Shape) -> tuple[T, Any]:
     return _replace(record, dict.fromkeys(rows)), rows
 
 
-def join_per_row(record: T, tile: Any, index: Int[Array, "blocks lanes"], row_shape: Shape) -> T:
-    """The record for one tile, from the two parts of `split_per_row` and the rows' flat indices."""
+def join_per_row(record: T, tile: Any, index: Int[Array, "..."], row_shape: Shape) -> T:
+    """Builds the record for one tile, from the two parts of `split_per_row` and the rows' flat indices."""
     if isinstance(record, tuple):
-        return _like(
+        return _same_tuple_type(
             record, [join_per_row(*parts, index, row_shape) for parts in zip(record, tile, strict=True)]
         )
     gathered = {}
     for name, value, rank in _row_fields(record):
-        position, rest = [], index
+        position = []
+        rest = index
         for axis in range(1, value.ndim - rank + 1):
             rest, coordinate = jnp.divmod(rest, max(1, row_shape[-axis]))
             position.append(coordinate % max(1, value.shape[-rank - axis]))
@@ -47,9 +48,9 @@ def join_per_row(record: T, tile: Any, index: Int[Array, "blocks lanes"], row_sh
 
 
 def map_row_fields(function: Callable[[Any, int], Any], record: T) -> T:
-    """With `function(value, rank)` in place of each field that has row axes."""
+    """Puts `function(value, rank)` in place of each field that has row axes."""
     if isinstance(record, tuple):
-        return _like(record, [map_row_fields(function, part) for part in record])
+        return _same_tuple_type(record, [map_row_fields(function, part) for part in record])
     return _replace(record, {name: function(value, rank) for name, value, rank in _row_fields(record)})
 
 
@@ -61,7 +62,7 @@ def check_row_fields(record: Any, row_shape: Shape) -> None:
 
 
 def per_row_bytes(record: Any) -> int:
-    """The size of one row's own values, once widened to floats."""
+    """Returns the size of one row's own values, once widened to floats."""
     if isinstance(record, tuple):
         return sum(map(per_row_bytes, record))
     sizes = (
@@ -72,7 +73,7 @@ def per_row_bytes(record: Any) -> int:
 
 
 def check_row_axes(shape: Shape, rank: int, row_shape: Shape, name: str) -> None:
-    """All but the last `rank` axes must broadcast to the rows."""
+    """Checks that all but the last `rank` axes broadcast to the rows."""
     leading = shape[: len(shape) - rank]
     pairs = zip(leading[::-1], row_shape[::-1], strict=False)
     if len(leading) > len(row_shape) or any(own not in (1, size) for own, size in pairs):
@@ -82,14 +83,15 @@ def check_row_axes(shape: Shape, rank: int, row_shape: Shape, name: str) -> None
 
 
 def rows_last(value: Shaped[Array, "..."], rank: int) -> Shaped[Array, "... #blocks #lanes"]:
-    """A shared value or a tile of per-row values, laid out to broadcast against class-major scores."""
+    """Lays out a shared value, or a tile of per-row values, to broadcast against class-major scores."""
     return value[..., None, None] if value.ndim == rank else jnp.moveaxis(value, (0, 1), (-2, -1))
 
 
 def _row_fields(record: Any) -> Iterator[tuple[str, Any, int]]:
-    """The name, value and rank of each field that has row axes."""
+    """Yields the name, value and rank of each field that has row axes."""
     for field in () if record is None else dataclasses.fields(record):
-        value, rank = getattr(record, field.name), field.metadata.get("rank")
+        value = getattr(record, field.name)
+        rank = field.metadata.get("rank")
         if rank is not None and value is not None and value.ndim > rank:
             yield field.name, value, rank
 
@@ -98,5 +100,5 @@ def _replace(record: Any, values: dict[str, Any]) -> Any:
     return dataclasses.replace(record, **values) if values else record
 
 
-def _like(records: tuple[Any, ...], parts: Any) -> Any:
+def _same_tuple_type(records: tuple[Any, ...], parts: Any) -> Any:
     return getattr(records, "_make", tuple)(parts)

@@ -188,7 +188,7 @@ class _ScoringJob:
                 *read(
                     tile.x.astype(model.dtype),
                     own.noises,
-                    None if own.keys is None else own.keys.for_tile(index),
+                    None if own.keys is None else own.keys.for_rows(index),
                 ),
                 log_priors if priors is None else _log_priors(priors.astype(model.dtype), plan),
                 own.rule,
