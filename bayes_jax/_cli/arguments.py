@@ -12,12 +12,14 @@ EXAMPLES = {
     "score": "bayes-jax score model.npz rows.csv -o out.csv --loss costs.csv --reject-cost 0.2 --keep id",
     "report": "bayes-jax report model.npz test.csv --label species",
     "demo": "bayes-jax demo",
+    "info": "bayes-jax info",
 }
 SUMMARIES = {
     "fit": "fit a model to a labeled table",
     "score": "decide each row of a table",
     "report": "show how well a model can do, and how it does on test rows",
     "demo": "run a short example on real data",
+    "info": "show the versions in use, and which kernels can run here",
 }
 LOSS_HELP = """
 A loss file has a row for each action and a column for each true class:
@@ -30,7 +32,7 @@ COVARIANCE_TYPES = ("full", "tied", "diag", "tied_diag", "spherical", "tied_sphe
 
 class _Parser(argparse.ArgumentParser):
     def _parse_optional(self, text: str) -> Any:
-        """Left alone, argparse takes a number such as -1e30 for an option."""
+        """Reads a number such as -1e30 as a value, which argparse would take for an option."""
         return None if re.match(r"-\.?\d", text) else super()._parse_optional(text)
 
     def error(self, message: str) -> NoReturn:
@@ -47,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    fit, score, report, _ = (
+    fit, score, report, *_ = (
         commands.add_parser(
             name,
             help=summary,

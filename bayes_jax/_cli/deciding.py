@@ -22,7 +22,7 @@ from bayes_jax._cli.options import (
     read_priors,
     read_rule,
 )
-from bayes_jax._cli.tables.cells import Cells, code_table
+from bayes_jax._cli.tables.cells import UNKNOWN_CODE, Cells, code_table
 from bayes_jax._files.model_files import load, load_rule
 from bayes_jax._models.base import Model
 from bayes_jax._models.independent import with_families
@@ -33,12 +33,12 @@ from bayes_jax._scoring.api import Classification
 from bayes_jax._scoring.stream import stream
 
 CHUNK_CELLS = 2**22
-FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
+BINARY_CODES = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
 @contextlib.contextmanager
 def model_and_rule(arguments: Namespace) -> Iterator[tuple[Model, Rule]]:
-    """With x64 on for as long as a float64 model needs it."""
+    """Loads the model and the rule, and keeps x64 on for as long as a float64 model needs it."""
     with jax.enable_x64(True):
         model, saved = load(arguments.model), load_rule(arguments.model)
     with jax.enable_x64(model.dtype == np.float64):
@@ -51,7 +51,7 @@ def model_and_rule(arguments: Namespace) -> Iterator[tuple[Model, Rule]]:
 
 class _Chunk(NamedTuple):
     rows: dict[str, Any]
-    """As `stream` takes them."""
+    """The rows and their noise, in the form that `stream` takes."""
     has_gaps: bool
     others: dict[int, Any]
 
@@ -61,7 +61,9 @@ class Decider:
 
     def __init__(self, arguments: Namespace, model: Model, others: Sequence[str]) -> None:
         self.cells: Cells = open_cells(arguments, listed(others), model.feature_names)
-        self.model, self.reader, self.seed = model, self.cells.reader, arguments.seed
+        self.model = model
+        self.reader = self.cells.reader
+        self.seed = arguments.seed
         self.others = list(dict.fromkeys(map(self.reader.find, listed(others, self.reader.names))))
         bars = error_bar_columns(arguments, self.reader)
         self.features = self._match({*self.others, *bars.values()})
@@ -69,7 +71,7 @@ class Decider:
         self.bars = place_error_bars(
             bars, {k: names[k] for k, size in enumerate(model.num_categories) if not size}
         )
-        self.tables = {k: FLAGS for k, size in enumerate(model.num_categories) if size == 2}
+        self.tables = {k: BINARY_CODES for k, size in enumerate(model.num_categories) if size == 2}
         self.tables |= {
             k: code_table(own)
             for k, own in enumerate(model.categories or ())
@@ -78,11 +80,14 @@ class Decider:
         self.unseen: collections.Counter[str] = collections.Counter()
         self.rows_with_gaps = 0
 
-    def _match(self, spoken_for: set[int]) -> list[int]:
-        reader, names, count = self.reader, self.model.feature_names, self.model.num_features
+    def _match(self, reserved: set[int]) -> list[int]:
+        """Finds the column of each feature: by name, or else by position among those not `reserved`."""
+        reader = self.reader
+        names = self.model.feature_names
+        count = self.model.num_features
         if names is not None and reader.has_header:
             return list(map(reader.find, names))
-        columns = [j for j, name in enumerate(reader.names) if name and j not in spoken_for]
+        columns = [j for j, name in enumerate(reader.names) if name and j not in reserved]
         if len(columns) != count:
             raise ValueError(
                 f"{'The model' if names is None else reader.path} has no column names, so columns are "
@@ -100,7 +105,7 @@ class Decider:
         for k, j in enumerate(self.features):
             if k in self.tables:
                 codes = self.cells.codes(batch[j], self.tables[k])
-                self.unseen[self.reader.names[j]] += int((codes == -2).sum())
+                self.unseen[self.reader.names[j]] += int((codes == UNKNOWN_CODE).sum())
                 columns.append(np.where(codes < 0, np.nan, codes))
             else:
                 columns.append(next(numbers))
@@ -114,14 +119,16 @@ class Decider:
         ]
 
     def _chunks(self, size: int) -> Iterator[_Chunk]:
-        start, has_gaps = 0, False
+        start = 0
+        has_gaps = False
         for whole in self.reader.batches([*self.features, *self.bars.values(), *self.others]):
             for offset in range(0, len(whole[self.features[0]]), size):
                 batch = {j: cells[offset : offset + size] for j, cells in whole.items()}
                 columns = self._features(batch, start)
-                gappy = int(np.isnan(columns).any(axis=0).sum())
-                # Scoring with gaps is slower, and compiles apart, so it starts only when the first one shows.
-                self.rows_with_gaps, has_gaps = self.rows_with_gaps + gappy, has_gaps or gappy > 0
+                incomplete = int(np.isnan(columns).any(axis=0).sum())
+                self.rows_with_gaps += incomplete
+                # Scoring with gaps is slower and compiles separately, so it starts only at the first gap.
+                has_gaps = has_gaps or incomplete > 0
                 rows = {"x": columns.T, "noise": self._noise(batch, start, columns.T) if self.bars else None}
                 yield _Chunk(rows, has_gaps, {j: batch[j] for j in self.others})
                 start += columns.shape[1]
@@ -129,13 +136,14 @@ class Decider:
     def results(
         self, rule: Rule, *, posterior: bool = False
     ) -> Iterator[tuple[Classification, dict[int, Any]]]:
-        """Each chunk's results, with its other columns."""
+        """Yields each chunk's results, with its other columns."""
         size = max(1, CHUNK_CELLS // (self.model.num_features + self.model.num_classes))
         chunks = self._chunks(size)
         first = list(itertools.islice(chunks, 2))
         if len(first) == 1:
             size = len(first[0].rows["x"])
-        model, waiting = without_categories(self.model), collections.deque[dict[int, Any]]()
+        model = without_categories(self.model)
+        waiting = collections.deque[dict[int, Any]]()
 
         def source(group: Iterator[_Chunk]) -> Iterator[dict[str, Any]]:
             for chunk in group:
@@ -170,7 +178,7 @@ class Decider:
 
 
 def without_categories(model: Model) -> Model:
-    """For rows that already hold codes."""
+    """Drops the names of the model's categories, so that it scores rows that already hold codes."""
     families: Any = [family for _, family in model.blocks]
     return with_families(
         model, [dataclasses.replace(own, value_names=None) if own.value_names else own for own in families]

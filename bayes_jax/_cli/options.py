@@ -23,7 +23,7 @@ TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)(es|s)?(?![a-z])"
 
 
 def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> Cells:
-    """`columns` come from options, where a number may be a position and so need not be in any header."""
+    """Opens the table. A number among `columns` may be a position, so it is not looked for in the header."""
     wanted = [*map(str, feature_names or ()), *_without_numbers(columns)]
     options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line)
     reader = open_table(arguments.table, wanted, options)
@@ -36,7 +36,7 @@ def _without_numbers(names: Iterable[Any]) -> list[str]:
 
 
 def listed(values: Iterable[str], whole: Collection[str] = ()) -> list[str]:
-    """The items of repeated, comma-separated options. One that is among `whole` keeps its commas."""
+    """Splits repeated, comma-separated options into items. One that is among `whole` keeps its commas."""
     keys = set(map(header_key, whole))
     return [
         item.strip()
@@ -60,21 +60,23 @@ def check_output(output: str | None, *inputs: str | None) -> None:
 
 
 def progress_bar(reader: Reader, title: str) -> Any:
-    """Shown only on a terminal."""
+    """Makes a bar that is shown only on a terminal."""
     return tqdm(total=reader.count, desc=title, unit=" rows", unit_scale=True, leave=False, disable=None)
 
 
 def class_order(names: Sequence[str], labels: Names, subject: str) -> list[int]:
-    """For each class, its place among `names`."""
+    """Finds each class's place among `names`."""
     keys = [list(map(category_key, names)), list(code_table(labels))]
     if len(set(map(header_key, keys[1]))) == len(labels):
         keys = [list(map(header_key, own)) for own in keys]
     if sorted(keys[0]) != sorted(keys[1]):
-        raise ValueError(f"{subject} must name each class once: {_some(labels)}. It has {_some(names)}.")
+        raise ValueError(
+            f"{subject} must name each class once: {_first_few(labels)}. It has {_first_few(names)}."
+        )
     return [keys[0].index(key) for key in keys[1]]
 
 
-def _some(names: Sequence[Any]) -> str:
+def _first_few(names: Sequence[Any]) -> str:
     return ", ".join(map(str, names[:12])) + ", ..." * (len(names) > 12)
 
 
@@ -93,7 +95,7 @@ def read_priors(text: str | None, labels: Names) -> Any:
 
 
 def read_rule(arguments: Namespace, labels: Names, saved: Rule | None) -> Rule:
-    """The saved rule, with whatever the options change."""
+    """Returns the saved rule, with whatever the options change."""
     changes = {name: getattr(arguments, name) for name in ("reject_cost", "min_margin", "outlier_level")}
     changes = {name: value for name, value in changes.items() if value is not None}
     if arguments.loss is not None:
@@ -116,14 +118,15 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
     if not reader.has_header or re.match(TRANSPOSED, header_key(reader.names[0])):
         raise ValueError(
             f"{path} must have a row for each action and a column for each true class. "
-            f"Start it with the header: action,{_some(labels).replace(', ', ',')}"
+            f"Start it with the header: action,{_first_few(labels).replace(', ', ',')}"
         )
     columns = [j for j, name in enumerate(reader.names) if j and name]
     order = class_order(
         [reader.names[j] for j in columns], labels, f"After its first cell, the header of {path}"
     )
     actions: list[str] = []
-    cells, parts = Cells(reader), [np.zeros((0, len(labels)))]
+    cells = Cells(reader)
+    parts = [np.zeros((0, len(labels)))]
     for batch in reader.batches([0, *columns]):
         parts.append(cells.numbers({columns[k]: batch[columns[k]] for k in order}, len(actions), float).T)
         actions += [str(name).strip() for name in batch[0].to_pylist()]
@@ -132,10 +135,12 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
         raise ValueError(
             f"{reader.place(int(row))} needs an action's name, and a finite cost for each class."
         )
-    options, keys = {}, list(map(header_key, actions))
+    options = {}
+    keys = list(map(header_key, actions))
     if "reject" in keys and "reject" not in map(header_key, labels):
         place = keys.index("reject")
-        options["reject_cost"], loss = loss[place], np.delete(loss, place, axis=0)
+        options["reject_cost"] = loss[place]
+        loss = np.delete(loss, place, axis=0)
         del actions[place]
     if sorted(map(header_key, map(category_key, actions))) == sorted(map(header_key, code_table(labels))):
         loss = loss[class_order(actions, labels, path)]
@@ -149,7 +154,7 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
 
 
 def error_bar_columns(arguments: Namespace, reader: Reader) -> dict[str, int]:
-    """The column of each feature's error bars, by the feature's `header_key`."""
+    """Finds the column of each feature's error bars, by the feature's `header_key`."""
     pairs = [item.partition("=") for item in listed(arguments.error_bars)]
     columns = {header_key(feature): reader.find(column) for feature, sign, column in pairs if sign}
     if len(columns) != len(pairs):
@@ -158,7 +163,7 @@ def error_bar_columns(arguments: Namespace, reader: Reader) -> dict[str, int]:
 
 
 def place_error_bars(columns: dict[str, int], measurements: dict[int, Any]) -> dict[int, int]:
-    """The same by the feature's place, given the names of the places that hold measurements."""
+    """Keys `error_bar_columns` by each feature's position. `measurements` has their names by position."""
     places = {header_key(name): place for place, name in measurements.items()}
     for name in columns.keys() - places.keys():
         raise ValueError(f"--error-bars names {name!r}, which is not one of the model's measurements.")
@@ -168,7 +173,7 @@ def place_error_bars(columns: dict[str, int], measurements: dict[int, Any]) -> d
 def read_error_bars(
     cells: Cells, bars: dict[int, int], batch: dict[int, Any], start: int, like: np.ndarray
 ) -> np.ndarray:
-    """Shaped `like` the rows: 0 for a feature with none, and NaN where one is missing or negative."""
+    """Reads bars shaped `like` the rows: 0 for a feature with none, and NaN for a missing or negative one."""
     values = np.zeros(like.shape, like.dtype)
     for place, j in bars.items():
         values[:, place] = cells.numbers({j: batch[j]}, start, like.dtype)[0]

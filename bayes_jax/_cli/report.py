@@ -11,7 +11,7 @@ import numpy as np
 
 from bayes_jax._bounds.bounds import bhattacharyya_distance, error_bounds
 from bayes_jax._cli.deciding import Decider, model_and_rule
-from bayes_jax._cli.tables.cells import code_table
+from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
 from bayes_jax._divergence.classes import all_pairs, has_chernoff_function
 from bayes_jax._evaluation.evaluation import evaluate
 from bayes_jax._evaluation.performance import (
@@ -25,7 +25,7 @@ from bayes_jax._evaluation.performance import (
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
 
-SHOWN_PAIRS = 20
+MAX_PAIRS = 20
 
 
 def run(arguments: Namespace) -> None:
@@ -51,19 +51,24 @@ def run(arguments: Namespace) -> None:
         report["test"] = {"actions": [*tested.action_labels, *DECLINED]} | {
             name: getattr(tested, name) for name in ("counts", *OVERALL, *BY_CLASS)
         }
-    print(json.dumps(_plain(report), default=str, indent=1) if arguments.json else _as_text(report, tested))
+    print(
+        json.dumps(_jsonable(report), default=str, indent=1) if arguments.json else _as_text(report, tested)
+    )
 
 
 def _test(arguments: Namespace, model: Model, rule: Rule) -> Performance:
-    decider, class_of = Decider(arguments, model, [arguments.label]), code_table(model.labels)
+    decider = Decider(arguments, model, [arguments.label])
+    class_of = code_table(model.labels)
     if len(decider.others) != 1:
         raise ValueError("--label takes one column.")
-    actions, count = rule.num_actions(model.num_classes), model.num_classes
-    counts, start = np.zeros((actions + len(DECLINED), count), int), 0
+    actions = rule.num_actions(model.num_classes)
+    count = model.num_classes
+    counts = np.zeros((actions + len(DECLINED), count), int)
+    start = 0
     for result, others in decider.results(rule):
         (labels,) = others.values()
         classes = decider.cells.codes(labels, class_of, labels=True)
-        for row in np.flatnonzero(classes == -2):
+        for row in np.flatnonzero(classes == UNKNOWN_CODE):
             raise ValueError(
                 f"{decider.reader.place(start + int(row))}: the label {labels[row].as_py()!r} is not "
                 "a class of the model."
@@ -93,8 +98,8 @@ def _as_text(report: dict[str, Any], tested: Performance | None) -> str:
     else:
         distances = np.asarray(report["bhattacharyya_distance"])
         pairs = sorted(all_pairs(len(labels)).tolist(), key=lambda pair: distances[*pair])
-        title = "pair" if len(pairs) <= SHOWN_PAIRS else f"the {SHOWN_PAIRS} closest pairs"
-        lines = ([f"{labels[i]} / {labels[j]}", distances[i, j]] for i, j in pairs[:SHOWN_PAIRS])
+        title = "pair" if len(pairs) <= MAX_PAIRS else f"the {MAX_PAIRS} closest pairs"
+        lines = ([f"{labels[i]} / {labels[j]}", distances[i, j]] for i, j in pairs[:MAX_PAIRS])
         parts.append(aligned([[title, "separability (Bhattacharyya distance)"], *lines]))
         lower, upper = map(float, report["error_bounds"].values())
         parts.append(
@@ -104,11 +109,11 @@ def _as_text(report: dict[str, Any], tested: Performance | None) -> str:
     return "\n\n".join(parts + ([] if tested is None else [str(tested)]))
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     """JSON has no infinity or NaN, so they become null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {name: _plain(own) for name, own in value.items()}
+        return {name: _jsonable(own) for name, own in value.items()}
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_jsonable, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

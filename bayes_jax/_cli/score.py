@@ -32,7 +32,8 @@ def run(arguments: Namespace) -> None:
         for name in set(kept) & set(added):
             raise ValueError(f"--keep {name} clashes with a column of the output. Rename it.")
 
-        counts, decisions = np.zeros(len(words), int), pa.array(words)
+        counts = np.zeros(len(words), int)
+        decisions = pa.array(words)
         for result, others in decider.results(rule, posterior=arguments.posteriors):
             rows = confusion_rows(result.action, len(actions))
             counts += np.bincount(rows, minlength=len(words))

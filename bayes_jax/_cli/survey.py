@@ -17,7 +17,7 @@ from bayes_jax._inputs.schema import Names
 MAX_CLASSES = 1_000
 MAX_CATEGORIES = 10_000
 WORDS_PER_NUMBER = 4
-"""A column with fewer is taken to hold numbers, and its words to be mistakes."""
+"""A column with fewer words for each number is taken to hold numbers, and its words to be mistakes."""
 MIN_ROWS_FOR_AN_ID = 20
 
 
@@ -25,7 +25,7 @@ MIN_ROWS_FOR_AN_ID = 20
 class Column:
     name: str
     is_categorical: bool | None
-    """None while its cells have yet to tell."""
+    """This is None until the cells decide it."""
     is_typed_text: bool = False
     numbers: int = 0
     words: int = 0
@@ -44,8 +44,9 @@ class Column:
 def survey(
     cells: Cells, label: int, features: Sequence[int], categorical: Collection[int], numeric: Collection[int]
 ) -> tuple[Names, dict[int, Column]]:
-    """The labels, and the features. One with no value at all is neither categorical nor not."""
-    reader, classes = cells.reader, Column(cells.reader.names[label], True)
+    """Finds the labels and the kind of each feature. An empty column keeps `is_categorical` at None."""
+    reader = cells.reader
+    classes = Column(cells.reader.names[label], True)
     columns = {
         j: Column(reader.names[j], True if j in categorical else False if j in numeric else None)
         for j in features
@@ -57,7 +58,7 @@ def survey(
             start += len(batch[label])
             _check_classes(classes, None)
             for j, column in columns.items():
-                _look_at(cells, j, column, batch[j], start - len(batch[j]))
+                _survey_batch(cells, j, column, batch[j], start - len(batch[j]))
             bar.update(len(batch[label]))
     if not classes.values:
         raise ValueError(f"{reader.path} has no row with a value in {classes.name!r}.")
@@ -99,7 +100,7 @@ def _check_classes(classes: Column, rows: int | None) -> None:
         )
 
 
-def _look_at(cells: Cells, j: int, column: Column, values: Any, start: int) -> None:
+def _survey_batch(cells: Cells, j: int, column: Column, values: Any, start: int) -> None:
     if is_number(values) or values.type == pa.null():
         column.numbers += pc.sum(pc.invert(pc.is_null(values, nan_is_null=True))).as_py() or 0
     elif is_text(values):
@@ -109,7 +110,7 @@ def _look_at(cells: Cells, j: int, column: Column, values: Any, start: int) -> N
         column.numbers += len(words) - words.null_count - count
         if count:
             row = pc.index(words, True).as_py()
-            column.words = column.words + count
+            column.words += count
             column.first_word = column.first_word or (values[row].as_py(), start + row)
     elif values.type == pa.bool_() or column.is_categorical:
         column.words += len(values) - values.null_count

@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from bayes_jax._core.arrays import ArrayInput
-
 Names: TypeAlias = tuple[Hashable, ...]
 Categories: TypeAlias = tuple[Names | None, ...]
+AnyTable: TypeAlias = Any
+"""An array, or a table of pandas or Arrow. Those are not imported, so they are known by their attributes."""
 
 
 def as_names(values: Iterable[Any], count: int | None, what: str) -> Names:
-    """Distinct plain Python values, which can be part of a tree structure."""
+    """Checks that the names are distinct, and makes them plain Python values, as a tree structure needs."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"{what} must be a sequence of names; got {values!r}.")
     names = tuple(plain(value) for value in values)
@@ -34,8 +34,8 @@ def as_labels(labels: Iterable[Any] | None, num_classes: int) -> Names:
     return tuple(range(num_classes)) if labels is None else as_names(labels, num_classes, "labels")
 
 
-def from_arrow(x: ArrayInput, wanted: Names | None = None) -> ArrayInput:
-    """An Arrow table or record batch as a DataFrame of its `wanted` columns; anything else as it is."""
+def from_arrow(x: AnyTable, wanted: Names | None = None) -> AnyTable:
+    """Converts the `wanted` columns of an Arrow table or batch to a DataFrame. Other input passes through."""
     if not (hasattr(x, "column_names") and hasattr(x, "schema")):
         return x
     # Arrow stores names that are not text as text, and only the conversion brings them back.
@@ -44,8 +44,8 @@ def from_arrow(x: ArrayInput, wanted: Names | None = None) -> ArrayInput:
     return x.to_pandas()
 
 
-def column_names(x: ArrayInput) -> Names | None:
-    """A DataFrame's column names. Columns numbered 0, 1, ... count as unnamed."""
+def column_names(x: AnyTable) -> Names | None:
+    """Returns a DataFrame's column names. Columns numbered 0, 1, ... count as unnamed."""
     if not hasattr(x, "columns"):
         return None
     names = as_names(x.columns, None, "column names")
@@ -57,12 +57,12 @@ def describe_column(index: int, names: Names | None) -> str:
 
 
 def pick(entries: tuple[Any, ...] | None, keep: Iterable[int]) -> tuple[Any, ...] | None:
-    """The kept columns' entries, if there are any."""
+    """Returns the kept columns' entries, if there are any."""
     return entries and tuple(entries[column] for column in keep)
 
 
-def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:
-    """The columns called `names`, in that order, if both sides have names. A Series is one row."""
+def select_columns(x: AnyTable, names: Names | None) -> AnyTable:
+    """Picks the columns called `names`, in that order, if both sides have names. A Series is one row."""
     x = from_arrow(x, names)
     if names is None:
         numbered = hasattr(x, "columns") and set(x.columns) == set(range(len(x.columns)))
@@ -81,8 +81,8 @@ def select_columns(x: ArrayInput, names: Names | None) -> ArrayInput:
     return x[list(names)]
 
 
-def column_indices(columns: ArrayInput, count: int, names: Names | None, what: str) -> tuple[int, ...]:
-    """Positions of the columns given by position, by name or by a Boolean mask."""
+def column_indices(columns: Any, count: int, names: Names | None, what: str) -> tuple[int, ...]:
+    """Finds the positions of the columns given by position, by name or by a Boolean mask."""
     try:
         chosen = np.atleast_1d(columns)
     except TypeError:

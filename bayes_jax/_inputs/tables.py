@@ -1,4 +1,4 @@
-"""Tables that hold words beside numbers, turned into rows of numbers and codes. This happens on the host."""
+"""Turns tables that hold text beside numbers into rows of numbers and codes, on the host."""
 
 import numbers
 from collections.abc import Hashable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._core.arrays import AnyArray, ArrayInput, as_array, is_concrete
-from bayes_jax._inputs.schema import Categories, Names, as_names, column_names, describe_column
+from bayes_jax._inputs.schema import AnyTable, Categories, Names, as_names, column_names, describe_column
 
 
 class Table(NamedTuple):
@@ -23,7 +23,8 @@ def read_table(x: ArrayInput, weights: ArrayInput | None) -> Table:
 
     A row of weight 0 adds no value.
     """
-    names, split = column_names(x), _columns(x)
+    names = column_names(x)
+    split = _columns(x)
     if split is None:
         return Table(as_array(x, "x"), names, None)
     columns, shape = split
@@ -37,7 +38,7 @@ def read_table(x: ArrayInput, weights: ArrayInput | None) -> Table:
     )
 
 
-def encode(x: ArrayInput, categories: Categories, names: Names | None) -> ArrayInput:
+def encode(x: AnyTable, categories: Categories, names: Names | None) -> AnyTable:
     """Looks values up in `categories`. One that is not there gets a code beyond the table.
 
     An array of numbers is taken to hold codes already.
@@ -61,8 +62,8 @@ def encode(x: ArrayInput, categories: Categories, names: Names | None) -> ArrayI
     return np.stack(encoded, axis=-1).reshape(split[1])
 
 
-def _columns(x: ArrayInput) -> tuple[Sequence[Any], tuple[int, ...]] | None:
-    """The columns and the shape of a table, or None for an array of numbers."""
+def _columns(x: AnyTable) -> tuple[Sequence[Any], tuple[int, ...]] | None:
+    """Returns the columns and the shape of a table, or None for an array of numbers."""
     if hasattr(x, "columns"):
         return [x.iloc[:, j] for j in range(x.shape[1])], x.shape
     if (hasattr(x, "dtype") and x.dtype.kind not in "OUST") or not is_concrete(x):
@@ -76,14 +77,14 @@ def _columns(x: ArrayInput) -> tuple[Sequence[Any], tuple[int, ...]] | None:
 
 
 def _is_numeric(value: Any) -> bool:
-    """A ragged row counts, so that it gets the error for ragged numbers."""
+    """A ragged row counts as numeric, so that it gets the error for ragged numbers."""
     return isinstance(value, numbers.Real | list | tuple | np.ndarray | jax.Array) and not isinstance(
         value, bool
     )
 
 
 def _distinct(column: Any) -> tuple[Int[np.ndarray, " rows"], list[Hashable]]:
-    """Each cell's place among the distinct values, or -1 for a null; and those values."""
+    """Returns each cell's place among the distinct values, which is -1 for a null, and those values."""
     if hasattr(column, "factorize"):
         places, values = column.factorize()
         return places, list(values)
@@ -99,6 +100,7 @@ def _is_null(cell: Any) -> bool:
 
 
 def _categories(column: Any, name: str) -> Names | None:
+    """Returns the column's categories, or None if it holds numbers."""
     if column.dtype.name == "category":
         return as_names(column.cat.categories, None, "categories") or None
     if column.dtype.kind in "iuf":

@@ -33,7 +33,8 @@ def risk_lines(rule: Rule, *, labels: Iterable[Any] | None = None, ax: Axes | No
     check_rule(rule, names)
     if per_row_bytes(rule) or not rule.reads_priors:
         raise ValueError("risk_lines needs a min_risk rule whose costs all rows share.")
-    loss, ax = np.asarray(loss_or_zero_one(rule.loss, 2)), axes(ax)
+    loss = np.asarray(loss_or_zero_one(rule.loss, 2))
+    ax = axes(ax)
     for index, (name, costs) in enumerate(zip(action_names(names, rule), loss, strict=True)):
         ax.plot([1, 0], costs, label=f"choose {literal(name)}", **line_style(index))
     if rule.reject_cost is not None and np.isfinite(rule.reject_cost).all():
@@ -48,11 +49,14 @@ def risk_lines(rule: Rule, *, labels: Iterable[Any] | None = None, ax: Axes | No
 
 def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | None = None) -> Axes:
     """The bound against β, with its least value, the Bhattacharyya bound and any exact error."""
-    betas, index = np.linspace(0, 1, 201), np.asarray(checked_pair(model, pair))
-    best, half = bounds.chernoff_bound(model, pair=index), bounds.bhattacharyya_bound(model, pair=index)
+    betas = np.linspace(0, 1, 201)
+    index = np.asarray(checked_pair(model, pair))
+    best = bounds.chernoff_bound(model, pair=index)
+    half = bounds.bhattacharyya_bound(model, pair=index)
     priors = np.asarray(model.priors, float)[index]
     weights = priors[0] ** betas * priors[1] ** (1 - betas) / priors.sum()
-    ax, log_error = axes(ax), log_pair_error(model, index)
+    ax = axes(ax)
+    log_error = log_pair_error(model, index)
     at_half, least = (math.exp(own.log_bound) for own in (half, best))  # Float32 would underflow sooner.
     ax.plot(
         betas,
@@ -101,13 +105,14 @@ def confusion_matrix(performance: Performance, *, ax: Axes | None = None) -> Axe
     Shades are `P(action | class)`. So is the text, unless the result has counts.
     """
     _check(performance, Performance, "evaluate or expected_performance")
-    rates, ax = np.asarray(performance.rates), axes(ax)
+    rates = np.asarray(performance.rates)
+    ax = axes(ax)
     names = [*performance.action_labels, *DECLINED]
-    shown = [row for row, own in enumerate(rates) if row < len(performance.action_labels) or own.any()]
+    drawn = [row for row, own in enumerate(rates) if row < len(performance.action_labels) or own.any()]
     values = rates.round(3) if performance.counts is None else np.asarray(performance.counts)
-    ax.imshow(rates[shown], cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (row, column), value in np.ndenumerate(values[shown]) if len(shown) <= 25 else ():
-        color = "white" if rates[shown[row], column] > 0.55 else "black"
+    ax.imshow(rates[drawn], cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (row, column), value in np.ndenumerate(values[drawn]) if len(drawn) <= 25 else ():
+        color = "white" if rates[drawn[row], column] > 0.55 else "black"
         ax.text(
             column,
             row,
@@ -117,7 +122,7 @@ def confusion_matrix(performance: Performance, *, ax: Axes | None = None) -> Axe
             color=color,
         )
     ax.set_xticks(range(len(performance.labels)), list(map(literal, performance.labels)))
-    ax.set_yticks(range(len(shown)), [literal(names[row]) for row in shown])
+    ax.set_yticks(range(len(drawn)), [literal(names[row]) for row in drawn])
     ax.set(xlabel="true class", ylabel="decision")
     return ax
 

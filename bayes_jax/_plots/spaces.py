@@ -18,8 +18,8 @@ from bayes_jax._rules.base import Rule
 from bayes_jax._rules.naming import CODE_NAMES, action_names
 from bayes_jax._scoring.api import decide, log_discriminant, log_likelihood, posterior
 
-REACH = 3.5
-"""Standard deviations that the default limits leave around each class."""
+MARGIN = 3.5
+"""The default limits leave this many standard deviations around each class."""
 POINTS = 500
 
 
@@ -35,10 +35,11 @@ def decision_regions(
         limits: `(low, high)` for each feature. By default they take in every class.
     """
     rule = shared_rule(model, rule, "decision_regions")
-    ranges, ax = _limits(model, limits, (1, 2)), axes(ax)
+    ranges = _limits(model, limits, (1, 2))
+    ax = axes(ax)
     names = dict(enumerate(action_names(model.labels, rule))) | CODE_NAMES
-    shown = (_line_regions if model.num_features == 1 else _plane_regions)(model, rule, ranges, ax)
-    order = sorted(shown, key=lambda action: (action < 0, abs(action)))
+    drawn = (_line_regions if model.num_features == 1 else _plane_regions)(model, rule, ranges, ax)
+    order = sorted(drawn, key=lambda action: (action < 0, abs(action)))
     handles: list[Any] = [Patch(label=literal(names[action]), **area_style(action)) for action in order]
     curves = ax.lines[-model.num_classes :] if model.num_features == 1 else []
     legend(ax, handles=[*handles, *curves])
@@ -93,13 +94,13 @@ def _limits(
 
 
 def _spans(model: Model) -> Float[np.ndarray, "features 2 classes"]:
-    """The low and high ends of each class."""
+    """Returns the low and high ends of each class."""
     spans = np.zeros((model.num_features, 2, model.num_classes))
     for columns, family in model.blocks:
         assert isinstance(family, Continuous)
         means, whitening, _ = family.guide()
-        reach = REACH * np.sqrt(np.asarray(whitening.diagonals(whitening.covariances()), float))
-        spans[list(columns)] = np.stack([(means.high - reach).T, (means.high + reach).T], axis=1)
+        margin = MARGIN * np.sqrt(np.asarray(whitening.diagonals(whitening.covariances()), float))
+        spans[list(columns)] = np.stack([(means.high - margin).T, (means.high + margin).T], axis=1)
     return spans
 
 
@@ -122,14 +123,15 @@ def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: 
 
 
 def _line_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
-    regions, shown = decision_regions_1d(model, rule), set()
+    regions = decision_regions_1d(model, rule)
+    drawn = set()
     edges = np.clip([-np.inf, *regions.boundaries, np.inf], *ranges[0])
     for low, high, action in zip(edges[:-1], edges[1:], regions.labels.tolist(), strict=True):
         if low < high:
             ax.axvspan(low, high, **area_style(action))
-            shown.add(action)
+            drawn.add(action)
     _curves(model, lambda x: np.exp(log_discriminant(model, x)), ranges, ax, "p(x | class) P(class)")
-    return shown
+    return drawn
 
 
 def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
@@ -137,17 +139,18 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
         raise ValueError("A randomized rule has no fixed regions.")
     grid = np.meshgrid(*(np.linspace(low, high, POINTS) for low, high in ranges))
     actions = np.asarray(decide(model, np.stack(grid, axis=-1), rule))
-    shown = set(np.unique(actions).tolist())
-    for action in shown:
-        style, inside = area_style(action), (actions == action) * 1.0
+    drawn = set(np.unique(actions).tolist())
+    for action in drawn:
+        style = area_style(action)
+        inside = (actions == action) * 1.0
         area = ax.contourf(*grid, inside, [0.5, 1.5], colors=[style["facecolor"]], hatches=[style["hatch"]])
         area.set(edgecolor=style["edgecolor"], linewidth=0)
-        if len(shown) > 1:
+        if len(drawn) > 1:
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
     if hasattr(model, "means"):
         shape = principal_axes(model)
-        all_shown = shown.issuperset(range(model.num_classes))
-        legend_names_classes = all_shown and tuple(action_names(model.labels, rule)) == model.labels
+        all_drawn = drawn.issuperset(range(model.num_classes))
+        legend_names_classes = all_drawn and tuple(action_names(model.labels, rule)) == model.labels
         for index, (mean, directions, variances) in enumerate(
             zip(*map(np.asarray, (model.means, shape.axes, shape.variances)), strict=True)
         ):
@@ -162,4 +165,4 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
             if not legend_names_classes:
                 ax.annotate(literal(model.labels[index]), tuple(mean), (4, 4), textcoords="offset points")
     ax.set(xlim=ranges[0], ylim=ranges[1], xlabel=_feature_name(model, 0), ylabel=_feature_name(model, 1))
-    return shown
+    return drawn

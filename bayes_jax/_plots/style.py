@@ -22,7 +22,7 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def area_style(action: int) -> dict[str, Any]:
-    """For the region of an action or a negative code. Past the last color, hatching tells them apart."""
+    """Styles the region of an action or a negative code. Past the last color, hatching tells them apart."""
     if action < 0:
         return {
             "facecolor": "white",
@@ -30,15 +30,16 @@ def area_style(action: int) -> dict[str, Any]:
             "hatch": ("////", "..", "xx")[-1 - action],
             "linewidth": 0,
         }
-    color, hatch = COLORS[action % len(COLORS)], (None, "--", "||", "++")[action // len(COLORS) % 4]
+    color = COLORS[action % len(COLORS)]
+    hatch = (None, "--", "||", "++")[action // len(COLORS) % 4]
     return {"facecolor": f"{color}48", "edgecolor": color, "hatch": hatch, "linewidth": 0}
 
 
 def literal(name: Any) -> str:
-    """Matplotlib reads dollar signs as mathematics, and hides a legend entry that starts with `_`."""
+    """Escapes a name. Matplotlib reads `$` as mathematics, and hides a legend entry that starts with `_`."""
     return (" " * str(name).startswith("_") + str(name)).replace("$", r"\$")
 
 
 def legend(ax: Axes, **options: Any) -> None:
-    """Beside the picture, where it hides nothing."""
+    """Puts the legend beside the picture, where it hides nothing."""
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, borderaxespad=0, **options)

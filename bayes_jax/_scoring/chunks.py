@@ -1,5 +1,6 @@
 """Cuts a stream's source into pieces, and packs those into batches of one size."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,17 +25,17 @@ ALIGNMENT = 64
 
 class Chunk(NamedTuple):
     x: Any
-    """Anything with a length and slices, which is read only when it is sliced."""
+    """This may be anything with a length and slices. It is read only when it is sliced."""
     settings: Settings
     is_borrowed: bool
     """Whether the source may overwrite it once the next chunk is asked for."""
 
 
 def checked_settings(model: Model, rule: Any, priors: Any, noise: Any, keys: Any) -> Settings:
-    """With the per-row values on the host."""
+    """Checks the settings, and moves their per-row values to the host."""
     rule = MAXIMUM_A_POSTERIORI if rule is None else rule
     check_rule(rule, model.labels)
-    values = None if priors is None else as_prior_array(priors, model.labels)
+    values: Any = None if priors is None else as_prior_array(priors, model.labels)
     if values is not None and values.ndim == 1:
         values = np.array(values)  # The source may use its array again.
     settings = Settings(rule, RowPriors(values), noise_by_block(model, noise), keys)
@@ -46,7 +47,7 @@ def is_table(source: Any) -> bool:
 
 
 def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
-    """`whole` has the stream's own settings, whose per-row values run on across the chunks."""
+    """Yields the source's chunks. The per-row values of the stream's `whole` settings run across them."""
     start = 0
     for given in [source] if is_table(source) or isinstance(source, Mapping) else source:
         parts = dict(given) if isinstance(given, Mapping) else {"x": given}
@@ -77,13 +78,16 @@ def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
 def _as_table(model: Model, x: Any) -> Any:
     if not is_table(x) or len(x.shape) < 2:
         x = np.zeros((0, model.num_features)) if np.shape(x) == (0,) else as_rows(model, x)
-        x = jax.numpy.asarray(np.atleast_2d(x)) if model.categories else np.atleast_2d(x)  # Codes by now.
+        # Categories are codes by now, and only a JAX array is never looked up again.
+        x = jax.numpy.asarray(np.atleast_2d(x)) if model.categories else np.atleast_2d(x)
     if len(x.shape) != 2:
         raise ValueError(f"A stream's rows must have shape (rows, features); got {x.shape}. Reshape them.")
     return x
 
 
 def rows_between(settings: Settings, start: int, stop: int, *, strict: bool = False) -> Settings:
+    """Slices the per-row values. If `strict` is set, running out of them is an error."""
+
     def cut(value: np.ndarray, rank: int) -> np.ndarray:
         if len(value) == 1:
             return np.broadcast_to(value, (stop - start, *value.shape[1:]))
@@ -106,18 +110,23 @@ class Batch:
 
     @staticmethod
     def like(x: np.ndarray, settings: Settings, size: int) -> "Batch":
-        def room(value: np.ndarray, _: int = 1) -> np.ndarray:
+        """Allocates an empty, aligned batch of `size` rows."""
+
+        def allocate(value: np.ndarray, _: int = 1) -> np.ndarray:
             spare = np.zeros(size * value.itemsize * int(np.prod(value.shape[1:])) + ALIGNMENT, np.uint8)
             skipped = -spare.ctypes.data % ALIGNMENT
             return spare[skipped : skipped - ALIGNMENT].view(value.dtype).reshape(size, *value.shape[1:])
 
-        return Batch(room(x), map_row_fields(room, settings), 0)
+        return Batch(allocate(x), map_row_fields(allocate, settings), 0)
 
     def accepts(self, x: np.ndarray, settings: Settings) -> bool:
-        def outline(settings: Settings) -> tuple[list[Any], Any]:
+        """Tells whether these rows have the batch's dtype and its shared settings."""
+
+        def shared_values(settings: Settings) -> tuple[list[Any], Any]:
             return jax.tree.flatten(map_row_fields(lambda value, _: value[:0], settings))
 
-        (ours, structure), (theirs, other) = outline(self.settings), outline(settings)
+        (ours, structure) = shared_values(self.settings)
+        (theirs, other) = shared_values(settings)
         return (
             x.dtype == self.x.dtype
             and structure == other
@@ -128,10 +137,10 @@ class Batch:
         )
 
     def add(self, x: np.ndarray, settings: Settings) -> None:
-        for room, values in zip(
+        for buffer, values in zip(
             [self.x, *_row_values(self.settings)], [x, *_row_values(settings)], strict=True
         ):
-            room[self.filled : self.filled + len(x)] = values
+            buffer[self.filled : self.filled + len(x)] = values
         self.filled += len(x)
 
 
@@ -144,8 +153,11 @@ def _row_values(settings: Settings) -> list[np.ndarray]:
 class Packer:
     """Fills batches of `size` rows, and notes in `lengths` how long each piece of the source was."""
 
-    def __init__(self, model: Model, size: int, longest_piece: int, lengths: Any) -> None:
-        self.model, self.size, self.longest_piece, self.lengths = model, size, longest_piece, lengths
+    def __init__(self, model: Model, size: int, longest_piece: int, lengths: collections.deque[int]) -> None:
+        self.model = model
+        self.size = size
+        self.longest_piece = longest_piece
+        self.lengths = lengths
         self.open: Batch | None = None
 
     def pack(self, chunk: Chunk) -> Iterator[Batch]:
@@ -156,7 +168,8 @@ class Packer:
             settings = rows_between(chunk.settings, start, start + len(x))
             if len(x) == self.size and self.open is None and not chunk.is_borrowed:
                 if isinstance(given, np.memmap) and x.flags.c_contiguous:
-                    x.reshape(-1).view(np.uint8)[::PAGE_BYTES].max()  # Reads the file while the device works.
+                    # Touching each page reads the file now, while the device works on the last batch.
+                    x.reshape(-1).view(np.uint8)[::PAGE_BYTES].max()
                 yield Batch(x, settings, len(x))
             else:
                 yield from self._copy(x, settings)

@@ -14,7 +14,7 @@ from bayes_jax._core.rowwise import map_row_fields
 
 class RowLayout(NamedTuple):
     mesh: Mesh | AbstractMesh
-    """With its devices if they are known, as a caller's jit cannot see those of rows that it closes over."""
+    """The mesh names its devices if it can, because a caller's jit cannot see those of closed-over rows."""
     shape: tuple[int, ...]
     axes: tuple[tuple[str, ...], ...]
     """The mesh axes that split each axis of the rows."""
@@ -28,7 +28,7 @@ class RowLayout(NamedTuple):
         return sum(self.axes, ())
 
     def spec(self, leading: tuple[int, ...]) -> PartitionSpec:
-        """For an array whose `leading` axes broadcast against the rows."""
+        """Returns the partition of an array whose `leading` axes broadcast against the rows."""
         axes = self.axes[len(self.axes) - len(leading) :]
         return PartitionSpec(
             *(names if names and size > 1 else None for names, size in zip(axes, leading, strict=True))
@@ -36,12 +36,13 @@ class RowLayout(NamedTuple):
 
 
 def row_layout(x: Any, records: Any = ()) -> RowLayout | None:
-    """How the rows of `x[..., d]` lie on a mesh; None if there is nothing left to split.
+    """Finds how the rows of `x[..., d]` lie on a mesh. It is None if there is nothing left to split.
 
     If `x` is on no mesh, it follows any field of `records` that has row axes.
     """
-    layouts, shape = [_own_layout(x, 1)], x.shape[:-1]
-    if x.ndim > 1:  # Spares the call on a single row some microseconds.
+    layouts = [_own_layout(x, 1)]
+    shape = x.shape[:-1]
+    if x.ndim > 1:  # Skipping this saves a call on a single row some microseconds.
         map_row_fields(lambda value, rank: layouts.append(_own_layout(value, rank)), records)
     found = next(filter(None, layouts), None)
     return found and RowLayout(found.mesh, shape, ((),) * (len(shape) - len(found.shape)) + found.axes)
@@ -54,7 +55,8 @@ def _own_layout(x: Any, rank: int) -> RowLayout | None:
     sharding = jax.typeof(x).sharding if traced else x.sharding
     if not isinstance(sharding, NamedSharding):
         return None
-    mesh, shape = sharding.mesh, x.shape[: x.ndim - rank]
+    mesh = sharding.mesh
+    shape = x.shape[: x.ndim - rank]
     if not (mesh.auto_axes or mesh.explicit_axes) or 0 in shape:
         return None
     entries = (*sharding.spec, *[None] * len(shape))[: len(shape)]
@@ -70,7 +72,7 @@ def _own_layout(x: Any, rank: int) -> RowLayout | None:
 
 
 def is_distributed(array: Any) -> bool:
-    """Whether `array` has values, and no one device holds them all."""
+    """Tells whether `array` has values, and no one device holds them all."""
     return (
         isinstance(array, jax.Array)
         and not isinstance(array, jax.core.Tracer)
@@ -79,14 +81,14 @@ def is_distributed(array: Any) -> bool:
 
 
 def on_one_device(array: Any) -> Any:
-    """The whole of `array`, for work that is not split: on the host if it is known, else replicated."""
+    """Gathers `array` for work that is not split: to the host if it is known, else to every device."""
     if isinstance(array, jax.core.Tracer) and any(jax.typeof(array).sharding.spec):
         return jax.sharding.reshard(array, NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec()))
     return host_value(array) if is_distributed(array) else array
 
 
 def rows_of(table: Any, start: int, stop: int) -> Any:
-    """A slice of a DataFrame or of any array. That of an explicitly sharded one need not split evenly."""
+    """Slices a DataFrame or any array. An explicitly sharded one gives a replicated slice of any length."""
     if is_distributed(table) and any(jax.typeof(table).sharding.spec):
         return table.at[start:stop].get(out_sharding=NamedSharding(table.sharding.mesh, PartitionSpec()))
     return getattr(table, "iloc", table)[start:stop]
@@ -95,18 +97,18 @@ def rows_of(table: Any, start: int, stop: int) -> Any:
 def map_shards(
     function: Callable[..., Any], layout: RowLayout | None, rows: Any, records: Any, *, reduces: bool = False
 ) -> Any:
-    """`function(rows, records)` on each shard.
+    """Calls `function(rows, records)` on each shard.
 
     The leaves of `rows` start with the row axes, as do the results unless the function `reduces` across
     shards. The `per_row` fields of `records` are split likewise, and the rest is replicated.
     """
     if layout is None:
         return function(rows, records)
-    whole = layout.spec(layout.shape)
-    marked = map_row_fields(lambda value, rank: layout.spec(value.shape[: value.ndim - rank]), records)
+    row_spec = layout.spec(layout.shape)
+    record_specs = map_row_fields(lambda value, rank: layout.spec(value.shape[: value.ndim - rank]), records)
     specs = (
-        jax.tree.map(lambda _: whole, rows),
-        jax.tree.map(lambda leaf: leaf if isinstance(leaf, PartitionSpec) else PartitionSpec(), marked),
+        jax.tree.map(lambda _: row_spec, rows),
+        jax.tree.map(lambda leaf: leaf if isinstance(leaf, PartitionSpec) else PartitionSpec(), record_specs),
     )
 
     def place(leaf: Any, spec: PartitionSpec) -> Any:
@@ -125,7 +127,7 @@ def map_shards(
         function,
         mesh=layout.mesh,
         in_specs=specs,
-        out_specs=PartitionSpec() if reduces else whole,
+        out_specs=PartitionSpec() if reduces else row_spec,
         axis_names={*layout.mesh.auto_axes, *layout.mesh.explicit_axes} if layout.mesh.manual_axes else set(),
         check_vma=bool(layout.mesh.manual_axes),
     )

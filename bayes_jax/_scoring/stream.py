@@ -29,10 +29,10 @@ from bayes_jax._scoring.inputs import observe, run
 from bayes_jax._scoring.keys import as_row_keys
 
 IN_FLIGHT = 2
-"""Batches that the devices have while the next one is read."""
+"""The devices work on this many batches while the next one is read."""
 BATCH_BYTES = 32 * MIB
 BATCH_WORK = 2**28
-"""Intermediate values in a batch, so that padding the last one never takes long."""
+"""A batch has at most this many intermediate values, so that the padding of the last never takes long."""
 ACCELERATOR_FACTOR = 8
 
 
@@ -89,10 +89,12 @@ def stream(
     )
     options = {"missing": missing, "num_samples": num_samples, "memory_budget": memory_budget}
     results = _results(model, chunks, chunk_rows, classification_fields(posterior), options)
-    return results if progress is None else _reported(results, progress)
+    return results if progress is None else _with_progress(results, progress)
 
 
-def _reported(results: Iterator[Classification], progress: Callable[[int], Any]) -> Iterator[Classification]:
+def _with_progress(
+    results: Iterator[Classification], progress: Callable[[int], Any]
+) -> Iterator[Classification]:
     done = 0
     for result in results:
         done += len(result.action)
@@ -140,9 +142,9 @@ def _results(
 
 
 def _default_rows(model: Model, first: Chunk, fields: list[str], options: dict[str, Any]) -> int:
-    """For each device."""
+    """Chooses how many rows of a batch each device gets."""
     _, observations, _ = observe(
-        model, None, options["missing"], first.settings.noises, options["num_samples"], False
+        model, (), options["missing"], first.settings.noises, options["num_samples"], False
     )
     values = model.num_features + len(fields) + model.num_classes * ("log_posterior" in fields)
     rows = min(

@@ -37,11 +37,12 @@ class Top(NamedTuple):
     is_header: bool
     matches: int = 0
     """How many of the wanted names it has."""
-    is_doubtful: bool = False
+    is_ambiguous: bool = False
+    """Whether it could be either the header or the first row."""
 
 
 def find_top(found: Sequence[Record], keys: set[str], header_line: int | None) -> Top | None:
-    """The record at `header_line`; else that with the most wanted `keys`; else the first full one."""
+    """Picks the record at `header_line`; else that with the most wanted `keys`; else the first full one."""
     if not found:
         return None
     if header_line == 0:
@@ -55,28 +56,33 @@ def find_top(found: Sequence[Record], keys: set[str], header_line: int | None) -
     usual = max(widths, key=lambda width: (widths[width], width))
     opening = next((record for record in found if _is_full(record, usual)), found[0])
 
-    def merit(top: Top) -> tuple[int, bool, int]:
-        """A title may have a wanted name too. A saved index leaves the header's first cell empty."""
+    def rank(top: Top) -> tuple[int, bool, int]:
+        """Ranks by wanted names, then by width and words, because a title may have a wanted name too."""
         record = top.record
+        # A saved index leaves the header's first cell empty.
         words = 0 if record.has_numbers else record.filled + (not record.cells[0].strip())
         return top.matches, len(record.cells) >= usual - 1 and record.filled > 1, words
 
     if named := _with_wanted_names(found, opening, keys):
-        return max(named, key=merit)
+        return max(named, key=rank)
     below = [record for record in found if record.first_line > opening.first_line]
     # If names are wanted, taking a row for the header ends in an error anyway.
     if _counts_from_zero(opening):
-        return Top(opening, True, is_doubtful=not keys and _could_be_a_row(opening, below))
+        return Top(opening, True, is_ambiguous=not keys and _could_be_a_row(opening, below))
     return Top(
-        opening, not opening.is_values, is_doubtful=not (keys or opening.is_values) and opening.has_numbers
+        opening, not opening.is_values, is_ambiguous=not (keys or opening.is_values) and opening.has_numbers
     )
 
 
 def _with_wanted_names(found: Sequence[Record], opening: Record, keys: set[str]) -> list[Top]:
-    """Inside the table, a number is a value; so is a word that recurs in its column, as a class does."""
+    """Finds the records that have a wanted name, and so could be the header.
+
+    Inside the table, a number is a value, and so is a word that recurs in its column, as a class does.
+    """
     places = [{pair for pair in enumerate(map(header_key, own.cells)) if pair[1] in keys} for own in found]
     times = Counter(pair for own in places for pair in own)
-    tops, begun_widths = [], set[int]()
+    tops = []
+    begun_widths = set[int]()
     for record, own in zip(found, places, strict=True):
         if record is not opening:
             is_inside = len(record.cells) in begun_widths

@@ -17,7 +17,7 @@ SAMPLE_BYTES = 2**20
 SAMPLE_RECORDS = 200
 DELIMITERS = "\t;|,"
 """A tie goes to the earlier one, as commas also occur in numbers and in prose."""
-MARKS = (
+BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -31,18 +31,18 @@ class TextOptions(NamedTuple):
     encoding: str | None = None
     delimiter: str | None = None
     header_line: int | None = None
-    """0 if there is no header."""
+    """This is 0 if there is no header."""
 
 
 class Layout(NamedTuple):
     encoding: str | None
-    """None for text that is UTF-8, or Windows-1252 wherever it cannot be."""
+    """None means UTF-8, with Windows-1252 for any text that is not valid UTF-8."""
     delimiter: str
     skipped_lines: int
     names: list[str] | None
-    """None if the file has no header."""
+    """This is None if the file has no header."""
     width: int
-    doubtful_line: int | None
+    ambiguous_line: int | None
     """A line that could be the header or the first row."""
 
 
@@ -60,9 +60,10 @@ def decoded(data: bytes) -> str:
 
 
 def records(text: Iterable[str], delimiter: str, *, one_column: bool = False) -> Iterator[Record]:
-    """Each record that is not blank. In a file of `one_column`, a pair of quotes is a row with a gap."""
+    """Yields the records that are not blank. In a file of `one_column`, a pair of quotes is a gap."""
     csv.field_size_limit(2**31 - 1)
-    reader, last = csv.reader(text, delimiter=delimiter), 0
+    reader = csv.reader(text, delimiter=delimiter)
+    last = 0
     for cells in reader:
         if any(cell.strip() for cell in cells) or (one_column and cells == [""]):
             yield Record(last + 1, reader.line_num, cells)
@@ -70,12 +71,12 @@ def records(text: Iterable[str], delimiter: str, *, one_column: bool = False) ->
 
 
 def find_layout(path: str, wanted: Collection[str], options: TextOptions) -> Layout:
-    """`wanted` has names that the header should hold."""
+    """Tries each delimiter on the start of the file. `wanted` has names that the header should hold."""
     with open_bytes(path) as file:
         sample = file.read(SAMPLE_BYTES)
     encoding = options.encoding or _wide_encoding(sample)
     if encoding is None and len(sample) == SAMPLE_BYTES:
-        sample = re.sub(rb"[\x80-\xff]+$", b"", sample)  # Half a character.
+        sample = re.sub(rb"[\x80-\xff]+$", b"", sample)  # The sample may end inside a character.
     text = decoded(sample) if encoding is None else sample.decode(encoding, "replace")
     if "\0" in text:
         raise ValueError(f"{path} is not a text, Parquet or .npy file. From a spreadsheet, save it as CSV.")
@@ -85,16 +86,16 @@ def find_layout(path: str, wanted: Collection[str], options: TextOptions) -> Lay
         problem = f"has no header at line {options.header_line}" if options.header_line else "is empty"
         raise ValueError(f"{path} {problem}.")
     layout = max(filter(None, trials), key=lambda trial: trial[0])[1]
-    if layout.doubtful_line:
+    if layout.ambiguous_line:
         raise ValueError(
-            f"{path}, line {layout.doubtful_line} could be a header or a row. "
-            f"Pass --header-line {layout.doubtful_line}, or --header-line 0 if there is no header."
+            f"{path}, line {layout.ambiguous_line} could be a header or a row. "
+            f"Pass --header-line {layout.ambiguous_line}, or --header-line 0 if there is no header."
         )
     return layout._replace(encoding=encoding)
 
 
 def _wide_encoding(sample: bytes) -> str | None:
-    for mark, encoding in MARKS:
+    for mark, encoding in BYTE_ORDER_MARKS:
         if sample.startswith(mark):
             return encoding
     even, odd = sample[:2000:2], sample[1:2000:2]
@@ -106,7 +107,7 @@ def _wide_encoding(sample: bytes) -> str | None:
 def _trial(
     text: str, delimiter: str, keys: set[str], header_line: int | None
 ) -> tuple[tuple[int, ...], Layout] | None:
-    """How well this delimiter fits, and the layout that it implies."""
+    """Returns how well this delimiter fits, and the layout that it implies."""
     found = list(itertools.islice(records(io.StringIO(text, newline=""), delimiter), SAMPLE_RECORDS))
     top = find_top(found, keys, header_line)
     if top is None:
@@ -123,13 +124,13 @@ def _trial(
         skipped_lines=last if top.is_header else first - 1,
         names=[cell.replace("\ufeff", "").strip() for cell in cells] if top.is_header else None,
         width=width if fits else len(cells),
-        doubtful_line=first if top.is_doubtful else None,
+        ambiguous_line=first if top.is_ambiguous else None,
     )
     return (top.matches, fits, agreeing * (len(cells) > 1), len(cells) > 1), layout
 
 
 def unclosed_quote(text: Iterable[str], delimiter: str) -> int | None:
-    """The first line of a record whose stray quote swallows the lines after it."""
+    """Finds the first line of a record whose stray quote swallows the lines after it."""
     reader = csv.reader(text, delimiter=delimiter, strict=True)
     while True:
         first = reader.line_num + 1

@@ -28,27 +28,27 @@ from bayes_jax._cli.tables.spellings import header_key
 MAX_COLUMNS = 10_000
 BATCH_CELLS = 2**21
 TEXT_BLOCK_BYTES = 2**22
-"""Also the longest row of a text file."""
+"""Text is read in blocks of this size, so no row may be longer."""
 
 
 class Reader(abc.ABC):
     path: str
     names: list[str]
     has_header: bool = True
-    """Otherwise the columns are named 0, 1 and so on."""
+    """If there is no header, the columns are named 0, 1 and so on."""
     count: int | None = None
     """The number of rows, if it is known without reading them."""
     blank_rows: int = 0
     """Rows of empty cells that were passed over."""
     delimiter: str | None = None
-    """None for a file whose columns have types."""
+    """This is None for a file whose columns have types."""
 
     @abc.abstractmethod
     def batches(self, columns: Sequence[int]) -> Iterator[dict[int, Any]]:
-        """The given columns of each batch, as Arrow arrays."""
+        """Yields the given columns of each batch, as Arrow arrays."""
 
     def place(self, row: int) -> str:
-        """Where a row is, counted from 0, in words for an error message."""
+        """Says where a row is, for an error message. `row` counts from 0."""
         return f"{self.path}, row {row + 1:,}"
 
     def find(self, name: Any) -> int:
@@ -57,18 +57,18 @@ class Reader(abc.ABC):
         if len(found) > 1:
             raise ValueError(f"{self.path} has {len(found)} columns named {str(name)!r}. Rename all but one.")
         if not found:
-            shown = ", ".join(map(repr, self.names[:12])) + ", ..." * (len(self.names) > 12)
+            listing = ", ".join(map(repr, self.names[:12])) + ", ..." * (len(self.names) > 12)
             hint = (
                 " If they were misread, pass --delimiter, --encoding or --header-line."
                 if self.delimiter
                 else ""
             )
-            raise ValueError(f"{self.path} has no column {str(name)!r}. Its columns are {shown}.{hint}")
+            raise ValueError(f"{self.path} has no column {str(name)!r}. Its columns are {listing}.{hint}")
         return found[0]
 
 
 def open_table(path: str, wanted: Collection[str], options: TextOptions) -> Reader:
-    """By the file's content, whatever its name. `wanted` names help to find a text file's header."""
+    """Picks a reader by the file's content, not its name. The `wanted` names help to find a text header."""
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{path} must be a file, as it is read more than once.")
     with open(path, "rb") as file:
@@ -92,12 +92,14 @@ class _Parquet(Reader):
             self.file = pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
         except pa.ArrowException as error:
             raise ValueError(f"{path} is damaged: {error}") from None
-        self.path, self.names, self.count = path, self.file.schema_arrow.names, self.file.metadata.num_rows
+        self.path = path
+        self.names = self.file.schema_arrow.names
+        self.count = self.file.metadata.num_rows
 
     def batches(self, columns: Sequence[int]) -> Iterator[dict[int, Any]]:
         names = [self.names[j] for j in dict.fromkeys(columns)]
         size = max(1, BATCH_CELLS // len(names))
-        # One row group at a time, as a reader of the whole file holds on to those that it has passed.
+        # Each row group is read by itself, because a reader of the whole file keeps those it has passed.
         for group in range(self.file.num_row_groups):
             for batch in self.file.iter_batches(size, [group], names):
                 yield {j: batch.column(self.names[j]) for j in columns}
@@ -115,13 +117,14 @@ class _Numpy(Reader):
         self.has_header = array.dtype.names is not None
         if array.ndim not in ((1,) if self.has_header else (1, 2)):
             raise ValueError(f"{path} must hold a table of rows and columns; its shape is {array.shape}.")
-        self.path, self.count = path, len(array)
+        self.path = path
+        self.count = len(array)
         self.names = list(array.dtype.names or map(str, range(array.shape[1] if array.ndim == 2 else 1)))
 
     def batches(self, columns: Sequence[int]) -> Iterator[dict[int, Any]]:
         size = max(1, BATCH_CELLS // len(self.names))
         for start in range(0, self.count or 0, size):
-            # Mapped anew, so that the pages of earlier batches are let go.
+            # The file is mapped anew, so that the pages of earlier batches are freed.
             rows = np.load(self.path, mmap_mode="r")[start : start + size]
             own = {
                 j: rows[self.names[j]] if self.has_header else rows.reshape(len(rows), -1)[:, j]
@@ -135,9 +138,11 @@ class _Text(Reader):
     """Every cell is read as text, so that no type is guessed from the first rows."""
 
     def __init__(self, path: str, wanted: Collection[str], options: TextOptions) -> None:
-        self.path, self.layout = path, find_layout(path, wanted, options)
+        self.path = path
+        self.layout = find_layout(path, wanted, options)
         names, width = self.layout.names, self.layout.width
-        self.delimiter, self.has_header = self.layout.delimiter, names is not None
+        self.delimiter = self.layout.delimiter
+        self.has_header = names is not None
         self.names = list(map(str, range(width))) if names is None else (names + [""] * width)[:width]
 
     def batches(self, columns: Sequence[int]) -> Iterator[dict[int, Any]]:

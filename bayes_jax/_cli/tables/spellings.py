@@ -8,7 +8,7 @@ NUMBER_LIKE = rf"^[-+−]?(\d[\d.,{GROUP_MARKS}]*|[.,]\d+)([eE][-+]?\d+)?$"
 INFINITY = r"(?i)^[-+]?inf(inity)?$"
 NEVER_A_VALUE = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?")
 MISSING = (*NEVER_A_VALUE, "none", "nil", "missing", "-", "--", "–", "—", ".")
-"""The later ones may still name a class."""
+"""These words mean a gap in a feature. Those that are not in `NEVER_A_VALUE` may still name a class."""
 
 
 def header_key(name: Any) -> str:

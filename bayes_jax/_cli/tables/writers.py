@@ -21,7 +21,7 @@ DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 @contextlib.contextmanager
 def table_writer(path: str | None) -> Iterator[Callable[[Any], None]]:
-    """A function that takes Arrow record batches. With no `path`, it writes CSV to standard output."""
+    """Yields a function that writes Arrow record batches: to `path`, or else as CSV to standard output."""
     if path is None:
         yield _text_writer(sys.stdout.buffer, ",")
         sys.stdout.buffer.flush()
@@ -53,7 +53,7 @@ def _parquet_writer(file: Any, stack: contextlib.ExitStack) -> Callable[[Any], N
 
 
 def _text_writer(file: Any, delimiter: str) -> Callable[[Any], None]:
-    """Arrow's own writer would put quotes around every piece of text."""
+    """Joins the cells itself, because Arrow's own writer would put quotes around every piece of text."""
     has_header = False
 
     def write_lines(columns: list[Any]) -> None:
@@ -73,7 +73,7 @@ def _text_writer(file: Any, delimiter: str) -> Callable[[Any], None]:
 
 
 def _safe_text(cells: Any, delimiter: str) -> Any:
-    """Quoted where it must be. Text that a spreadsheet would take for a formula gets an apostrophe."""
+    """Quotes the cells that need it. Text that a spreadsheet would take for a formula gets an apostrophe."""
     try:
         text = cells.cast(pa.string()).fill_null("")
     except pa.ArrowException:
