@@ -48,7 +48,8 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     >>> print(f"{bj.bayes_error(model).value:.6f}")
     0.002073
     """
-    model, num_samples = unwrapped(model), as_count(num_samples, "num_samples", minimum=2)
+    model = unwrapped(model)
+    num_samples = as_count(num_samples, "num_samples", minimum=2)
     if isinstance(model, Gaussian) and has_exact_error(model.num_classes, model.num_features):
         return _exact(model)
     if count_outcomes(model):
@@ -59,7 +60,10 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
 
 
 def log_pair_error(model: Model, index: PairIndex) -> Scalar | None:
-    """Of two classes with their priors scaled to sum to 1; None where there is no exact method."""
+    """Returns the log-error of two classes, with their priors scaled to sum to 1.
+
+    The result is None where there is no exact method.
+    """
     model = unwrapped(model)
     if isinstance(model, Gaussian):
         return _exact(model, index).log_value
@@ -72,14 +76,15 @@ def has_exact_error(num_classes: int, num_features: int) -> bool:
 
 
 def log_exact_error(classes: GaussianClasses) -> tuple[Scalar, Bool[Array, ""]]:
-    """The logarithm of the error, and whether its method converged."""
+    """Returns the logarithm of the error, and whether its method converged."""
     converged = jnp.asarray(True)
     if classes.count == 1:
         return jnp.full_like(classes.log_priors[0], -jnp.inf), converged
     if classes.count > 2:
-        scales = jnp.broadcast_to(abs(classes.whitening.factors).ravel(), classes.count)
+        scales = jnp.broadcast_to(jnp.abs(classes.whitening.factors).ravel(), classes.count)
         return log_line_error(classes.means[:, 0], scales, classes.log_priors), converged
-    pair, absent = classes.pair(np.arange(2)), classes.log_priors == -jnp.inf
+    pair = classes.pair(np.arange(2))
+    absent = classes.log_priors == -jnp.inf
     log_priors = jnp.where(absent, 0, classes.log_priors)
     if classes.tied:
         log_error = log_tied_error(safe_sqrt(pair.squared_separation()), log_priors)
@@ -88,7 +93,7 @@ def log_exact_error(classes: GaussianClasses) -> tuple[Scalar, Bool[Array, ""]]:
     return jnp.where(absent.any(), -jnp.inf, log_error), converged
 
 
-def _record(
+def _result(
     model: Model, log_error: Scalar, relative_stderr: Scalar | float, converged: Bool[Array, ""] | bool
 ) -> BayesError:
     log_error = nan_unless(model.is_valid(), log_error)
@@ -99,16 +104,16 @@ def _record(
 @jax.jit
 def _exact(model: Gaussian, index: PairIndex | None = None) -> BayesError:
     log_error, converged = log_exact_error(classes_of(model, index))
-    return _record(model, log_error, 0.0, converged)
+    return _result(model, log_error, 0.0, converged)
 
 
 @jax.jit
 def _enumerated(model: Model) -> BayesError:
-    log_priors = safe_log(model.priors)
-    chunks = map_outcomes(lambda _, scores: log_sum_exp(log_error_density(scores + log_priors)), model)
-    return _record(model, log_sum_exp(chunks), 0.0, True)
+    log_priors = safe_log(jnp.asarray(model.priors))
+    chunks = map_outcomes(lambda _, scores: log_sum_exp(log_error_density(scores + log_priors[None])), model)
+    return _result(model, log_sum_exp(chunks), 0.0, True)
 
 
 @functools.partial(jax.jit, static_argnames="num_samples")
 def _sampled(model: Model, key: PRNGKeyArray, num_samples: int) -> BayesError:
-    return _record(model, *log_sampled_error(model, key, num_samples), True)
+    return _result(model, *log_sampled_error(model, key, num_samples), True)

@@ -19,55 +19,59 @@ class PairBound(NamedTuple):
 
 
 def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) -> PairBound:
-    """At `beta`, or at the best β if that is None. A zero prior makes the bound 0."""
+    """Returns the bound at `beta`, or at the best β if that is None. A zero prior makes the bound 0."""
     absent = log_priors == -jnp.inf
     log_priors = jnp.where(absent, 0, log_priors)
     if beta is None:
         beta, converged, expected_k = _best_beta(pair, log_priors[0] - log_priors[1])
         beta = jnp.where(absent.any(), absent[0].astype(beta.dtype), beta)
         k = pair.k(beta)
-        # The search and the value take different routes to `k`. If they part, precision has run out.
+        # The search and `pair.k` use different formulas. If they disagree, precision has run out.
         converged &= absent.any() | (k == expected_k) | (abs(k - expected_k) <= 1e-3 * (1 + k))
     else:
-        k, converged = pair.k(beta), jnp.asarray(True)
+        k = pair.k(beta)
+        converged = jnp.asarray(True)
     exponents = jnp.stack([beta, 1 - beta])
     log_bound = (exponents * log_priors).sum() - k
-    broken = jnp.isnan(log_bound)
-    vanishes = (absent & (exponents > 0)).any() & ~broken
+    invalid = jnp.isnan(log_bound)
+    vanishes = (absent & (exponents > 0)).any() & ~invalid
     return PairBound(
-        jnp.where(vanishes, -jnp.inf, log_bound), jnp.where(broken, jnp.nan, beta), k, converged & ~broken
+        jnp.where(vanishes, -jnp.inf, log_bound), jnp.where(invalid, jnp.nan, beta), k, converged & ~invalid
     )
 
 
 @jax.custom_jvp
 def _best_beta(pair: Pair, log_odds: Scalar) -> tuple[Scalar, Bool[Array, ""], Scalar]:
-    """The best β, whether it was found, and `k` there as a check, without a derivative."""
+    """Returns the best β, whether it was found, and the search's own `k` there, which has no derivative."""
     k, terms = pair.quick_k()
     slope = jax.grad(lambda beta: beta * log_odds - k(beta))
     zero, half, one = jnp.array([0, 0.5, 1], log_odds.dtype)
     # The log-bound is convex, so its slopes at the ends tell whether the minimum lies between them.
     at_zero, at_half, at_one = jax.vmap(slope)(jnp.stack([zero, half, one]))
     flat = abs(at_half) <= 4 * terms * jnp.finfo(half.dtype).eps
-    known = jnp.where(flat, half, jnp.where(at_zero >= 0, zero, one))
+    fixed_beta = jnp.where(flat, half, jnp.where(at_zero >= 0, zero, one))
     search = ~flat & (at_zero < 0) & (at_one > 0)
-    beta, found = newton(slope, jnp.where(search, zero, known), jnp.where(search, one, known))
+    beta, found = newton(slope, jnp.where(search, zero, fixed_beta), jnp.where(search, one, fixed_beta))
     return beta, found, k(beta)
 
 
 @_best_beta.defjvp
 def _best_beta_jvp(primals: tuple[Pair, Scalar], tangents: Any) -> Any:
-    """The slope in β stays 0 as the classes move. The rule calls `_best_beta`, so it holds at every order."""
+    """Differentiates implicitly: the slope in β stays 0 as the classes move.
+
+    The rule calls `_best_beta` itself, so it holds at every order.
+    """
     beta, converged, k = _best_beta(*primals)
 
     def slope(beta: Scalar, pair: Pair, log_odds: Scalar) -> Scalar:
         return log_odds - jax.grad(pair.k)(beta)
 
     curvature = jax.grad(slope)(beta, *primals)
-    moves = (beta > 0) & (beta < 1) & (curvature > 64 * jnp.finfo(beta.dtype).eps)
-    _, drift = jax.jvp(lambda *parameters: slope(beta, *parameters), primals, tangents)
-    rate = jnp.where(moves, -1 / jnp.where(moves, curvature, 1), 0)
+    is_interior = (beta > 0) & (beta < 1) & (curvature > 64 * jnp.finfo(beta.dtype).eps)
+    _, slope_change = jax.jvp(lambda *parameters: slope(beta, *parameters), primals, tangents)
+    rate = jnp.where(is_interior, -1 / jnp.where(is_interior, curvature, 1), 0)
     return (beta, converged, k), (
-        rate * drift,
+        rate * slope_change,
         jnp.zeros_like(converged, jax.dtypes.float0),
         jnp.zeros_like(k),
     )

@@ -97,7 +97,7 @@ def chernoff_information(model: Model) -> Float[Array, "classes classes"]:
     [[0.0, 2.0], [2.0, 0.0]]
     """
     check_chernoff_function(model, "chernoff_information")
-    return _table(model, optimize=True)
+    return _pairwise_k(model, optimize=True)
 
 
 def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
@@ -108,7 +108,7 @@ def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
     [0.0, 2.0, 0.5]
     """
     check_chernoff_function(model, "bhattacharyya_distance")
-    return _table(model, optimize=False)
+    return _pairwise_k(model, optimize=False)
 
 
 def error_bounds(model: Model, *, beta: ArrayInput | None = None) -> ErrorBounds:
@@ -135,7 +135,7 @@ def error_bounds(model: Model, *, beta: ArrayInput | None = None) -> ErrorBounds
 
 
 def log_union(classes: Classes, beta: Scalar | None) -> tuple[Scalar, Bool[Array, ""]]:
-    """The logarithm of the sum of the pairs' bounds, and whether every β was found."""
+    """Returns the logarithm of the sum of the pairs' bounds, and whether every β was found."""
     bounds = classes.map_pairs(functools.partial(pair_bound, beta=beta))
     return log_sum_exp(bounds.log_bound), bounds.converged.all()
 
@@ -163,8 +163,9 @@ def _bound(model: Model, index: PairIndex, optimize: bool) -> ChernoffBound:
 
 
 @functools.partial(jax.jit, static_argnames="optimize")
-def _table(model: Model, optimize: bool) -> Float[Array, "classes classes"]:
-    beta, count = None if optimize else _half(model.dtype), model.num_classes
+def _pairwise_k(model: Model, optimize: bool) -> Float[Array, "classes classes"]:
+    beta = None if optimize else _half(model.dtype)
+    count = model.num_classes
     values = classes_of(model).map_pairs(
         lambda pair, priors: pair_bound(pair, jnp.zeros_like(priors), beta).k
     )
@@ -173,7 +174,7 @@ def _table(model: Model, optimize: bool) -> Float[Array, "classes classes"]:
 
 
 def _log_lower_bound(pair: Pair, log_priors: Float[Array, " 2"]) -> Scalar:
-    """`2ρ² / (s + √(s² - 4ρ²))`, with ρ the Bhattacharyya bound and `s` the sum of the priors."""
+    """Returns `ln(2ρ² / (s + √(s² - 4ρ²)))`, where ρ is the Bhattacharyya bound and `s = P0 + P1`."""
     bound = pair_bound(pair, log_priors, _half(log_priors.dtype))
     first, second = jnp.exp(log_priors)
     root = safe_sqrt((first - second) ** 2 - 4 * first * second * jnp.expm1(-2 * bound.k))
@@ -182,10 +183,11 @@ def _log_lower_bound(pair: Pair, log_priors: Float[Array, " 2"]) -> Scalar:
 
 @jax.jit
 def _error_bounds(model: Model, beta: Scalar | None) -> ErrorBounds:
-    classes, valid = classes_of(model), model.is_valid()
+    classes = classes_of(model)
+    valid = model.is_valid()
     union, converged = log_union(classes, beta)
-    guessing = log_sum_exp(classes.log_priors.at[jnp.argmax(classes.log_priors)].set(-jnp.inf))
-    upper = jnp.where(guessing < union, guessing, union)
+    log_guessing_error = log_sum_exp(classes.log_priors.at[jnp.argmax(classes.log_priors)].set(-jnp.inf))
+    upper = jnp.where(log_guessing_error < union, log_guessing_error, union)
     lowers = classes.map_pairs(_log_lower_bound)
     lower = jnp.where(jnp.isnan(lowers).any(), jnp.nan, lowers.max(initial=-jnp.inf))
     lower, upper, union = (nan_unless(valid, value) for value in (lower, upper, union))

@@ -48,14 +48,14 @@ def error_from_d_prime(d_prime: ArrayInput, priors: PriorsInput | None = None) -
 
 
 def log_tied_error(distance: Scalar, log_priors: Float[Array, " 2"]) -> Scalar:
-    """For finite log-priors."""
-    odds = log_priors[0] - log_priors[1]
-    # With the threshold this many deviations away, the rarer class is never chosen.
-    overlap = 40 * distance <= abs(odds)
-    overlap &= distance < 1
-    distance = jnp.where(overlap, 1, distance)
-    margins = -distance / 2 - jnp.stack([odds, -odds]) / distance
-    return jnp.where(overlap, log_priors.min(), log_sum_exp(log_priors + log_normal_cdf(margins)))
+    """Returns the log-error of two classes that share a covariance. The log-priors must be finite."""
+    log_odds = log_priors[0] - log_priors[1]
+    # If the threshold is 40 standard deviations away, the rarer class is in effect never chosen.
+    never_chosen = 40 * distance <= abs(log_odds)
+    never_chosen &= distance < 1
+    distance = jnp.where(never_chosen, 1, distance)
+    margins = -distance / 2 - jnp.stack([log_odds, -log_odds]) / distance
+    return jnp.where(never_chosen, log_priors.min(), log_sum_exp(log_priors + log_normal_cdf(margins)))
 
 
 @jax.jit
@@ -65,7 +65,7 @@ def _d_prime(model: Gaussian, index: PairIndex) -> Scalar:
 
 @jax.jit
 def _error(distance: Float[Array, "*shape"], priors: Float[Array, " 2"]) -> Float[Array, "*shape"]:
-    certain = (priors == 0).any() | (distance == jnp.inf)
+    never_errs = (priors == 0).any() | (distance == jnp.inf)
     log_priors = safe_log(jnp.where(priors == 0, 1, priors))
-    log_error = jnp.vectorize(lambda one: log_tied_error(one, log_priors))(jnp.where(certain, 1, distance))
-    return nan_unless(distance >= 0, jnp.where(certain, 0, jnp.exp(log_error)))
+    log_error = jnp.vectorize(lambda one: log_tied_error(one, log_priors))(jnp.where(never_errs, 1, distance))
+    return nan_unless(distance >= 0, jnp.where(never_errs, 0, jnp.exp(log_error)))

@@ -18,7 +18,7 @@ CHUNK_VALUES = 2**20
 
 
 def count_outcomes(model: Model) -> int | None:
-    """None unless the model is discrete and has `MAX_OUTCOMES` at most."""
+    """Counts the possible rows. It gives None if the model is not discrete, or has over `MAX_OUTCOMES`."""
     sizes: Any = model.num_categories
     return None if None in sizes or math.prod(sizes) > MAX_OUTCOMES else math.prod(sizes)
 
@@ -26,28 +26,29 @@ def count_outcomes(model: Model) -> int | None:
 def map_outcomes(
     function: Callable[[Int32[Array, "rows features"], Float[Array, "rows classes"]], Any], model: Model
 ) -> Any:
-    """`function(rows, their log-likelihoods)` for chunks of all outcomes, stacked.
+    """Calls `function(rows, their log-likelihoods)` on chunks of all outcomes, and stacks the results.
 
-    The last chunk is filled up with rows that are impossible in every class.
+    The last chunk is padded with rows that are impossible in every class.
     """
-    sizes, count = np.array(model.num_categories, np.int32), count_outcomes(model)
+    sizes = np.array(model.num_categories, np.int32)
+    count = count_outcomes(model)
     assert count is not None
     strides = count // np.cumprod(sizes, dtype=np.int32)
     chunks = -(-count * (model.num_classes + len(sizes)) // CHUNK_VALUES)
 
-    def one(index: Int32[Array, " rows"]) -> Any:
-        rows = index[:, None] // strides % sizes
+    def one_chunk(index: Int32[Array, " rows"]) -> Any:
+        rows = index[:, None] // strides[None] % sizes[None]
         return function(rows, possible_log_likelihood(model, rows, index < count))
 
-    # A multiple of 1,024, so that sums over many outcomes can go in short batches.
+    # A long chunk is a multiple of 1,024 rows, so that sums over many outcomes can go in short batches.
     length = count if count <= 1024 else 1024 * -(-count // (1024 * chunks))
     index = jnp.arange(-(-count // length) * length, dtype=jnp.int32).reshape(-1, length)
-    return lax.map(jax.checkpoint(one, prevent_cse=False), index)
+    return lax.map(jax.checkpoint(one_chunk, prevent_cse=False), index)
 
 
 def possible_log_likelihood(
     model: Model, rows: Array, kept: Bool[Array, " rows"] | bool = True
 ) -> Float[Array, "rows classes"]:
-    """Minus infinity, and not NaN, for a row that no class can give or that is not `kept`."""
+    """Like `log_likelihood`, but minus infinity for a row that no class can give or that is not `kept`."""
     values = log_likelihood(model, rows)
-    return jnp.where(jnp.isnan(values) | ~jnp.asarray(kept)[..., None], -jnp.inf, values)
+    return jnp.where(jnp.isnan(values) | ~jnp.asarray(kept).reshape(-1, 1), -jnp.inf, values)

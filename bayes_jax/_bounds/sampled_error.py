@@ -27,22 +27,21 @@ CHUNK_ROWS = 512
 
 
 def log_sampled_error(model: Model, key: PRNGKeyArray, num_samples: int) -> tuple[Scalar, Scalar]:
-    """The logarithm of an unbiased estimate, and its relative standard error."""
-    model = recentered(model)  # Where `classes_of` puts the classes, and so the samples.
+    """Returns the logarithm of an unbiased estimate, and the estimate's relative standard error."""
+    # `classes_of` centers the classes, so the model that scores their samples must be centered too.
+    model = recentered(model)
     propose = _near_boundaries if has_chernoff_function(model) else _from_the_classes
     joint, log_proposal = propose(model, key, num_samples)
     log_weights = log_error_density(_once_differentiable(joint)) - log_proposal
     log_error = log_sum_exp(log_weights) - jnp.log(num_samples)
-    spread = jnp.exp(lax.stop_gradient(log_weights - jnp.where(log_error > -jnp.inf, log_error, 0))).std(
-        ddof=1
-    )
-    return log_error, spread / num_samples**0.5
+    relative_weights = jnp.exp(lax.stop_gradient(log_weights - jnp.where(log_error > -jnp.inf, log_error, 0)))
+    return log_error, relative_weights.std(ddof=1) / num_samples**0.5
 
 
 def _from_the_classes(
     model: Model, key: PRNGKeyArray, count: int
 ) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
-    """The log-discriminants of samples, and the samples' log-density without a derivative."""
+    """Samples the model. Returns the log-discriminants, and the log-proposal, which has no derivative."""
     joint = log_discriminant(model, sample(lax.stop_gradient(model), key, count)[0])
     return joint, log_sum_exp(lax.stop_gradient(joint), axis=1)
 
@@ -50,6 +49,7 @@ def _from_the_classes(
 def _near_boundaries(
     model: Model, key: PRNGKeyArray, count: int
 ) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
+    """Like `_from_the_classes`, but samples the mixture of the pairs' tilted densities."""
     classes = classes_of(lax.stop_gradient(model))
     bounds = classes.map_pairs(functools.partial(pair_bound, beta=None))
     log_union = log_sum_exp(bounds.log_bound)
@@ -67,8 +67,9 @@ def _draw(
     key: PRNGKeyArray,
     shape: tuple[int, int],
 ) -> Float[Array, "samples d"]:
-    """Sorted by pair, so that one pair's factors at a time are in memory."""
-    (count, features), (pair_key, row_key) = shape, jax.random.split(key)
+    """Draws the samples sorted by pair, so that only one pair's factors are in memory at a time."""
+    count, features = shape
+    pair_key, row_key = jax.random.split(key)
     chosen = jnp.sort(jax.random.choice(pair_key, len(shares), (count,), p=shares))
     white = jax.random.normal(row_key, (count + CHUNK_ROWS, features), betas.dtype)
     indices = jnp.asarray(all_pairs(classes.count))
@@ -81,27 +82,27 @@ def _draw(
         rows = lax.dynamic_update_slice_in_dim(rows, drawn, start, 0)
         return jnp.minimum(start + CHUNK_ROWS, jnp.searchsorted(chosen, pair, side="right")), rows
 
-    return lax.while_loop(lambda state: state[0] < count, fill, (jnp.int32(0), jnp.zeros_like(white)))[1][
-        :count
-    ]
+    _, rows = lax.while_loop(lambda state: state[0] < count, fill, (jnp.int32(0), jnp.zeros_like(white)))
+    return rows[:count]
 
 
 def _log_tilted_sum(
     joint: Float[Array, "samples classes"], betas: Float[Array, " pairs"]
 ) -> Float[Array, " samples"]:
+    """Returns `ln Σ (P_i p_i)^β (P_j p_j)^(1-β)` over the pairs, which is the unnormalized proposal."""
     first, second = all_pairs(joint.shape[1]).T
 
-    def one(row: Float[Array, " classes"]) -> Scalar:
+    def one_row(row: Float[Array, " classes"]) -> Scalar:
         possible = (row[first] > -jnp.inf) & (row[second] > -jnp.inf)
         return log_sum_exp(jnp.where(possible, betas * row[first] + (1 - betas) * row[second], -jnp.inf))
 
-    return lax.map(one, joint, batch_size=max(1, 2**20 // len(betas)))
+    return lax.map(one_row, joint, batch_size=max(1, 2**20 // len(betas)))
 
 
 def log_error_density(joint: Float[Array, "samples classes"]) -> Float[Array, " samples"]:
-    """The joint density of all classes but the winner."""
+    """Returns the logarithm of the summed joint densities of all classes but the most probable."""
     winner = jnp.argmax(joint, axis=1, keepdims=True)
-    return log_sum_exp(jnp.where(jnp.arange(joint.shape[1]) == winner, -jnp.inf, joint), axis=1)
+    return log_sum_exp(jnp.where(jnp.arange(joint.shape[1])[None] == winner, -jnp.inf, joint), axis=1)
 
 
 @jax.custom_jvp

@@ -15,32 +15,37 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import with_rank
 from bayes_jax._core.products import matmul
 
-FANS_OUT = jax.__version_info__ < (0, 11, 2)
+USES_THREAD_POOL = jax.__version_info__ < (0, 11, 2)
 IN_PLACE_OPERATIONS = 100_000
-"""Half of the work at which jaxlib turns to the pool."""
+"""A batch is kept below this many operations, which is half of where jaxlib turns to the pool."""
 
 
 def _in_small_batches(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
-    """`function` takes matrices with equal batch axes, and about `cost` times size cubed operations."""
-    if not FANS_OUT:
+    """Wraps `function` so that a CPU runs a large batch as a loop over small ones.
+
+    `function` takes matrices with equal batch axes, and needs about `cost * size³` operations for each.
+    """
+    if not USES_THREAD_POOL:
         return function
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> Any:
-        batch, (rows, columns) = operands[0].shape[:-2], operands[-1].shape[-2:]
-        count, most = math.prod(batch), max(1, IN_PLACE_OPERATIONS // max(1, cost * rows**2 * columns))
-        if count <= most:
+        batch = operands[0].shape[:-2]
+        (rows, columns) = operands[-1].shape[-2:]
+        count = math.prod(batch)
+        max_size = max(1, IN_PLACE_OPERATIONS // max(1, cost * rows**2 * columns))
+        if count <= max_size:
             return function(*operands)
-        groups = -(-count // most)
+        groups = -(-count // max_size)
         size = -(-count // groups)
 
         def grouped(operand: Array) -> Array:
             flat = operand.reshape(count, *operand.shape[-2:])
-            return jnp.concatenate([flat, flat[: groups * size - count]]).reshape(
-                groups, size, *flat.shape[1:]
-            )
+            padded = jnp.concatenate([flat, flat[: groups * size - count]])
+            return padded.reshape(groups, size, *flat.shape[1:])
 
         def looped(*operands: Array) -> Any:
             results = lax.map(lambda group: function(*group), tuple(map(grouped, operands)))
@@ -76,7 +81,7 @@ _solve = _in_small_batches(
 
 @jax.custom_jvp
 def cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
-    """Lower factors of symmetric matrices; NaN for each that is not positive definite."""
+    """Returns the lower factors of symmetric matrices, and NaN for each that is not positive definite."""
     return _cholesky(matrices)
 
 
@@ -86,16 +91,15 @@ def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
     inverted = invert_lower(factors)
     whitened = matmul(matmul(inverted, (tangents[0] + tangents[0].mT) / 2), inverted.mT)
     size = factors.shape[-1]
-    return factors, matmul(
-        factors, whitened * (jnp.tri(size, dtype=factors.dtype) - jnp.eye(size, dtype=factors.dtype) / 2)
-    )
+    lower_half = jnp.tri(size, dtype=factors.dtype) - jnp.eye(size, dtype=factors.dtype) / 2
+    return factors, matmul(factors, whitened * with_rank(lower_half, whitened.ndim))
 
 
 @jax.custom_jvp
 def solve_lower(
     factors: Float[Array, "*batch d d"], right: Float[Array, "*batch d columns"]
 ) -> Float[Array, "*batch d columns"]:
-    """`factors⁻¹ right`."""
+    """Returns `factors⁻¹ right`."""
     return _solve(factors, right)
 
 
@@ -107,7 +111,8 @@ def _solve_lower_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.custom_jvp
 def invert_lower(factors: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
-    return _solve(factors, jnp.zeros_like(factors) + jnp.eye(factors.shape[-1], dtype=factors.dtype))
+    identity = with_rank(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.ndim)
+    return _solve(factors, jnp.zeros_like(factors) + identity)
 
 
 @invert_lower.defjvp
@@ -119,5 +124,5 @@ def _invert_lower_jvp(primals: Any, tangents: Any) -> Any:
 def solve_transposed(
     factors: Float[Array, "*batch d d"], right: Float[Array, "*batch d columns"]
 ) -> Float[Array, "*batch d columns"]:
-    """`factors⁻ᵀ right`. With both axes reversed, the transpose is lower triangular again."""
+    """Returns `factors⁻ᵀ right`. Reversing both axes makes the transpose lower triangular again."""
     return solve_lower(factors.mT[..., ::-1, ::-1], right[..., ::-1, :])[..., ::-1, :]

@@ -9,7 +9,7 @@ from bayes_jax._core.arrays import safe_log
 
 
 def log_sum_exp(terms: Float[Array, "..."], axis: int | None = None) -> Float[Array, "..."]:
-    """With a zero gradient, not NaN, where every term is minus infinity or there is none."""
+    """Like `logsumexp`, but the gradient is 0, not NaN, where no term is above minus infinity."""
     top = lax.stop_gradient(terms).max(axis, keepdims=True, initial=-jnp.inf)
     top = jnp.where(jnp.isfinite(top), top, 0)
     return safe_log(jnp.exp(terms - top).sum(axis)) + top.squeeze(axis)
@@ -20,7 +20,7 @@ def log_normal_cdf(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def log_normal_mass(low: Float[Array, "*shape"], high: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`ln P(low < Z < high)`, for finite ends."""
+    """Returns `ln P(low < Z < high)` for a standard normal `Z`. Both ends must be finite."""
     mirrored = low + high > 0  # The lower tail is the precise one.
     near, far = jnp.where(mirrored, -low, high), jnp.where(mirrored, -high, low)
     log_near = log_normal_cdf(near)
@@ -28,13 +28,18 @@ def log_normal_mass(low: Float[Array, "*shape"], high: Float[Array, "*shape"]) -
 
 
 def safe_sqrt(value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """With a zero gradient at 0. Rounding below 0 counts as 0."""
+    """The square root, with a zero gradient at 0. Values that rounding took below 0 count as 0."""
     zero = value <= 0
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
 
 
 def log_gamma_ratio(base: Float[Array, "..."], step: Float[Array, "..."]) -> Float[Array, "..."]:
-    """`ln Γ(base + step) - ln Γ(base) - step ln base`, by Stirling's series where the terms would cancel."""
+    """Returns `ln Γ(base + step) - ln Γ(base) - step ln base`.
+
+    For a large `base` those terms would cancel, so Stirling's series is used there.
+    """
+
+    base, step = jnp.broadcast_arrays(base, step)
 
     def remainder(z: Array) -> Array:
         series = jnp.array([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], z.dtype)

@@ -9,11 +9,11 @@ from bayes_jax._core.roots import bisect
 
 
 def chi_square_upper_quantile(level: Float[Array, ""], dof: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The value exceeded with probability `level`. Infinite at level 0 or without degrees of freedom."""
+    """Returns the value exceeded with probability `level`. It is infinite if `level` or `dof` is 0."""
     level, dof = lax.stop_gradient((level, dof))
     unbounded = (level <= 0) | (dof == 0)
     level, dof = jnp.where(level > 0, level, 0.5), jnp.maximum(dof, 1)
-    ceiling = 2 * dof - 4 * jnp.log(level)  # Above the Laurent-Massart bound.
+    ceiling = 2 * dof - 4 * jnp.log(level)  # This is above the Laurent-Massart bound.
     steps = jnp.finfo(ceiling.dtype).nmant + 4
     _, quantile = bisect(lambda q: gammaincc(dof / 2, q / 2) < level, jnp.zeros_like(ceiling), ceiling, steps)
     return jnp.where(unbounded, jnp.inf, quantile)
@@ -22,7 +22,7 @@ def chi_square_upper_quantile(level: Float[Array, ""], dof: Float[Array, "*shape
 def student_upper_quantile(
     level: Float[Array, ""], dof: Float[Array, "..."], df: Float[Array, "..."]
 ) -> Float[Array, "..."]:
-    """`chi_square_upper_quantile` for the squared distance of a Student-t row with `dof` features."""
+    """Like `chi_square_upper_quantile`, for the squared distance of a Student-t row of `dof` features."""
     level, dof, df = lax.stop_gradient((level, *jnp.broadcast_arrays(dof, df)))
     gaussian = chi_square_upper_quantile(level, dof)
     # The incomplete beta function loses digits at large `df`, where Bartlett's correction is exact enough.

@@ -31,7 +31,7 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     move: Array
-    earlier_move: Array
+    previous_move: Array
     steps: Array
     done: Array
 
@@ -39,7 +39,7 @@ class _Search(NamedTuple):
 def newton(
     function: Callable[[Array], Array], low: Float[Array, ""], high: Float[Array, ""], max_steps: int = 100
 ) -> tuple[Float[Array, ""], Bool[Array, ""]]:
-    """The root of an increasing function between `low` and `high`, and whether it was found.
+    """Returns the root of an increasing function between `low` and `high`, and whether it was found.
 
     A Newton step that would leave the bracket, or that shrinks too slowly, gives way to bisection.
     """
@@ -52,7 +52,7 @@ def newton(
         move = jnp.where(value == 0, 0, -value / slope)
         # Newton squares the error, so a move this small leaves one of about `eps`.
         done = abs(move) <= jnp.sqrt(eps) * jnp.minimum(point - low, high - point)
-        safe = (point + move > below) & (point + move < above) & (abs(move) <= abs(search.earlier_move) / 2)
+        safe = (point + move > below) & (point + move < above) & (abs(move) <= abs(search.previous_move) / 2)
         move = jnp.where(safe | done, move, (below + above) / 2 - point)
         done |= above - below <= eps * abs(above)
         return _Search(point + move, below, above, move, search.move, search.steps + 1, done)

@@ -13,10 +13,12 @@ Sizes: TypeAlias = tuple[int, ...]
 
 
 def starts(sizes: Sizes) -> Int32[np.ndarray, " segments"]:
+    """Returns the position of each segment's first value."""
     return (np.cumsum(sizes) - sizes).astype(np.int32)
 
 
 def owners(sizes: Sizes) -> Int32[np.ndarray, " values"]:
+    """Returns the segment that each value belongs to."""
     return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
 
 
@@ -25,13 +27,14 @@ def split(values: Shaped[AnyArray, "... values"], sizes: Sizes) -> list[AnyArray
 
 
 def repeat(values: Shaped[AnyArray, "... segments"], sizes: Sizes) -> Shaped[AnyArray, "... values"]:
-    """Each segment's value, at each of its places."""
+    """Copies each segment's value to all of that segment's positions."""
     if len(set(sizes)) == 1:
         return values.repeat(sizes[0], axis=-1)
     return values[..., owners(sizes)]
 
 
 def total(values: Float[AnyArray, "... values"], sizes: Sizes) -> Float[AnyArray, "... segments"]:
+    """Sums each segment."""
     if len(set(sizes)) == 1:
         return values.reshape(*values.shape[:-1], len(sizes), sizes[0]).sum(axis=-1)
     if namespace(values) is np:
@@ -40,7 +43,7 @@ def total(values: Float[AnyArray, "... values"], sizes: Sizes) -> Float[AnyArray
 
 
 def log_total(terms: Float[Array, "... values"], sizes: Sizes) -> Float[Array, "... segments"]:
-    """The `logsumexp` of each segment, which must have a finite term."""
+    """Returns the `logsumexp` of each segment, which must have a finite term."""
     frozen = lax.stop_gradient(terms)
     top = jnp.full_like(frozen[..., : len(sizes)], -jnp.inf).at[..., owners(sizes)].max(frozen)
     return top + jnp.log(total(jnp.exp(terms - repeat(top, sizes)), sizes))
@@ -52,19 +55,25 @@ def quantiles(
     table_of: Int[Array, " rows"],
     levels: Float[Array, "rows segments"],
 ) -> Int[Array, "rows segments"]:
-    """Where in each segment the running share of the weights passes `levels`. Never at a weight of 0."""
-    first, running = starts(sizes), jnp.zeros_like(weights)
+    """Inverts each segment's cumulative distribution at `levels`, by binary search.
+
+    Row `i` uses `weights[table_of[i]]`. A position of weight 0 is never returned.
+    """
+    first = starts(sizes)
+    cumulative = jnp.zeros_like(weights)
     for size in set(sizes):
-        places = first[np.equal(sizes, size), None] + np.arange(size)
-        part = weights[:, places]
-        # A parallel running sum may round upward at a weight of 0.
-        running = running.at[:, places].set(lax.cummax(jnp.where(part > 0, part.cumsum(axis=2), 0), axis=2))
-    low = jnp.zeros_like(levels, jnp.int32) + first
-    high = low + np.array(sizes, np.int32) - 1
-    whole = running[table_of[:, None], high]
-    targets = jnp.minimum(levels * whole, jnp.nextafter(whole, 0))
+        positions = first[np.equal(sizes, size), None] + np.arange(size)
+        part = weights[:, positions]
+        # A parallel cumulative sum may round upward at a weight of 0, so such entries repeat the last sum.
+        cumulative = cumulative.at[:, positions].set(
+            lax.cummax(jnp.where(part > 0, part.cumsum(axis=2), 0), axis=2)
+        )
+    low = jnp.zeros_like(levels, jnp.int32) + first[None]
+    high = low + np.array(sizes, np.int32)[None] - 1
+    totals = cumulative[table_of[:, None], high]
+    targets = jnp.minimum(levels * totals, jnp.nextafter(totals, 0))
     for _ in range((max(sizes) - 1).bit_length()):
         middle = (low + high) // 2
-        past = running[table_of[:, None], middle] > targets
+        past = cumulative[table_of[:, None], middle] > targets
         low, high = jnp.where(past, low, jnp.minimum(middle + 1, high)), jnp.where(past, middle, high)
-    return high - first
+    return high - first[None]

@@ -7,14 +7,23 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, ArrayInput, Scalar, as_array, nan_unless, narrow, safe_divide
+from bayes_jax._core.arrays import (
+    AnyArray,
+    ArrayInput,
+    Scalar,
+    as_array,
+    as_float,
+    nan_unless,
+    narrow,
+    safe_divide,
+)
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
 from bayes_jax._core.roots import bisect
 from bayes_jax._criteria.detectors import rate_tolerance
-from bayes_jax._criteria.game import LEAST_WEIGHT
-from bayes_jax._criteria.responses import jitter, prepared, responder, solver_rule, with_pruned_rule
+from bayes_jax._criteria.game import MIN_WEIGHT
+from bayes_jax._criteria.responses import checked_problem, jitter, responder, solver_rule, with_pruned_rule
 from bayes_jax._evaluation.population import has_no_ties, may_randomize
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import Rule
@@ -63,8 +72,9 @@ def constrained_risk(
     >>> np.asarray(bj.constrained_risk(model, None, 1, 0.1).class_risks).round(3)
     array([0.361, 0.1  , 0.361], dtype=float32)
     """
-    problem = prepared(model, loss, key, num_samples, "constrained_risk")
-    index, bound = as_array(constrained_class, "constrained_class"), as_array(limit, "limit")
+    problem = checked_problem(model, loss, key, num_samples, "constrained_risk")
+    index = as_array(constrained_class, "constrained_class")
+    bound = as_array(limit, "limit")
     expected = (
         f"constrained_class must be a class index from 0 to {model.num_classes - 1}, and limit a scalar."
     )
@@ -80,8 +90,8 @@ def constrained_risk(
             f"at least {host_value(least):g} under any rule."
         ),
     )
-    with_coin = may_randomize(*problem, index, bound)
-    return with_pruned_rule(_constrained(*problem, index, nan_unless(valid, bound), with_coin))
+    randomize = may_randomize(*problem, index, bound)
+    return with_pruned_rule(_constrained(*problem, index, nan_unless(valid, bound), randomize))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 6))
@@ -92,44 +102,46 @@ def _constrained(
     num_samples: int,
     index: Int[AnyArray, ""],
     limit: Scalar,
-    with_coin: bool,
+    randomize: bool,
 ) -> ConstrainedRisk:
-    respond, dtype = responder(model, costs, key, num_samples), model.dtype
-    # Slightly uneven weights break the ties of a symmetric model, which rounding would break at random.
-    nudge = 0 if has_no_ties(model) else jitter(dtype)
-    base = jnp.log(jnp.maximum(model.priors, LEAST_WEIGHT)) - nudge * jnp.linspace(
-        0, 0.5, model.num_classes, dtype=dtype
-    )
+    respond = responder(model, costs, key, num_samples)
+    dtype = model.dtype
+    # Slightly uneven class weights break the ties of a symmetric model, which rounding would break at random.
+    perturbation = 0 if has_no_ties(model) else jitter(dtype)
+    ramp = jnp.linspace(0, 0.5, model.num_classes, dtype=dtype)
+    base = jnp.log(jnp.maximum(model.priors, MIN_WEIGHT)) - perturbation * ramp
 
-    def is_within(weight: Scalar) -> Bool[Array, ""]:
+    def meets_limit(weight: Scalar) -> Bool[Array, ""]:
         return respond(base.at[index].set(weight)).risks[index] <= limit
 
     least, most = base[index], jnp.asarray(MAX_LOG_WEIGHT, dtype)
-    _, found = bisect(is_within, least, most, jnp.finfo(dtype).nmant + 6)
-    binds = found > least + 16 * jnp.finfo(dtype).eps * (1 + abs(least))
-    # The weight found, and one to either side of it: clear of the tie on which it may sit.
-    trials = jnp.where(binds, found, least) + jitter(dtype) * jnp.array([0, 1, -1], dtype)
+    _, found = bisect(meets_limit, least, most, jnp.finfo(dtype).nmant + 6)
+    is_binding = found > least + 16 * jnp.finfo(dtype).eps * (1 + abs(least))
+    # The weight found may sit on a tie, so one on either side is tried too. Their mixture meets the limit.
+    trials = jnp.where(is_binding, found, least) + jitter(dtype) * jnp.array([0, 1, -1], dtype)
     log_weights = jax.vmap(base.at[index].set)(trials)
     responses = jax.lax.map(respond, log_weights)
-    pure, safe, bold = responses.risks[:, index]
-    coin = jnp.clip(safe_divide(limit - safe, bold - safe), 0, 1) * binds
-    excess = limit - loss_or_zero_one(costs.loss, model.num_classes)[:, index].min()
-    slack = rate_tolerance(dtype) * excess + 8 * jnp.finfo(dtype).eps * abs(limit)
-    sampling = responses.stderr[0, index] / 4
-    is_pure = (responses.cautious[0, index] <= limit + slack + sampling) & (
-        ~binds | (pure >= limit - slack - sampling)
-    )
+    risk_at, risk_below, risk_above = responses.risks[:, index]
+    chance = jnp.clip(safe_divide(limit - risk_below, risk_above - risk_below), 0, 1)
+    chance *= as_float(is_binding, chance)
+    headroom = limit - loss_or_zero_one(costs.loss, model.num_classes)[:, index].min()
+    slack = rate_tolerance(dtype) * headroom + 8 * jnp.finfo(dtype).eps * abs(limit)
+    sampling_slack = responses.stderr[0, index] / 4
+    ceiling = limit + slack + sampling_slack
+    is_tight = ~is_binding | (risk_at >= limit - slack - sampling_slack)
+    is_pure = (responses.worst_case[0, index] <= ceiling) & is_tight
     shares = jnp.where(
-        is_pure | (not with_coin), jnp.array([1, 0, 0], dtype), jnp.stack([0 * coin, 1 - coin, coin])
+        is_pure | (not randomize), jnp.array([1, 0, 0], dtype), jnp.stack([0 * chance, 1 - chance, chance])
     )
     risks, _, stderr = jax.tree.map(lambda leaf: matmul(shares, leaf), responses)
-    valid, kept = ~jnp.isnan(risks).any() & ~jnp.isnan(limit), 3 if with_coin else 1
+    valid = ~jnp.isnan(risks).any() & ~jnp.isnan(limit)
+    kept = 3 if randomize else 1
     risks = nan_unless(valid, risks)
     return ConstrainedRisk(
         solver_rule(model, costs, shares[:kept], log_weights[:kept], valid),
         (model.priors * risks).sum(),
         risks,
-        nan_unless(valid, jnp.where(binds, jnp.exp(found) - model.priors[index], 0)),
+        nan_unless(valid, jnp.where(is_binding, jnp.exp(found) - model.priors[index], 0)),
         stderr,
-        (risks[index] <= limit + slack + sampling) & (is_pure | with_coin) & (stderr[index] <= excess / 4),
+        (risks[index] <= ceiling) & (is_pure | randomize) & (stderr[index] <= headroom / 4),
     )

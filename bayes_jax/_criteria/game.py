@@ -13,12 +13,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from bayes_jax._core import lapack
+from bayes_jax._core.arrays import as_float
 from bayes_jax._core.products import matmul
 
-LEAST_WEIGHT = 1e-20
-"""Every strategy keeps some weight, so that no response gives away what costs it nothing."""
-PULLS = (0.8, 0.5, 0.0)
-"""How far each step in turn stays with the best weights so far. The duals alone would swing wildly."""
+MIN_WEIGHT = 1e-20
+"""Every strategy keeps some weight, so that a best response never accepts a needless cost against it."""
+SMOOTHING = (0.8, 0.5, 0.0)
+"""Steps take turns to mix these shares of the best weights so far into the duals, which alone oscillate."""
 
 
 class Solution(NamedTuple):
@@ -31,6 +32,8 @@ class Solution(NamedTuple):
 
 
 class _Search(NamedTuple):
+    """The queries and their costs so far, the linear program's state, and the best bounds."""
+
     step: Array
     queries: Array
     costs: Array
@@ -48,56 +51,71 @@ def solve_game(
     tolerance: float,
     max_steps: int,
 ) -> Solution:
-    """`respond` gives a best response's costs, 0 or more, and what rounding may raise them to.
+    """Solves the game by column generation, from the weights `start`.
 
-    The duals often sit exactly on a tie between responses, so most queries are moved by `jitter`.
+    `respond(weights)` returns the costs of a best response, which must be 0 or more, and the worst that
+    rounding could make them. The duals often sit exactly on a tie between responses, so most queries are
+    perturbed by `jitter`.
     """
     count = len(start)
 
     def advance(search: _Search) -> _Search:
-        step, best = search.step, search.best
-        pull = jnp.array(PULLS, start.dtype)[step % len(PULLS)]
-        shake = jitter * jax.random.normal(jax.random.fold_in(jax.random.key(0), step), (count,), start.dtype)
-        query = (pull * best.weights + (1 - pull) * search.duals) * jnp.exp(shake * (pull > 0))
-        query = jnp.maximum(query / query.sum(), LEAST_WEIGHT)
-        exact, cautious = respond(query)
-        queries, costs = search.queries.at[step].set(query), search.costs.at[step].set(cautious)
+        step = search.step
+        best = search.best
+        smoothing = jnp.array(SMOOTHING, start.dtype)[step % len(SMOOTHING)]
+        perturbation = jitter * jax.random.normal(
+            jax.random.fold_in(jax.random.key(0), step), (count,), start.dtype
+        )
+        query = (smoothing * best.weights + (1 - smoothing) * search.duals) * jnp.exp(
+            perturbation * as_float(smoothing > 0, start)
+        )
+        query = jnp.maximum(query / query.sum(), MIN_WEIGHT)
+        exact, worst_case = respond(query)
+        queries = search.queries.at[step].set(query)
+        costs = search.costs.at[step].set(worst_case)
 
-        first = jnp.arange(count).at[jnp.argmax(cautious)].set(count)
-        scale = jnp.maximum(jnp.minimum(search.upper, cautious.max()), jnp.finfo(start.dtype).tiny ** 0.5)
+        # The first basis holds the one response, and every slack but that of its greatest cost.
+        first = jnp.arange(count).at[jnp.argmax(worst_case)].set(count)
+        scale = jnp.maximum(jnp.minimum(search.upper, worst_case.max()), jnp.finfo(start.dtype).tiny ** 0.5)
         basis, shares, duals = _best_mixture(
             costs / scale, step + 1, jnp.where(step == 0, first, search.basis)
         )
         mixed = jnp.maximum(basis - count, 0)
-        upper, lower = matmul(shares, costs[mixed]).max(), (query * exact).sum()
+        upper = matmul(shares, costs[mixed]).max()
+        lower = (query * exact).sum()
         best = Solution(
-            *_either(upper < search.upper, (shares, queries[mixed]), best[:2]),
-            *_either(lower > best.lower, (query, lower), best[2:]),
+            *_select(upper < search.upper, (shares, queries[mixed]), best[:2]),
+            *_select(lower > best.lower, (query, lower), best[2:]),
         )
         return _Search(step + 1, queries, costs, basis, duals, jnp.minimum(upper, search.upper), best)
 
-    def unsettled(search: _Search) -> Array:
+    def should_continue(search: _Search) -> Array:
         return (search.step < max_steps) & (search.upper * (1 - tolerance) > search.best.lower)
 
-    pool, infinity = jnp.zeros((max_steps, count), start.dtype), jnp.full_like(start[0], jnp.inf)
-    nothing = Solution(start, start + jnp.zeros_like(start)[:, None], start, -infinity)
-    search = _Search(jnp.int32(0), pool, pool, jnp.arange(count), start, infinity, nothing)
-    return lax.while_loop(unsettled, advance, search).best
+    pool = jnp.zeros((max_steps, count), start.dtype)
+    infinity = jnp.full_like(start[0], jnp.inf)
+    initial = Solution(start, jnp.broadcast_to(start, (count, count)), start, -infinity)
+    search = _Search(jnp.int32(0), pool, pool, jnp.arange(count), start, infinity, initial)
+    return lax.while_loop(should_continue, advance, search).best
 
 
-def _either(condition: Array, new: tuple[Array, ...], old: tuple[Array, ...]) -> list[Array]:
+def _select(condition: Array, new: tuple[Array, ...], old: tuple[Array, ...]) -> list[Array]:
     return [jnp.where(condition, *pair) for pair in zip(new, old, strict=True)]
 
 
 def _best_mixture(
-    costs: Float[Array, "responses strategies"], known: Int[Array, ""], basis: Int[Array, " strategies"]
+    costs: Float[Array, "responses strategies"],
+    num_responses: Int[Array, ""],
+    basis: Int[Array, " strategies"],
 ) -> tuple[Int[Array, " strategies"], Float[Array, " strategies"], Float[Array, " strategies"]]:
-    """The simplex method for `min v` with `shares @ costs + slacks = v` and `Σ shares = 1`, from a basis.
+    """Minimizes `v` with `shares @ costs + slacks = v` and `Σ shares = 1`, by the simplex method.
 
-    The slacks are numbered first. It returns the new basis, its shares, and the duals.
+    It starts from `basis`, in which the slacks are numbered first. Only the first `num_responses` rows of
+    `costs` count. It returns the new basis, its shares, and the duals.
     """
-    count, dtype = costs.shape[1], costs.dtype
-    noise = 4 * jnp.finfo(dtype).eps
+    count = costs.shape[1]
+    dtype = costs.dtype
+    tolerance = 4 * jnp.finfo(dtype).eps
     sizes = jnp.concatenate([jnp.ones(count, dtype), jnp.maximum(costs.max(axis=1), 1)])
     responses = jnp.pad(costs, ((0, 0), (0, 1)), constant_values=1)
     columns = jnp.concatenate([jnp.eye(count, count + 1, dtype=dtype), responses]) / sizes[:, None]
@@ -108,18 +126,19 @@ def _best_mixture(
 
     def pivot(state: Any) -> Any:
         basis, inverse, pivots, _ = state
-        allowed = (jnp.arange(len(columns)) < count + known).at[basis].set(False)
+        indices = jnp.arange(len(columns), dtype=num_responses.dtype)
+        allowed = (indices < count + num_responses).at[basis].set(False)
         gains = jnp.where(allowed, matmul(columns, inverse[count]), 0)
         entering = jnp.argmax(gains)
         direction = matmul(inverse[:count], columns[entering])
-        steep = direction > noise * abs(direction).max()
+        eligible = direction > tolerance * abs(direction).max()
         leaving = jnp.argmin(
-            jnp.where(steep, (jnp.maximum(inverse[:count, count], 0) + noise) / direction, jnp.inf)
+            jnp.where(eligible, (jnp.maximum(inverse[:count, count], 0) + tolerance) / direction, jnp.inf)
         )
         moved = basis.at[leaving].set(entering)
         updated = invert(moved)
-        improves = (gains[entering] > noise) & steep.any() & jnp.isfinite(updated).all()
-        return *_either(improves, (moved, updated), (basis, inverse)), pivots + 1, improves
+        improves = (gains[entering] > tolerance) & eligible.any() & jnp.isfinite(updated).all()
+        return *_select(improves, (moved, updated), (basis, inverse)), pivots + 1, improves
 
     start = (basis, invert(basis), jnp.int32(0), jnp.asarray(True))
     basis, inverse, _, _ = lax.while_loop(lambda state: state[3] & (state[2] < 10 + 2 * count), pivot, start)

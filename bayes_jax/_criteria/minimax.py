@@ -7,13 +7,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, Scalar, nan_unless
+from bayes_jax._core.arrays import ArrayInput, Scalar, as_float, nan_unless
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
 from bayes_jax._criteria.detectors import rate_tolerance
-from bayes_jax._criteria.game import LEAST_WEIGHT, solve_game
-from bayes_jax._criteria.responses import jitter, mixed, prepared, responder, solver_rule, with_pruned_rule
+from bayes_jax._criteria.game import MIN_WEIGHT, solve_game
+from bayes_jax._criteria.responses import (
+    checked_problem,
+    jitter,
+    mixed_response,
+    responder,
+    solver_rule,
+    with_pruned_rule,
+)
 from bayes_jax._evaluation.population import has_no_ties, may_randomize
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import Rule
@@ -60,22 +67,24 @@ def minimax(
     >>> print(f"{result.risk:.4f}", np.asarray(result.least_favorable_prior).round(3))
     0.2453 [0.353 0.647]
     """
-    problem = prepared(model, loss, key, num_samples, "minimax")
+    problem = checked_problem(model, loss, key, num_samples, "minimax")
     steps = 100 + 50 * model.num_classes if max_steps is None else as_count(max_steps, "max_steps")
     return with_pruned_rule(_minimax(*problem, steps, may_randomize(*problem)))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _minimax(
-    model: Model, costs: Rule, key: Any, num_samples: int, max_steps: int, with_coin: bool
+    model: Model, costs: Rule, key: Any, num_samples: int, max_steps: int, randomize: bool
 ) -> Minimax:
-    respond, count, dtype = responder(model, costs, key, num_samples), model.num_classes, model.dtype
+    respond = responder(model, costs, key, num_samples)
+    count = model.num_classes
+    dtype = model.dtype
     floor = 0 if costs.loss is None else costs.loss.min()
     tolerance = 1e-4 if key is not None else 1e-5 if dtype == jnp.float32 else 1e-11
 
     def above_floor(weights: Float[Array, " classes"]) -> tuple[Array, Array]:
         response = respond(jnp.log(weights))
-        return jnp.maximum(response.risks - floor, 0), jnp.maximum(response.cautious - floor, 0)
+        return jnp.maximum(response.risks - floor, 0), jnp.maximum(response.worst_case - floor, 0)
 
     game = solve_game(
         above_floor,
@@ -87,30 +96,35 @@ def _minimax(
     # Where risks vary smoothly, the rule for the mean of the weights is the mixture to second order.
     mean = matmul(game.shares, game.queries)
     log_weights = jnp.log(jnp.concatenate([mean[None], game.queries]))
-    pure, mixture = respond(log_weights[0]), mixed(respond, game.shares, log_weights[1:])
-    worth = mixture.cautious.max() - floor
-    slack = rate_tolerance(dtype) * worth / 10 + mixture.stderr.max() / 4
-    is_pure = (pure.cautious.max() - floor <= worth + slack) | (not with_coin)
-    shares = jnp.append(is_pure.astype(dtype), game.shares * ~is_pure)
+    pure = respond(log_weights[0])
+    mixture = mixed_response(respond, game.shares, log_weights[1:])
+    game_value = mixture.worst_case.max() - floor
+    slack = rate_tolerance(dtype) * game_value / 10 + mixture.stderr.max() / 4
+    is_pure = (pure.worst_case.max() - floor <= game_value + slack) | (not randomize)
+    shares = jnp.append(is_pure.astype(dtype), game.shares * as_float(~is_pure, game.shares))
     risks, _, stderr = jax.tree.map(functools.partial(jnp.where, is_pure), pure, mixture)
 
-    # The Bayes risk is flat at its top. There the mean of the weights is the sharper estimate; and where
-    # several priors are least favorable, the even one is the plainest.
-    even = (game.weights > 1e-3).astype(dtype)
-    choice = mean if has_no_ties(model) else jnp.maximum(even / even.sum(), LEAST_WEIGHT)
-    at_choice = (choice * (pure if has_no_ties(model) else respond(jnp.log(choice))).risks).sum() - floor
-    as_good = at_choice >= game.lower - 32 * jnp.finfo(dtype).eps * worth
-    prior, lower = jnp.where(as_good, choice, game.weights), jnp.where(as_good, at_choice, game.lower)
-    gap, valid = jnp.maximum(risks.max() - floor - lower, 0), ~jnp.isnan(risks).any()
-    rounding = 8 * jnp.finfo(dtype).eps * abs(floor) + LEAST_WEIGHT
-    allowed_gap = rate_tolerance(dtype) * worth + stderr.max() + rounding
-    kept = len(shares) if with_coin else 1
+    # The Bayes risk is flat at its maximum, so the mean of the weights estimates the prior better than the
+    # best weights do. Where ties make several priors least favorable, the uniform one is preferred.
+    support = (game.weights > 1e-3).astype(dtype)
+    candidate = mean if has_no_ties(model) else jnp.maximum(support / support.sum(), MIN_WEIGHT)
+    candidate_risk = (
+        candidate * (pure if has_no_ties(model) else respond(jnp.log(candidate))).risks
+    ).sum() - floor
+    as_good = candidate_risk >= game.lower - 32 * jnp.finfo(dtype).eps * game_value
+    prior = jnp.where(as_good, candidate, game.weights)
+    lower = jnp.where(as_good, candidate_risk, game.lower)
+    gap = jnp.maximum(risks.max() - floor - lower, 0)
+    valid = ~jnp.isnan(risks).any()
+    rounding = 8 * jnp.finfo(dtype).eps * abs(floor) + MIN_WEIGHT
+    allowed_gap = rate_tolerance(dtype) * game_value + stderr.max() + rounding
+    kept = len(shares) if randomize else 1
     return Minimax(
         solver_rule(model, costs, shares[:kept], log_weights[:kept], valid),
         nan_unless(valid, risks.max()),
-        nan_unless(valid, jnp.where(prior > 2 * LEAST_WEIGHT, prior, 0)),
+        nan_unless(valid, jnp.where(prior > 2 * MIN_WEIGHT, prior, 0)),
         risks,
         nan_unless(valid, gap),
         stderr,
-        valid & (gap <= allowed_gap) & (stderr.max() <= abs(worth) / 4),
+        valid & (gap <= allowed_gap) & (stderr.max() <= abs(game_value) / 4),
     )

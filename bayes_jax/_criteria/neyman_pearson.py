@@ -14,7 +14,7 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._criteria.detectors import gaussian_detector, rank, ranked_detector
 from bayes_jax._criteria.responses import with_pruned_rule
 from bayes_jax._divergence.classes import PairIndex, checked_pair, pair_of, recentered
-from bayes_jax._divergence.ratio_tails import IN_CLASS, LEAD, null_quantile, tails
+from bayes_jax._divergence.ratio_tails import IN_CLASS, PAIRED_DIFFERENCE, null_quantile, tails
 from bayes_jax._evaluation.curves import Roc
 from bayes_jax._evaluation.population import may_randomize, population, sampling_key
 from bayes_jax._models.base import Model
@@ -22,7 +22,7 @@ from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.independent import unwrapped
 from bayes_jax._rules.fixed_weights import FixedWeights
 
-GRID_REACH = 4.75
+MAX_DEVIATE = 4.75
 """The default false-alarm rates are evenly spaced in normal deviates up to this, which is a tail of 1e-6."""
 
 
@@ -68,7 +68,8 @@ def neyman_pearson(
     0.4021 [1 0 1]
     """
     model = unwrapped(model)
-    index, rate = checked_pair(model, pair), narrow(as_rate(alpha, "alpha"), model.dtype)
+    index = checked_pair(model, pair)
+    rate = narrow(as_rate(alpha, "alpha"), model.dtype)
     sampling = _sampling(model, key, num_samples, "the threshold")
     return with_pruned_rule(
         _neyman_pearson(model, index, rate, *sampling, may_randomize(model, index, rate, key))
@@ -100,7 +101,7 @@ def roc(
     """
     model = unwrapped(model)
     if false_alarm is None:
-        deviates = jnp.linspace(-GRID_REACH, GRID_REACH, as_count(num_points, "num_points", minimum=2))
+        deviates = jnp.linspace(-MAX_DEVIATE, MAX_DEVIATE, as_count(num_points, "num_points", minimum=2))
         false_alarm = jax.scipy.special.ndtr(deviates).at[0].set(0).at[-1].set(1)
     rates = as_array(false_alarm, "false_alarm")
     allowed = (rates >= 0) & (rates <= 1)
@@ -115,20 +116,29 @@ def _sampling(model: Model, key: Any, num_samples: int, subject: str) -> tuple[A
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _neyman_pearson(
-    model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int, with_coin: bool
+    model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int, randomize: bool
 ) -> NeymanPearson:
     if isinstance(model, Gaussian):
-        found = gaussian_detector(pair_of(model, index)[0], alpha, with_coin=with_coin)
+        found = gaussian_detector(pair_of(model, index)[0], alpha, randomize=randomize)
     else:
         ranking = rank(population(recentered(model), key, num_samples, index))
-        found = ranked_detector(ranking, alpha, with_coin=with_coin)
+        found = ranked_detector(ranking, alpha, randomize=randomize)
     valid = model.is_valid() & (index[0] >= 0) & ~jnp.isnan(alpha)
-    threshold, false_alarm, detection, coin, cuts, stderr = (nan_unless(valid, part) for part in found[:-1])
+    threshold, false_alarm, detection, randomization, cuts, stderr = (
+        nan_unless(valid, part) for part in found[:-1]
+    )
     never = jnp.full((len(cuts), model.num_classes), -jnp.inf, model.dtype)
     log_weights = never.at[:, index[1]].set(0).at[:, index[0]].set(cuts)
-    rule = FixedWeights(log_weights, jnp.stack([1 - coin, coin])[: len(cuts)], class_labels=model.labels)
+    shares = jnp.stack([1 - randomization, randomization])[: len(cuts)]
+    rule = FixedWeights(log_weights, shares, class_labels=model.labels)
     return NeymanPearson(
-        lax.stop_gradient(rule), threshold, false_alarm, detection, coin, stderr, found.converged & valid
+        lax.stop_gradient(rule),
+        threshold,
+        false_alarm,
+        detection,
+        randomization,
+        stderr,
+        found.converged & valid,
     )
 
 
@@ -136,7 +146,8 @@ def _neyman_pearson(
 def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, num_samples: int) -> Roc:
     valid = model.is_valid() & (index[0] >= 0)
     if isinstance(model, Gaussian):
-        pair, inner = pair_of(model, index)[0], (rates > 0) & (rates < 1)
+        pair = pair_of(model, index)[0]
+        is_interior = (rates > 0) & (rates < 1)
 
         def point(alpha: Scalar) -> tuple[Array, ...]:
             found = null_quantile(pair, alpha)
@@ -145,15 +156,18 @@ def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, n
             rate = jnp.where(jnp.isnan(found.steep_detection), rate, found.steep_detection + variation(rate))
             return rate, found.threshold, found.converged & signal.converged
 
-        detection, thresholds, converged = jnp.vectorize(point)(jnp.where(inner, rates, 0.5))
-        detection = jnp.where(inner, jnp.where(detection > 1, 1, detection), rates)
-        thresholds = jnp.where(inner, thresholds, jnp.where(rates == 0, jnp.inf, -jnp.inf))
-        lead = tails(LEAD, pair, jnp.zeros((), model.dtype))
-        area, converged = jnp.exp(lead.log_upper), converged.all() & lead.converged
+        detection, thresholds, converged = jnp.vectorize(point)(jnp.where(is_interior, rates, 0.5))
+        detection = jnp.where(is_interior, jnp.where(detection > 1, 1, detection), rates)
+        thresholds = jnp.where(is_interior, thresholds, jnp.where(rates == 0, jnp.inf, -jnp.inf))
+        difference = tails(PAIRED_DIFFERENCE, pair, jnp.zeros((), model.dtype))
+        area = jnp.exp(difference.log_upper)
+        converged = converged.all() & difference.converged
     else:
         ranking = rank(population(recentered(model), key, num_samples, index))
-        detection, thresholds = ranking.detection(rates), ranking.ratios[ranking.boundary(rates)]
-        area, converged = ranking.area(), valid & ~(ranking.rows.masses * ranking.rows.unscored).any()
+        detection = ranking.detection(rates)
+        thresholds = ranking.ratios[ranking.boundary(rates)]
+        area = ranking.area()
+        converged = valid & ~((ranking.rows.masses != 0) & ranking.rows.unscored[None]).any()
     known = valid & ~jnp.isnan(rates)
     return Roc(
         rates,

@@ -1,4 +1,4 @@
-"""What the minimax and constrained solvers ask: each class's risk under the Bayes rule for given weights."""
+"""Each class's risk under the Bayes rule for given class weights. The solvers search over these weights."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,16 +24,18 @@ from bayes_jax._rules.min_risk import min_risk
 
 
 class Response(NamedTuple):
+    """The class risks of the best response to some class weights, which is their Bayes rule."""
+
     risks: Float[Array, " classes"]
-    cautious: Float[Array, " classes"]
-    """With every choice that rounding could turn counted at its worst."""
+    worst_case: Float[Array, " classes"]
+    """The risks if every decision that rounding could change goes the more costly way."""
     stderr: Float[Array, " classes"]
 
 
-def prepared(
+def checked_problem(
     model: Model, loss: ArrayInput | None, key: Any, num_samples: int, purpose: str
 ) -> tuple[Model, Rule, Any, int]:
-    """A solver's checked model, its loss as a rule, and the key and count for its samples."""
+    """Returns a solver's checked model, its loss as a rule, and the key and count for its samples."""
     model = unwrapped(model)
     costs = shared_rule(model, min_risk(loss), purpose)
     sampling = (None, 0) if has_smooth_rates(model) else sampling_key(model, key, num_samples, purpose)
@@ -42,15 +44,15 @@ def prepared(
 
 
 def jitter(dtype: Any) -> float:
-    """A change in a log-weight that is far above rounding, and so breaks a tie for good."""
+    """Returns a change in a log-weight that is far above rounding error, and so breaks a tie reliably."""
     return 1e-3 if dtype == jnp.float32 else 1e-8
 
 
 def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable[[Array], Response]:
-    """The function from log-weights to the `Response` of their Bayes rule."""
+    """Returns the function from log-weights to the `Response` of their Bayes rule."""
     loss = loss_or_zero_one(costs.loss, model.num_classes).astype(model.dtype)
 
-    def smooth(log_weights: Float[Array, " classes"]) -> Response:
+    def exact_response(log_weights: Float[Array, " classes"]) -> Response:
         rates, converged = smooth_rates(
             model, FixedWeights(log_weights[None], jnp.ones(1, model.dtype), costs.loss)
         )
@@ -58,31 +60,39 @@ def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable
         return Response(risks, risks, jnp.zeros_like(risks))
 
     if has_smooth_rates(model):
-        return smooth
+        return exact_response
     rows = population(recentered(model), key, num_samples)
-    dearest, stakes = loss.max(axis=0), jnp.ptp(loss, axis=0)
+    max_losses = loss.max(axis=0)
+    loss_ranges = jnp.ptp(loss, axis=0)
 
-    def listed(log_weights: Float[Array, " classes"]) -> Response:
+    def population_response(log_weights: Float[Array, " classes"]) -> Response:
         joint = rows.log_likelihood + log_weights[:, None]
-        weights = jnp.exp(joint - jnp.nan_to_num(joint.max(axis=0)))
+        weights = jnp.exp(joint - jnp.nan_to_num(joint.max(axis=0, keepdims=True)))
         risks = matmul(loss, weights)
         best = risks.argmin(axis=0)
-        rival = jnp.where(jnp.arange(len(loss))[:, None] == best, jnp.inf, risks).argmin(axis=0)
-        own, other = (
-            jnp.where(rows.unscored, dearest[:, None], loss.T[:, action]) for action in (best, rival)
+        runner_up = jnp.where(jnp.arange(len(loss))[:, None] == best[None], jnp.inf, risks).argmin(axis=0)
+        best_loss, runner_up_loss = (
+            jnp.where(rows.unscored[None], max_losses[:, None], loss.T[:, action])
+            for action in (best, runner_up)
         )
-        doubt = (abs(other - own) * rows.blur + 8 * jnp.finfo(model.dtype).eps * abs(own)) * weights
-        worst = jnp.where(((other - own) * weights - doubt).sum(axis=0) <= 0, jnp.maximum(own, other), own)
-        # A class pays more than it must only where another's weighted stake is greater.
-        others = jnp.where(jnp.eye(len(stakes), dtype=bool), -jnp.inf, jnp.log(stakes) + log_weights)
-        stderr = rows.stderr(own, jnp.fmin(stakes, jnp.exp(others.max(axis=1) - log_weights)))
-        return Response((rows.masses * own).sum(axis=1), (rows.masses * worst).sum(axis=1), stderr)
+        # Rounding may swap the two best actions where their risks differ by less than its error.
+        extra_loss = runner_up_loss - best_loss
+        eps = jnp.finfo(model.dtype).eps
+        risk_error = (abs(extra_loss) * rows.rounding_error[None] + 8 * eps * abs(best_loss)) * weights
+        may_swap = (extra_loss * weights - risk_error).sum(axis=0, keepdims=True) <= 0
+        worst = jnp.where(may_swap, jnp.maximum(best_loss, runner_up_loss), best_loss)
+        # A class pays more than its least loss only where another's weighted range of losses is greater.
+        others = jnp.where(
+            jnp.eye(len(loss_ranges), dtype=bool), -jnp.inf, (jnp.log(loss_ranges) + log_weights)[None]
+        )
+        stderr = rows.stderr(best_loss, jnp.fmin(loss_ranges, jnp.exp(others.max(axis=1) - log_weights)))
+        return Response((rows.masses * best_loss).sum(axis=1), (rows.masses * worst).sum(axis=1), stderr)
 
-    return listed
+    return population_response
 
 
-def mixed(respond: Callable[[Array], Response], shares: Array, log_weights: Array) -> Response:
-    """Of the rule that picks each row of `log_weights` with its share."""
+def mixed_response(respond: Callable[[Array], Response], shares: Array, log_weights: Array) -> Response:
+    """Returns the response of the rule that picks each row of `log_weights` with its share."""
     return jax.tree.map(lambda leaf: matmul(shares, leaf), jax.lax.map(respond, log_weights))
 
 
@@ -91,4 +101,5 @@ def solver_rule(model: Model, costs: Rule, shares: Array, log_weights: Array, va
 
 
 def with_pruned_rule(result: Any) -> Any:
+    """Drops the parts of the result's rule that have probability 0."""
     return dataclasses.replace(result, rule=result.rule.pruned())

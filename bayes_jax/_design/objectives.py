@@ -1,4 +1,4 @@
-"""What a projection or a choice of features is judged by."""
+"""The objectives that a projection or a choice of features minimizes."""
 
 import jax.numpy as jnp
 
@@ -8,8 +8,8 @@ from bayes_jax._core.arrays import Scalar
 from bayes_jax._divergence.classes import GaussianClasses
 
 OBJECTIVES = ("bhattacharyya", "chernoff", "bayes_error")
-GUIDE_WEIGHT = 1e-3
-"""The share of the guide that settles ties between designs whose objective is flat."""
+SURROGATE_WEIGHT = 1e-3
+"""This much of the surrogate is added to the objective, to break ties where the objective is flat."""
 
 
 def check_objective(objective: str, num_classes: int, num_features: int) -> None:
@@ -23,13 +23,13 @@ def check_objective(objective: str, num_classes: int, num_features: int) -> None
         )
 
 
-def objective_and_guide(classes: GaussianClasses, objective: str) -> tuple[Scalar, Scalar]:
-    """The logarithms of the objective and of the summed Bhattacharyya bounds.
+def objective_and_surrogate(classes: GaussianClasses, objective: str) -> tuple[Scalar, Scalar]:
+    """Returns the logarithms of the objective and of its surrogate, the summed Bhattacharyya bounds.
 
-    Under heavy overlap the best Chernoff bound, and nearly the exact error, is the smaller prior
-    whatever the design. The Bhattacharyya bound still points the way out.
+    Under heavy overlap the best Chernoff bound, and nearly the exact error, is the smaller prior whatever
+    the design. The Bhattacharyya bound still has a useful gradient there.
     """
-    guide, _ = log_union(classes, jnp.asarray(0.5, classes.means.dtype))
+    surrogate, _ = log_union(classes, jnp.asarray(0.5, classes.means.dtype))
     if objective == "bhattacharyya":
-        return guide, guide
-    return (log_union(classes, None) if objective == "chernoff" else log_exact_error(classes))[0], guide
+        return surrogate, surrogate
+    return (log_union(classes, None) if objective == "chernoff" else log_exact_error(classes))[0], surrogate

@@ -9,11 +9,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayes_jax._core import lapack
-from bayes_jax._core.arrays import Scalar, is_concrete, nan_unless
+from bayes_jax._core.arrays import AnyArray, Scalar, as_float, is_concrete, nan_unless
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.products import einsum, matmul
 from bayes_jax._core.pytree import pytree
-from bayes_jax._design.objectives import GUIDE_WEIGHT, check_objective, objective_and_guide
+from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
 from bayes_jax._divergence.classes import classes_from, classes_of
 from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.gaussian import Gaussian
@@ -21,7 +21,7 @@ from bayes_jax._models.operations import as_gaussian
 from bayes_jax._models.whitening import DenseWhitening
 
 RANDOM_STARTS = 4
-SETTLED = 1e-3
+CONVERGENCE_TOLERANCE = 1e-3
 """The most that the log-objective may gain over the last tenth of the steps of a converged run."""
 
 
@@ -80,17 +80,20 @@ def _optimize(
 ) -> Projection:
     import optax  # A second of start-up that scoring does not need.
 
-    classes, priors = classes_of(model), model.priors
+    classes = classes_of(model)
+    priors = model.priors
     roots = classes.whitening.dense(classes.colorings)
     shares = jnp.ones(1, model.dtype) if classes.tied else priors
     whiten = DenseWhitening.of(einsum("c,cij,ckj->ik", shares, roots, roots)[None]).factors[0]
-    means, roots = matmul(classes.means - matmul(priors, classes.means), whiten.T), matmul(whiten, roots)
+    means = matmul(classes.means - matmul(priors, classes.means)[None], whiten.T)
+    roots = matmul(whiten, roots)
     covariances = matmul(roots, roots.mT)
+    used_rows = as_float(model.used, means)[:, None]
 
-    def judge(matrix: Float[Array, "d dim"]) -> tuple[Scalar, Scalar]:
-        matrix = matrix * model.used[:, None]
+    def evaluate(matrix: Float[Array, "d dim"]) -> tuple[Scalar, Scalar]:
+        matrix = matrix * used_rows
         whitening = DenseWhitening.of(matmul(matrix.T, matmul(covariances, matrix)))
-        return objective_and_guide(
+        return objective_and_surrogate(
             classes_from(matmul(means, matrix), whitening, classes.log_priors, classes.tied), objective
         )
 
@@ -103,51 +106,64 @@ def _optimize(
         optimizer = optax.adam(optax.cosine_decay_schedule(0.2 / model.num_features**0.5, steps))
     optimizer = optax.with_extra_args_support(optimizer)
 
-    def step(state: Any, guidance: Scalar) -> Any:
-        matrix, moments, best, best_score = state
+    def step(state: Any, surrogate_weight: Scalar) -> Any:
+        matrix, optimizer_state, best, best_score = state
 
         def loss(matrix: Float[Array, "d dim"]) -> tuple[Scalar, tuple[Scalar, Scalar]]:
-            value, guide = judge(matrix)
-            return (value + guidance * guide) / (1 + guidance), (value, value + GUIDE_WEIGHT * guide)
+            value, surrogate = evaluate(matrix)
+            return (value + surrogate_weight * surrogate) / (1 + surrogate_weight), (
+                value,
+                value + SURROGATE_WEIGHT * surrogate,
+            )
 
         (total, (value, score)), gradient = jax.value_and_grad(loss, has_aux=True)(matrix)
-        updates, moments = optimizer.update(
-            gradient, moments, matrix, value=total, grad=gradient, value_fn=lambda m: loss(m)[0]
+        updates, optimizer_state = optimizer.update(
+            gradient, optimizer_state, matrix, value=total, grad=gradient, value_fn=lambda m: loss(m)[0]
         )
-        best, best_score = jnp.where(score < best_score, matrix, best), jnp.fmin(score, best_score)
-        return (optax.apply_updates(matrix, updates), moments, best, best_score), (value, best_score)
+        best = jnp.where(score < best_score, matrix, best)
+        best_score = jnp.fmin(score, best_score)
+        return (optax.apply_updates(matrix, updates), optimizer_state, best, best_score), (value, best_score)
 
     def descend(start: Float[Array, "d dim"]) -> Any:
-        guidance = jnp.maximum(jnp.linspace(1, -1, steps, dtype=model.dtype), GUIDE_WEIGHT)
-        (_, _, best, _), trace = lax.scan(
-            step, (start, optimizer.init(start), start, jnp.array(jnp.inf, model.dtype)), guidance
-        )
+        # The surrogate fades out over the first half of the steps.
+        weights = jnp.maximum(jnp.linspace(1, -1, steps, dtype=model.dtype), SURROGATE_WEIGHT)
+        state = start, optimizer.init(start), start, jnp.array(jnp.inf, model.dtype)
+        (_, _, best, _), trace = lax.scan(step, state, weights)
         return best, *trace
 
     runs = lax.map(descend, starts)
     best, history, scores = (part[jnp.argmin(runs[2][:, -1])] for part in runs)
-    matrix = matmul(whiten.T, lapack.qr(best * model.used[:, None])[0])
+    matrix = matmul(whiten.T, lapack.qr(best * used_rows)[0])
     valid = is_finite(model) & (dim <= model.used.sum())
-    settled = (
-        (scores[int(0.9 * (steps - 1))] - scores[-1] < SETTLED) & jnp.isfinite(history[-1]) & (steps >= 10)
+    has_leveled_off = (
+        (scores[int(0.9 * (steps - 1))] - scores[-1] < CONVERGENCE_TOLERANCE)
+        & jnp.isfinite(history[-1])
+        & (steps >= 10)
     )
-    return Projection(nan_unless(valid, matrix * model.used[:, None]), history, valid & settled)
+    return Projection(nan_unless(valid, matrix * used_rows), history, valid & has_leveled_off)
 
 
 def _starts(
     means: Float[Array, "classes d"],
     covariances: Float[Array, "stack d d"],
-    priors: Float[Array, " classes"],
-    used: Bool[Array, " d"],
+    priors: Float[AnyArray, " classes"],
+    used: Bool[AnyArray, " d"],
     dim: int,
 ) -> Float[Array, "3 d dim"]:
-    """Leading axes of the scatter of the means (Fisher's), of the log-covariances, and of their sum."""
-    of_means = einsum("c,ci,cj->ij", priors, means, means)
+    """Returns the leading axes of three scatter matrices.
+
+    They are the scatter of the means (Fisher's), that of the log-covariances, and the sum of both.
+    """
+    mean_scatter = einsum("c,ci,cj->ij", priors, means, means)
     variances, axes = lapack.eigh(covariances)
     logs = jnp.log(jnp.maximum(variances, jnp.finfo(variances.dtype).eps))
-    of_covariances = einsum("cik,ck,cjk->ij", axes, priors[: len(logs), None] * logs**2 / 2, axes)
+    covariance_scatter = einsum("cik,ck,cjk->ij", axes, priors[: len(logs), None] * logs**2 / 2, axes)
     # Each takes a little of the other, to order the axes that it leaves tied.
     blends = jnp.stack(
-        [of_means + 1e-3 * of_covariances, of_means + of_covariances, 1e-3 * of_means + of_covariances]
+        [
+            mean_scatter + 1e-3 * covariance_scatter,
+            mean_scatter + covariance_scatter,
+            1e-3 * mean_scatter + covariance_scatter,
+        ]
     )
-    return lapack.eigh(blends - jnp.diag(~used))[1][..., ::-1][..., :dim]
+    return lapack.eigh(blends - jnp.diag(as_float(~used, blends))[None])[1][..., ::-1][..., :dim]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from bayes_jax._core.arrays import Scalar
+from bayes_jax._core.arrays import Scalar, as_float
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.pytree import pytree
-from bayes_jax._design.objectives import GUIDE_WEIGHT, check_objective, objective_and_guide
+from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
 from bayes_jax._divergence.classes import BATCH_VALUES, classes_from, classes_of
 from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.gaussian import Gaussian
@@ -39,7 +39,8 @@ def select_features(model: Model, count: int, *, objective: str = "bhattacharyya
     >>> bj.select_features(model, 2).indices.tolist()
     [2, 0]
     """
-    model, count = as_gaussian(model, "select_features"), as_count(count, "count")
+    model = as_gaussian(model, "select_features")
+    count = as_count(count, "count")
     if count > model.num_features:
         raise ValueError(f"count must be at most {model.num_features}, the number of columns; got {count}.")
     check_objective(objective, model.num_classes, count)
@@ -49,26 +50,30 @@ def select_features(model: Model, count: int, *, objective: str = "bhattacharyya
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _select(model: Gaussian, count: int, objective: str) -> Selection:
     classes = classes_of(model)
-    form, covariances = type(classes.whitening), classes.whitening.covariances()
-    columns, slots = jnp.arange(model.num_features, dtype=jnp.int32), jnp.arange(count)
+    form = type(classes.whitening)
+    covariances = classes.whitening.covariances()
+    columns = jnp.arange(model.num_features, dtype=jnp.int32)
+    slots = jnp.arange(count)
 
     def pick(chosen: Int32[Array, " count"], slot: Array) -> tuple[Array, Scalar]:
-        def judge(column: Int32[Array, ""]) -> tuple[Scalar, Scalar]:
+        def evaluate(column: Int32[Array, ""]) -> tuple[Scalar, Scalar]:
             # Slots not yet filled hold a standard normal in every class, so that shapes stay fixed.
-            trial, filled = chosen.at[slot].set(column), slots <= slot
+            trial = chosen.at[slot].set(column)
+            filled = slots <= slot
             whitening = form.of(form.isolate(form.take(covariances, trial), filled, 1.0))
-            marginal = classes_from(
-                classes.means[:, trial] * filled, whitening, classes.log_priors, classes.tied
-            )
-            return objective_and_guide(marginal, objective)
+            means = classes.means[:, trial] * as_float(filled, classes.means)[None]
+            marginal = classes_from(means, whitening, classes.log_priors, classes.tied)
+            return objective_and_surrogate(marginal, objective)
 
         pair_values = model.num_classes**2 * count ** (covariances.ndim - 1)
-        most = max(1, min(len(columns), BATCH_VALUES // pair_values))
-        batch = next(size for size in range(most, 0, -1) if len(columns) % size == 0)
-        values, guides = lax.map(judge, columns, batch_size=batch)
+        max_batch = max(1, min(len(columns), BATCH_VALUES // pair_values))
+        batch = next(size for size in range(max_batch, 0, -1) if len(columns) % size == 0)
+        values, surrogates = lax.map(evaluate, columns, batch_size=batch)
         largest = jnp.finfo(values.dtype).max
-        # Last come ignored columns and those that cannot be judged; never one that is taken.
-        scores = jnp.nan_to_num(jnp.where(model.used, values + GUIDE_WEIGHT * guides, largest), nan=largest)
+        # Ignored columns and those with a NaN objective rank last. No column is picked twice.
+        scores = jnp.nan_to_num(
+            jnp.where(model.used, values + SURROGATE_WEIGHT * surrogates, largest), nan=largest
+        )
         best = jnp.argmin(jnp.where(jnp.isin(columns, chosen), jnp.inf, scores))
         return chosen.at[slot].set(columns[best]), values[best]
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int
 
 from bayes_jax._core.arrays import (
     AnyArray,
@@ -18,6 +18,7 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import as_rate, host_value, require
 from bayes_jax._core.pytree import pytree
+from bayes_jax._evaluation.performance import counts_as_floats
 from bayes_jax._fitting.training_set import as_indices, checked_weights
 
 
@@ -56,10 +57,10 @@ def empirical_roc(scores: ArrayInput, y: ArrayInput, *, weights: ArrayInput | No
     ([0.0, 0.0, 0.5, 1.0], [0.0, 0.5, 1.0, 1.0], 0.875)
     """
     values = widen(as_array(scores, "scores"))
-    classes, own, valid = _labeled(y, weights, values.shape, 2)
+    classes, row_weights, valid = _labeled(y, weights, values.shape, 2)
     values = values.ravel()
     valid &= require(values == values, lambda row: f"The score of row {row} is NaN. Leave that row out.")
-    thresholds, (nulls, signals) = _running_totals(values, own * (classes == 0), own * (classes == 1))
+    thresholds, (nulls, signals) = _running_totals(values, row_weights, classes == 0, classes == 1)
     valid &= require((nulls[-1] > 0) & (signals[-1] > 0), "y must have rows of both class 0 and class 1.")
     false_alarm, detection = (nan_unless(valid, part / part[-1]) for part in (nulls, signals))
     area = ((false_alarm[1:] - false_alarm[:-1]) * (detection[1:] + detection[:-1])).sum() / 2
@@ -86,21 +87,22 @@ def reject_curve(
     scores = widen(as_array(log_posterior, "log_posterior"))
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"log_posterior must have shape (..., classes); got {scores.shape}.")
-    xp, count = namespace(scores), scores.shape[-1]
-    classes, own, valid = _labeled(y, weights, scores.shape[:-1], count)
+    xp = namespace(scores)
+    count = scores.shape[-1]
+    classes, row_weights, valid = _labeled(y, weights, scores.shape[:-1], count)
     scores = scores.reshape(-1, count)
     scored = xp.isfinite(scores.max(axis=1))
     scores = xp.where(scored[:, None], scores, 0)
-    best = scores.argmax(axis=1)
+    best = scores.argmax(axis=1).astype(classes.dtype)
     # Summing the other classes keeps apart rows whose confidence rounds to 1.
     odds = xp.exp(scores - scores.max(axis=1, keepdims=True))
-    others = (odds * (xp.arange(count) != best[:, None])).sum(axis=1)
-    doubt = xp.where(scored, others / (1 + others), 0)
-    doubt = xp.where(scored, doubt, doubt.max())
-    levels, (accepted, wrong, seen) = _running_totals(
-        -doubt, own * scored, own * (scored & (best != classes)), own * xp.ones_like(scored)
+    others = xp.where(xp.arange(count, dtype=best.dtype)[None] != best[:, None], odds, 0).sum(axis=1)
+    error_chance = xp.where(scored, others / (1 + others), 0)
+    error_chance = xp.where(scored, error_chance, error_chance.max())
+    levels, (accepted, wrong, all_rows) = _running_totals(
+        -error_chance, row_weights, scored, scored & (best != classes), xp.ones_like(scored)
     )
-    total = nan_unless(valid & require(seen[-1] > 0, "Every weight is 0."), seen[-1])
+    total = nan_unless(valid & require(all_rows[-1] > 0, "Every weight is 0."), all_rows[-1])
     curve = 1 - accepted / total, wrong / total, safe_divide(wrong, accepted) + 0 * total, -levels
     return RejectCurve(*(part[::-1] for part in curve))
 
@@ -124,7 +126,8 @@ def neyman_pearson_threshold(
     delta = as_rate(delta, "delta")
     if scores.ndim != 1:
         raise ValueError(f"null_scores must have shape (rows,); got {scores.shape}.")
-    xp, count = namespace(alpha, delta), len(scores)
+    xp = namespace(alpha, delta)
+    count = len(scores)
     valid = require(scores == scores, lambda row: f"Null score {row} is NaN. Leave that row out.")
     needed = xp.log(delta) / xp.log1p(-alpha)
     valid &= require(
@@ -139,7 +142,7 @@ def neyman_pearson_threshold(
 
 
 def _binomial_cdf(count: int, chance: Float[AnyArray, ""]) -> Float[AnyArray, " outcomes"]:
-    """Built outward from the mode, where log-factorials would cancel."""
+    """Builds the distribution function outward from the mode, because log-factorials would cancel."""
     xp = namespace(chance)
     k = xp.arange(count, dtype=chance.dtype)
     steps = xp.log((count - k) * chance / ((k + 1) * (1 - chance)))
@@ -151,24 +154,28 @@ def _binomial_cdf(count: int, chance: Float[AnyArray, ""]) -> Float[AnyArray, " 
 def _labeled(
     y: ArrayInput, weights: ArrayInput | None, shape: tuple[int, ...], count: int
 ) -> tuple[Int[AnyArray, " rows"], Any, Bool[AnyArray, ""]]:
-    """Flat class indices, their weights or 1, and whether they are good."""
+    """Returns flat class indices, their weights or 1, and whether every index is valid."""
     y = as_array(y, "y")
     if y.shape != shape or y.size == 0:
         raise ValueError(f"There must be rows, and y must have their shape, {shape}; got {y.shape}.")
     classes, known = as_indices(np.asarray(y).ravel() if is_concrete(y) else y.ravel(), count)
-    return classes, 1 if weights is None else checked_weights(weights, shape), known.all()
+    return classes, 1 if weights is None else checked_weights(weights, shape), namespace(known).all(known)
 
 
 def _running_totals(
-    scores: Float[AnyArray, " rows"], *amounts: Shaped[AnyArray, " rows"]
+    scores: Float[AnyArray, " rows"],
+    weights: Float[AnyArray, " rows"] | int,
+    *groups: Bool[AnyArray, " rows"],
 ) -> tuple[Float[AnyArray, " points"], list[AnyArray]]:
-    """Falling thresholds from infinity, and each amount's total over the rows that reach them."""
-    xp = namespace(scores, amounts)
+    """Returns thresholds that fall from infinity, and the weight in each group that reaches them."""
+    xp = namespace(scores, weights, groups)
     order = xp.argsort(-scores)
     ranked = xp.asarray(scores)[order]
     if xp is np:
         ends = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))
     else:
         ends = xp.searchsorted(-ranked, -ranked, side="right") - 1
-    totals = [xp.pad(xp.asarray(amount)[order].cumsum()[ends], (1, 0)) * 1.0 for amount in amounts]
+    # An invalid weight is NaN, and `0 * weights` carries that into every group.
+    amounts = [xp.where(group, weights, 0 * weights) for group in groups]
+    totals = [counts_as_floats(xp.pad(amount[order].cumsum()[ends], (1, 0))) for amount in amounts]
     return xp.pad(ranked[ends], (1, 0), constant_values=np.inf), totals

@@ -20,14 +20,21 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.rowwise import check_row_axes
-from bayes_jax._evaluation.performance import DECLINED, Performance, confusion_rows, cost_table, performance
+from bayes_jax._evaluation.performance import (
+    DECLINED,
+    Performance,
+    confusion_rows,
+    cost_table,
+    counts_as_floats,
+    performance,
+)
 from bayes_jax._fitting.training_set import as_indices, checked_weights, encode_labels
 from bayes_jax._inputs.schema import as_labels
 from bayes_jax._rules.base import INVALID, Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 
-LANES = 1024
-"""Separate running sums of traced weights, as one float32 sum stalls after 2²⁴ terms."""
+PARTIAL_SUMS = 1024
+"""Traced weights are added in this many separate sums, because one float32 sum stalls after 2²⁴ terms."""
 
 
 def evaluate(
@@ -75,14 +82,17 @@ def evaluate(
         raise ValueError("Pass num_classes if y holds class indices, or else labels=model.labels.")
     rule = MinRisk() if rule is None else rule
     check_rule(rule, None if labels is None else names)
-    taken, y, count = as_array(actions, "actions"), as_array(y, "y"), rule.num_actions(len(names))
+    taken = as_array(actions, "actions")
+    y = as_array(y, "y")
+    count = rule.num_actions(len(names))
     if taken.shape != y.shape or y.size == 0:
         raise ValueError(
             f"actions and y must have the same shape, with rows; got {taken.shape} and {y.shape}."
         )
     if taken.dtype.kind not in "iub":
         raise ValueError(f"actions must be integers; got dtype {taken.dtype}.")
-    shape, own = y.shape, None if weights is None else checked_weights(weights, y.shape)
+    shape = y.shape
+    row_weights = None if weights is None else checked_weights(weights, y.shape)
     taken, y = (np.asarray(part).ravel() if is_concrete(part) else part.ravel() for part in (taken, y))
     taken = taken if taken.dtype.kind == "i" and taken.dtype.itemsize >= 4 else taken.astype(int)
     classes, known = as_indices(y, len(names))
@@ -92,29 +102,33 @@ def evaluate(
             f"Action {host_value(taken)[row]} is not among the {count} known. Pass the rule that took it."
         ),
     )
-    rows = confusion_rows(taken, count)
+    rows = confusion_rows(taken, count).astype(classes.dtype)
     size = (count + len(DECLINED)) * len(names)
-    counts = _tally(rows * len(names) + classes, own, size).reshape(-1, len(names))
-    amounts = nan_unless(valid & require(counts.sum() > 0, "Every weight is 0."), counts * 1.0)
-    confusion, costs = amounts / amounts.sum(), cost_table(rule, len(names))
+    counts = _tally(rows * len(names) + classes, row_weights, size).reshape(-1, len(names))
+    amounts = nan_unless(valid & require(counts.sum() > 0, "Every weight is 0."), counts_as_floats(counts))
+    confusion = amounts / amounts.sum()
+    costs = cost_table(rule, len(names))
     if costs.ndim == 2:
         cost = (confusion * costs).sum()
     else:
-        cost = _total_cost(costs, rows.reshape(shape), classes.reshape(shape), own) / amounts.sum()
-    result = performance(confusion, safe_divide(amounts, amounts.sum(axis=0)), cost, rule, names)
+        cost = _total_cost(costs, rows.reshape(shape), classes.reshape(shape), row_weights) / amounts.sum()
+    result = performance(
+        confusion, safe_divide(amounts, amounts.sum(axis=0, keepdims=True)), cost, rule, names
+    )
     return dataclasses.replace(result, counts=counts)
 
 
 def _tally(
     cells: Int[AnyArray, " rows"], weights: Float[AnyArray, " rows"] | None, size: int
 ) -> Shaped[AnyArray, " cells"]:
+    """Sums the weights, or counts the rows, in each cell of the flat confusion matrix."""
     if is_concrete(cells, weights):
         return np.bincount(cells, weights, size)
     if weights is None:
         return jnp.zeros(size, int).at[cells].add(1)
-    lanes = max(1, min(LANES, len(cells) // size))
-    sums = jnp.zeros((lanes, size), jax.dtypes.canonicalize_dtype(weights.dtype))
-    return sums.at[jnp.arange(len(cells)) % lanes, cells].add(weights).sum(axis=0)
+    num_sums = max(1, min(PARTIAL_SUMS, len(cells) // size))
+    sums = jnp.zeros((num_sums, size), jax.dtypes.canonicalize_dtype(weights.dtype))
+    return sums.at[jnp.arange(len(cells)) % num_sums, cells].add(weights).sum(axis=0)
 
 
 def _total_cost(
@@ -123,9 +137,9 @@ def _total_cost(
     classes: Int[AnyArray, " *shape"],
     weights: Float[AnyArray, " flat"] | None,
 ) -> Float[AnyArray, ""]:
-    """With costs for each row."""
+    """Sums the costs of the actions taken, where each row has its own cost table."""
     check_row_axes(costs.shape, 2, rows.shape, "The rule's cost")
     xp = namespace(costs, rows, classes, weights)
     flat = costs.reshape((1,) * (rows.ndim + 2 - costs.ndim) + costs.shape[:-2] + (-1,))
-    own = xp.take_along_axis(flat, (rows * costs.shape[-1] + classes)[..., None], axis=-1).ravel()
-    return own.sum() if weights is None else xp.where(weights == 0, 0, own * weights).sum()
+    paid = xp.take_along_axis(flat, (rows * costs.shape[-1] + classes)[..., None], axis=-1).ravel()
+    return paid.sum() if weights is None else xp.where(weights == 0, 0, paid * weights).sum()

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
 
-from bayes_jax._core.arrays import cast_floats, nan_unless
+from bayes_jax._core.arrays import as_float, cast_floats, nan_unless
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.logspace import log_normal_mass
 from bayes_jax._divergence.classes import pair_of, recentered
@@ -31,8 +31,8 @@ NO_DERIVATIVE = (
     "expected_performance has derivatives only for two Gaussian classes with no outlier test, and "
     "for discrete models that can be listed. Differentiate bayes_error or error_bounds instead."
 )
-FAR = 1e4
-"""Standard deviations beyond which there is no mass."""
+MAX_DEVIATIONS = 1e4
+"""There is no mass beyond this many standard deviations."""
 
 
 def expected_performance(
@@ -61,7 +61,7 @@ def expected_performance(
 
 
 def has_smooth_rates(model: Model, rule: Rule | None = None) -> bool:
-    """Whether `smooth_rates` applies."""
+    """Tells whether `smooth_rates` applies."""
     return isinstance(model, Gaussian) and (model.num_features == 1 or _is_ratio_test(model, rule))
 
 
@@ -70,7 +70,7 @@ def _is_ratio_test(model: Model, rule: Rule | None) -> bool:
 
 
 def smooth_rates(model: Any, rule: Rule) -> tuple[Float[Array, "outcomes classes"], Bool[Array, ""]]:
-    """`P(action | class)` of a pure rule on Gaussian classes, and whether its method converged."""
+    """Returns the exact `P(action | class)` of a pure rule on Gaussian classes, and whether it converged."""
     actions, masses, converged = (_by_ratio if _is_ratio_test(model, rule) else _on_a_line)(model, rule)
     return _tally(actions, masses, model, rule), converged
 
@@ -83,7 +83,10 @@ def _tally(
 
 
 def _by_ratio(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
-    """With two classes, the action is a step function of the likelihood ratio."""
+    """Returns the action and the class masses of each interval of the likelihood ratio.
+
+    With two classes, the action is a step function of that ratio.
+    """
     pair, log_priors = pair_of(model, np.arange(2))
     weights = rule.class_weights(log_priors)
     cuts = jnp.append(rule.switch_points().astype(model.dtype), 0) + (weights[0] - weights[1])
@@ -104,10 +107,12 @@ def _by_ratio(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
 
 
 def _on_a_line(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
+    """Returns the action and the class masses of each decision region of a single feature."""
     model, rule = refuse_derivatives(NO_DERIVATIVE, (model.recentered(), rule))
     cuts, actions = line_regions(model, rule)
     edges = jnp.pad(cuts, 1, constant_values=(-jnp.inf, jnp.inf))
-    z = jnp.clip((edges[:, None] - model.means[:, 0]) * abs(model.whitening().factors).ravel(), -FAR, FAR)
+    scales = abs(model.whitening().factors).reshape(1, -1)
+    z = jnp.clip((edges[:, None] - model.means.T) * scales, -MAX_DEVIATIONS, MAX_DEVIATIONS)
     return actions, jnp.exp(log_normal_mass(z[:-1], z[1:])), ~jnp.isnan(cuts).any()
 
 
@@ -130,14 +135,16 @@ def _expected(model: Model, rule: Rule, key: Any, num_samples: int) -> Performan
             masses = rows.masses.T.reshape(count, -1, model.num_classes)
             return jax.vmap(functools.partial(_tally, model=model, rule=rule))(actions, masses)
 
-        batches, converged = lax.map(lambda part: tally(part[1]), (shares, parts)), jnp.asarray(True)
+        batches = lax.map(lambda part: tally(part[1]), (shares, parts))
+        converged = jnp.asarray(True)
     batches = nan_unless(
         model.is_valid(), (shares.astype(model.dtype)[:, None, None, None] * batches).sum(axis=0)
     )
-    rates, costs = batches.sum(axis=0), cost_table(rule, model.num_classes)
+    rates = batches.sum(axis=0)
+    costs = cost_table(rule, model.num_classes)
 
     def summary(rates: Float[Array, "outcomes classes"]) -> Performance:
-        confusion = rates * model.priors
+        confusion = rates * model.priors[None]
         return performance(
             confusion, rates, (confusion * costs).sum().astype(model.dtype), rule, model.labels
         )
@@ -154,13 +161,17 @@ def _stderr(
     batches: Float[Array, "batches outcomes classes"],
     resolution: float,
 ) -> Performance:
+    """Estimates the standard errors of `summary` from the batches, by the delta method."""
     rates = batches.sum(axis=0)
-    # What each batch adds beyond its share.
-    swings = (batches - rates * batches.sum(axis=1, keepdims=True)) * (BATCHES / (BATCHES - 1)) ** 0.5
+    # A batch deviates by what it adds beyond its share of the overall rates.
+    shares = batches.sum(axis=1, keepdims=True)
+    deviations = (batches - rates[None] * shares) * (BATCHES / (BATCHES - 1)) ** 0.5
     # Errors may be too rare to be in the sample, so one more row of each class leaves its usual action.
-    usual = jnp.arange(len(rates))[:, None] == rates.argmax(axis=0)
-    others = ~usual & (jnp.arange(len(rates)) < len(rates) - len(DECLINED))[:, None]
-    unseen = resolution * (others / jnp.maximum(others.sum(axis=0), 1) - usual * others.any(axis=0))
-    swings = jnp.concatenate([swings, unseen[None].astype(swings.dtype)])
-    changes = jax.vmap(lambda swing: jax.jvp(summary, (rates,), (swing,))[1])(swings)
+    outcomes = jnp.arange(len(rates))[:, None]
+    usual = outcomes == rates.argmax(axis=0, keepdims=True)
+    others = as_float(~usual & (outcomes < len(rates) - len(DECLINED)), rates)
+    num_others = others.sum(axis=0, keepdims=True)
+    unseen = resolution * (others / jnp.maximum(num_others, 1) - as_float(usual & (num_others > 0), rates))
+    deviations = jnp.concatenate([deviations, unseen[None]])
+    changes = jax.vmap(lambda deviation: jax.jvp(summary, (rates,), (deviation,))[1])(deviations)
     return jax.tree.map(lambda leaf: jnp.sqrt(jnp.square(leaf).sum(axis=0)), changes)

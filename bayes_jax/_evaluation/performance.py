@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, safe_divide, widen
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, safe_divide, widen, with_rank
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._rules.base import Rule
@@ -47,10 +47,12 @@ class Performance:
             return f"Performance(confusion={self.confusion!r}, ...)"
         title, table = ("share of rows", self.confusion) if self.counts is None else ("rows", self.counts)
         matrix = np.asarray(table)
-        shown = [row for row in range(len(matrix)) if row < len(self.action_labels) or matrix[row].any()]
+        printed_rows = [
+            row for row in range(len(matrix)) if row < len(self.action_labels) or matrix[row].any()
+        ]
         names = (*self.action_labels, *DECLINED)
         lines: list[list[Any]] = [[f"{title}: action \\ true class", *self.labels]]
-        lines += [[names[row], *matrix[row]] for row in shown]
+        lines += [[names[row], *matrix[row]] for row in printed_rows]
         lines += [[], *([name, *np.asarray(getattr(self, name))] for name in BY_CLASS), []]
         for name in OVERALL:
             error = 0 if self.stderr is None else float(getattr(self.stderr, name))
@@ -59,7 +61,7 @@ class Performance:
 
 
 def aligned(lines: Sequence[Sequence[Any]]) -> str:
-    """A table whose first column is flush left, and the others flush right."""
+    """Formats a table, with the first column aligned left and the others right."""
     cells = [
         [f"{cell:.4g}" if isinstance(cell, np.floating) else str(cell) for cell in line] for line in lines
     ]
@@ -71,13 +73,16 @@ def aligned(lines: Sequence[Sequence[Any]]) -> str:
 
 
 def cost_table(rule: Rule, num_classes: int) -> Float[AnyArray, "... outcomes classes"]:
-    """The loss, with rows for `DECLINED`. Those cost `reject_cost`, or else as much as the worst action."""
+    """Returns the loss with rows for `DECLINED`, which cost `reject_cost` or else the class's worst loss."""
     loss = widen(loss_or_zero_one(rule.loss, num_classes))
     declined = loss.max(axis=-2)
     if rule.reject_cost is not None:
         cost = widen(rule.reject_cost)
+        rank = max(cost.ndim, declined.ndim)
+        cost, declined = with_rank(cost, rank), with_rank(declined, rank)
         declined = namespace(cost, declined).where(cost < np.inf, cost, declined)
-    xp, leading = namespace(loss, declined), declined.shape[:-1]
+    xp = namespace(loss, declined)
+    leading = declined.shape[:-1]
     parts = (loss, loss.shape[-2]), (declined[..., None, :], len(DECLINED))
     return xp.concatenate(
         [xp.broadcast_to(part, (*leading, rows, num_classes)) for part, rows in parts], axis=-2
@@ -91,18 +96,21 @@ def performance(
     rule: Rule,
     labels: tuple[Hashable, ...],
 ) -> Performance:
+    """Derives every metric from `confusion`, the joint distribution of outcome and class."""
     xp = namespace(confusion, jax.tree.map(widen, rule))
     count = len(labels)
     actions = len(confusion) - len(DECLINED)
-    own = right = xp.eye(count, dtype=bool)
+    diagonal = is_correct = xp.eye(count, dtype=bool)
     if rule.loss is not None and (actions != count or rule.action_labels):
         loss = xp.nan_to_num(widen(rule.loss)).reshape(-1, actions, count).sum(axis=0)
-        right = loss == loss.min(axis=0)
-    chosen = matmul(right.T.astype(confusion.dtype), confusion[:actions])
-    hits, false_hits = (xp.where(mask, chosen, 0).sum(axis=1) for mask in (own, ~own))
-    present = confusion.sum(axis=0)
-    false_alarm = safe_divide(false_hits, xp.where(own, 0, present).sum(axis=1))
-    error_rate = xp.where(right, 0 * present, confusion[:actions]).sum()
+        # The actions are not the classes, so a class's cheapest actions count as correct.
+        is_correct = loss == loss.min(axis=0, keepdims=True)
+    correct = is_correct.astype(confusion.dtype)
+    chosen = matmul(correct.T, confusion[:actions])
+    hits, false_hits = (xp.where(mask, chosen, 0).sum(axis=1) for mask in (diagonal, ~diagonal))
+    class_shares = confusion.sum(axis=0)
+    false_alarm = safe_divide(false_hits, xp.where(diagonal, 0, class_shares[None]).sum(axis=1))
+    error_rate = xp.where(is_correct, 0 * class_shares[None], confusion[:actions]).sum()
     return Performance(
         confusion,
         rates,
@@ -111,15 +119,21 @@ def performance(
         confusion[-2].sum(),
         confusion[-1].sum(),
         expected_cost=expected_cost,
-        recall=(rates[:actions] * right).sum(axis=0),
+        recall=(rates[:actions] * correct).sum(axis=0),
         precision=safe_divide(hits, hits + false_hits),
         specificity=1 - false_alarm,
         false_alarm=false_alarm,
-        f_score=safe_divide(2 * hits, hits + false_hits + present),
+        f_score=safe_divide(2 * hits, hits + false_hits + class_shares),
         labels=labels,
         action_labels=tuple(action_names(labels, rule)),
     )
 
 
+def counts_as_floats(counts: Shaped[AnyArray, "*shape"]) -> Float[AnyArray, "*shape"]:
+    """Converts whole counts to the default float of their library. Weighted counts keep their dtype."""
+    return counts if counts.dtype.kind == "f" else counts.astype(float)
+
+
 def confusion_rows(actions: Any, num_actions: int) -> Any:
+    """Maps actions to rows of the confusion matrix, where the negative codes come last."""
     return namespace(actions).where(actions < 0, num_actions - 1 - actions, actions)

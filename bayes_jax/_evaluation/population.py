@@ -20,17 +20,22 @@ BATCHES = 64
 
 @pytree
 class Population:
+    """Weighted rows, over which a sum gives each class's expectation."""
+
     rows: Shaped[Array, "rows features"]
     log_likelihood: Float[Array, "classes rows"]
     masses: Float[Array, "classes rows"]
-    """Each class's sum to 1. Every row of a sample speaks for every class, by its importance weight."""
-    blur: Float[Array, " rows"]
+    """Each class's masses sum to 1. A sampled row counts for every class, by its importance weight."""
+    rounding_error: Float[Array, " rows"]
     """How far rounding may move a row's log-likelihoods when it is scored again."""
     is_sample: bool = static()
 
     @property
     def unscored(self) -> Bool[Array, " rows"]:
-        """Rows that `decide` finds invalid. They have mass only if the model draws what it cannot score."""
+        """Marks the rows that `decide` finds invalid.
+
+        They have mass only if the model draws rows that it cannot score.
+        """
         return (self.log_likelihood == -jnp.inf).all(axis=0)
 
     @property
@@ -41,37 +46,44 @@ class Population:
     def stderr(
         self, values: Float[Array, "#classes rows"], unseen: Float[Array, " classes"]
     ) -> Float[Array, " classes"]:
-        """Of each class's mean of `values`. It has no derivative.
+        """Returns the standard error of each class's mean of `values`. It has no derivative.
 
-        A sample's spread says nothing of what is too rare to be in it, so one more row is allowed for.
+        A sample's variance says nothing of events too rare to be in it, so one more row is allowed for.
         `unseen` bounds that row's change of value, times the class's share of the row's density.
         """
         masses, values, unseen = lax.stop_gradient((self.masses, values, unseen))
         deviations = masses * (values - (masses * values).sum(axis=1, keepdims=True))
-        spread = jnp.sqrt(jnp.square(deviations).sum(axis=1)) * self.is_sample
-        return jnp.hypot(spread, unseen * self.resolution)
+        observed = jnp.sqrt(jnp.square(deviations).sum(axis=1)) * float(self.is_sample)
+        return jnp.hypot(observed, unseen * self.resolution)
 
 
 def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tuple[Any, int]:
-    """The checked key and count for `population`; None and 0 if the outcomes can be listed."""
+    """Returns the checked key and count for `population`, or None and 0 if the outcomes can be listed."""
     count = as_count(num_samples, "num_samples", minimum=2)
     return (None, 0) if count_outcomes(model) else (one_key(key, f"For this model, {subject}"), count)
 
 
 def has_no_ties(model: Model) -> bool:
-    """Whether likelihood ratios vary continuously, so that only equal classes need a coin."""
+    """Tells whether likelihood ratios vary continuously, so that only equal classes need randomizing."""
     return any(block.model.has_distances for block in model.blocks)
 
 
 def may_randomize(model: Model, *arguments: Any) -> bool:
-    """An idle coin can be taken out of a rule only if the values are known."""
+    """Tells whether a solver may return a randomized rule.
+
+    A randomization of probability 0 can be dropped only outside `jit`. Under tracing, a model without ties
+    therefore gets a pure rule, which needs no key.
+    """
     return is_concrete(model, arguments, jnp.zeros(())) or not has_no_ties(model)
 
 
 def population(
     model: Model, key: PRNGKeyArray | None, num_samples: int, classes: Int[AnyArray, " kept"] | None = None
 ) -> Population:
-    """Derivatives hold a sample and its density fixed. The masses of an invalid model are NaN."""
+    """Lists every outcome if `key` is None, and otherwise draws equally many rows from each class.
+
+    Derivatives hold a sample and its density fixed. The masses of an invalid model are NaN.
+    """
     chosen = jnp.arange(model.num_classes) if classes is None else jnp.asarray(classes)
     if key is None:
         rows, scores = (part.reshape(-1, part.shape[-1]) for part in map_outcomes(lambda *both: both, model))
@@ -80,15 +92,15 @@ def population(
         rounds = BATCHES * -(-num_samples // (BATCHES * len(chosen)))
         rows = lax.stop_gradient(lax.stop_gradient(model).draw(key, jnp.tile(chosen, rounds)))
         scores = possible_log_likelihood(model, rows).T[chosen]
-        log_mixture = log_sum_exp(lax.stop_gradient(scores), axis=0)
-        # A row that cannot be scored speaks for the class that drew it alone.
+        log_mixture = log_sum_exp(lax.stop_gradient(scores), axis=0)[None]
+        # A row that cannot be scored counts only for the class that drew it.
         log_origins = jnp.log(jnp.tile(jnp.eye(len(chosen), dtype=scores.dtype), rounds))
         log_masses = jnp.where(log_mixture == -jnp.inf, log_origins, scores - log_mixture)
     masses = jnp.exp(log_masses)
     masses = nan_unless(model.is_valid(), masses / masses.sum(axis=1, keepdims=True))
-    shortcuts = [block.model.rounding(CPU) for block in model.blocks]
+    kernel_errors = [block.model.rounding(CPU) for block in model.blocks]
     size = jnp.nan_to_num(abs(scores.max(axis=0)), posinf=0)
-    blur = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + sum(
-        jnp.minimum(own, 1e-3) for own in shortcuts if own is not None
+    rounding_error = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + sum(
+        jnp.minimum(error, 1e-3) for error in kernel_errors if error is not None
     )
-    return Population(rows, scores, masses, lax.stop_gradient(blur), key is not None)
+    return Population(rows, scores, masses, lax.stop_gradient(rounding_error), key is not None)

@@ -9,7 +9,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._core import lapack
-from bayes_jax._core.arrays import ArrayInput, as_array, namespace, nan_unless, narrow, safe_log
+from bayes_jax._core.arrays import (
+    ArrayInput,
+    as_array,
+    as_float,
+    namespace,
+    nan_unless,
+    narrow,
+    safe_log,
+    with_rank,
+)
 from bayes_jax._core.checks import host_value, refuse_derivatives, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
@@ -64,35 +73,37 @@ def ellipsoid_volume(model: Model, radius: ArrayInput, *, log: bool = False) -> 
     >>> print(f"{bj.ellipsoid_volume(model, 1.0)[0]:.4f}")
     6.2832
     """
-    core, radii = _core(model, "ellipsoid_volume"), as_array(radius, "radius")
+    core = _gaussian_part(model, "ellipsoid_volume")
+    radii = as_array(radius, "radius")
     require(radii >= 0, lambda *at: f"radius must be 0 or more; got {host_value(radii)[at]}.")
-    half = core.used.sum().astype(core.dtype) / 2
-    log_ball = half * (math.log(math.pi) + 2 * safe_log(narrow(radii, core.dtype))[..., None]) - lax.lgamma(
-        half + 1
-    )
+    half_dimension = core.used.sum().astype(core.dtype) / 2
+    log_radii = safe_log(narrow(radii, core.dtype))[..., None]
+    log_ball = half_dimension * (math.log(math.pi) + 2 * log_radii) - lax.lgamma(half_dimension + 1)
     log_dets = jnp.broadcast_to(core.whitening().log_determinants(), core.num_classes)
-    log_volume = nan_unless(model.is_valid(), log_ball - log_dets)
+    log_volume = nan_unless(model.is_valid(), log_ball - with_rank(log_dets, log_ball.ndim))
     return log_volume if log else jnp.exp(log_volume)
 
 
-def _core(model: Model, purpose: str) -> Gaussian:
+def _gaussian_part(model: Model, purpose: str) -> Gaussian:
     model = unwrapped(model)
     return as_gaussian(model.core if isinstance(model, StudentT) else model, purpose)
 
 
 def _decomposed(model: Model, purpose: str) -> tuple[Array, ...]:
-    """The axes, the deviations along them, and the whitening matrices."""
+    """Returns the axes, the standard deviations along them, and the whitening matrices."""
     message = (
         f"{purpose} has no derivative, as axes jump where variances meet. Factor model.covariances instead."
     )
-    wide = refuse_derivatives(message, _core(model, purpose)).widened()
-    xp, own = namespace(wide), wide.whitening()
-    coloring = xp.nan_to_num(own.dense(own.coloring()) * wide.used)
+    wide = refuse_derivatives(message, _gaussian_part(model, purpose)).widened()
+    xp = namespace(wide)
+    whitener = wide.whitening()
+    coloring = whitener.dense(whitener.coloring())
+    coloring = xp.nan_to_num(coloring * as_float(wide.used, coloring)[None, None])
     svd: Any = np.linalg.svd if xp is np else lapack.svd
-    axes, deviations, turn = svd(coloring)
+    axes, deviations, right_vectors = svd(coloring)
     signs = xp.sign(xp.take_along_axis(axes, abs(axes).argmax(axis=1)[:, None], axis=1))
-    # Any rotation of the inverse factor whitens exactly, however blurred the smallest variances are.
-    matrices = matmul(own.dense(own.blind_to(~wide.used).factors).mT, turn.mT) * signs
+    # Any rotation of the inverse factor whitens exactly, however imprecise the smallest variances are.
+    matrices = matmul(whitener.dense(whitener.blind_to(~wide.used).factors).mT, right_vectors.mT) * signs
     return tuple(
         nan_unless(
             model.is_valid(), narrow(xp.broadcast_to(part, (wide.num_classes, *part.shape[1:])), model.dtype)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import (
     ArrayInput,
+    as_float,
     is_concrete,
     namespace,
     nan_unless,
@@ -48,7 +49,7 @@ class Boundary:
 
 
 class _Terms(NamedTuple):
-    """Widened coefficients of each class, and its mean."""
+    """Each class's coefficients and mean, in NumPy float64 unless they are traced."""
 
     quadratic: Any
     linear: Any
@@ -109,28 +110,34 @@ def _check_families(model: Model, purpose: str) -> None:
 
 
 def _terms(model: Model, needed: PairIndex | None = None) -> _Terms:
-    """Classes other than the `needed` ones may get any coefficients."""
+    """Assembles the blocks' coefficients in column order. They are right for the `needed` classes only."""
     sizes = model.by_column(lambda family: family.sizes if isinstance(family, Categorical) else None)
     widths = tuple(size or 1 for size in sizes)
-    count, width = model.num_classes, sum(widths)
+    count = model.num_classes
+    width = sum(widths)
     if count * width**2 > MAX_COEFFICIENTS:
         raise ValueError(
             f"{count} quadratic terms in {width:,} one-hot columns are too large. Use marginalize."
         )
     wide = jax.tree.map(widen, model) if is_concrete(model) else model
-    xp, places = namespace(wide, needed), segments.split(np.arange(width), widths)
+    xp = namespace(wide, needed)
+    positions = segments.split(np.arange(width), widths)
     parts = [
-        _discrete(own, needed) if isinstance(own, Discrete) else _gaussian(cast(Gaussian, own))
-        for _, own in wide.blocks
+        _discrete(block_model, needed)
+        if isinstance(block_model, Discrete)
+        else _gaussian(cast(Gaussian, block_model))
+        for _, block_model in wide.blocks
     ]
-    order = np.argsort(np.concatenate([places[column] for block in wide.blocks for column in block.columns]))
+    order = np.argsort(
+        np.concatenate([positions[column] for block in wide.blocks for column in block.columns])
+    )
     edges = np.cumsum([0] + [part.linear.shape[1] for part in parts])
     rows = [
         xp.pad(part.quadratic, ((0, 0), (0, 0), (low, width - high)))
         for part, low, high in zip(parts, edges, edges[1:], strict=False)
     ]
     with np.errstate(divide="ignore"):
-        log_priors = np.log(wide.priors) if xp is np else safe_log(wide.priors)
+        log_priors = np.log(wide.priors) if xp is np else safe_log(xp.asarray(wide.priors))
     terms = _Terms(
         xp.concatenate(rows, axis=1)[:, order][:, :, order],
         xp.concatenate([part.linear for part in parts], axis=1)[:, order],
@@ -142,20 +149,21 @@ def _terms(model: Model, needed: PairIndex | None = None) -> _Terms:
 
 
 def _gaussian(model: Gaussian) -> _Terms:
-    whitening, means = model.whitening(), model.precise_means()
+    whitening = model.whitening()
+    means = model.precise_means()
     factors = whitening.dense(whitening.blind_to(~model.used).factors)
     precisions = namespace(model).broadcast_to(matmul(factors.mT, factors), (*means.shape, means.shape[1]))
     linear = einsum("cij,cj->ci", precisions, means)
-    constant = (
-        whitening.log_determinants() - model.used.sum() * LOG_SQRT_2PI - (linear * means).sum(axis=1) / 2
-    )
+    log_normalizer = whitening.log_determinants() - as_float(model.used.sum(), means) * LOG_SQRT_2PI
+    constant = log_normalizer - (linear * means).sum(axis=1) / 2
     return _Terms(-precisions / 2, linear, constant, means)
 
 
 def _discrete(model: Discrete, needed: PairIndex | None) -> _Terms:
-    table, xp = model.table(), namespace(model, needed)
+    table = model.table()
+    xp = namespace(model, needed)
     if needed is not None:
-        table = xp.where(xp.isin(xp.arange(len(table)), needed)[:, None], table, 1)
+        table = xp.where(xp.isin(xp.arange(len(table), dtype=needed.dtype), needed)[:, None], table, 1)
     valid = require(
         table != 0,
         lambda c, at: (
@@ -163,7 +171,11 @@ def _discrete(model: Discrete, needed: PairIndex | None) -> _Terms:
             "infinite. Fit with a positive smoothing."
         ),
     )
-    logs, constant = xp.log(nan_unless(valid, table)), xp.zeros(len(table), table.dtype)
+    logs = xp.log(nan_unless(valid, table))
+    constant = xp.zeros(len(table), table.dtype)
     if isinstance(model, Bernoulli):
-        logs, constant, table = logs[:, 1::2] - logs[:, ::2], logs[:, ::2].sum(axis=1), table[:, 1::2]
+        # A binary feature enters as itself, so its coefficient is its log-odds.
+        constant = logs[:, ::2].sum(axis=1)
+        logs = logs[:, 1::2] - logs[:, ::2]
+        table = table[:, 1::2]
     return _Terms(xp.zeros((*logs.shape, logs.shape[1]), table.dtype), logs, constant, table)

@@ -21,8 +21,8 @@ from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.api import decide
 
-NEAR = np.linspace(-8, 8, 129)
-"""Where each class is probed, in its own deviations."""
+NEAR_PROBES = np.linspace(-8, 8, 129)
+"""The rule is probed at these numbers of standard deviations from each class's mean."""
 
 
 @pytree
@@ -55,7 +55,7 @@ def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
         raise ValueError("decision_regions_1d needs a model of one measurement. Use marginalize or project.")
     if not is_concrete(model, rule) or rule.is_randomized:
         raise ValueError("decision_regions_1d needs a rule that is not randomized, and cannot be traced.")
-    narrowest = float(1 / abs(line.guide().whitening.factors).max())
+    narrowest = float(1 / jnp.abs(line.guide().whitening.factors).max())
     if not line.has_distances and narrowest * FLAT > 0.5:
         raise ValueError(
             "decision_regions_1d needs to know where a custom model's rows lie: pass it sample=."
@@ -68,13 +68,15 @@ def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
     edges = np.concatenate([[-np.inf], cuts, [np.inf]]).astype(cuts.dtype)
     # Rounding leaves slivers at a boundary, and spare regions are empty.
     sliver = 16 * np.finfo(cuts.dtype).eps * (np.nan_to_num(abs(edges[:-1]), posinf=0) + narrowest)
-    real = edges[1:] > edges[:-1] + sliver
-    starts, labels = edges[:-1][real], labels[real]
+    is_kept = edges[1:] > edges[:-1] + sliver
+    starts = edges[:-1][is_kept]
+    labels = labels[is_kept]
     new = np.flatnonzero(labels[1:] != labels[:-1]) + 1
     return Regions(starts[new], labels[np.append(0, new)])
 
 
 def shared_rule(model: Model, rule: Rule | None, purpose: str) -> Rule:
+    """Checks the model and the rule, which must be the same for all rows. None means `min_risk()`."""
     check_model(model)
     rule = MinRisk() if rule is None else rule
     check_rule(rule, model.labels)
@@ -85,7 +87,11 @@ def shared_rule(model: Model, rule: Rule | None, purpose: str) -> Rule:
 
 @jax.jit
 def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], Int32[Array, " cuts+1"]]:
-    """Rising cuts, filled up with infinity, and the actions between them. NaN if there are too many."""
+    """Returns rising cuts, padded with infinity, and the actions between them.
+
+    It probes the rule, and bisects each cell in which the action changes. The cuts are NaN if there are too
+    many.
+    """
 
     def act(points: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
         with force_plan(PLAIN):
@@ -93,9 +99,11 @@ def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], 
 
     probes = _probes(model, rule)
     actions = act(probes)
-    changes, room = actions[1:] != actions[:-1], 8 * (model.num_classes + rule.num_actions(model.num_classes))
-    (cells,) = jnp.nonzero(changes, size=room, fill_value=len(changes) - 1)
-    before, after = actions[cells], actions[cells + 1]
+    changes = actions[1:] != actions[:-1]
+    capacity = 8 * (model.num_classes + rule.num_actions(model.num_classes))
+    (cells,) = jnp.nonzero(changes, size=capacity, fill_value=len(changes) - 1)
+    before = actions[cells]
+    after = actions[cells + 1]
 
     # One action ends and another begins in each cell, and a third may lie between them.
     def is_past(points: Float[Array, "2 cells"]) -> Array:
@@ -104,29 +112,30 @@ def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], 
 
     low, high = (jnp.stack([end, end]) for end in (probes[cells], probes[cells + 1]))
     cuts = jnp.add(*bisect(is_past, low, high, jnp.finfo(probes.dtype).nmant + 2)) / 2
-    used = jnp.arange(room) < changes.sum()
+    used = jnp.arange(capacity) < changes.sum()
     labels = jnp.stack([act(cuts.mean(axis=0)), after], axis=1)
-    cuts = nan_unless((changes.sum() <= room) & model.is_valid(), jnp.where(used, cuts, jnp.inf))
+    cuts = nan_unless((changes.sum() <= capacity) & model.is_valid(), jnp.where(used[None], cuts, jnp.inf))
     return cuts.T.ravel(), jnp.append(actions[0], labels.ravel())
 
 
 def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
-    """A grid over each class, and the points around which a narrow region can form."""
+    """Returns a sorted grid over each class, with the points around which a narrow region can form."""
     guide = model.guide()
     means = guide.means.high[:, 0]
     scales = jnp.broadcast_to(abs(guide.whitening.factors).ravel(), model.num_classes)
     far = np.geomspace(9, float(jnp.finfo(model.dtype).eps) ** (-1 / 3), 24)
-    grid = means + np.concatenate([NEAR, far, -far]).astype(model.dtype)[:, None] / scales
+    grid = means[None] + np.concatenate([NEAR_PROBES, far, -far]).astype(model.dtype)[:, None] / scales[None]
     first, second = all_pairs(model.num_classes).T
-    share = scales[second] / scales[first]
+    scale_ratio = scales[second] / scales[first]
     gap = means[second] - means[first]
-    level = crossings(means, scales, rule.class_weights(safe_log(model.priors)) + jnp.log(scales))
-    special = (
-        level,
-        2 * level - means[first],  # Past a crossing that may lie beyond the grid.
-        means[first] + gap * share**2 / (share**2 - 1),  # The extreme of a likelihood ratio.
-        means[first] + gap * share / (share + 1),  # Equally far from two classes.
+    crossing = crossings(means, scales, rule.class_weights(safe_log(model.priors)) + jnp.log(scales))
+    candidates = (
+        crossing,
+        2 * crossing - means[None, first],  # This is past a crossing, which may lie beyond the grid.
+        means[first] + gap * scale_ratio**2 / (scale_ratio**2 - 1),  # The likelihood ratio peaks here.
+        means[first] + gap * scale_ratio / (scale_ratio + 1),  # This is equally far from both classes.
     )
-    points = jnp.concatenate([part.ravel() for part in (grid, *special)])
-    resolved = (abs(points[:, None] - means) * scales).min(axis=1) < jnp.finfo(model.dtype).eps ** -0.5
+    points = jnp.concatenate([part.ravel() for part in (grid, *candidates)])
+    distances = abs(points[:, None] - means[None]) * scales[None]
+    resolved = distances.min(axis=1) < jnp.finfo(model.dtype).eps ** -0.5
     return jnp.sort(jnp.where(resolved, points, means[0]))
