@@ -18,6 +18,7 @@ class PairBound(NamedTuple):
     converged: Bool[Array, ""]
 
 
+@jax.jit  # Bounds, tables and sampling then share one trace.
 def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) -> PairBound:
     """Returns the bound at `beta`, or at the best β if that is None. A zero prior makes the bound 0."""
     absent = log_priors == -jnp.inf

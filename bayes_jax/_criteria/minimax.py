@@ -16,7 +16,6 @@ from bayes_jax._criteria.game import MIN_WEIGHT, solve_game
 from bayes_jax._criteria.responses import (
     checked_problem,
     jitter,
-    mixed_response,
     responder,
     solver_rule,
     with_pruned_rule,
@@ -96,8 +95,9 @@ def _minimax(
     # Where risks vary smoothly, the rule for the mean of the weights is the mixture to second order.
     mean = matmul(game.shares, game.queries)
     log_weights = jnp.log(jnp.concatenate([mean[None], game.queries]))
-    pure = respond(log_weights[0])
-    mixture = mixed_response(respond, game.shares, log_weights[1:])
+    responses = jax.lax.map(respond, log_weights)
+    pure = jax.tree.map(lambda leaf: leaf[0], responses)
+    mixture = jax.tree.map(lambda leaf: matmul(game.shares, leaf[1:]), responses)
     game_value = mixture.worst_case.max() - floor
     slack = rate_tolerance(dtype) * game_value / 10 + mixture.stderr.max() / 4
     is_pure = (pure.worst_case.max() - floor <= game_value + slack) | (not randomize)

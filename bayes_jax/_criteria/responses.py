@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -89,11 +88,6 @@ def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable
         return Response((rows.masses * best_loss).sum(axis=1), (rows.masses * worst).sum(axis=1), stderr)
 
     return population_response
-
-
-def mixed_response(respond: Callable[[Array], Response], shares: Array, log_weights: Array) -> Response:
-    """Returns the response of the rule that picks each row of `log_weights` with its share."""
-    return jax.tree.map(lambda leaf: matmul(shares, leaf), jax.lax.map(respond, log_weights))
 
 
 def solver_rule(model: Model, costs: Rule, shares: Array, log_weights: Array, valid: Array) -> FixedWeights:

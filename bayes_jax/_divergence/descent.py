@@ -13,6 +13,7 @@ which the midpoint rule integrates to near machine precision.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Complex, Float
@@ -113,6 +114,7 @@ def find_logit(is_past: Callable[[Scalar], Bool[Array, ""]], like: Scalar) -> Sc
     return bisect(is_past, -edge, edge, min(jnp.finfo(like.dtype).nmant + 5, 44))[0]
 
 
+@jax.jit  # Every contour of the same size then shares one trace.
 def descend(saddle: Saddle) -> tuple[Complex[Array, " nodes"], Complex[Array, " nodes"], Scalar]:
     """Places the quadrature nodes on the path of steepest descent.
 

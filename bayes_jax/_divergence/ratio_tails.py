@@ -100,6 +100,7 @@ class _Contour(NamedTuple):
     converged: Bool[Array, ""]
 
 
+@jax.jit  # A solver calls this many times, and `jit` traces it only once.
 def _upper_tail_contour(form: _QuadraticForm, threshold: Scalar) -> _Contour:
     """Integrates the chance that the form exceeds `threshold`."""
     level = (threshold - form.constant) / form.deviation
