@@ -1,4 +1,4 @@
-"""Set-up shared by the tests and the doctests. It is in the environment, so that subprocesses share it too."""
+"""Set-up shared by the tests and the doctests. Subprocesses inherit it from the environment."""
 
 import os
 from pathlib import Path

@@ -36,11 +36,11 @@ from bayes_jax._models.categorical import categorical
 from bayes_jax._models.custom import custom
 from bayes_jax._models.gaussian import gaussian, gaussian_from_cholesky
 from bayes_jax._models.independent import independent
-from bayes_jax._models.noise import Noise
 from bayes_jax._models.noisy_classes import add_noise
 from bayes_jax._models.operations import marginalize, project, sample, with_priors
 from bayes_jax._models.student_t import student_t
 from bayes_jax._noise.additive import gaussian_noise, laplace_noise, student_t_noise, uniform_noise
+from bayes_jax._noise.base import Noise
 from bayes_jax._noise.custom import custom_noise
 from bayes_jax._noise.flip import flip_noise
 from bayes_jax._rules.base import Rule

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import ArrayInput, PriorsInput
 from bayes_jax._core.extras import needing
 from bayes_jax._core.rowwise import per_row_bytes
@@ -17,9 +18,7 @@ from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.training_set import training_set
 from bayes_jax._inputs.schema import as_names
-from bayes_jax._models.covariance import structure_of
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._rules.base import INVALID
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 from bayes_jax._scoring.api import decide, log_posterior
 
@@ -251,11 +250,11 @@ def _scale_up_weights(moments: Moments, rows: int) -> Moments:
 
 def _floor_variances(moments: Moments) -> Moments:
     """A column that varies only between the classes gets a tiny share of that variance within them."""
-    form = structure_of(moments.covariance_type).form
+    layout = moments.layout
     offsets = moments.means - overall_mean(moments)
     between = np.average(offsets**2, axis=0, weights=moments.counts)
-    lacking = between * (form.diagonals(moments.scatter) == 0).all(axis=0)
-    counts = moments.counts if len(moments.scatter) > 1 else moments.counts.sum(keepdims=True)
+    lacking = between * (layout.diagonals(moments.scatter) == 0).all(axis=0)
+    counts = layout.pool(moments.counts)
     return dataclasses.replace(
-        moments, scatter=moments.scatter + form.from_diagonals(VARIANCE_FLOOR * np.outer(counts, lacking))
+        moments, scatter=moments.scatter + layout.from_diagonals(VARIANCE_FLOOR * np.outer(counts, lacking))
     )

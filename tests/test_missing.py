@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import bayes_jax as bj
-from bayes_jax._kernels.tiling import force_plan
+from bayes_jax._kernels.choice import using
 from bayes_jax._kernels.xla import plans
+from bayes_jax._kernels.xla.backend import Xla
 from tests.oracles import (
     TYPES,
     Truth,
@@ -51,18 +52,19 @@ def test_every_type_with_a_pattern_for_each_row(covariance_type, x64, rng):
 @pytest.mark.parametrize(
     ("covariance_type", "features"), [("full", 7), ("tied", 6), ("full", 1), ("diag", 3)]
 )
-def test_every_plan_over_several_tiles(covariance_type, features, rng):
+def test_gaps_over_several_tiles(covariance_type, features, rng):
     truth = random_truth(rng, covariance_type, features=features)
     assert_scores_match(
         truth, with_gaps(rng, truth.rows(rng, 701)[0]).astype(np.float32), memory_budget=100_000
     )
 
 
-@pytest.mark.parametrize("count", [300, 1100], ids=["plain", "tuned"])
-def test_float32_at_a_condition_number_of_1e5(count, rng):
+@pytest.mark.parametrize("kernels", ["reference", "xla"])
+def test_float32_at_a_condition_number_of_1e5(kernels, rng):
     truth = random_truth(rng, classes=2, features=10, condition=1e5, spread=0.05)
     truth = truth._replace(covariances=truth.covariances[0] * np.array([1, 1.3])[:, None, None])
-    assert_scores_match(truth, with_gaps(rng, truth.rows(rng, count)[0]).astype(np.float32), tolerance=5e-4)
+    with bj.kernels(kernels):
+        assert_scores_match(truth, with_gaps(rng, truth.rows(rng, 300)[0]).astype(np.float32), tolerance=5e-4)
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
@@ -80,7 +82,7 @@ def test_the_fused_kernel_on_hard_rows(covariance_type, rng):
     rows[0], rows[1, 0] = np.nan, np.inf
     std = np.full((400, 5), 0.01, np.float32)
     for noise, added in ((None, 0), (bj.gaussian_noise(std), 1e-4 * np.eye(4))):
-        with force_plan(plans.GPU):
+        with using(Xla(plans.GPU)):
             posterior = bj.posterior(model, rows, missing=True, noise=noise)
         assert np.isnan(posterior[1]).all()
         assert_allclose(posterior[0], fitted.priors, rtol=1e-6)

@@ -12,6 +12,8 @@ from scipy import special
 import bayes_jax as bj
 from tests.oracles import random_tables, random_truth, with_gaps
 
+pytestmark = pytest.mark.usefixtures("auto")
+
 KEY = jax.random.key(0)
 RULE = bj.min_risk(np.arange(60.0).reshape(20, 3) % 7, reject_cost=0.2, outlier_level=0.01)
 LABELS = np.arange(2000) % 3

@@ -1,4 +1,4 @@
-"""Scores against SciPy, on every plan, and the inputs that scoring accepts."""
+"""Scores against SciPy, and the inputs that scoring accepts."""
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ def test_every_score_matches_scipy(covariance_type, dtype, rng):
         ("tied_spherical", 4, 4),
     ],
 )
-def test_each_plan_matches_scipy_over_several_tiles(covariance_type, classes, features, rng):
+def test_scores_match_scipy_over_several_tiles(covariance_type, classes, features, rng):
     truth = random_truth(rng, covariance_type, classes, features)
     x = truth.rows(rng, 1237)[0].astype(np.float32)
     bad = [0, 700, 1236]
@@ -78,7 +78,7 @@ def test_each_plan_matches_scipy_over_several_tiles(covariance_type, classes, fe
 
 
 @pytest.mark.parametrize("count", [1023, 1024, 1025, 100_003])
-def test_any_row_count(count, rng):
+def test_any_row_count(count, auto, rng):
     truth = random_truth(rng, features=2)
     x = truth.rows(rng, count)[0].astype(np.float32)
     assert_allclose(bj.posterior(truth.model(), x), truth.posterior(x), atol=1e-5)

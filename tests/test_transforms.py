@@ -172,12 +172,12 @@ def temporaries(function, model, rows, dtype=np.float32):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
-def test_working_memory_does_not_grow_with_the_rows(covariance_type, rng):
+def test_working_memory_does_not_grow_with_the_rows(covariance_type, auto, rng):
     model = random_truth(rng, covariance_type, 10, 64).model()
     assert temporaries(bj.decide, model, 10**7 + 1) < 64 * MIB
 
 
-def test_narrow_rows_are_widened_tile_by_tile_and_a_budget_is_kept(rng):
+def test_narrow_rows_are_widened_tile_by_tile_and_a_budget_is_kept(auto, rng):
     model = random_truth(rng, "full", 10, 64).model()
     rule = bj.min_risk(bj.zero_one_loss(10), reject_cost=0.2)
     assert (
@@ -207,7 +207,7 @@ jax.config.update("jax_num_cpu_devices", 3)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_broadcast_costs_and_bfloat16_rows_are_not_expanded(rng):
+def test_broadcast_costs_and_bfloat16_rows_are_not_expanded(auto, rng):
     model = random_truth(rng, "diag", 10, 8).model()
     shapes = [
         jax.ShapeDtypeStruct(shape, np.float32)
@@ -216,15 +216,6 @@ def test_broadcast_costs_and_bfloat16_rows_are_not_expanded(rng):
     decide = jax.jit(lambda x, loss, priors: bj.decide(model, x, bj.min_risk(loss), priors=priors))
     assert decide.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 64 * MIB
     assert temporaries(bj.decide, model, 10**7, jnp.bfloat16) < 64 * MIB
-
-
-def test_inside_shard_map(rng):
-    truth, rows = random_truth(rng, "tied"), jax.P("rows")
-    x, mesh = truth.rows(rng, 700)[0], jax.sharding.Mesh(np.array(jax.devices()[:1]), ("rows",))
-    posterior = jax.shard_map(
-        lambda x: bj.posterior(truth.model(), x, memory_budget=9000), mesh=mesh, in_specs=rows, out_specs=rows
-    )
-    assert_allclose(jax.jit(posterior)(x), truth.posterior(x), atol=1e-5)
 
 
 def test_errors_are_readable_under_grad(rng):

@@ -13,13 +13,13 @@ from bayes_jax._bounds.outcomes import count_outcomes, map_outcomes
 from bayes_jax._bounds.sampled_error import log_error_density, log_sampled_error
 from bayes_jax._core.arrays import Scalar, nan_unless, safe_log
 from bayes_jax._core.checks import as_count, one_key
-from bayes_jax._core.logspace import log_sum_exp, safe_sqrt
+from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.pytree import pytree
-from bayes_jax._divergence.classes import GaussianClasses, PairIndex, classes_of, has_chernoff_function
+from bayes_jax._divergence.classes import classes_of
 from bayes_jax._divergence.contour import log_contour_error
-from bayes_jax._models.base import Model, with_roots
+from bayes_jax._models.base import Model, simplified, with_roots
+from bayes_jax._models.chernoff import GaussianClasses, PairIndex
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.independent import unwrapped
 
 
 @pytree
@@ -48,13 +48,13 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     >>> print(f"{bj.bayes_error(model).value:.6f}")
     0.002073
     """
-    model = unwrapped(model)
+    model = simplified(model)
     num_samples = as_count(num_samples, "num_samples", minimum=2)
-    if isinstance(model, Gaussian) and has_exact_error(model.num_classes, model.num_features):
+    if model.as_gaussian() is not None and has_exact_error(model.num_classes, model.num_features):
         return _exact(model)
     if count_outcomes(model):
         return _enumerated(model)
-    hint = ", or use error_bounds" if has_chernoff_function(model) else ""
+    hint = ", or use error_bounds" if model.chernoff_classes() is not None else ""
     subject = f"The error of these {model.num_classes} classes in {model.num_features} dimensions"
     return _sampled(model, one_key(key, subject, hint), num_samples)
 
@@ -64,8 +64,8 @@ def log_pair_error(model: Model, index: PairIndex) -> Scalar | None:
 
     The result is None where there is no exact method.
     """
-    model = unwrapped(model)
-    if isinstance(model, Gaussian):
+    model = simplified(model)
+    if model.as_gaussian() is not None:
         return _exact(model, index).log_value
     kept = jnp.zeros_like(model.prior_roots).at[index].set(model.prior_roots[index])
     return _enumerated(with_roots(model, kept)).log_value if count_outcomes(model) else None
@@ -81,13 +81,13 @@ def log_exact_error(classes: GaussianClasses) -> tuple[Scalar, Bool[Array, ""]]:
     if classes.count == 1:
         return jnp.full_like(classes.log_priors[0], -jnp.inf), converged
     if classes.count > 2:
-        scales = jnp.broadcast_to(jnp.abs(classes.whitening.factors).ravel(), classes.count)
+        scales = jnp.broadcast_to(jnp.abs(classes.covariance.factors()).ravel(), classes.count)
         return log_line_error(classes.means[:, 0], scales, classes.log_priors), converged
     pair = classes.pair(np.arange(2))
     absent = classes.log_priors == -jnp.inf
     log_priors = jnp.where(absent, 0, classes.log_priors)
-    if classes.tied:
-        log_error = log_tied_error(safe_sqrt(pair.squared_separation()), log_priors)
+    if (distance := pair.common_distance()) is not None:
+        log_error = log_tied_error(distance, log_priors)
     else:
         log_error, converged = log_contour_error(pair, log_priors)
     return jnp.where(absent.any(), -jnp.inf, log_error), converged

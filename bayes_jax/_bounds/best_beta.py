@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core.arrays import Scalar
+from bayes_jax._core.chernoff import Pair
 from bayes_jax._core.roots import newton
-from bayes_jax._divergence.pairs import Pair
 
 
 class PairBound(NamedTuple):

@@ -16,8 +16,9 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.logspace import log_normal_cdf, log_sum_exp, safe_sqrt
-from bayes_jax._divergence.classes import PairIndex, checked_pair, pair_of
+from bayes_jax._divergence.classes import checked_pair, pair_of
 from bayes_jax._models.base import Model
+from bayes_jax._models.chernoff import PairIndex
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._models.priors import checked_priors

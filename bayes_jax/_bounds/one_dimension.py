@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from bayes_jax._core.arrays import Scalar, nan_unless, safe_divide, variation
 from bayes_jax._core.logspace import log_normal_mass, log_sum_exp
-from bayes_jax._divergence.classes import all_pairs
+from bayes_jax._models.chernoff import all_pairs
 
 TAIL_DEVIATIONS = 30.0
 """Mass is ignored from this many standard deviations beyond the nearest class boundary."""

@@ -18,8 +18,9 @@ from bayes_jax._bounds.best_beta import pair_bound
 from bayes_jax._core.arrays import Scalar
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.logspace import log_sum_exp
-from bayes_jax._divergence.classes import Classes, all_pairs, classes_of, has_chernoff_function, recentered
+from bayes_jax._divergence.classes import classes_of
 from bayes_jax._models.base import Model
+from bayes_jax._models.chernoff import Classes, all_pairs
 from bayes_jax._models.operations import sample
 from bayes_jax._scoring.api import log_discriminant
 
@@ -29,8 +30,8 @@ CHUNK_ROWS = 512
 def log_sampled_error(model: Model, key: PRNGKeyArray, num_samples: int) -> tuple[Scalar, Scalar]:
     """Returns the logarithm of an unbiased estimate, and the estimate's relative standard error."""
     # `classes_of` centers the classes, so the model that scores their samples must be centered too.
-    model = recentered(model)
-    propose = _near_boundaries if has_chernoff_function(model) else _from_the_classes
+    model = model.recentered()
+    propose = _near_boundaries if model.chernoff_classes() is not None else _from_the_classes
     joint, log_proposal = propose(model, key, num_samples)
     log_weights = log_error_density(_once_differentiable(joint)) - log_proposal
     log_error = log_sum_exp(log_weights) - jnp.log(num_samples)

@@ -25,9 +25,8 @@ from bayes_jax._cli.options import (
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, Cells, code_table
 from bayes_jax._files.model_files import load, load_rule
 from bayes_jax._models.base import Model
-from bayes_jax._models.independent import with_families
-from bayes_jax._models.noise_factory import gaussian_noise
 from bayes_jax._models.operations import with_priors
+from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification
 from bayes_jax._scoring.stream import stream
@@ -180,6 +179,6 @@ class Decider:
 def without_categories(model: Model) -> Model:
     """Drops the names of the model's categories, so that it scores rows that already hold codes."""
     families: Any = [family for _, family in model.blocks]
-    return with_families(
-        model, [dataclasses.replace(own, value_names=None) if own.value_names else own for own in families]
+    return model.with_blocks(
+        [dataclasses.replace(own, value_names=None) if own.value_names else own for own in families]
     )

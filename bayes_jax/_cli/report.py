@@ -12,7 +12,7 @@ import numpy as np
 from bayes_jax._bounds.bounds import bhattacharyya_distance, error_bounds
 from bayes_jax._cli.deciding import Decider, model_and_rule
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
-from bayes_jax._divergence.classes import all_pairs, has_chernoff_function
+from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
 from bayes_jax._evaluation.evaluation import evaluate
 from bayes_jax._evaluation.performance import (
     BY_CLASS,
@@ -23,7 +23,8 @@ from bayes_jax._evaluation.performance import (
     confusion_rows,
 )
 from bayes_jax._models.base import Model
-from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
+from bayes_jax._models.chernoff import all_pairs
+from bayes_jax._rules.base import Rule
 
 MAX_PAIRS = 20
 
@@ -41,7 +42,7 @@ def run(arguments: Namespace) -> None:
             "error_bounds": None,
             "test": None,
         }
-        if has_chernoff_function(model):
+        if model.chernoff_classes() is not None:
             bounds = error_bounds(model)
             report |= {
                 "bhattacharyya_distance": bhattacharyya_distance(model),

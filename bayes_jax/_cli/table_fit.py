@@ -17,6 +17,7 @@ from bayes_jax._cli.options import (
 )
 from bayes_jax._cli.survey import Column
 from bayes_jax._cli.tables.cells import MISSING_CODE, Cells, code_table
+from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import Accumulator
 from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.gaussian import GaussianAccumulator
@@ -24,9 +25,8 @@ from bayes_jax._fitting.independent import IndependentAccumulator
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.schema import Names
 from bayes_jax._models.base import Model
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.discrete import Categorical
-from bayes_jax._models.noise_factory import gaussian_noise
+from bayes_jax._models.categorical import Categorical
+from bayes_jax._noise.additive import gaussian_noise
 
 MAX_PARAMETERS = 2**26
 EM_CELLS = 2**23
@@ -157,7 +157,7 @@ class TableFit:
 
 
 def _check_model_size(covariance_type: str, classes: int, measurements: int, categories: int) -> None:
-    size = math.prod(structure_of(covariance_type).shape(classes, measurements)) + classes * categories
+    size = math.prod(covariance_type_of(covariance_type).shape(classes, measurements)) + classes * categories
     if size > MAX_PARAMETERS:
         raise ValueError(
             f"This model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}. "

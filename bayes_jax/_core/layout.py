@@ -1,4 +1,4 @@
-"""How the classes' covariances, factors or scatter matrices are stored, and the algebra that depends on it."""
+"""How a stack of covariances, factors or scatter matrices is stored, and the algebra that depends on it."""
 
 import dataclasses
 from typing import Any, cast

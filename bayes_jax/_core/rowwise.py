@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Int
 
 T = TypeVar("T")
 Shape: TypeAlias = tuple[Any, ...]
@@ -80,11 +80,6 @@ def check_row_axes(shape: Shape, rank: int, row_shape: Shape, name: str) -> None
         raise ValueError(
             f"{name} has shape {shape}, whose axes {leading} do not match the rows' {row_shape}."
         )
-
-
-def rows_last(value: Shaped[Array, "..."], rank: int) -> Shaped[Array, "... #blocks #lanes"]:
-    """Lays out a shared value, or a tile of per-row values, to broadcast against class-major scores."""
-    return value[..., None, None] if value.ndim == rank else jnp.moveaxis(value, (0, 1), (-2, -1))
 
 
 def _row_fields(record: Any) -> Iterator[tuple[str, Any, int]]:

@@ -113,8 +113,8 @@ def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covarianc
     return in_range & require(
         as_float(abs(means), scales) * eps * scales * covariance.column_mask[None] < 1,
         lambda c, j: (
-            f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than {dtype} "
-            f"can resolve so far from 0. Center that column.{_x64_hint(dtype)}"
+            f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than "
+            f"{dtype} can resolve so far from 0. Center that column.{_x64_hint(dtype)}"
         ),
     )
 

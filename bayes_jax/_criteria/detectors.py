@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._core.arrays import Scalar, as_float, safe_divide, variation
-from bayes_jax._divergence.gaussian_pairs import GaussianPair
+from bayes_jax._covariance.pairs import GaussianPair
 from bayes_jax._divergence.ratio_tails import IN_CLASS, is_constant, null_quantile, tails
 from bayes_jax._evaluation.population import Population
 

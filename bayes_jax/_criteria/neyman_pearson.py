@@ -13,13 +13,12 @@ from bayes_jax._core.checks import as_count, as_rate, host_value, require
 from bayes_jax._core.pytree import pytree
 from bayes_jax._criteria.detectors import gaussian_detector, rank, ranked_detector
 from bayes_jax._criteria.responses import with_pruned_rule
-from bayes_jax._divergence.classes import PairIndex, checked_pair, pair_of, recentered
+from bayes_jax._divergence.classes import checked_pair, pair_of
 from bayes_jax._divergence.ratio_tails import IN_CLASS, PAIRED_DIFFERENCE, null_quantile, tails
 from bayes_jax._evaluation.curves import Roc
 from bayes_jax._evaluation.population import may_randomize, population, sampling_key
-from bayes_jax._models.base import Model
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.independent import unwrapped
+from bayes_jax._models.base import Model, simplified
+from bayes_jax._models.chernoff import PairIndex
 from bayes_jax._rules.fixed_weights import FixedWeights
 
 MAX_DEVIATE = 4.75
@@ -67,7 +66,7 @@ def neyman_pearson(
     >>> print(f"{result.detection:.4f}", bj.decide(model, [[-3.0], [0.0], [3.0]], result.rule))
     0.4021 [1 0 1]
     """
-    model = unwrapped(model)
+    model = simplified(model)
     index = checked_pair(model, pair)
     rate = narrow(as_rate(alpha, "alpha"), model.dtype)
     sampling = _sampling(model, key, num_samples, "the threshold")
@@ -99,7 +98,7 @@ def roc(
     >>> print(np.asarray(curve.detection).round(3), f"{curve.auc:.3f}")
     [0.    0.977 1.   ] 0.921
     """
-    model = unwrapped(model)
+    model = simplified(model)
     if false_alarm is None:
         deviates = jnp.linspace(-MAX_DEVIATE, MAX_DEVIATE, as_count(num_points, "num_points", minimum=2))
         false_alarm = jax.scipy.special.ndtr(deviates).at[0].set(0).at[-1].set(1)
@@ -111,17 +110,17 @@ def roc(
 
 
 def _sampling(model: Model, key: Any, num_samples: int, subject: str) -> tuple[Any, int]:
-    return (None, 0) if isinstance(model, Gaussian) else sampling_key(model, key, num_samples, subject)
+    return (None, 0) if model.as_gaussian() is not None else sampling_key(model, key, num_samples, subject)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _neyman_pearson(
     model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int, randomize: bool
 ) -> NeymanPearson:
-    if isinstance(model, Gaussian):
+    if model.as_gaussian() is not None:
         found = gaussian_detector(pair_of(model, index)[0], alpha, randomize=randomize)
     else:
-        ranking = rank(population(recentered(model), key, num_samples, index))
+        ranking = rank(population(model.recentered(), key, num_samples, index))
         found = ranked_detector(ranking, alpha, randomize=randomize)
     valid = model.is_valid() & (index[0] >= 0) & ~jnp.isnan(alpha)
     threshold, false_alarm, detection, randomization, cuts, stderr = (
@@ -145,7 +144,7 @@ def _neyman_pearson(
 @functools.partial(jax.jit, static_argnames="num_samples")
 def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, num_samples: int) -> Roc:
     valid = model.is_valid() & (index[0] >= 0)
-    if isinstance(model, Gaussian):
+    if model.as_gaussian() is not None:
         pair = pair_of(model, index)[0]
         is_interior = (rates > 0) & (rates < 1)
 
@@ -163,7 +162,7 @@ def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, n
         area = jnp.exp(difference.log_upper)
         converged = converged.all() & difference.converged
     else:
-        ranking = rank(population(recentered(model), key, num_samples, index))
+        ranking = rank(population(model.recentered(), key, num_samples, index))
         detection = ranking.detection(rates)
         thresholds = ranking.ratios[ranking.boundary(rates)]
         area = ranking.area()

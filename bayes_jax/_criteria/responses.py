@@ -10,12 +10,10 @@ from jaxtyping import Array, Float
 from bayes_jax._core.arrays import ArrayInput, cast_floats, nan_unless
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.products import matmul
-from bayes_jax._divergence.classes import recentered
 from bayes_jax._evaluation.expectation import has_smooth_rates, smooth_rates
 from bayes_jax._evaluation.population import population, sampling_key
 from bayes_jax._geometry.regions import shared_rule
-from bayes_jax._models.base import Model
-from bayes_jax._models.independent import unwrapped
+from bayes_jax._models.base import Model, simplified
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._rules.losses import loss_or_zero_one
@@ -35,7 +33,7 @@ def checked_problem(
     model: Model, loss: ArrayInput | None, key: Any, num_samples: int, purpose: str
 ) -> tuple[Model, Rule, Any, int]:
     """Returns a solver's checked model, its loss as a rule, and the key and count for its samples."""
-    model = unwrapped(model)
+    model = simplified(model)
     costs = shared_rule(model, min_risk(loss), purpose)
     sampling = (None, 0) if has_smooth_rates(model) else sampling_key(model, key, num_samples, purpose)
     message = f"{purpose} is a search, and has no derivative. Differentiate expected_performance of its rule."
@@ -60,7 +58,7 @@ def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable
 
     if has_smooth_rates(model):
         return exact_response
-    rows = population(recentered(model), key, num_samples)
+    rows = population(model.recentered(), key, num_samples)
     max_losses = loss.max(axis=0)
     loss_ranges = jnp.ptp(loss, axis=0)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from bayes_jax._bounds.bayes_error import has_exact_error, log_exact_error
 from bayes_jax._bounds.bounds import log_union
 from bayes_jax._core.arrays import Scalar
-from bayes_jax._divergence.classes import GaussianClasses
+from bayes_jax._models.chernoff import GaussianClasses
 
 OBJECTIVES = ("bhattacharyya", "chernoff", "bayes_error")
 SURROGATE_WEIGHT = 1e-3

@@ -13,12 +13,14 @@ from bayes_jax._core.arrays import AnyArray, Scalar, as_float, is_concrete, nan_
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.products import einsum, matmul
 from bayes_jax._core.pytree import pytree
+from bayes_jax._covariance.dense import Dense
+from bayes_jax._covariance.types import dense_type_like
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
-from bayes_jax._divergence.classes import classes_from, classes_of
+from bayes_jax._divergence.classes import classes_of
 from bayes_jax._models.base import Model, is_finite
+from bayes_jax._models.chernoff import GaussianClasses
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
-from bayes_jax._models.whitening import DenseWhitening
 
 RANDOM_STARTS = 4
 CONVERGENCE_TOLERANCE = 1e-3
@@ -78,13 +80,13 @@ def optimize_projection(
 def _optimize(
     model: Gaussian, key: PRNGKeyArray | None, dim: int, objective: str, optimizer: Any, steps: int
 ) -> Projection:
-    import optax  # A second of start-up that scoring does not need.
+    import optax  # It takes a second to import, which scoring should not wait for.
 
     classes = classes_of(model)
     priors = model.priors
-    roots = classes.whitening.dense(classes.colorings)
-    shares = jnp.ones(1, model.dtype) if classes.tied else priors
-    whiten = DenseWhitening.of(einsum("c,cij,ckj->ik", shares, roots, roots)[None]).factors[0]
+    roots = classes.covariance.dense_colorings()
+    shares = classes.covariance.layout.pool(priors)
+    whiten = Dense.inverse_roots(einsum("c,cij,ckj->ik", shares, roots, roots)[None])[0]
     means = matmul(classes.means - matmul(priors, classes.means)[None], whiten.T)
     roots = matmul(whiten, roots)
     covariances = matmul(roots, roots.mT)
@@ -92,9 +94,9 @@ def _optimize(
 
     def evaluate(matrix: Float[Array, "d dim"]) -> tuple[Scalar, Scalar]:
         matrix = matrix * used_rows
-        whitening = DenseWhitening.of(matmul(matrix.T, matmul(covariances, matrix)))
+        projected = dense_type_like(classes.covariance).factor(matmul(matrix.T, matmul(covariances, matrix)))
         return objective_and_surrogate(
-            classes_from(matmul(means, matrix), whitening, classes.log_priors, classes.tied), objective
+            GaussianClasses(matmul(means, matrix), projected, classes.log_priors), objective
         )
 
     starts = _starts(means, covariances, priors, model.used, dim)

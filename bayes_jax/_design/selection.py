@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import Scalar, as_float
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.pytree import pytree
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
-from bayes_jax._divergence.classes import BATCH_VALUES, classes_from, classes_of
+from bayes_jax._divergence.classes import classes_of
 from bayes_jax._models.base import Model, is_finite
+from bayes_jax._models.chernoff import BATCH_VALUES, GaussianClasses
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian
-from bayes_jax._rules.base import INVALID
 
 
 @pytree
@@ -50,8 +51,8 @@ def select_features(model: Model, count: int, *, objective: str = "bhattacharyya
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _select(model: Gaussian, count: int, objective: str) -> Selection:
     classes = classes_of(model)
-    form = type(classes.whitening)
-    covariances = classes.whitening.covariances()
+    covariance = classes.covariance
+    covariances = covariance.matrices()
     columns = jnp.arange(model.num_features, dtype=jnp.int32)
     slots = jnp.arange(count)
 
@@ -60,9 +61,9 @@ def _select(model: Gaussian, count: int, objective: str) -> Selection:
             # Slots not yet filled hold a standard normal in every class, so that shapes stay fixed.
             trial = chosen.at[slot].set(column)
             filled = slots <= slot
-            whitening = form.of(form.isolate(form.take(covariances, trial), filled, 1.0))
+            of_trial = covariance.like(covariance.layout.take(covariances, trial), filled)
             means = classes.means[:, trial] * as_float(filled, classes.means)[None]
-            marginal = classes_from(means, whitening, classes.log_priors, classes.tied)
+            marginal = GaussianClasses(means, of_trial, classes.log_priors)
             return objective_and_surrogate(marginal, objective)
 
         pair_values = model.num_classes**2 * count ** (covariances.ndim - 1)

@@ -16,8 +16,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Complex, Float
 
 from bayes_jax._core.arrays import Scalar, as_float, nan_unless, variation
+from bayes_jax._covariance.pairs import GaussianPair, Spectrum
 from bayes_jax._divergence.descent import MAX_LOGIT, Saddle, descend, find_logit, is_on_path
-from bayes_jax._divergence.gaussian_pairs import GaussianPair, Spectrum
 
 Statistic: TypeAlias = tuple[tuple[int, int], ...]
 """A sum of independent log-ratios. Each term is the class that its row comes from, and its sign."""

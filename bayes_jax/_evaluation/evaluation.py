@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
@@ -30,7 +31,7 @@ from bayes_jax._evaluation.performance import (
 )
 from bayes_jax._fitting.training_set import as_indices, checked_weights, encode_labels
 from bayes_jax._inputs.schema import as_labels
-from bayes_jax._rules.base import INVALID, Rule, check_rule
+from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 
 PARTIAL_SUMS = 1024

@@ -12,19 +12,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import as_float, cast_floats, nan_unless
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.logspace import log_normal_mass
-from bayes_jax._divergence.classes import pair_of, recentered
+from bayes_jax._divergence.classes import pair_of
 from bayes_jax._divergence.ratio_tails import IN_CLASS, is_constant, tails
 from bayes_jax._evaluation.performance import DECLINED, Performance, confusion_rows, cost_table, performance
 from bayes_jax._evaluation.population import BATCHES, population, sampling_key
 from bayes_jax._geometry.regions import line_regions, shared_rule
-from bayes_jax._kernels.xla.plans import PLAIN
-from bayes_jax._models.base import Model
+from bayes_jax._models.base import Model, simplified
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.independent import unwrapped
-from bayes_jax._rules.base import Beliefs, Rule
+from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import decide
 
 NO_DERIVATIVE = (
@@ -52,7 +51,7 @@ def expected_performance(
     >>> print(f"{result.error_rate:.4f} {result.reject_rate:.4f}")
     0.0452 0.3343
     """
-    model = unwrapped(model)
+    model = simplified(model)
     rule = shared_rule(model, rule, "expected_performance")
     sampling = (
         (None, 0) if has_smooth_rates(model, rule) else sampling_key(model, key, num_samples, "performance")
@@ -62,7 +61,7 @@ def expected_performance(
 
 def has_smooth_rates(model: Model, rule: Rule | None = None) -> bool:
     """Tells whether `smooth_rates` applies."""
-    return isinstance(model, Gaussian) and (model.num_features == 1 or _is_ratio_test(model, rule))
+    return model.as_gaussian() is not None and (model.num_features == 1 or _is_ratio_test(model, rule))
 
 
 def _is_ratio_test(model: Model, rule: Rule | None) -> bool:
@@ -93,8 +92,10 @@ def _by_ratio(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
     cuts = jnp.sort(jnp.where(jnp.isfinite(cuts), cuts, 0))
     inside = jnp.concatenate([cuts[:1] - 1, (cuts[:-1] + cuts[1:]) / 2, cuts[-1:] + 1])
     inside = lax.stop_gradient(jnp.where(is_constant(pair.continuation()[0]), 0, inside))
-    scores = jnp.stack([jnp.zeros_like(inside), inside])[:, None]
-    actions = rule.choose(Beliefs(scores + log_priors[:, None, None], PLAIN, log_likelihood=scores))[0][0]
+    scores = kernels.Scores(jnp.stack([jnp.zeros_like(inside), inside], axis=1))
+    head = lax.stop_gradient(dataclasses.replace(rule.head(log_priors), outputs=("action",)))
+    with kernels.kernels("reference"):
+        actions = kernels.reduce(scores, head)["action"]
     both = [jax.vmap(functools.partial(tails, statistic, pair))(cuts) for statistic in IN_CLASS]
     log_upper, log_lower, converged = (jnp.stack(parts, axis=1) for parts in zip(*both, strict=True))
     upper = jnp.pad(jnp.exp(log_upper), ((1, 1), (0, 0)), constant_values=((1, 0), (0, 0)))
@@ -111,7 +112,7 @@ def _on_a_line(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
     model, rule = refuse_derivatives(NO_DERIVATIVE, (model.recentered(), rule))
     cuts, actions = line_regions(model, rule)
     edges = jnp.pad(cuts, 1, constant_values=(-jnp.inf, jnp.inf))
-    scales = abs(model.whitening().factors).reshape(1, -1)
+    scales = abs(model.covariance.factors()).reshape(1, -1)
     z = jnp.clip((edges[:, None] - model.means.T) * scales, -MAX_DEVIATIONS, MAX_DEVIATIONS)
     return actions, jnp.exp(log_normal_mass(z[:-1], z[1:])), ~jnp.isnan(cuts).any()
 
@@ -126,7 +127,7 @@ def _expected(model: Model, rule: Rule, key: Any, num_samples: int) -> Performan
         batches, converged = lax.map(lambda part: smooth_rates(model, part[1]), (shares, parts))
         batches = batches[:, None]
     else:
-        model = recentered(model)
+        model = model.recentered()
         rows = population(model, key, num_samples)
         count = BATCHES if rows.is_sample else math.gcd(len(rows.rows), 1024)
 

@@ -11,7 +11,6 @@ from bayes_jax._core.arrays import AnyArray, is_concrete, nan_unless
 from bayes_jax._core.checks import as_count, one_key
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.pytree import pytree, static
-from bayes_jax._kernels.xla.plans import CPU
 from bayes_jax._models.base import Model
 
 BATCHES = 64
@@ -65,7 +64,7 @@ def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tupl
 
 def has_no_ties(model: Model) -> bool:
     """Tells whether likelihood ratios vary continuously, so that only equal classes need randomizing."""
-    return any(block.model.has_distances for block in model.blocks)
+    return any(block.model.ellipsoids() is not None for block in model.blocks)
 
 
 def may_randomize(model: Model, *arguments: Any) -> bool:
@@ -98,9 +97,7 @@ def population(
         log_masses = jnp.where(log_mixture == -jnp.inf, log_origins, scores - log_mixture)
     masses = jnp.exp(log_masses)
     masses = nan_unless(model.is_valid(), masses / masses.sum(axis=1, keepdims=True))
-    kernel_errors = [block.model.rounding(CPU) for block in model.blocks]
+    kernel_error = sum(jnp.asarray(family.rounding_error(), scores.dtype) for _, family in model.blocks)
     size = jnp.nan_to_num(abs(scores.max(axis=0)), posinf=0)
-    rounding_error = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + sum(
-        jnp.minimum(error, 1e-3) for error in kernel_errors if error is not None
-    )
+    rounding_error = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + kernel_error
     return Population(rows, scores, masses, lax.stop_gradient(rounding_error), key is not None)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import (
     AnyArray,
@@ -29,10 +30,8 @@ from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._fitting.accumulator import Accumulator, check_mergeable
 from bayes_jax._fitting.training_set import TrainingSet, class_priors, in_common_dtype
 from bayes_jax._inputs.schema import Categories, Names, describe_column
-from bayes_jax._kernels.tiling import split_tiles
-from bayes_jax._models.base import is_visible
-from bayes_jax._models.discrete import as_codes
-from bayes_jax._models.discrete_factory import D, from_table
+from bayes_jax._kernels import as_codes, is_visible
+from bayes_jax._models.discrete import D, from_table
 
 MAX_CATEGORIES = 2**16
 """The most values that one feature may have. A feature with more is usually an ID or a measurement."""
@@ -196,7 +195,7 @@ def _count_traced(
     dtype = float_dtype(x)
     weights = jnp.ones(len(x), dtype) if data.weights is None else jnp.asarray(data.weights, dtype)
 
-    def add(totals: Any, batch: Any) -> tuple[Any, None]:
+    def add(totals: Any, batch: Any) -> Any:
         class_totals, value_totals = totals
         values, classes, weights = batch
         values = values.astype(dtype)
@@ -205,11 +204,10 @@ def _count_traced(
         places = classes[:, None], segments.starts(sizes)[None] + codes
         added = nan_unless(known | ~read, weights[:, None] * as_float(read, weights))
         counts = jnp.zeros_like(value_totals).at[places].add(added)
-        return (class_totals + jax.ops.segment_sum(weights, classes, count), value_totals + counts), None
+        return class_totals + jax.ops.segment_sum(weights, classes, count), value_totals + counts
 
-    whole, rest = split_tiles((x, jnp.asarray(data.classes), weights), BATCH_ROWS)
-    start, _ = add((jnp.zeros(count, dtype), jnp.zeros((count, sum(sizes)), dtype)), rest)
-    return jax.lax.scan(add, start, whole)[0]
+    zeros = jnp.zeros(count, dtype), jnp.zeros((count, sum(sizes)), dtype)
+    return kernels.fold_rows(add, zeros, (x, jnp.asarray(data.classes), weights), BATCH_ROWS)
 
 
 def _is_read(

@@ -9,7 +9,8 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.training_set import training_set
-from bayes_jax._models.discrete import Bernoulli, Categorical
+from bayes_jax._models.bernoulli import Bernoulli
+from bayes_jax._models.categorical import Categorical
 
 
 def fit_bernoulli(

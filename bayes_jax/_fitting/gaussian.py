@@ -9,6 +9,7 @@ import numpy as np
 
 from bayes_jax._core.arrays import ArrayInput, PriorsInput, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
+from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import (
     MAX_STEPS,
     TOLERANCE,
@@ -22,10 +23,8 @@ from bayes_jax._fitting.estimates import estimate
 from bayes_jax._fitting.moments import Moments, merge_moments, summarize
 from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
 from bayes_jax._inputs.schema import Names, as_labels, describe_column
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.gaussian_factory import assemble
-from bayes_jax._models.noise import AdditiveNoise, Noise, check_noise
+from bayes_jax._models.gaussian import Gaussian, assemble
+from bayes_jax._noise.base import Noise, check_noise
 
 
 @overload
@@ -111,7 +110,7 @@ class GaussianAccumulator(Accumulator[Gaussian]):
     info: FitInfo | None = None
 
     def __post_init__(self) -> None:
-        structure_of(self.covariance_type)  # Refuses an unknown type before any rows are read.
+        covariance_type_of(self.covariance_type)  # Refuses an unknown type before any rows are read.
 
     @property
     def moments(self) -> Moments:
@@ -140,16 +139,16 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         )
 
     def _summarize(self, data: TrainingSet) -> tuple[Moments, FitInfo | None]:
-        structure = structure_of(self.covariance_type)
+        covariance_type = covariance_type_of(self.covariance_type)
         noise = data.noise
         if noise is not None:
             check_noise(noise, data.x.shape[1])
-            if not (isinstance(noise, AdditiveNoise) and noise.is_gaussian):
+            if not noise.is_gaussian:
                 raise ValueError("Only Gaussian noise can be taken out of a fit.")
         elif not data.missing:
-            return summarize(data, structure), None
+            return summarize(data, covariance_type), None
         schedule = Schedule(self.shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance)
-        return expected_moments(data, structure, data.missing, noise, schedule)
+        return expected_moments(data, covariance_type, data.missing, noise and noise.additive(), schedule)
 
 
 def gaussian_from_moments(
@@ -170,7 +169,7 @@ def gaussian_from_moments(
     precision = moments.scatter.dtype
     if is_concrete(moments):
         moments = jax.tree.map(widen, moments)
-    structure = structure_of(moments.covariance_type)
+    covariance_type = covariance_type_of(moments.covariance_type)
     names = as_labels(labels, len(moments.counts))
     xp = namespace(moments)
     require(
@@ -185,21 +184,20 @@ def gaussian_from_moments(
         nan_unless(valid, means),
         covariances,
         priors,
-        structure=structure,
+        covariance_type=covariance_type,
         labels=names,
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=moments.feature_names,
-        known_to=precision,
+        given_dtype=precision,
         advice=lambda index: _advice(moments, index),
     )
 
 
 def _advice(moments: Moments, index: int) -> str:
     """Says why a fitted covariance is singular, and what to do about it."""
-    structure = structure_of(moments.covariance_type)
     moments = jax.tree.map(host_value, moments)
-    rows = moments.counts.sum() if structure.tied else moments.counts[index]
-    variances = structure.form.diagonals(moments.scatter)
+    rows = moments.layout.pool(moments.counts)[index]
+    variances = moments.layout.diagonals(moments.scatter)
     constant = np.flatnonzero((variances[index] == 0) & variances.any(axis=0))
     cause = f"It comes from {rows:g} row{'s' * bool(rows != 1)} against {moments.means.shape[1]} features"
     if constant.size and rows > 1:

@@ -8,6 +8,7 @@ from typing import Any, Self, final
 import numpy as np
 
 from bayes_jax._core.arrays import ArrayInput, PriorsInput
+from bayes_jax._core.columns import take_columns
 from bayes_jax._fitting.accumulator import (
     MAX_STEPS,
     TOLERANCE,
@@ -21,8 +22,8 @@ from bayes_jax._fitting.em import FitInfo
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.training_set import TrainingSet, training_set
 from bayes_jax._inputs.schema import Names, column_indices, pick
-from bayes_jax._models.discrete import Categorical
-from bayes_jax._models.independent import Independent, join, take_columns
+from bayes_jax._models.categorical import Categorical
+from bayes_jax._models.independent import Independent, join
 
 
 def fit_independent(

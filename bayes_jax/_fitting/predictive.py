@@ -19,14 +19,14 @@ from bayes_jax._core.arrays import (
     widen,
 )
 from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.layout import DENSE
+from bayes_jax._covariance.types import FULL
 from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.training_set import class_priors, in_common_dtype, training_set
-from bayes_jax._models.covariance import structure_of
-from bayes_jax._models.gaussian_factory import assemble
-from bayes_jax._models.student_t import StudentT, around
-from bayes_jax._models.whitening import DenseWhitening
+from bayes_jax._models.gaussian import assemble
+from bayes_jax._models.student_t import StudentT, with_heavy_tails
 
 MEAN_STRENGTH = 0.01
 """The prior of a class's mean counts as this many rows."""
@@ -78,9 +78,9 @@ def fit_predictive(
     share = counts / (counts + MEAN_STRENGTH)
     means, prior_scatter, within, between, inflation, counts, strength = in_common_dtype(
         center + share[:, None] * offsets,
-        DenseWhitening.from_diagonals(_typical_variances(moments, offsets)[None]),
+        DENSE.from_diagonals(_typical_variances(moments, offsets)[None]),
         moments.scatter,
-        (MEAN_STRENGTH * share)[:, None, None] * DenseWhitening.outer(offsets),
+        (MEAN_STRENGTH * share)[:, None, None] * DENSE.outer(offsets),
         1 + 1 / (counts + MEAN_STRENGTH),  # The mean is uncertain too, which widens the prediction.
         counts,
         strength,
@@ -90,13 +90,13 @@ def fit_predictive(
         nan_unless(valid, means),
         (strength * prior_scatter + within + between) * (inflation / df)[:, None, None],
         priors,
-        structure=structure_of("full"),
+        covariance_type=FULL,
         labels=data.labels,
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=data.feature_names,
         advice=lambda _: "Fit more rows, or raise prior_strength.",
     )
-    return around(core, df)
+    return with_heavy_tails(core, df)
 
 
 def _typical_variances(moments: Moments, offsets: Float[AnyArray, "classes d"]) -> Float[AnyArray, " d"]:
@@ -104,6 +104,6 @@ def _typical_variances(moments: Moments, offsets: Float[AnyArray, "classes d"]) 
     xp = namespace(moments)
     counts = moments.counts
     within = safe_divide(
-        DenseWhitening.diagonals(moments.scatter).sum(axis=0), xp.maximum(counts - 1, counts / 2).sum()
+        DENSE.diagonals(moments.scatter).sum(axis=0), xp.maximum(counts - 1, counts / 2).sum()
     )
     return xp.where(within > 0, within, safe_divide((counts[:, None] * offsets**2).sum(axis=0), counts.sum()))

@@ -15,7 +15,7 @@ from bayes_jax._core.checks import require
 from bayes_jax._core.layout import Layout
 
 MIN_AUTO_SHRINKAGE = 1e-4
-"""It is relative to the class's own variances, and keeps duplicated columns invertible in any number of rows."""
+"""Relative to the class's own variances, this keeps duplicated columns invertible however many the rows."""
 MAX_FLOOR = 1e-2
 """This keeps that floor from flattening a rare class that is far wider than the pool."""
 

@@ -21,8 +21,8 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._inputs.schema import Categories, Names, as_labels, as_names, column_names, from_arrow
 from bayes_jax._inputs.tables import read_table
-from bayes_jax._models.noise import Noise
 from bayes_jax._models.priors import checked_priors
+from bayes_jax._noise.base import Noise
 from bayes_jax._scoring.sharding import is_distributed, on_one_device
 
 

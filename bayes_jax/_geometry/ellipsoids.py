@@ -22,11 +22,9 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import host_value, refuse_derivatives, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
-from bayes_jax._models.base import Model
+from bayes_jax._models.base import Model, simplified
 from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.independent import unwrapped
 from bayes_jax._models.operations import as_gaussian
-from bayes_jax._models.student_t import StudentT
 
 
 @pytree
@@ -79,14 +77,14 @@ def ellipsoid_volume(model: Model, radius: ArrayInput, *, log: bool = False) -> 
     half_dimension = core.used.sum().astype(core.dtype) / 2
     log_radii = safe_log(narrow(radii, core.dtype))[..., None]
     log_ball = half_dimension * (math.log(math.pi) + 2 * log_radii) - lax.lgamma(half_dimension + 1)
-    log_dets = jnp.broadcast_to(core.whitening().log_determinants(), core.num_classes)
+    log_dets = jnp.broadcast_to(core.covariance.log_dets(), core.num_classes)
     log_volume = nan_unless(model.is_valid(), log_ball - with_rank(log_dets, log_ball.ndim))
     return log_volume if log else jnp.exp(log_volume)
 
 
 def _gaussian_part(model: Model, purpose: str) -> Gaussian:
-    model = unwrapped(model)
-    return as_gaussian(model.core if isinstance(model, StudentT) else model, purpose)
+    model = simplified(model)
+    return as_gaussian(model.ellipsoids() or model, purpose)
 
 
 def _decomposed(model: Model, purpose: str) -> tuple[Array, ...]:
@@ -96,14 +94,13 @@ def _decomposed(model: Model, purpose: str) -> tuple[Array, ...]:
     )
     wide = refuse_derivatives(message, _gaussian_part(model, purpose)).widened()
     xp = namespace(wide)
-    whitener = wide.whitening()
-    coloring = whitener.dense(whitener.coloring())
+    coloring = wide.covariance.dense_colorings()
     coloring = xp.nan_to_num(coloring * as_float(wide.used, coloring)[None, None])
     svd: Any = np.linalg.svd if xp is np else lapack.svd
     axes, deviations, right_vectors = svd(coloring)
     signs = xp.sign(xp.take_along_axis(axes, abs(axes).argmax(axis=1)[:, None], axis=1))
     # Any rotation of the inverse factor whitens exactly, however imprecise the smallest variances are.
-    matrices = matmul(whitener.dense(whitener.blind_to(~wide.used).factors).mT, right_vectors.mT) * signs
+    matrices = matmul(wide.covariance.dense_factors().mT, right_vectors.mT) * signs
     return tuple(
         nan_unless(
             model.is_valid(), narrow(xp.broadcast_to(part, (wide.num_classes, *part.shape[1:])), model.dtype)

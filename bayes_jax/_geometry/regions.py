@@ -7,16 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._bounds.one_dimension import crossings
 from bayes_jax._core.arrays import is_concrete, nan_unless, safe_log
 from bayes_jax._core.pytree import pytree
 from bayes_jax._core.roots import bisect
 from bayes_jax._core.rowwise import per_row_bytes
-from bayes_jax._divergence.classes import all_pairs
-from bayes_jax._kernels.tiling import force_plan
-from bayes_jax._kernels.xla.plans import PLAIN
-from bayes_jax._models.base import Continuous, Model, check_model
-from bayes_jax._models.custom import FLAT
+from bayes_jax._models.abilities import FLAT
+from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.chernoff import all_pairs
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.api import decide
@@ -51,12 +50,13 @@ def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
     """
     rule = shared_rule(model, rule, "decision_regions_1d")
     line = model.blocks[0].model
-    if model.num_features != 1 or not isinstance(line, Continuous):
+    if model.num_features != 1 or line.sizes is not None:
         raise ValueError("decision_regions_1d needs a model of one measurement. Use marginalize or project.")
     if not is_concrete(model, rule) or rule.is_randomized:
         raise ValueError("decision_regions_1d needs a rule that is not randomized, and cannot be traced.")
-    narrowest = float(1 / jnp.abs(line.guide().whitening.factors).max())
-    if not line.has_distances and narrowest * FLAT > 0.5:
+    proposal = line.proposal()
+    narrowest = np.inf if proposal is None else float(1 / jnp.abs(proposal.covariance.factors()).max())
+    if line.ellipsoids() is None and narrowest * FLAT > 0.5:
         raise ValueError(
             "decision_regions_1d needs to know where a custom model's rows lie: pass it sample=."
         )
@@ -86,7 +86,7 @@ def shared_rule(model: Model, rule: Rule | None, purpose: str) -> Rule:
 
 
 @jax.jit
-def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], Int32[Array, " cuts+1"]]:
+def line_regions(model: Model, rule: Rule) -> tuple[Float[Array, " cuts"], Int32[Array, " cuts+1"]]:
     """Returns rising cuts, padded with infinity, and the actions between them.
 
     It probes the rule, and bisects each cell in which the action changes. The cuts are NaN if there are too
@@ -94,7 +94,8 @@ def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], 
     """
 
     def act(points: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
-        with force_plan(PLAIN):
+        # Boundaries are found to the last digit, which only the reference promises.
+        with kernels.kernels("reference"):
             return decide(model, points[..., None], rule)
 
     probes = _probes(model, rule)
@@ -120,9 +121,9 @@ def line_regions(model: Continuous, rule: Rule) -> tuple[Float[Array, " cuts"], 
 
 def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
     """Returns a sorted grid over each class, with the points around which a narrow region can form."""
-    guide = model.guide()
-    means = guide.means.high[:, 0]
-    scales = jnp.broadcast_to(abs(guide.whitening.factors).ravel(), model.num_classes)
+    proposal = model.proposal()
+    means = proposal.means.high[:, 0]
+    scales = jnp.broadcast_to(abs(proposal.covariance.factors()).ravel(), model.num_classes)
     far = np.geomspace(9, float(jnp.finfo(model.dtype).eps) ** (-1 / 3), 24)
     grid = means[None] + np.concatenate([NEAR_PROBES, far, -far]).astype(model.dtype)[:, None] / scales[None]
     first, second = all_pairs(model.num_classes).T

@@ -10,7 +10,7 @@ HEADROOM = 1.5
 
 
 def bytes_per_row(jaxpr: Any, num_rows: int) -> int:
-    """`jaxpr` takes only arrays of `num_rows` rows. What it computes from its constants alone is not counted."""
+    """`jaxpr` takes only arrays of `num_rows` rows. What depends on constants alone is not counted."""
     return max(1, math.ceil(HEADROOM * _peak_bytes(jaxpr) / num_rows))
 
 

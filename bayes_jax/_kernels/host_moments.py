@@ -7,7 +7,7 @@ from bayes_jax._core.layout import Layout
 from bayes_jax._kernels.operands import Groups, Members
 from bayes_jax._kernels.statistics import Statistics
 
-BATCH_VALUES = 2**16
+CHUNK_VALUES = 2**16
 
 
 def host_moments(members: Members, groups: Groups) -> Statistics:
@@ -21,7 +21,7 @@ def host_moments(members: Members, groups: Groups) -> Statistics:
     order = np.argsort(classes.astype(np.min_scalar_type(count)), kind="stable")
     ends = np.cumsum(np.bincount(classes, minlength=count))
     total = Statistics.zeros(groups, features, np.dtype(float))
-    size = max(256, BATCH_VALUES // features)
+    size = max(256, CHUNK_VALUES // features)
     with np.errstate(invalid="ignore"):
         for index, rows in enumerate(np.split(order, ends)[:count]):
             own = Statistics.zeros(Groups(1, layout), features, np.dtype(float))

@@ -147,7 +147,7 @@ class Scores:
     outlying: Bool[Array, "..."] | None = None
     """Whether the row lies in the class's outer tail."""
     may_overflow: bool = static(default=False)
-    """Whether minus infinity in every class means that a distance overflowed. If not, the row is impossible."""
+    """Whether -inf in every class means that a distance overflowed, not that the row is impossible."""
 
     def plus(self, term: Float[Array, "..."]) -> "Scores":
         """Adds `term` to the log-likelihoods."""

@@ -19,7 +19,7 @@ from bayes_jax._kernels.operands import Call, Head, Scores
 BY_ROW = ("action", "risk", "confidence", "log_evidence")
 """The other outputs have a value for each class too."""
 TIE_ULPS = 4
-"""Risks this close are a tie, because equal sums differ by rounding when their terms come in another order."""
+"""Risks this close are a tie, because equal sums differ by rounding if their terms come in another order."""
 
 
 def output_type(name: str, call: Call) -> tuple[tuple[Any, ...], Any]:
@@ -29,7 +29,7 @@ def output_type(name: str, call: Call) -> tuple[tuple[Any, ...], Any]:
 
 
 def class_major(head: Head, row_axes: int) -> Head:
-    """Moves the row axes of each field to the end, where a field that all rows share gets axes of length 1."""
+    """Moves the row axes of each field to the end. A field that all rows share gets axes of length 1."""
     moved = {}
     for field in dataclasses.fields(head):
         value, rank = getattr(head, field.name), field.metadata.get("rank")
@@ -102,7 +102,7 @@ class Outputs:
         return self._scores.relative if self._scores.log_likelihood is None else self._scores.log_likelihood
 
     @functools.cached_property
-    def _is_scored(self) -> Bool[Array, "1 *rows"]:
+    def _is_scored(self) -> Bool[Array, "1 ..."]:
         likelihoods = self._posterior_of(self._raw_log_likelihood)
         return likelihoods.is_scored(self._scores.may_overflow)[None]
 

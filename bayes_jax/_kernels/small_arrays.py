@@ -1,4 +1,4 @@
-"""Arithmetic on arrays with a few features and many draws, for Monte Carlo. XLA needs help to make it fast."""
+"""Arithmetic on arrays with few features and many draws, for Monte Carlo. XLA needs help to run it fast."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""What every model provides. An optional ability returns None by default, so no caller asks what a model is."""
+"""What every model provides. Optional abilities return None by default, so no caller asks what it is."""
 
 import abc
 import dataclasses

@@ -43,7 +43,7 @@ class Noise(abc.ABC):
     def densities(
         self, x: Float[Array, " features"], visible: Bool[Array, " features"], key: PRNGKeyArray
     ) -> Any:
-        """Noise that makes its own guesses at the true row gives their `Densities`. Other noise gives None."""
+        """Noise that guesses at the true row itself gives their `Densities`. Other noise gives None."""
         return None
 
     @property

@@ -9,7 +9,7 @@ from bayes_jax._noise.shapes import NoiseShape
 
 
 class Channel(NamedTuple):
-    """The true row is `center + root @ u`. Draws of `u` are `(..., features, draws)`, and 0 where not free."""
+    """The true row is `center + root @ u`. Draws of `u` are `(..., features, draws)`, 0 where not free."""
 
     center: Float[Array, " features"]
     root: Float[Array, "features features"]

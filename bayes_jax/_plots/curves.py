@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from bayes_jax._bounds import bounds
 from bayes_jax._bounds.bayes_error import log_pair_error
+from bayes_jax._core.actions import REJECT
 from bayes_jax._core.arrays import ArrayInput
 from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._divergence.classes import checked_pair
@@ -17,7 +18,7 @@ from bayes_jax._evaluation.performance import DECLINED, Performance
 from bayes_jax._inputs.schema import as_labels
 from bayes_jax._models.base import Model
 from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style, literal
-from bayes_jax._rules.base import REJECT, Rule, check_rule
+from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.losses import loss_or_zero_one
 from bayes_jax._rules.naming import action_names
 from bayes_jax._rules.two_classes import reject_interval

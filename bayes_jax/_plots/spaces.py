@@ -11,8 +11,8 @@ from matplotlib.patches import Ellipse, Patch
 from bayes_jax._core.arrays import ArrayInput
 from bayes_jax._geometry.ellipsoids import principal_axes
 from bayes_jax._geometry.regions import decision_regions_1d, shared_rule
-from bayes_jax._models.base import Continuous, Model, check_model
-from bayes_jax._models.custom import FLAT
+from bayes_jax._models.abilities import FLAT
+from bayes_jax._models.base import Model, check_model
 from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.naming import CODE_NAMES, action_names
@@ -77,7 +77,7 @@ def _limits(
             f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
     spans = _spans(model)
-    is_custom = not all(family.has_distances for _, family in model.blocks)
+    is_custom = any(family.ellipsoids() is None for _, family in model.blocks)
     if given is None and is_custom and np.ptp(spans) * FLAT > 1:
         raise ValueError("A custom model without sample= needs limits.")
     ranges = (
@@ -97,9 +97,10 @@ def _spans(model: Model) -> Float[np.ndarray, "features 2 classes"]:
     """Returns the low and high ends of each class."""
     spans = np.zeros((model.num_features, 2, model.num_classes))
     for columns, family in model.blocks:
-        assert isinstance(family, Continuous)
-        means, whitening, _ = family.guide()
-        margin = MARGIN * np.sqrt(np.asarray(whitening.diagonals(whitening.covariances()), float))
+        proposal = family.proposal()
+        assert proposal is not None
+        means = proposal.means
+        margin = MARGIN * np.sqrt(np.asarray(proposal.covariance.variances(), float))
         spans[list(columns)] = np.stack([(means.high - margin).T, (means.high + margin).T], axis=1)
     return spans
 
@@ -147,7 +148,7 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
         area.set(edgecolor=style["edgecolor"], linewidth=0)
         if len(drawn) > 1:
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
-    if hasattr(model, "means"):
+    if model.ellipsoids() is not None:
         shape = principal_axes(model)
         all_drawn = drawn.issuperset(range(model.num_classes))
         legend_names_classes = all_drawn and tuple(action_names(model.labels, rule)) == model.labels

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from jaxtyping import Shaped
 
+from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
 from bayes_jax._core.arrays import ArrayInput, is_concrete
 from bayes_jax._models.base import Model
-from bayes_jax._rules.base import INVALID, OUTLIER, REJECT, Rule
+from bayes_jax._rules.base import Rule
 
 CODE_NAMES = {INVALID: "invalid", OUTLIER: "outlier", REJECT: "reject"}
 

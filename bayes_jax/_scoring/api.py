@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int32
 from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput
 from bayes_jax._core.pytree import pytree
 from bayes_jax._models.base import Model
-from bayes_jax._models.noise import NoiseInput
+from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.inputs import Options, run
 

@@ -14,7 +14,7 @@ from bayes_jax._models.base import Model
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._models.priors import as_prior_array
 from bayes_jax._rules.base import check_rule
-from bayes_jax._scoring.engine import RowPriors, Settings
+from bayes_jax._scoring.driver import RowPriors, Settings
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, check_noise_order
 from bayes_jax._scoring.sharding import rows_of
 

@@ -9,10 +9,10 @@ from bayes_jax._core.checks import as_count
 from bayes_jax._inputs.schema import from_arrow, select_columns
 from bayes_jax._inputs.tables import encode
 from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.noise import Noise, NoiseInput
 from bayes_jax._models.noisy_classes import noise_by_block, with_known_noise, with_shared_noise
 from bayes_jax._models.operations import with_priors
 from bayes_jax._models.priors import as_prior_array
+from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._rules.base import Rule, check_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.driver import RowPriors, Settings
@@ -92,7 +92,7 @@ def run(outputs: list[str], model: Model, x: ArrayInput, rule: Rule | None, opti
 def observe(
     model: Model, x: ArrayInput | None, options: Options
 ) -> tuple[Model, tuple[Observation, ...], tuple[Noise | None, ...]]:
-    """Folds shared closed-form noise into the model. Also gives how each block is seen, and the noise left."""
+    """Folds shared closed-form noise into the model. Also gives each observation, and the noise left."""
     noises, missing = noise_by_block(model, options.noise), bool(options.missing)
     if options.noise is None:
         return model, (Observation(missing),) * len(noises), noises

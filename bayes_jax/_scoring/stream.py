@@ -15,25 +15,22 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import Keys, PriorsInput, as_operand, is_concrete
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.rowwise import map_row_fields, per_row_bytes
-from bayes_jax._kernels.xla.plans import MIB, PLAIN
 from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.noise import NoiseInput
+from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule
-from bayes_jax._scoring import blocks
 from bayes_jax._scoring.api import Classification, classification_fields
 from bayes_jax._scoring.chunks import Batch, Chunk, Packer, checked_settings, chunks_of, is_table
-from bayes_jax._scoring.inputs import observe, run
+from bayes_jax._scoring.inputs import Options, observe, run
 from bayes_jax._scoring.keys import as_row_keys
 
 IN_FLIGHT = 2
 """The devices work on this many batches while the next one is read."""
-BATCH_BYTES = 32 * MIB
-BATCH_WORK = 2**28
-"""A batch has at most this many intermediate values, so that the padding of the last never takes long."""
-ACCELERATOR_FACTOR = 8
+WORK_PER_BYTE = 8
+"""This bounds a batch's intermediate values, so that the padding of the last batch never takes long."""
 
 
 def stream(
@@ -87,7 +84,7 @@ def stream(
         source,
         checked_settings(model, rule, priors, noise, None if key is None else as_row_keys(key, "")),
     )
-    options = {"missing": missing, "num_samples": num_samples, "memory_budget": memory_budget}
+    options = Options(None, missing, None, None, num_samples, memory_budget)
     results = _results(model, chunks, chunk_rows, classification_fields(posterior), options)
     return results if progress is None else _with_progress(results, progress)
 
@@ -103,7 +100,7 @@ def _with_progress(
 
 
 def _results(
-    model: Model, chunks: Iterator[Chunk], chunk_rows: int | None, fields: list[str], options: dict[str, Any]
+    model: Model, chunks: Iterator[Chunk], chunk_rows: int | None, fields: list[str], options: Options
 ) -> Iterator[Classification]:
     first = next(chunks, None)
     if first is None:
@@ -141,26 +138,27 @@ def _results(
         raise failure
 
 
-def _default_rows(model: Model, first: Chunk, fields: list[str], options: dict[str, Any]) -> int:
+def _default_rows(model: Model, first: Chunk, fields: list[str], options: Options) -> int:
     """Chooses how many rows of a batch each device gets."""
-    _, observations, _ = observe(
-        model, (), options["missing"], first.settings.noises, options["num_samples"], False
-    )
+    _, observations, _ = observe(model, (), options._replace(noise=first.settings.noises))
+    work = 0
+    for (columns, _), seen in zip(model.blocks, observations, strict=True):
+        # Each class visits each value, again for each draw, or for each column of a solve.
+        visits = seen.num_samples or (len(columns) if seen.missing or seen.noisy else 0)
+        work += model.num_classes * len(columns) * (3 + visits)
     values = model.num_features + len(fields) + model.num_classes * ("log_posterior" in fields)
-    rows = min(
-        BATCH_BYTES // (values * model.dtype.itemsize + per_row_bytes(first.settings)),
-        BATCH_WORK // blocks.row_values(model, observations, PLAIN),
-    )
-    return max(64, rows // 64 * 64) * (1 if jax.default_backend() == "cpu" else ACCELERATOR_FACTOR)
+    row_bytes = values * model.dtype.itemsize + per_row_bytes(first.settings)
+    return max(64, kernels.batch_bytes() // max(row_bytes, work // WORK_PER_BYTE) // 64 * 64)
 
 
 class _Scorer:
     """Sends batches to the devices, and hands their results back in pieces of any length."""
 
-    def __init__(self, model: Model, devices: list[Any], fields: list[str], options: dict[str, Any]) -> None:
+    def __init__(self, model: Model, devices: list[Any], fields: list[str], options: Options) -> None:
         mesh: Any = Mesh(np.array(devices), ("rows",))
         self.sharding: Any = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else None
-        self.classify: Any = functools.partial(run, fields, jax.device_put(jax.device_get(model)), **options)
+        self.classify: Any = functools.partial(run, fields, jax.device_put(jax.device_get(model)))
+        self.options = options
         self.sent = 0
         self.running: collections.deque[tuple[list[jax.Array], int]] = collections.deque()
         nothing = [
@@ -182,10 +180,12 @@ class _Scorer:
         outputs = self.classify(
             jax.device_put(batch.x, self.sharding),
             rule,
-            priors=priors.priors,
-            noise=noises,
-            key=keys and jax.random.wrap_key_data(keys.data, impl=keys.implementation),
-            first_row=self.sent,
+            self.options._replace(
+                priors=priors.priors,
+                noise=noises,
+                key=keys and jax.random.wrap_key_data(keys.data, impl=keys.implementation),
+                first_row=self.sent,
+            ),
         )
         for output in outputs:
             output.copy_to_host_async()

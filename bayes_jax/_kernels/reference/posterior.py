@@ -13,7 +13,7 @@ from bayes_jax._kernels.outputs import TIE_ULPS
 
 
 class PlainPosterior:
-    """See `Posterior`. A row that is not valid gets equal weights, so that its NaN cannot reach a gradient."""
+    """See `Posterior`. An invalid row gets equal weights, so that its NaN cannot reach a gradient."""
 
     def __init__(self, discriminant: Float[Array, "classes rows"]) -> None:
         self.discriminant = discriminant

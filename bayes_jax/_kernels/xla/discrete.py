@@ -50,7 +50,7 @@ def linear_scorer(call: Call, plan: Plan) -> Scorer:
 
 
 def complement_rounding_error(complement: Float[Array, "classes features"]) -> Float[Array, ""]:
-    """Sums over whole binary rows start from the row of zeros, which loses digits if it is very improbable."""
+    """Sums over whole binary rows start from the row of zeros, and lose digits if it is very improbable."""
     start = jnp.where(complement == -jnp.inf, 0, complement).sum(axis=1)
     return abs(start).max() * float(jnp.finfo(start.dtype).eps)
 

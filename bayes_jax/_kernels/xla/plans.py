@@ -65,7 +65,7 @@ class Plan:
         return lax.while_loop(lambda s: s[0], lambda s: tuple(map(lax.optimization_barrier, s)), state)[1]
 
     def fence_in_order(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-        """Stores `array` in row-major order. After a plain `fence`, XLA may leave a transpose to the readers."""
+        """Stores `array` in row-major order. A plain `fence` may leave a transpose to the readers."""
         return (
             self.fence(array.reshape(-1)).reshape(array.shape)
             if self.fenced and array.ndim > 2

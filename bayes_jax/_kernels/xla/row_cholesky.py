@@ -49,7 +49,7 @@ def inverse_products(
 
 @final
 class _AcrossRows(RowCholesky):
-    """Each step of the factorization is a vector operation over all rows. LAPACK would take a call for each."""
+    """Each step is a vector operation over all rows. LAPACK would take a call for each."""
 
     def __init__(self, matrices: Float[Array, "size size stack rows"], plan: Plan) -> None:
         self.fence = plan.fence

@@ -45,7 +45,7 @@ def sampled_scores(
     clean = Rows(x, missing=missing).cleaned(family.dtype, family.missing_code)
     noise, noise_is_good = cast_floats(noise, family.dtype).cleaned(clean.visible)
     is_additive, ellipsoids = noise.additive() is not None, family.ellipsoids()
-    # Other noise on other classes may be for counts or codes, where draws placed by a Gaussian would be wrong.
+    # Other noise on other classes may be for counts or codes, where Gaussian draws would be wrong.
     proposal = family.proposal() if is_additive or ellipsoids is not None else None
     if proposal is None:
         one_row = _from_guesses(family, num_samples, missing)
