@@ -1,11 +1,12 @@
 """Times bayes_jax beside its peers, on the same data, and checks that their answers agree."""
 
 import argparse
+import contextlib
 import importlib
 
-from benchmarks import harness
+from benchmarks import baseline, harness
 
-SUITES = (
+TIMED_SUITES = (
     "full",
     "simple",
     "rules",
@@ -13,32 +14,51 @@ SUITES = (
     "latency",
     "shapes",
     "bounds",
-    "design",
     "missing",
     "noise",
     "discrete",
-    "predictive",
     "criteria",
+    "gradients",
     "stream",
     "cli",
 )
+SUITES = (*TIMED_SUITES, "design", "predictive")
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; all by default"
     )
-    parser.add_argument("--rounds", type=int, default=harness.ROUNDS, help="timed runs of each contender")
+    parser.add_argument(
+        "--rounds", type=int, default=harness.settings.rounds, help="timed turns of each contender"
+    )
+    parser.add_argument("--against", metavar="REV", help="also time this git revision, and compare the two")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
+    parser.add_argument("--small", action="store_true", help="use tiny problems, to show that the suites run")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suites: {sorted(unknown)}")
-    harness.ROUNDS = arguments.rounds
-    print(harness.describe_machine())
-    for name in arguments.suites or SUITES:
-        suite = importlib.import_module(f"benchmarks.suites.{name}")
-        print(f"\n# {suite.__doc__}")
-        suite.run()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    entries = []
+    with baseline.imported(arguments.against) if arguments.against else contextlib.nullcontext() as package:
+        peers = () if arguments.no_peers else None
+        harness.settings = harness.Settings(arguments.rounds, arguments.small, peers, package, entries.append)
+        print(harness.describe_machine())
+        for name in arguments.suites or (TIMED_SUITES if package else SUITES):
+            suite = importlib.import_module(f"benchmarks.suites.{name}")
+            print(f"\n# {suite.__doc__}")
+            suite.run()
+    if arguments.against:
+        print(f"\n# Against {arguments.against}\n\n{baseline.comparison(entries)}")
+    if wrong := [f"{entry.name} on {entry.race}" for entry in entries if entry.note == harness.DISAGREES]:
+        raise SystemExit(f"These disagree with bayes_jax: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import bayes_jax as bj
+JAX_SCIPY = "jax.scipy, vmapped"
+TORCH = "PyTorch"
 
 
-def ours(model, x, *args, function=bj.decide, **options):
-    return functools.partial(function, model, jnp.asarray(x), *args, **options)
+def ours(problem, bj, **options):
+    return functools.partial(bj.decide, problem.fit(bj, **options), jnp.asarray(problem.x))
 
 
 def _parameters(model):
@@ -69,12 +70,12 @@ def torch_call(function):
             result = function()
         if result.is_cuda:
             torch.cuda.synchronize()
-        return _TorchResult(result)
+        return TorchResult(result)
 
     return call
 
 
-class _TorchResult:
+class TorchResult:
     def __init__(self, tensor):
         self.tensor = tensor
 

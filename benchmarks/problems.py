@@ -9,8 +9,13 @@ SHAPES = [(2**21, 4, 3), (2**20, 16, 10), (2**18, 64, 10), (2**15, 256, 16)]
 
 class Problem(NamedTuple):
     x: np.ndarray
+    y: np.ndarray
     x_train: np.ndarray
     y_train: np.ndarray
+
+    def fit(self, bj, **options):
+        """Fits by maximum likelihood, as scikit-learn does, with the given revision of the package."""
+        return bj.fit_gaussian(self.x_train, self.y_train, ddof=0, **options)
 
     @property
     def title(self):
@@ -30,4 +35,4 @@ def gaussian_problem(rows, features, classes, train_rows=None):
             x[members] = x[members] @ mixing[index].T + means[index]
         return x, y
 
-    return Problem(draw(rows)[0], *draw(train_rows or classes * (10 * features + 100)))
+    return Problem(*draw(rows), *draw(train_rows or classes * (10 * features + 100)))

@@ -5,10 +5,11 @@ from functools import partial
 import jax
 import numpy as np
 
-import bayes_jax as bj
 from benchmarks import harness
 
-PAIRS, FEATURES, PRIORS = 2000, 10, np.array([0.4, 0.6])
+PAIRS = 2000
+FEATURES = 10
+PRIORS = np.array([0.4, 0.6])
 
 
 def scipy_best_beta(means, covariances):
@@ -41,22 +42,39 @@ def gx2_error(means, covariances):
     return lambda: np.array(list(map(one, means, covariances)))
 
 
+def best_beta(bj, model):
+    return bj.chernoff_bound(model).beta
+
+
+def exact_error(bj, model):
+    return bj.bayes_error(model).value
+
+
+def from_models(function, means, covariances, bj):
+    models = jax.vmap(partial(bj.gaussian, priors=PRIORS))(means, covariances)
+    return partial(jax.jit(jax.vmap(partial(function, bj))), models)
+
+
+def from_parameters(function, means, covariances, bj):
+    batched = jax.vmap(lambda *parameters: function(bj, bj.gaussian(*parameters, PRIORS)))
+    return partial(jax.jit(batched), means, covariances)
+
+
 def run():
     rng = np.random.default_rng(0)
-    means = rng.normal(size=(PAIRS, 2, FEATURES)) / 2
-    spread = rng.normal(size=(PAIRS, 2, FEATURES, 3 * FEATURES))
-    covariances = spread @ spread.mT / (3 * FEATURES)
-    build = partial(bj.gaussian, priors=PRIORS)
+    pairs = 4 if harness.settings.small else PAIRS
+    means = rng.normal(size=(pairs, 2, FEATURES)) / 2
+    samples = rng.normal(size=(pairs, 2, FEATURES, 3 * FEATURES))
+    covariances = samples @ samples.mT / (3 * FEATURES)
+    # One turn of gx2 takes long enough.
+    error_rounds = 1 if harness.settings.peers is None else None
     with jax.enable_x64(True):
-        models = jax.vmap(build)(means, covariances)
-        for title, ours, name, peer, rounds in (
-            ("best beta", lambda model: bj.chernoff_bound(model).beta, "SciPy loop", scipy_best_beta, None),
-            ("exact error", lambda model: bj.bayes_error(model).value, "gx2", gx2_error, 1),
+        for title, function, name, peer, rounds in (
+            ("best beta", best_beta, "SciPy loop", scipy_best_beta, None),
+            ("exact error", exact_error, "gx2", gx2_error, error_rounds),
         ):
-            from_parameters = jax.jit(jax.vmap(lambda *parameters, ours=ours: ours(build(*parameters))))
-            contenders = {
-                "bayes_jax": partial(partial, jax.jit(jax.vmap(ours)), models),
-                "bayes_jax, with factoring": partial(partial, from_parameters, means, covariances),
-                name: partial(peer, means, covariances),
+            ours = {
+                "bayes_jax": partial(from_models, function, means, covariances),
+                "bayes_jax, with factoring": partial(from_parameters, function, means, covariances),
             }
-            harness.race(title, contenders, harness.close(1e-4), rounds)
+            harness.race(title, ours, {name: partial(peer, means, covariances)}, harness.close(1e-4), rounds)

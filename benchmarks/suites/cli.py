@@ -1,5 +1,6 @@
 """The command line from Parquet to Parquet, start-up included"""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-import bayes_jax as bj
 from benchmarks import harness, peers
 from benchmarks.problems import gaussian_problem
 
@@ -34,13 +34,27 @@ def run():
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    problem, peaks = gaussian_problem(10**7, 16, 10), {}
+    problem = gaussian_problem(harness.rows(10**7), 16, 10)
+    peaks = {}
     with tempfile.TemporaryDirectory() as folder:
 
-        def python(name, *arguments):
+        def python(name, *arguments, env=None):
             command = [sys.executable, "-c", MEASURE, sys.executable, *arguments]
-            peaks[name] = int(subprocess.check_output(command, cwd=folder)) / 1024
+            peaks[name] = int(subprocess.check_output(command, cwd=folder, env=env)) / 1024
             return Path(folder, f"{name}.parquet")
+
+        def command_line(bj, *arguments):
+            env = os.environ | {"PYTHONPATH": str(Path(bj.__file__).parent.parent)}
+            return partial(python, bj.__name__, "-m", bj.__name__, *arguments, env=env)
+
+        def score(bj):
+            name = bj.__name__
+            bj.save(f"{folder}/{name}.npz", problem.fit(bj))
+            return command_line(bj, "score", f"{name}.npz", "rows.parquet", "-o", f"{name}.parquet")
+
+        def scikit_learn():
+            Path(folder, "qda.pickle").write_bytes(pickle.dumps(peers.fitted_qda(problem)))
+            return partial(python, "peer", "-c", PEER)
 
         def agree(*paths):
             return harness.same_actions(
@@ -51,17 +65,12 @@ def run():
             pa.table({f"x{j}": np.ascontiguousarray(own) for j, own in enumerate(problem.x.T)}),
             f"{folder}/rows.parquet",
         )
-        bj.save(f"{folder}/model.npz", bj.fit_gaussian(problem.x_train, problem.y_train, ddof=0))
-        Path(folder, "qda.pickle").write_bytes(pickle.dumps(peers.fitted_qda(problem)))
-        score = ["-m", "bayes_jax", "score", "model.npz", "rows.parquet", "-o", "ours.parquet"]
         harness.race(
             problem.title,
-            {
-                "bayes-jax score": lambda: partial(python, "ours", *score),
-                "pandas and scikit-learn": lambda: partial(python, "peer", "-c", PEER),
-            },
+            {"bayes-jax score": score},
+            {"pandas and scikit-learn": scikit_learn},
             agree,
             rounds=2,
         )
-        print(f"  => peak memory {peaks['ours']:,.0f} MiB, against {peaks['peer']:,.0f} MiB")
-        harness.race("--help", {"bayes-jax": lambda: partial(python, "help", "-m", "bayes_jax", "--help")})
+        print("  => peak memory: " + ", ".join(f"{name} {peak:,.0f} MiB" for name, peak in peaks.items()))
+        harness.race("--help", {"bayes-jax": lambda bj: command_line(bj, "--help")}, agree=None)

@@ -2,11 +2,12 @@
 
 import warnings
 from functools import partial
+from operator import attrgetter
 
 import jax
 import numpy as np
 
-import bayes_jax as bj
+import bayes_jax
 from benchmarks import harness
 from benchmarks.problems import gaussian_problem
 
@@ -35,29 +36,29 @@ def confusion_matrix(actions, y):
 def run():
     with jax.enable_x64(True):
         problem = gaussian_problem(2, 10, 2)
-        model = bj.fit_gaussian(problem.x_train.astype(float), problem.y_train)
+        problem = problem._replace(x_train=problem.x_train.astype(float))
         rates = np.linspace(1e-3, 0.999, 200)
 
-        def curve():
-            result = bj.roc(model, false_alarm=rates)
-            return [result.false_alarm, result.detection]
+        def ours(bj):
+            model = problem.fit(bj)
+            return lambda: attrgetter("false_alarm", "detection")(bj.roc(model, false_alarm=rates))
 
-        thresholds = np.asarray(bj.roc(model, false_alarm=rates).thresholds)
+        model = problem.fit(bayes_jax)
         harness.race(
             "200-point ROC, 10 features, unequal covariances",
+            {"bayes_jax": ours},
             {
-                "bayes_jax": lambda: curve,
                 "gx2": partial(gx2_curve, model, rates),
-                "gx2, given the thresholds": partial(gx2_curve, model, rates, thresholds),
+                "gx2, given the thresholds": lambda: gx2_curve(
+                    model, rates, np.asarray(bayes_jax.roc(model, false_alarm=rates).thresholds)
+                ),
             },
             harness.close(1e-5),
         )
-    actions, y = np.random.default_rng(0).integers(10, size=(2, 10**7), dtype=np.int32)
+    actions, y = np.random.default_rng(0).integers(10, size=(2, harness.rows(10**7)), dtype=np.int32)
     harness.race(
-        "evaluate, 10,000,000 rows x 10 classes",
-        {
-            "bayes_jax": lambda: lambda: bj.evaluate(actions, y, num_classes=10).counts[:10],
-            "scikit-learn": partial(confusion_matrix, actions, y),
-        },
+        f"evaluate, {len(y):,} rows x 10 classes",
+        {"bayes_jax": lambda bj: lambda: bj.evaluate(actions, y, num_classes=10).counts[:10]},
+        {"scikit-learn": partial(confusion_matrix, actions, y)},
         np.array_equal,
     )

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import bayes_jax as bj
 from benchmarks import harness
 from benchmarks.problems import gaussian_problem
 
@@ -27,13 +26,19 @@ def scikit_learn(x, y, solver):
 
 
 def run():
-    _, x, y = gaussian_problem(10, 16, 10, train_rows=2**20)
-    traced = jax.jit(lambda x, y: bj.fit_gaussian(x, y, num_classes=10).covariances)
+    _, _, x, y = gaussian_problem(10, 16, 10, train_rows=harness.rows(2**20))
+
+    def under_jit(bj):
+        fit = jax.jit(lambda x, y: bj.fit_gaussian(x, y, ddof=0, num_classes=10).covariances)
+        return partial(fit, jnp.asarray(x), jnp.asarray(y))
+
     best = harness.race(
-        "1,048,576 rows x 16 features x 10 classes",
+        f"fit: {len(x):,} rows x 16 features x 10 classes",
         {
-            "bayes_jax": lambda: lambda: bj.fit_gaussian(x, y).covariances,
-            "bayes_jax, under jit": lambda: partial(traced, jnp.asarray(x), jnp.asarray(y)),
+            "bayes_jax": lambda bj: lambda: bj.fit_gaussian(x, y, ddof=0).covariances,
+            "bayes_jax, under jit": under_jit,
+        },
+        {
             "scikit-learn QDA, svd": partial(scikit_learn, x, y, "svd"),
             "scikit-learn QDA, eigen": partial(scikit_learn, x, y, "eigen"),
         },

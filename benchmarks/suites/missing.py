@@ -6,9 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import bayes_jax as bj
+import bayes_jax
 from benchmarks import harness, peers
 from benchmarks.problems import gaussian_problem
+
+CASES = [
+    (2**15, 16, 0.1, None),
+    (2**15, 16, 0.5, None),
+    (2**15, 16, 0.25, 4),
+    (2**12, 64, 0.1, None),
+    (2**12, 64, 0.5, None),
+]
+"""Each has the rows, the features, the missing share, and the number of patterns if rows share them."""
 
 
 @jax.jit
@@ -22,25 +31,43 @@ def cholesky_per_row(means, covariances, priors, x):
     return jnp.argmax(scores + jnp.log(priors), axis=1)
 
 
+def torch_cholesky_per_row(model, x):
+    import torch
+
+    means, covariances, priors, x = (
+        torch.tensor(np.array(part), device=peers.torch_device())
+        for part in (model.means, model.covariances, model.priors, x)
+    )
+
+    def decide():
+        seen = ~x.isnan()[:, None]
+        blocks = torch.where(
+            seen[..., None] & seen[..., None, :], covariances, torch.eye(x.shape[1], device=x.device)
+        )
+        classes = torch.distributions.MultivariateNormal(means, blocks, validate_args=False)
+        return (classes.log_prob(torch.where(seen, x[:, None], means)) + priors.log()).argmax(1)
+
+    return peers.torch_call(decide)
+
+
+def ours(problem, x, bj):
+    return partial(bj.decide, problem.fit(bj), x, missing=True)
+
+
 def run():
     rng = np.random.default_rng(0)
-    for rows, features, share, patterns in (
-        (2**15, 16, 0.1, None),
-        (2**15, 16, 0.5, None),
-        (2**15, 16, 0.25, 4),
-        (2**12, 64, 0.1, None),
-        (2**12, 64, 0.5, None),
-    ):
-        problem = gaussian_problem(rows, features, 10)
-        model = bj.fit_gaussian(problem.x_train, problem.y_train)
-        hidden = rng.random((patterns or rows, features)) < share
-        x = jnp.where(hidden[rng.permutation(rows) % len(hidden)], jnp.nan, problem.x)
+    for rows, features, share, patterns in harness.cases(CASES):
+        problem = gaussian_problem(harness.rows(rows), features, 10)
+        model = problem.fit(bayes_jax)
+        hidden = rng.random((patterns or len(problem.x), features)) < share
+        x = jnp.where(hidden[rng.permutation(len(problem.x)) % len(hidden)], jnp.nan, problem.x)
         harness.race(
             f"{problem.title}, {share:.0%} missing" + (f" in {patterns} patterns" if patterns else ""),
+            {"bayes_jax": partial(ours, problem, x)},
             {
-                "bayes_jax": partial(peers.ours, model, x, missing=True),
-                "Cholesky per row": partial(
+                peers.JAX_SCIPY: partial(
                     partial, cholesky_per_row, model.means, model.covariances, model.priors, x
                 ),
+                peers.TORCH: partial(torch_cholesky_per_row, model, x),
             },
         )

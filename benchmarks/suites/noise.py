@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import bayes_jax as bj
+import bayes_jax
 from benchmarks import harness, peers
 from benchmarks.problems import gaussian_problem
 
-TARGET_ERROR, PILOT_SAMPLES, MOST_SAMPLES = 0.01, 32, 2**12
+TARGET_ERROR = 0.01
+PILOT_SAMPLES = 32
+MOST_SAMPLES = 2**12
 
 
 def torch_distributions(model, x, std):
@@ -57,34 +59,63 @@ def with_enough_samples(estimate, truth):
     return partial(estimate, num_samples=count)
 
 
-def run():
+@jax.jit
+def cholesky_per_row(means, covariances, priors, x, std):
+    def log_densities(row, std):
+        noisy = covariances + jnp.diag(std**2)[None]
+        return jax.vmap(jax.scipy.stats.multivariate_normal.logpdf, (None, 0, 0))(row, means, noisy)
+
+    return jnp.argmax(jax.vmap(log_densities)(x, std) + jnp.log(priors)[None], axis=1)
+
+
+def with_error_bars(problem, std, bj):
+    return partial(bj.decide, problem.fit(bj), jnp.asarray(problem.x), noise=bj.gaussian_noise(std))
+
+
+def with_laplace_noise(problem, x, scale, truth, bj):
+    estimate = partial(bj.posterior, problem.fit(bj), x, noise=bj.laplace_noise(scale), key=jax.random.key(0))
+    return with_enough_samples(estimate, truth)
+
+
+def error_bars():
     rng = np.random.default_rng(0)
-    for shape in ((2**18, 5, 4), (2**15, 16, 4)):
-        problem = gaussian_problem(*shape)
-        model = bj.fit_gaussian(problem.x_train, problem.y_train)
+    for rows, features, classes in harness.cases([(2**18, 5, 4), (2**15, 16, 4)]):
+        problem = gaussian_problem(harness.rows(rows), features, classes)
+        model = problem.fit(bayes_jax)
         std = rng.uniform(0.1, 1, problem.x.shape).astype(np.float32)
+        inputs = jax.device_put((model.means, model.covariances, model.priors, problem.x, std))
         harness.race(
             f"Gaussian noise for each row: {problem.title}",
+            {"bayes_jax": partial(with_error_bars, problem, std)},
             {
-                "bayes_jax": partial(peers.ours, model, problem.x, noise=bj.gaussian_noise(std)),
-                "torch.distributions": partial(torch_distributions, model, problem.x, std),
+                peers.JAX_SCIPY: partial(partial, cholesky_per_row, *inputs),
+                peers.TORCH: partial(torch_distributions, model, problem.x, std),
             },
         )
 
-    problem = gaussian_problem(1024, 5, 4)
-    model, key = bj.fit_gaussian(problem.x_train, problem.y_train), jax.random.key(0)
-    for scale in (0.3, 1.0, 3.0):
-        x, noise = jnp.asarray(problem.x + rng.laplace(0, scale, problem.x.shape)), bj.laplace_noise(scale)
-        truth = bj.posterior(model, x, noise=noise, key=jax.random.key(1), num_samples=4 * MOST_SAMPLES)
-        estimates = {
-            "bayes_jax": partial(bj.posterior, model, x, noise=noise, key=key),
-            "plain sampler, vmapped": partial(
-                plain_sampler, (model.means, model.covariances, model.priors), x, scale, key
-            ),
-        }
+
+def monte_carlo():
+    rng = np.random.default_rng(0)
+    problem = gaussian_problem(16 if harness.settings.small else 1024, 5, 4)
+    model = problem.fit(bayes_jax)
+    for scale in harness.cases([0.3, 1.0, 3.0]):
+        x = jnp.asarray(problem.x + rng.laplace(0, scale, problem.x.shape))
+        noise = bayes_jax.laplace_noise(scale)
+        truth = bayes_jax.posterior(
+            model, x, noise=noise, key=jax.random.key(1), num_samples=4 * MOST_SAMPLES
+        )
+        plain = partial(
+            plain_sampler, (model.means, model.covariances, model.priors), x, scale, jax.random.key(0)
+        )
         harness.race(
             f"Laplace noise of scale {scale}, to an error of {TARGET_ERROR}: {problem.title}",
-            {name: partial(with_enough_samples, estimate, truth) for name, estimate in estimates.items()},
+            {"bayes_jax": partial(with_laplace_noise, problem, x, scale, truth)},
+            {"plain sampler, vmapped": partial(with_enough_samples, plain, truth)},
             agree=None,  # Each has been measured against the reference.
-            rounds=2,
+            rounds=2 if harness.settings.peers is None else None,
         )
+
+
+def run():
+    error_bars()
+    monte_carlo()

@@ -2,23 +2,26 @@
 
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 
-import bayes_jax as bj
-from benchmarks import harness, peers
+from benchmarks import harness
 from benchmarks.problems import SHAPES, gaussian_problem
 
 
+def scoring(problem, function, loss, bj):
+    rule = () if loss is None else (bj.min_risk(loss, reject_cost=0.3),)
+    return partial(getattr(bj, function), problem.fit(bj), jnp.asarray(problem.x), *rule)
+
+
 def run():
-    for rows, features, classes in SHAPES:
-        problem = gaussian_problem(rows, features, classes)
-        ours = partial(peers.ours, bj.fit_gaussian(problem.x_train, problem.y_train), problem.x)
+    for rows, features, classes in harness.cases(SHAPES):
+        problem = gaussian_problem(harness.rows(rows), features, classes)
         loss = np.random.default_rng(0).uniform(1, 3, (classes, classes)) * (1 - np.eye(classes))
-        rule = bj.min_risk(loss, reject_cost=0.3)
         contenders = {
-            "decide": ours,
-            "decide, loss and reject": partial(ours, rule),
-            "classify, loss and reject": partial(ours, rule, function=bj.classify),
-            "posterior": partial(ours, function=bj.posterior),
+            "decide": partial(scoring, problem, "decide", None),
+            "decide, loss and reject": partial(scoring, problem, "decide", loss),
+            "classify, loss and reject": partial(scoring, problem, "classify", loss),
+            "posterior": partial(scoring, problem, "posterior", None),
         }
-        harness.race(problem.title, contenders, agree=None)
+        harness.race(f"rules: {problem.title}", contenders, agree=None)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import bayes_jax as bj
 from benchmarks import harness, peers
 from benchmarks.problems import gaussian_problem
 
@@ -18,12 +17,12 @@ SHAPES = [
 
 
 def run():
-    for shape in SHAPES:
-        problem = gaussian_problem(*shape)
-        model = bj.fit_gaussian(problem.x_train, problem.y_train, ddof=0)
-        contenders = {
-            "bayes_jax": partial(peers.ours, model, problem.x),
+    for rows, features, classes in harness.cases(SHAPES):
+        problem = gaussian_problem(harness.rows(rows), features, classes)
+        others = {
             "scikit-learn": partial(peers.scikit_learn, problem),
             "ONNX Runtime": partial(peers.onnx_runtime, problem),
         }
-        harness.report_lead(harness.race(problem.title, contenders))
+        harness.report_lead(
+            harness.race(f"full: {problem.title}", {"bayes_jax": partial(peers.ours, problem)}, others)
+        )

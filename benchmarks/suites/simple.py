@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import bayes_jax as bj
 from benchmarks import harness, peers
 from benchmarks.problems import SHAPES, gaussian_problem
 
@@ -16,14 +15,11 @@ def scikit_learn(problem, covariance_type):
 
 
 def run():
-    for shape in SHAPES:
-        problem = gaussian_problem(*shape)
+    for rows, features, classes in harness.cases(SHAPES):
+        problem = gaussian_problem(harness.rows(rows), features, classes)
         for covariance_type, peer in (("tied", "LDA"), ("diag", "GaussianNB")):
-            model = bj.fit_gaussian(problem.x_train, problem.y_train, covariance_type=covariance_type, ddof=0)
             harness.race(
                 f"{covariance_type}: {problem.title}",
-                {
-                    "bayes_jax": partial(peers.ours, model, problem.x),
-                    f"scikit-learn {peer}": partial(scikit_learn, problem, covariance_type),
-                },
+                {"bayes_jax": partial(peers.ours, problem, covariance_type=covariance_type)},
+                {f"scikit-learn {peer}": partial(scikit_learn, problem, covariance_type)},
             )

@@ -1,0 +1,149 @@
+"""Values and gradients in the model's parameters, float32"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import bayes_jax
+from benchmarks import harness, peers
+from benchmarks.problems import SHAPES, gaussian_problem
+
+LOG_LOSS_CASES = [("full", shape) for shape in SHAPES[:3]] + [("tied", SHAPES[1]), ("diag", SHAPES[1])]
+UNION_CASES = [(16, 10), (64, 10), (16, 100)]
+
+
+class Parameters(NamedTuple):
+    means: Any
+    covariances: Any
+    priors: Any
+
+
+def parameters(model):
+    return Parameters(*(np.array(getattr(model, name)) for name in Parameters._fields))
+
+
+def agree(ours, theirs):
+    """Compares the value and the gradient in the means. The other parameters differ in their form."""
+    expected = np.asarray(ours[1].means)
+    return np.allclose(ours[0], np.asarray(theirs[0]), rtol=1e-3) and np.allclose(
+        expected, np.asarray(theirs[1].means), atol=0.01 * abs(expected).max()
+    )
+
+
+def with_gradient(function, *arguments):
+    return harness.Compiled(jax.value_and_grad(function), *arguments)
+
+
+def mean_loss(log_posterior, y):
+    return -jnp.take_along_axis(log_posterior, y[:, None], axis=1).mean()
+
+
+def our_log_loss(problem, covariance_type, bj):
+    model = problem.fit(bj, covariance_type=covariance_type)
+    return with_gradient(
+        lambda model, x, y: mean_loss(bj.log_posterior(model, x), y), model, problem.x, problem.y
+    )
+
+
+def our_log_union(problem, bj):
+    return with_gradient(lambda model: bj.error_bounds(model, beta=0.5).log_union, problem.fit(bj))
+
+
+def jax_scipy_log_loss(covariance_type, model, x, y):
+    def log_density(mean, covariance):
+        if covariance_type == "diag":
+            return jax.scipy.stats.norm.logpdf(x, mean, jnp.sqrt(covariance)).sum(axis=1)
+        return jax.scipy.stats.multivariate_normal.logpdf(x, mean, covariance)
+
+    by_class = jax.vmap(log_density, (0, None if covariance_type == "tied" else 0), 1)
+    scores = by_class(model.means, model.covariances) + jnp.log(model.priors)[None]
+    return mean_loss(jax.nn.log_softmax(scores), y)
+
+
+def jax_scipy_log_union(model):
+    """The Bhattacharyya coefficient is a normal density of the gap in the means, times determinants."""
+    first, second = np.triu_indices(len(model.means), 1)
+    blends = (model.covariances[first] + model.covariances[second]) / 2
+    gaps = (model.means[first] - model.means[second]) / 2
+    densities = jax.vmap(jax.scipy.stats.multivariate_normal.logpdf)(gaps, jnp.zeros_like(gaps), blends)
+    log_roots = jnp.log(jnp.diagonal(jnp.linalg.cholesky(model.covariances), axis1=1, axis2=2)).sum(axis=1)
+    halves = (jnp.log(model.priors) + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
+    return jax.nn.logsumexp(densities + halves[first] + halves[second])
+
+
+def torch_log_loss(covariance_type, torch, model, x, y):
+    if covariance_type == "diag":
+        normal = torch.distributions.Normal(model.means, model.covariances.sqrt(), validate_args=False)
+        scores = normal.log_prob(x[:, None]).sum(2)
+    else:
+        normal = torch.distributions.MultivariateNormal(model.means, model.covariances, validate_args=False)
+        scores = normal.log_prob(x[:, None])
+    return torch.nn.functional.cross_entropy(scores + model.priors.log(), y)
+
+
+def torch_log_union(torch, model):
+    first, second = torch.triu_indices(len(model.means), len(model.means), 1, device=model.means.device)
+    blends = (model.covariances[first] + model.covariances[second]) / 2
+    gaps = (model.means[first] - model.means[second]) / 2
+    normal = torch.distributions.MultivariateNormal(torch.zeros_like(gaps), blends, validate_args=False)
+    log_roots = torch.linalg.cholesky(model.covariances).diagonal(dim1=1, dim2=2).log().sum(1)
+    halves = (model.priors.log() + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
+    return torch.logsumexp(normal.log_prob(gaps) + halves[first] + halves[second], 0)
+
+
+def with_torch_gradient(function, model, *data):
+    import torch
+
+    device = peers.torch_device()
+    model = Parameters(*(torch.tensor(part, device=device, requires_grad=True) for part in model))
+    data = [torch.tensor(part, device=device) for part in data]
+
+    def call():
+        value = function(torch, model, *data)
+        gradients = torch.autograd.grad(value, model)
+        if value.is_cuda:
+            torch.cuda.synchronize()
+        return peers.TorchResult(value.detach()), Parameters(*map(peers.TorchResult, gradients))
+
+    return call
+
+
+def log_loss():
+    for covariance_type, (rows, features, classes) in harness.cases(LOG_LOSS_CASES):
+        # A quarter of the usual rows lets the peers' intermediate arrays fit in a few gigabytes.
+        problem = gaussian_problem(harness.rows(rows // 4), features, classes)
+        inputs = parameters(problem.fit(bayes_jax, covariance_type=covariance_type)), problem.x, problem.y
+        harness.race(
+            f"gradient of the log loss, {covariance_type}: {problem.title}",
+            {"bayes_jax": partial(our_log_loss, problem, covariance_type)},
+            {
+                peers.JAX_SCIPY: partial(
+                    with_gradient, partial(jax_scipy_log_loss, covariance_type), *inputs
+                ),
+                peers.TORCH: partial(with_torch_gradient, partial(torch_log_loss, covariance_type), *inputs),
+            },
+            agree,
+        )
+
+
+def log_union():
+    for features, classes in harness.cases(UNION_CASES):
+        problem = gaussian_problem(classes, features, classes)
+        model = parameters(problem.fit(bayes_jax))
+        harness.race(
+            f"gradient of log_union: {features} features x {classes} classes",
+            {"bayes_jax": partial(our_log_union, problem)},
+            {
+                peers.JAX_SCIPY: partial(with_gradient, jax_scipy_log_union, model),
+                peers.TORCH: partial(with_torch_gradient, torch_log_union, model),
+            },
+            agree,
+        )
+
+
+def run():
+    log_loss()
+    log_union()
