@@ -1,0 +1,50 @@
+"""The benchmarks' verdicts, which nothing else would check. Nothing here is timed."""
+
+import pytest
+
+from benchmarks import accelerator, baseline, harness
+
+
+def test_a_race_outlives_a_failed_peer_and_notes_a_wrong_one(monkeypatch):
+    entries = []
+    monkeypatch.setattr(harness, "settings", harness.Settings(rounds=1, small=True, record=entries.append))
+
+    def too_large():
+        raise MemoryError("out of memory")
+
+    peers = {"large": lambda: too_large, "wrong": lambda: lambda: [0], "right": lambda: lambda: [1]}
+    assert list(harness.race("race", {"ours": lambda _: lambda: [1]}, peers)) == ["ours", "wrong", "right"]
+    assert [entry.note for entry in entries] == [
+        "",
+        "failed: MemoryError: out of memory",
+        harness.DISAGREES,
+        "",
+    ]
+    with pytest.raises(MemoryError):
+        harness.race("race", {"ours": lambda _: too_large})
+
+
+def test_the_comparison_marks_what_is_over_a_tenth_worse():
+    entries = []
+    for race, seconds, memory in (("same", 1.09, 109), ("slow", 1.11, 100), ("large", 0.5, 111)):
+        entries.append(harness.Entry(race, "call", "ours", seconds, temporary_bytes=memory))
+        entries.append(harness.Entry(race, "call", "baseline", 1.0, temporary_bytes=100))
+    lines = baseline.comparison(entries).splitlines()
+    assert [line.split("|")[-2].strip() for line in lines[2:5]] == ["", "SLOWER", "LARGER"]
+    assert lines[-1] == "2 of 3 are over 10% worse."
+
+
+@pytest.mark.parametrize(
+    ("errors", "status", "exit_status", "text"),
+    [
+        ({"a": "", "b": ""}, "done", 0, "2 of 2"),
+        ({"a": "", "b": "differs"}, "done", 1, "| b | differs |"),
+        ({"a": ""}, "crashed", 1, "Left out (crashed): b."),
+        ({"a": ""}, "out of time", 2, "Left out (out of time): b."),
+    ],
+)
+def test_only_a_whole_conformance_table_passes(errors, status, exit_status, text):
+    records = [{"cases": ["a", "b"]}, *({"case": name, "error": error} for name, error in errors.items())]
+    section, found = accelerator.conformance_section(records, status)
+    assert found == exit_status
+    assert text in section
