@@ -6,12 +6,12 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[Any]:
-    """A binary file that takes the place of `path` if the block ends without an error."""
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Opens a binary file that takes the place of `path` if the block ends without an error."""
     if os.path.exists(path) and not os.path.isfile(path):
         with open(path, "wb") as device:  # A pipe or a device cannot be replaced.
             yield device

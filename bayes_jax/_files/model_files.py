@@ -18,7 +18,8 @@ from bayes_jax._files.atomic import atomic_write
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._rules.base import Rule, check_rule
 
-FORMAT, VERSION = "bayes_jax", 1
+FORMAT = "bayes_jax"
+VERSION = 1
 MAX_BYTES = 2**30
 MAX_HEADER_BYTES = 2**26
 
@@ -47,8 +48,8 @@ def save(path: Path, model: Model, *, rule: Rule | None = None) -> None:
     if rule is not None:
         check_rule(rule)
         records.check_usable_rule(rule, model.labels)
-        header["rule"], own = records.describe_rule(rule)
-        arrays |= own
+        header["rule"], rule_arrays = records.describe_rule(rule)
+        arrays |= rule_arrays
     text = json.dumps(header).encode()
     if len(text) >= MAX_HEADER_BYTES - 1024:
         raise ValueError(f"The model's names and categories take {len(text):,} bytes; the limit is 64 MiB.")
@@ -65,7 +66,7 @@ def load(path: Path, *, max_bytes: int = MAX_BYTES) -> Model:
     """
     header, arrays = _unpack(path, max_bytes)
     _check_precision(path, [array for name, array in arrays.items() if not name.startswith("rule.")])
-    with _blaming(path):
+    with _reported_as_damage(path):
         model = records.build_model(header["model"], arrays)
         records.check_usable(model)
     return model
@@ -75,14 +76,15 @@ def load_rule(path: Path, *, max_bytes: int = MAX_BYTES) -> Rule | None:
     """The rule that `save` wrote with the model, or None if there is none. Errors are as in `load`."""
     header, arrays = _unpack(path, max_bytes)
     _check_precision(path, [array for name, array in arrays.items() if name.startswith("rule.")])
-    with _blaming(path):
+    with _reported_as_damage(path):
         if header["rule"] is None:
             return None
         return records.build_rule(header["rule"], arrays, records.read_labels(header["model"]))
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _reported_as_damage(path: Path) -> Iterator[None]:
+    """Turns any error from reading a malformed file into one ValueError that names the file."""
     try:
         yield
     except (
@@ -111,9 +113,10 @@ def _check_precision(path: Path, arrays: list[np.ndarray]) -> None:
 
 
 def _unpack(path: Path, max_bytes: int) -> tuple[dict[str, Any], records.Arrays]:
+    """Reads the header and the arrays, once the format, the version and the size have been checked."""
     limit = as_count(max_bytes, "max_bytes")
     with open(path, "rb") as file:
-        with _blaming(path):
+        with _reported_as_damage(path):
             archive = zipfile.ZipFile(file)
             header = json.loads(
                 _read_array(archive, archive.getinfo("header.npy"), MAX_HEADER_BYTES).tobytes()
@@ -132,7 +135,7 @@ def _unpack(path: Path, max_bytes: int) -> tuple[dict[str, Any], records.Arrays]
                 f"{os.fspath(path)} unpacks to {size:,} bytes, beyond the limit of {limit:,}. "
                 "If you trust it, raise max_bytes."
             )
-        with _blaming(path):
+        with _reported_as_damage(path):
             return header, {
                 member.filename.removesuffix(".npy"): _read_array(archive, member, limit)
                 for member in archive.infolist()
@@ -140,7 +143,7 @@ def _unpack(path: Path, max_bytes: int) -> tuple[dict[str, Any], records.Arrays]
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, limit: int) -> np.ndarray:
-    """NumPy's own reader would set aside whatever size the array claims."""
+    """Reads one array. NumPy's own reader is avoided, since it allocates whatever size the array claims."""
     if member.file_size > limit or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{member.filename} is too large, or compressed in an unknown way")
     with archive.open(member) as file:
