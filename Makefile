@@ -2,16 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for the environment, such as PINS='jax==0.11.*'.
 PINS ?=
-ACCURACY := last_rows or export or every_score or thousand or condition_number
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 10
 
-.PHONY: demo test lint bench accelerator clean
+.PHONY: demo test test-devices test-docs lint bench accelerator clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m bayes_jax demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not docs' $(ARGS)
+
+# The number of devices is fixed when JAX starts, so these tests need a run of their own.
+test-devices: $(VENV)/.has-test
+	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/on_four_devices.py $(ARGS)
+
+# The notebooks, the manual's examples and the example for several hosts.
+test-docs: $(VENV)/.has-test
+	$(PYTEST) -m docs $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -21,17 +29,17 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Accuracy and speed on whatever device JAX finds. Pass PINS='jax[cuda13]' or PINS='jax[tpu]'.
-accelerator: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q tests/test_platforms.py tests/test_scoring.py tests/test_missing.py -k '$(ACCURACY)'
-	$(BIN)/python -m benchmarks full missing --rounds 2
+# Conformance and speed on whatever device PYTHON's JAX finds. It installs nothing.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* .jax_cache .mypy_cache .pytest_cache .ruff_cache
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(foreach pin,$(PINS),'$(pin)')
+$(VENV)/.has-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/python .ci/run_uv.py pip install --quiet --editable '.[$*]' $(foreach pin,$(PINS),'$(pin)')
 	touch $@

@@ -1,9 +1,8 @@
-"""Sharded scoring, fitting and streaming. `test_sharding.py` runs this in a process with four CPU devices."""
+"""Sharded scoring, fitting and streaming. `make test-devices` runs this with four CPU devices."""
 
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
@@ -15,6 +14,11 @@ from tests.oracles import random_tables, random_truth, with_gaps
 
 KEY = jax.random.key(0)
 ROWS = 4 * 1100
+
+
+@pytest.fixture(autouse=True)
+def _four_devices():
+    assert jax.device_count() == 4, "Run this file with `make test-devices`."
 
 
 @pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=["explicit", "automatic"])
@@ -90,7 +94,7 @@ def test_coins_do_not_depend_on_the_mesh(kind, rng):
     mesh, model = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), bj.bernoulli([[0.4], [0.6]])
     rule, x = bj.neyman_pearson(model, 0.2).rule, np.ones((6, 10, 1))
     expected = bj.decide(model, x, rule, key=KEY)
-    assert 0 < expected.mean() < 1
+    assert 0 < np.mean(np.asarray(expected)) < 1
     for spec in [("a", "b"), (None, "a"), ("b",), ()]:
         actions = bj.decide(model, put(x, mesh, *spec), rule, key=KEY)
         assert_array_equal(actions, expected)
@@ -125,6 +129,24 @@ def test_inside_a_callers_shard_map(rng):
     assert_allclose(
         jax.jit(mapped)(put(x, mesh, "rows"), put(keys, mesh, "rows")), scores(x, keys), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+def test_several_tiles_on_each_device_of_a_callers_shard_map(covariance_type, plan, rng):
+    """The tile loop's carry starts the same on every device, and must come to vary over the mesh."""
+    mesh, truth = jax.make_mesh((4,), ("rows",)), random_truth(rng, covariance_type)
+    model, x = truth.model(), truth.rows(rng, ROWS)[0]
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows"))
+    def posterior(model, x):
+        return bj.posterior(model, x, memory_budget=9000)
+
+    sharded = put(x, mesh, "rows")
+    assert "stablehlo.while" in posterior.lower(model, sharded).as_text()
+    result = posterior(model, sharded)
+    assert_allclose(result, truth.posterior(x), atol=1e-5)
+    assert [shard.data.shape for shard in result.addressable_shards] == [(ROWS // 4, 3)] * 4
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied_diag"])
@@ -182,6 +204,6 @@ def test_a_stream_uses_every_device(rng, monkeypatch):
     monkeypatch.setattr(stream, "run", run)
     results = list(bj.stream(model, x, rule, key=KEY, priors=priors, chunk_rows=99))
     expected = bj.classify(model, x, rule, key=KEY, priors=priors)
-    assert_array_equal(jnp.concatenate([result.action for result in results]), expected.action)
-    assert_allclose(jnp.concatenate([result.risk for result in results]), expected.risk, atol=1e-6)
+    assert_array_equal(np.concatenate([result.action for result in results]), expected.action)
+    assert_allclose(np.concatenate([result.risk for result in results]), expected.risk, atol=1e-6)
     assert set(used) == {4}

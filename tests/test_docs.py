@@ -15,6 +15,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.docs
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page):
     exec(compile(EXAMPLES[page], page, "exec"), {})

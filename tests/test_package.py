@@ -1,12 +1,11 @@
 """The package as a whole: its layers, its reference, its notebooks and its extras."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -14,6 +13,8 @@ LAYERS = [
     "_core",
     "_inputs",
     "_kernels",
+    "_covariance",
+    "_noise",
     "_models",
     "_rules",
     "_scoring",
@@ -55,24 +56,31 @@ def test_the_reference_is_up_to_date():
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
+@pytest.mark.docs
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks_run_and_are_stored_small_with_their_outputs(path, tmp_path):
+    import nbclient  # Only this test should pay for these slow imports.
+    import nbformat
+
     notebook = nbformat.read(path, 4)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     assert path.stat().st_size < 400_000
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
 
 
-@pytest.mark.parametrize(
-    ("absent", "program", "extra"),
-    [
-        ("matplotlib", "import bayes_jax.plot", "plot"),
-        ("sklearn", "import bayes_jax.sklearn", "sklearn"),
-        ("pyarrow", "from bayes_jax._cli.main import main; sys.exit(main(['report', 'model.npz']))", "cli"),
-    ],
-)
-def test_a_missing_extra_is_named(absent, program, extra):
-    command = [sys.executable, "-c", f"import sys; sys.modules[{absent!r}] = None; {program}"]
-    assert (
-        f"pip install 'bayes-jax[{extra}]'" in subprocess.run(command, capture_output=True, text=True).stderr
-    )
+WITHOUT_EXTRAS = """
+import importlib, sys
+sys.modules.update(matplotlib=None, sklearn=None, pyarrow=None)
+for name in ("plot", "sklearn"):
+    try:
+        importlib.import_module(f"bayes_jax.{name}")
+    except ImportError as error:
+        print(error, file=sys.stderr)
+from bayes_jax._cli.main import main
+main(["report", "model.npz"])
+"""
+
+
+def test_a_missing_extra_is_named():
+    result = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], cwd=ROOT, capture_output=True, text=True)
+    assert re.findall(r"pip install 'bayes-jax\[(\w+)]'", result.stderr) == ["plot", "sklearn", "cli"]

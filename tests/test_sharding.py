@@ -1,4 +1,4 @@
-"""Several devices, and several processes. Each needs an interpreter of its own."""
+"""The example for several hosts. `on_four_devices.py` has the tests of several devices in one process."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import bayes_jax as bj
@@ -20,12 +21,7 @@ def on_cpus(count):
     return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count), "PYTHONPATH": str(ROOT)}
 
 
-def test_four_devices():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/on_four_devices.py"]
-    result = subprocess.run(command, cwd=ROOT, env=on_cpus(4), capture_output=True, text=True, timeout=1200)
-    assert result.returncode == 0, result.stdout
-
-
+@pytest.mark.docs
 def test_two_processes_over_loopback():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -47,4 +43,4 @@ def test_two_processes_over_loopback():
             json.loads(line) for line in output.splitlines() if line.startswith("[") and line.endswith("]")
         )
         assert_allclose(means, model.means, atol=1e-5)
-        assert (np.array(actions) != bj.decide(model, x, bj.min_risk(reject_cost=0.3))).sum() <= 1
+        assert (actions != np.asarray(bj.decide(model, x, bj.min_risk(reject_cost=0.3)))).sum() <= 1
