@@ -1,6 +1,7 @@
 """Set-up shared by the tests and the doctests. Subprocesses inherit it from the environment."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 SETTINGS = {
@@ -15,6 +16,9 @@ SETTINGS = {
     # The test processes already fill the cores, and spinning BLAS threads would starve them.
     "OPENBLAS_NUM_THREADS": "1",
 }
+if version("jaxlib").startswith("0.10."):
+    # XLA's older code generator compiles three times as fast. The accelerator check uses the usual one.
+    SETTINGS["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 for name, value in SETTINGS.items():
     os.environ.setdefault(name, value)
 

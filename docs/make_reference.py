@@ -10,7 +10,8 @@ import bayes_jax as bj
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "_models": "Models and noise",
+    "_models": "Models",
+    "_noise": "Noise",
     "_fitting": "Fitting",
     "_rules": "Rules",
     "_scoring": "Scoring",
@@ -20,6 +21,7 @@ SECTIONS = {
     "_criteria": "Other criteria",
     "_design": "Projections and feature selection",
     "_files": "Model files",
+    "_kernels": "Kernels",
     "sklearn": "`bayes_jax.sklearn`",
     "_plots": "`bayes_jax.plot`",
 }

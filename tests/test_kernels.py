@@ -23,25 +23,13 @@ from tests import conformance
 from tests.oracles import random_truth, stack
 
 PLANS = {plan.name: plan for plan in (plans.CPU, plans.GPU, plans.TPU)}
-OPTIMIZED = (
-    "full, few features",
-    "tied, many classes",
-    "diagonal, few features",
-    "outside scores, many classes",
-)
-"""These are compiled as for users, because LLVM's vectorized code treats NaN in its own way."""
 
 
 @pytest.mark.parametrize(
     ("name", "plan"), [(name, plan) for name, case in conformance.CASES.items() for plan in case.plans]
 )
 def test_xla_conforms(name, plan):
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", before and not (plan == "cpu" and name in OPTIMIZED))
-    try:
-        conformance.check(name, Xla(PLANS[plan]))
-    finally:
-        jax.config.update("jax_disable_most_optimizations", before)
+    conformance.check(name, Xla(PLANS[plan]))
 
 
 @dataclasses.dataclass(frozen=True)

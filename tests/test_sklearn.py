@@ -67,11 +67,11 @@ def test_costs_and_rejections():
 def test_varying_batch_sizes_share_their_compilations(monkeypatch, rng):
     classifier, traces = BayesClassifier().fit(rng.normal(size=(90, 7)), np.arange(90) % 9), []
 
-    def spy(*arguments, original=engine._score_shard):
+    def spy(*arguments, original=engine._score_rows):
         traces.append(None)
         return original(*arguments)
 
-    monkeypatch.setattr(engine, "_score_shard", spy)
+    monkeypatch.setattr(engine, "_score_rows", spy)
     for rows in (1, 2, 63, 65, 300, 700, 2049, 5000):
         assert classifier.predict(rng.normal(size=(rows, 7))).shape == (rows,)
     assert len(traces) == 2

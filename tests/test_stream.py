@@ -52,11 +52,11 @@ def test_a_memory_map_with_gaps_noise_and_priors_for_each_row(tmp_path, rng):
 def test_ragged_chunks_compile_once_keep_their_type_and_report_progress(monkeypatch, rng):
     traces, done, x = [], [], rng.integers(0, 3, (500, 1), np.uint8)
 
-    def spy(request, x, given, original=engine._score_shard):
+    def spy(request, model, x, *rest, original=engine._score_rows):
         traces.append((x.shape, x.dtype))
-        return original(request, x, given)
+        return original(request, model, x, *rest)
 
-    monkeypatch.setattr(engine, "_score_shard", spy)
+    monkeypatch.setattr(engine, "_score_rows", spy)
     results = list(bj.stream(LINE, iter(ragged(x)), chunk_rows=123, progress=done.append))
     assert traces == [((123, 1), np.uint8)]
     assert done == [0, 3, 70, 70, 71, 194, 300, 364, 487, 500]

@@ -224,7 +224,7 @@ def test_errors_are_readable_under_grad(rng):
         jax.grad(lambda priors: bj.with_priors(model, priors).priors[0])(jnp.full(3, 0.5))
 
 
-@pytest.mark.skipif(not lapack.FANS_OUT, reason="this jaxlib runs every LAPACK batch in place")
+@pytest.mark.skipif(not lapack.USES_THREAD_POOL, reason="this jaxlib runs every LAPACK batch in place")
 def test_no_lapack_batch_is_large_enough_to_deadlock(rng):
     def everything(model, x):
         results = bj.chernoff_bound(model).bound, bj.bayes_error(model).value

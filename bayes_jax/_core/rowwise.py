@@ -20,8 +20,8 @@ def split_per_row(record: T, row_shape: Shape) -> tuple[T, Any]:
     Here and below, a tuple of records may stand for a record.
     """
     if isinstance(record, tuple):
-        shared, own = zip(*(split_per_row(part, row_shape) for part in record), strict=True)
-        return _same_tuple_type(record, shared), own
+        parts = [split_per_row(part, row_shape) for part in record]
+        return _same_tuple_type(record, [shared for shared, _ in parts]), tuple(own for _, own in parts)
     rows: dict[str, Any] = {}
     for name, value, rank in _row_fields(record):
         leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]

@@ -24,7 +24,7 @@ class Rows:
     """Rows of any real dtype, as they were observed."""
 
     x: Shaped[Array, "*rows features"]
-    errors: Float[Array, "*rows ..."] | None = None
+    errors: Float[Array, "..."] | None = None
     """Each row's Gaussian noise: standard deviations (1 or d of them), or a covariance matrix."""
     missing: bool = static(default=False)
     """Whether NaN is a gap. If not, it makes a bad row."""
@@ -55,7 +55,7 @@ class CleanRows:
     visible: Bool[Array, "*rows features"]
     good: Bool[Array, "*rows features"]
     """False for a value that spoils its row."""
-    noise: Float[Array, "*rows features ..."] | None
+    noise: Float[Array, "..."] | None
     """Variances or covariance matrices, which are 0 where a feature is hidden."""
 
     def nan_if_bad(self) -> Float[Array, " *rows"]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import as_float, with_rank
 from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
@@ -69,7 +70,8 @@ def zero_one_loss(num_classes: int, error_cost: ArrayInput = 1.0) -> Float[Array
     allowed = (cost >= 0) & (cost < jnp.inf)
     if cost.ndim == 0:
         require(allowed, lambda: f"error_cost must be finite and not negative; got {host_value(cost)}.")
-    return nan_unless(allowed, narrow(cost, float_dtype(cost)))[..., None, None] * mistakes
+    costs = nan_unless(allowed, narrow(cost, float_dtype(cost)))[..., None, None]
+    return costs * with_rank(as_float(mistakes, costs), costs.ndim)
 
 
 def conditional_risk(loss: ArrayInput, log_posterior: ArrayInput) -> Float[Array, "... actions"]:
