@@ -4,6 +4,8 @@ VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 10
+# uv leaves bytecode to the first import. If that may not be saved, each process compiles JAX's source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-devices test-docs lint bench accelerator clean
 

@@ -44,7 +44,11 @@ def run():
             return Path(folder, f"{name}.parquet")
 
         def command_line(bj, *arguments):
-            env = os.environ | {"PYTHONPATH": str(Path(bj.__file__).parent.parent)}
+            # Both revisions must be free to save bytecode, or one alone would pay to compile its source.
+            env = os.environ | {
+                "PYTHONPATH": str(Path(bj.__file__).parent.parent),
+                "PYTHONDONTWRITEBYTECODE": "",
+            }
             return partial(python, bj.__name__, "-m", bj.__name__, *arguments, env=env)
 
         def score(bj):
