@@ -1,14 +1,17 @@
 """The command line, on files as people save them."""
 
+import contextlib
+import functools
 import gzip
 import io
 import json
 import os
 import re
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets, discriminant_analysis, metrics
 
 import bayes_jax as bj
-from bayes_jax._cli import deciding, fit
+from bayes_jax._cli import deciding, demo, score, table_fit
 from bayes_jax._cli.main import main
 from bayes_jax._cli.tables import readers
 
@@ -55,10 +58,19 @@ def cli(tmp_path, monkeypatch, capfd):
     return run
 
 
+@pytest.fixture(scope="module")
+def fitted_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    GAPPY.to_csv(folder / "train.csv", index=False)
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
+        assert main(["fit", "train.csv", "--label", "species", "--drop", "id", "-o", "model.npz"]) == 0
+    return folder
+
+
 @pytest.fixture
-def fitted(cli):
-    GAPPY.to_csv("train.csv", index=False)
-    cli("fit train.csv --label species --drop id -o model.npz")
+def fitted(cli, fitted_folder):
+    """Copies `train.csv` and its `model.npz` into the test's folder."""
+    shutil.copytree(fitted_folder, ".", dirs_exist_ok=True)
     return bj.load("model.npz")
 
 
@@ -112,7 +124,7 @@ def test_em_in_parts_is_close_to_em_on_all_rows(cli, monkeypatch, rng):
     x = rng.normal(size=(3000, 2)) @ [[1, 0.8], [0, 0.6]]
     x[x[:, 0] > 0.5, 1] = np.nan
     np.save("train.npy", np.c_[x, np.arange(3000) // 1500])
-    monkeypatch.setattr(fit, "EM_CELLS", 3000)
+    monkeypatch.setattr(table_fit, "EM_CELLS", 3000)
     cli("fit train.npy --label 2 -o model.npz")
     assert_allclose(
         bj.load("model.npz").covariances,
@@ -224,10 +236,10 @@ def test_gaps_in_a_file_of_one_column(cli, tmp_path):
     assert "line 5:" in cli("score model.npz rows.csv", status=1)[1]
 
 
-def test_a_ragged_line_that_is_not_utf8_gives_one_line(tmp_path):
+def test_a_ragged_line_that_is_not_utf8_gives_one_line(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)  # pytest's own would print nothing.
     (tmp_path / "rows.csv").write_bytes("x,y,k\n1,2,a\n2,5,a\n1,né\n".encode("cp1252"))
-    command = [sys.executable, "-m", "bayes_jax", "fit", "rows.csv", "--label", "k", "-o", "model.npz"]
-    error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    error = cli("fit rows.csv --label k -o model.npz", status=1)[1]
     assert re.fullmatch("bayes-jax: error: rows.csv, line 4 has 2 cells.*\n", error)
 
 
@@ -239,7 +251,8 @@ def test_error_bars_are_taken_out_of_a_fit(cli, rng):
     assert_allclose(bj.load("model.npz").covariances, expected.covariances, rtol=1e-4)
 
 
-def test_the_commands_of_the_manual_run(cli, tmp_path):
+def test_the_commands_of_the_manual_run(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "run", functools.partial(demo.run, batch_rows=284))
     root = Path(__file__).parent.parent
     text = (root / "README.md").read_text("utf-8") + (root / "docs/command-line.md").read_text("utf-8")
     rows = pd.DataFrame({"id": range(150), "width": X[:, 1], "species": np.where(Y, "ill", "well")})
@@ -316,19 +329,42 @@ def test_errors_are_one_line(command, content, message, cli, fitted, tmp_path):
     assert sorted(os.listdir()) == ["bad", "model.npz", "train.csv"]
 
 
-def test_an_interrupt_leaves_the_earlier_output(cli, tmp_path):
+def test_an_interrupt_leaves_the_earlier_output(tmp_path, monkeypatch, capfd, request):
+    monkeypatch.chdir(tmp_path)
     bj.save("model.npz", bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical"))
-    np.lib.format.open_memmap("rows.npy", "w+", np.uint8, (10**9, 1))
+    np.save("rows.npy", np.zeros((100_000, 1), np.uint8))
     (tmp_path / "out.csv").write_text("earlier")
-    command = [sys.executable, "-m", "bayes_jax", "score", "model.npz", "rows.npy", "-o", "out.csv"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not any(draft.stat().st_size for draft in tmp_path.glob(".*.part")):
-            time.sleep(0.05)
-        process.send_signal(signal.SIGTERM)
-        assert process.stderr.read() == "bayes-jax: error: Interrupted.\n"
-    assert process.returncode == 130
+
+    def terminate_once_a_draft_has_rows(*arguments, original=score.confusion_rows):
+        if any(draft.stat().st_size for draft in tmp_path.glob(".*.part")):
+            signal.raise_signal(signal.SIGTERM)
+        return original(*arguments)
+
+    # Should the command not handle the signal, it must fail this test rather than end the process.
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
+    )
+    monkeypatch.setattr(score, "confusion_rows", terminate_once_a_draft_has_rows)
+    monkeypatch.setattr(deciding, "CHUNK_CELLS", 3 * 64)
+    monkeypatch.setattr(sys, "argv", ["bayes-jax", "score", "model.npz", "rows.npy", "-o", "out.csv"])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_module("bayes_jax", run_name="__main__")
+    assert capfd.readouterr().err == "bayes-jax: error: Interrupted.\n"
+    assert stopped.value.code == 130
     assert (tmp_path / "out.csv").read_text() == "earlier"
     assert sorted(os.listdir()) == ["model.npz", "out.csv", "rows.npy"]
+
+
+def test_info_prints_the_kernel_report_without_any_extra(cli, monkeypatch):
+    monkeypatch.delitem(sys.modules, "bayes_jax._cli.info", raising=False)
+    for name in ("pyarrow", "tqdm", "sklearn"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert cli("info") == (f"{bj.kernel_info()}\n", "")
+
+
+def test_the_demo_names_the_extra_that_it_needs(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    assert cli("demo", status=1)[1] == "bayes-jax: error: This needs sklearn: pip install 'bayes-jax[demo]'\n"
 
 
 def test_help_has_examples_and_imports_nothing_heavy():

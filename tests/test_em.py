@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 
 import bayes_jax as bj
+from bayes_jax._fitting.gaussian import GaussianAccumulator
+from bayes_jax._fitting.training_set import training_set
 from tests.oracles import Truth, all_finite, densify, random_truth, with_gaps
 
 TRUTH = Truth(
@@ -18,7 +20,8 @@ TRUTH = Truth(
 
 
 def misfit(model, truth=TRUTH):
-    return max(abs(model.means - truth.means).max(), abs(model.covariances - truth.covariances).max())
+    means, covariances = np.asarray(model.means), np.asarray(model.covariances)
+    return max(abs(means - truth.means).max(), abs(covariances - truth.covariances).max())
 
 
 def test_em_recovers_what_dropping_rows_does_not(rng):
@@ -101,8 +104,28 @@ def test_em_says_when_it_has_not_converged(rng):
     x = with_gaps(rng, x)
     with pytest.warns(RuntimeWarning, match="did not converge in 2 steps"):
         bj.fit_gaussian(x, y, missing=True, max_steps=2)
+    with pytest.warns(RuntimeWarning, match="did not converge in 2 steps"):
+        bj.fit_independent(x, y, missing=True, max_steps=2)
     _, info = bj.fit_gaussian(x, y, missing=True, max_steps=2, return_info=True)
     assert (info.converged, info.steps) == (False, 2)
+
+
+def test_fits_by_em_merge_with_each_other_and_with_direct_fits(rng):
+    x, y = TRUTH.rows(rng, 100)
+    gappy = np.where(rng.random(x.shape) < 0.2, np.nan, x)
+    complete, incomplete = (training_set(rows, y, None, 2, None, missing=True) for rows in (x, gappy))
+    empty = GaussianAccumulator(ddof=0)
+    direct, once = empty.update(complete._replace(missing=False)), empty.update(incomplete)
+    for merged, rows in ((once.update(incomplete), gappy), (direct.update(complete), x)):
+        assert merged.info.converged
+        assert merged.moments.counts.sum() == 200
+        # Two copies of the rows have the same maximum of the likelihood as one.
+        expected = bj.fit_gaussian(rows, y, missing=True, ddof=0)
+        assert_allclose(merged.finish().covariances, expected.covariances, rtol=1e-6)
+    assert direct.info is None
+    stopped = GaussianAccumulator(max_steps=2).update(incomplete)
+    for merged in (once.merge(stopped), stopped.merge(once)):
+        assert (merged.info.converged, merged.info.steps) == (False, once.info.steps)
 
 
 def test_em_under_jit_and_grad_with_an_absent_class(rng):
@@ -113,6 +136,7 @@ def test_em_under_jit_and_grad_with_an_absent_class(rng):
         return jnp.trace(bj.fit_gaussian(x, y, num_classes=3, missing=True, max_steps=60).covariances[0])
 
     value, gradient = jax.jit(jax.value_and_grad(total_variance))(x, y)
+    value, gradient = np.asarray(value), np.asarray(gradient)
     assert all_finite(gradient)
     assert not gradient[np.isnan(x)].any()
     assert_allclose(value, np.trace(bj.fit_gaussian(x, y, missing=True).covariances[0]), rtol=1e-4)
@@ -121,7 +145,7 @@ def test_em_under_jit_and_grad_with_an_absent_class(rng):
 
 
 def test_bad_input(rng):
-    x, y = TRUTH.rows(rng, 20)
+    x, y = TRUTH.rows(rng, 100)
     unseen = np.where((y == 1)[:, None] & (np.arange(3) == 2), np.nan, x)
     for rows, options, message in (
         (unseen, {"missing": True}, "Class 1 has no value in column 2"),
@@ -145,4 +169,4 @@ def test_ddof_and_shrinkage_do_not_compound(rng):
     assert_allclose(bj.fit_gaussian(x, y, noise=noise, ddof=0).covariances, best, atol=1e-3)
     counts = np.bincount(y)[:, None, None]
     shrunk = bj.fit_gaussian(x, y, noise=noise, ddof=20, shrinkage=0.3).covariances
-    assert_allclose(shrunk[:, 0, 1], (0.7 * best * counts / (counts - 20))[:, 0, 1], rtol=0.02)
+    assert_allclose(np.asarray(shrunk)[:, 0, 1], (0.7 * best * counts / (counts - 20))[:, 0, 1], rtol=0.02)

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +12,11 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticD
 from sklearn.naive_bayes import GaussianNB
 
 import bayes_jax as bj
+from bayes_jax._fitting.counts import CountAccumulator
+from bayes_jax._fitting.gaussian import GaussianAccumulator
+from bayes_jax._fitting.independent import IndependentAccumulator
+from bayes_jax._fitting.training_set import training_set
+from bayes_jax._models.discrete import Bernoulli, Categorical
 from tests.oracles import TYPES, Truth, all_finite, densify, random_truth
 
 PEERS = {
@@ -27,10 +31,21 @@ def load(name):
     return getattr(datasets, f"load_{name}")(return_X_y=True)
 
 
-def traced_fit(x, y, num_classes=3, weights=None, **options):
-    return jax.jit(lambda x, y, w: bj.fit_gaussian(x, y, num_classes=num_classes, weights=w, **options))(
-        x, y, weights
-    )
+@functools.cache
+def jitted_fit(**static):
+    return jax.jit(functools.partial(bj.fit_gaussian, **static))
+
+
+def traced_fit(x, y, num_classes=3, **options):
+    """Numbers are traced, so that cases which differ only in them share a compilation."""
+    static = {name: options.pop(name) for name in list(options) if isinstance(options[name], str)}
+    return jitted_fit(num_classes=num_classes, **static)(x, y, **options)
+
+
+def iris_with_constant_columns():
+    """In millimeters, no log-evidence is near 0, where a relative tolerance would mean nothing."""
+    x, y = load("iris")
+    return np.insert(10 * x, [0, 2, 4], 0.1, axis=1), y
 
 
 def assert_same_model(left, right, tolerance):
@@ -85,7 +100,7 @@ def test_weights_count_as_repeated_rows(covariance_type, x64, rng):
 
 
 @pytest.mark.parametrize("covariance_type", TYPES)
-@pytest.mark.parametrize("chunks", [7, 150, 200])
+@pytest.mark.parametrize("chunks", [7, 200])  # 200 chunks are 150 single rows, and 50 empty ones.
 def test_any_chunking_gives_the_whole_fit(covariance_type, chunks):
     x, y = load("iris")
     x = np.c_[x + 1e4, np.full(150, 0.1)]
@@ -95,6 +110,84 @@ def test_any_chunking_gives_the_whole_fit(covariance_type, chunks):
     ]
     merged = bj.gaussian_from_moments(functools.reduce(bj.merge_moments, parts), shrinkage="auto")
     assert_same_model(merged, bj.fit_gaussian(x, y, covariance_type=covariance_type, shrinkage="auto"), 1e-6)
+
+
+MIXED = IndependentAccumulator(
+    (((0, 2), GaussianAccumulator("diag")), ((1, 3), CountAccumulator(Categorical, 3, smoothing=0.5)))
+)
+ACCUMULATORS = {
+    "gaussian": (
+        GaussianAccumulator("tied", "auto"),
+        functools.partial(bj.fit_gaussian, covariance_type="tied", shrinkage="auto"),
+    ),
+    "bernoulli": (CountAccumulator(Bernoulli, 2), bj.fit_bernoulli),
+    "categorical": (
+        CountAccumulator(Categorical, 3),
+        functools.partial(bj.fit_categorical, num_categories=3),
+    ),
+    "independent": (
+        MIXED,
+        functools.partial(
+            bj.fit_independent, categorical=[1, 3], covariance_type="diag", num_categories=3, smoothing=0.5
+        ),
+    ),
+}
+
+
+def assert_same_leaves(left, right, tolerance):
+    assert jax.tree.structure(left) == jax.tree.structure(right)
+    for ours, theirs in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True):
+        assert_allclose(ours, theirs, atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", ACCUMULATORS)
+def test_accumulators_update_and_merge_to_the_fit_of_all_rows(kind, rng):
+    empty, fit = ACCUMULATORS[kind]
+    x, y, weights = rng.integers(0, 2, (64, 4)), np.arange(64) // 22, rng.integers(0, 4, 64)
+    # The rows are sorted by class, so each chunk lacks a class.
+    first, second, third = (
+        training_set(x[rows], y[rows], weights[rows], 3, ["a", "b", "c"])
+        for rows in np.split(np.arange(64), [1, 30])
+    )
+    expected = fit(x, y, weights=weights, num_classes=3, labels=["a", "b", "c"])
+    start = empty.update(first).update(second)
+    for accumulator in (
+        start.update(third),
+        empty.update(third).merge(start),
+        empty.merge(start).merge(empty).merge(empty.update(third)),
+    ):
+        assert_same_leaves(accumulator.finish(), expected, 1e-6)
+    assert_allclose(
+        start.update(third).finish({"c": 0.5, "a": 0.2, "b": 0.3}).priors, [0.2, 0.3, 0.5], rtol=1e-6
+    )
+    with pytest.raises(ValueError, match="no rows"):
+        empty.finish()
+    with pytest.raises(ValueError, match="different labels"):
+        start.update(third._replace(labels=("c", "b", "a")))
+
+
+def test_accumulators_merge_under_jit(rng):
+    x, y = rng.integers(0, 3, (64, 4)).astype(np.float32), np.arange(64) % 3
+
+    def fit(x, y):
+        first, second = (MIXED.update(training_set(x[k::2], y[k::2], None, 3, None)) for k in range(2))
+        return first.merge(second).finish()
+
+    assert_same_leaves(jax.jit(fit)(x, y), ACCUMULATORS["independent"][1](x, y), 1e-5)
+
+
+def test_accumulators_of_other_tables_do_not_merge():
+    def counted(rows):
+        return CountAccumulator(Categorical).update(training_set(rows, [0], None, 1, None, encode_text=True))
+
+    for left, right, message in (
+        (counted([[1, 2]]), counted([[2, 1]]), "numbers of categories"),
+        (counted([["red"]]), counted([["blue"]]), "different categories"),
+        (counted(pd.DataFrame({"u": [1]})), counted(pd.DataFrame({"v": [1]})), "different columns"),
+        (MIXED, IndependentAccumulator(MIXED.blocks[:1]), "different blocks"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            left.merge(right)
 
 
 def test_moments_merge_in_a_scan():
@@ -142,23 +235,21 @@ def test_an_offset_of_ten_thousand_deviations(covariance_type, plan):
 
 @pytest.mark.parametrize("covariance_type", TYPES)
 def test_constant_columns_have_no_effect(covariance_type):
-    x, y = load("digits")
-    varies = x.std(axis=0) > 0
+    x, y = iris_with_constant_columns()
+    varies = np.ptp(x, axis=0) > 0
     assert (~varies).sum() == 3
-    x = x + 0.1
-    changed = np.where(varies, x, 1e6)[:200]
+    changed = np.where(varies, x, 1e6)
     options = {"covariance_type": covariance_type, "shrinkage": "auto"}
     rule = bj.min_risk(outlier_level=0.2)
-    expected = bj.classify(bj.fit_gaussian(x[:, varies], y, **options), x[:200, varies], rule)
+    expected = bj.classify(bj.fit_gaussian(x[:, varies], y, **options), x[:, varies], rule)
     model = bj.fit_gaussian(x, y, **options)
     rebuilt = bj.gaussian(model.means, model.covariances, model.priors, covariance_type=covariance_type)
-    for candidate in [model, traced_fit(x, y, 10, **options)] + [rebuilt] * (
-        "spherical" not in covariance_type
-    ):
+    for candidate in [model, traced_fit(x, y, **options)] + [rebuilt] * ("spherical" not in covariance_type):
         result = bj.classify(candidate, changed, rule)
         assert_array_equal(result.action, expected.action)
         assert_allclose(result.log_evidence, expected.log_evidence, rtol=1e-4)
-    assert_array_equal(bj.sample(model, jax.random.key(0), 5)[0][:, ~varies], np.float32(0.1))
+    drawn, _ = jax.jit(bj.sample, static_argnums=2)(model, jax.random.key(0), 5)
+    assert_array_equal(np.asarray(drawn)[:, ~varies], np.float32(0.1))
 
 
 def test_constant_columns_have_no_effect_on_any_plan(plan):
@@ -175,11 +266,12 @@ def test_constant_columns_have_no_effect_on_any_plan(plan):
 
 @pytest.mark.parametrize("covariance_type", TYPES)
 def test_a_column_that_gives_the_class_away_is_named(covariance_type):
-    x, y = load("iris")
-    frame = pd.DataFrame(x).add_prefix("x").assign(leak=0.1 * y)
+    x, y = iris_with_constant_columns()
+    frame = pd.DataFrame(x[:, :-1]).add_prefix("x").assign(leak=0.1 * y)
     with pytest.raises(ValueError, match="column 'leak' is constant within every class"):
         bj.fit_gaussian(frame, y, covariance_type=covariance_type, shrinkage=0.5)
-    assert np.isnan(traced_fit(frame.to_numpy(), y, covariance_type=covariance_type).means).all()
+    model = traced_fit(frame.to_numpy(), y, covariance_type=covariance_type, shrinkage="auto")
+    assert np.isnan(model.means).all()
 
 
 @pytest.mark.parametrize("case", ["line", "one row", "few rows", "identical rows"])
@@ -212,9 +304,9 @@ def test_auto_shrinkage_with_many_features_and_small_classes(rng):
         s: bj.fit_gaussian(x, y, shrinkage=s, priors=np.full(16, 1 / 16))
         for s in ("auto", 0.1, 0.5, 0.9, 1.0)
     }
-    misfit = {s: np.square(model.covariances - truth.dense).sum() for s, model in models.items()}
+    misfit = {s: np.square(np.asarray(model.covariances) - truth.dense).sum() for s, model in models.items()}
     assert min(misfit, key=misfit.get) == "auto"
-    assert np.mean(bj.decide(models["auto"], x_test) == y_test) > 0.85
+    assert np.mean(np.asarray(bj.decide(models["auto"], x_test)) == y_test) > 0.85
 
 
 def test_auto_shrinkage_fades_with_rows_but_keeps_duplicates_invertible(rng):
@@ -239,7 +331,7 @@ def test_a_class_absent_from_a_traced_batch(shrinkage):
         fitted = bj.fit_gaussian(x, y, num_classes=4, shrinkage=shrinkage)
         return -bj.log_posterior(fitted, x)[np.arange(150), y].mean()
 
-    gradient = jax.jit(jax.grad(loss))(jnp.asarray(x))
+    gradient = jax.jit(jax.grad(loss))(x)
     assert all_finite(gradient)
     assert np.abs(gradient).max() > 0
     assert jax.eval_shape(jax.vmap(loss), x[None]).shape == (1,)
@@ -284,7 +376,7 @@ def test_uint8_pixels(rng):
 X, Y = np.arange(12.0).reshape(6, 2) ** 2, np.array([0, 0, 0, 1, 1, 1])
 BAD_DATA = {
     "row 1, column 0": {"x": np.where(X == 4, np.nan, X)},
-    "weight of row 2": {"weights": np.array([1, 1, -1, 1, 1, 1])},
+    "weight of row 2": {"weights": np.array([1.0, 1, -1, 1, 1, 1])},
     "from 0 to 1": {"y": np.array([0, 0, 0, 1, 1, 2])},
     r"y\[0\] is -1": {"y": np.array([-1, 0, 0, 1, 1, 1])},
     r"y\[0\] is 0.5": {"y": np.array([0.5, 0, 0, 1, 1, 1])},

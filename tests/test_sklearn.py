@@ -28,7 +28,7 @@ def test_scikit_learns_own_checks(estimator, check):
 def test_it_matches_scikit_learn_whole_and_in_chunks(covariance_type, peer):
     whole, chunked = (BayesClassifier(covariance_type=covariance_type, shrinkage=0) for _ in range(2))
     for rows in np.split(np.arange(178), [1, 50, 51]):
-        chunked.partial_fit(X.iloc[rows], Y[rows], classes=[2, 0, 1])
+        chunked = pickle.loads(pickle.dumps(chunked.partial_fit(X.iloc[rows], Y[rows], classes=[2, 0, 1])))
     for ours in (pickle.loads(pickle.dumps(whole.fit(X, Y))), chunked):
         assert_allclose(ours.predict_proba(X), peer.fit(X, Y).predict_proba(X), atol=1e-9)
     with pytest.raises(ValueError, match="feature names"):

@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
 from bayes_jax._scoring import engine, stream
+from bayes_jax._scoring.api import classification_fields
 from bayes_jax._scoring.inputs import run
+from bayes_jax._scoring.keys import as_row_keys, block_keys
 from tests.oracles import random_truth, with_gaps
 
 KEY = jax.random.key(0)
@@ -72,7 +74,7 @@ def test_chunks_bring_their_own_rules_and_may_reuse_their_arrays():
             x[:], priors[:] = value, (prior, 1 - prior)
             yield {"x": x, "priors": priors, "rule": bj.min_risk(reject_cost=cost)}
 
-    for rows in (2, 16):
+    for rows in (2, 64):
         assert [result.action[1] for result in bj.stream(LINE, source(), chunk_rows=rows)] == [
             bj.REJECT,
             1,
@@ -97,19 +99,32 @@ def test_a_key_counts_rows_across_chunks_and_past_32_bits(rng):
     assert_allclose(streamed.confidence, bj.classify(LINE, x, **options).confidence, atol=1e-5)
 
     def draws(first_row):
-        return run(
-            ["confidence"],
-            LINE,
-            np.ones((4, 1)),
-            missing=False,
-            memory_budget=None,
-            first_row=first_row,
-            **options,
-        )[0]
+        """It asks for what the stream did, so that nothing more is compiled."""
+        fields = classification_fields(False)
+        outputs = run(
+            fields, LINE, np.ones((64, 1)), missing=False, memory_budget=None, first_row=first_row, **options
+        )
+        return np.asarray(outputs[fields.index("confidence")])[:4]
 
     for edge in (2**31, 2**32, 2**33):
         assert_array_equal(draws(edge - 2)[2:], draws(edge)[:2])
     assert len(np.unique([draws(first) for first in (0, 2**31, 2**32, 2**33)])) == 16
+
+
+def test_keys_and_coins_do_not_depend_on_the_shape_of_the_index():
+    def draw(shape):
+        keys, index = as_row_keys(KEY, "", 5), jax.numpy.arange(6).reshape(shape)
+        own = jax.random.key_data(block_keys(keys.for_rows(index), 2))
+        return own.reshape(6, -1), keys.coins(index, np.dtype(np.float32)).ravel()
+
+    def by_hand(row):
+        key = jax.random.fold_in(KEY, 5 + row)
+        coin = jax.random.uniform(jax.random.fold_in(key, 2**16))
+        return jax.random.key_data(jax.random.fold_in(key, 2**16 + 2)), coin
+
+    expected, *results = jax.jit(lambda: [jax.vmap(by_hand)(np.arange(6)), draw((6,)), draw((2, 1, 3))])()
+    for result in results:
+        jax.tree.map(assert_array_equal, result, expected)
 
 
 def test_reading_runs_ahead_by_a_bounded_amount_and_leaves_no_thread():
@@ -118,10 +133,10 @@ def test_reading_runs_ahead_by_a_bounded_amount_and_leaves_no_thread():
     def endless():
         while True:
             read.append(threading.current_thread())
-            yield np.zeros((8, 1))
+            yield np.zeros((64, 1))
 
     before = set(threading.enumerate())
-    results = bj.stream(LINE, endless(), chunk_rows=8)
+    results = bj.stream(LINE, endless(), chunk_rows=64)
     next(results)
     assert read == [threading.current_thread()] * (stream.IN_FLIGHT + 1)
     results.close()
@@ -147,7 +162,7 @@ def test_the_rows_before_an_error_are_not_lost():
         (np.zeros((4, 2, 1)), {}, "Reshape"),
         ([{"rows": np.zeros((4, 1))}], {}, "keys must be x"),
         (np.zeros((4, 1)), {"priors": np.full((3, 2), 0.5)}, "given for 3 rows"),
-        ([np.zeros((4, 1))], {"priors": np.full((5, 2), 0.5)}, "do not match"),
+        ([np.zeros((4, 1))], {"priors": np.full((5, 2), 0.5), "chunk_rows": 64}, "do not match"),
         ([{"x": np.zeros((4, 1)), "priors": np.full((5, 2), 0.5)}], {}, "do not match"),
     ],
 )
