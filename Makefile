@@ -16,8 +16,9 @@ test: $(VENV)/.has-test
 	$(PYTEST) -m 'not docs' $(ARGS)
 
 # The number of devices is fixed when JAX starts, so these tests need a run of their own.
+# They use the kernels that users get, since those must respect the shards.
 test-devices: $(VENV)/.has-test
-	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/on_four_devices.py $(ARGS)
+	BAYES_JAX_KERNELS=auto JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/on_four_devices.py $(ARGS)
 
 # The notebooks, the manual's examples and the example for several hosts.
 test-docs: $(VENV)/.has-test

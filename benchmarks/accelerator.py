@@ -124,7 +124,8 @@ def main():
         entries += records
         if status != "done":
             finished = len({entry["race"] for entry in records})
-            notes.append(f"Left out ({status}): the benchmarks of `{step}` after the first {finished}.")
+            which = f"all but the first {finished}" if finished else "all"
+            notes.append(f"Left out ({status}): {which} of the benchmarks of `{step}`.")
         if status == "crashed":
             exit_status = 1
     sections = [

@@ -132,7 +132,7 @@ def test_inside_a_callers_shard_map(rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
-def test_several_tiles_on_each_device_of_a_callers_shard_map(covariance_type, plan, rng):
+def test_several_tiles_on_each_device_of_a_callers_shard_map(covariance_type, rng):
     """The tile loop's carry starts the same on every device, and must come to vary over the mesh."""
     mesh, truth = jax.make_mesh((4,), ("rows",)), random_truth(rng, covariance_type)
     model, x = truth.model(), truth.rows(rng, ROWS)[0]
