@@ -117,9 +117,11 @@ def _optimize(
             )
 
         (total, (value, score)), gradient = jax.value_and_grad(loss, has_aux=True)(matrix)
-        updates, optimizer_state = optimizer.update(
-            gradient, optimizer_state, matrix, value=total, grad=gradient, value_fn=lambda m: loss(m)[0]
-        )
+        # optax relies on implicit promotion, such as of its integer step count.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            updates, optimizer_state = optimizer.update(
+                gradient, optimizer_state, matrix, value=total, grad=gradient, value_fn=lambda m: loss(m)[0]
+            )
         best = jnp.where(score < best_score, matrix, best)
         best_score = jnp.fmin(score, best_score)
         return (optax.apply_updates(matrix, updates), optimizer_state, best, best_score), (value, best_score)
