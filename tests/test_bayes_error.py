@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
+from scipy.spatial.distance import mahalanobis
 
 import bayes_jax as bj
 from tests.oracles import (
@@ -20,11 +21,13 @@ from tests.oracles import (
     reference_cases,
     reference_truth,
 )
+from tests.padding import padded
 
 
 @reference_cases("gaussian_bayes_error", "gaussian_chernoff", "regions_1d")
 def test_reference_values(inputs, expected, dtype):
-    result = bj.bayes_error(reference_truth(inputs).model())
+    truth = reference_truth(inputs)
+    result = bj.bayes_error((padded(truth) if len(truth.means) == 2 else truth).model())
     assert result.converged
     assert result.stderr == 0
     # The logarithm's absolute error is the value's relative one, and 1e-40 is no normal float32.
@@ -64,17 +67,20 @@ def test_a_line_far_into_the_tails(x64):
 
 
 def along(function, covariance_type):
-    """The first two derivatives along a direction, by forward and reverse mode, beside the values."""
+    """Returns functions for the values along a direction, and for their first two derivatives."""
 
-    def value(t, point, direction):
+    def results(t, point, direction):
         moved = [p + t * d for p, d in zip(point, direction, strict=True)]
-        return jnp.stack(function(Truth(*moved, covariance_type).model()))
+        return function(Truth(*moved, covariance_type).model())
+
+    def values(steps, point, direction):
+        return np.array([results(t, point, direction) for t in steps])
 
     @jax.jit
     def derivatives(point, direction):
-        return jax.jvp(jax.jacrev(lambda t: value(t, point, direction)), (0.0,), (1.0,))
+        return jax.jvp(jax.jacrev(lambda t: jnp.stack(results(t, point, direction))), (0.0,), (1.0,))
 
-    return jax.jit(jax.vmap(value, (0, None, None))), derivatives
+    return values, derivatives
 
 
 def assert_derivatives_match_differences(functions, point, direction, step=2e-3):
@@ -142,9 +148,8 @@ def test_sampling_is_unbiased_and_knows_its_error(inputs, expected):
     model = reference_truth(inputs).model()
     with pytest.raises(ValueError, match="needs a key"):
         bj.bayes_error(model)
-    results = jax.vmap(lambda key: bj.bayes_error(model, key=key, num_samples=1000))(
-        jax.random.split(jax.random.key(0), 300)
-    )
+    estimate = jax.vmap(lambda key: bj.bayes_error(model, key=key, num_samples=1000))
+    results = jax.device_get(estimate(jax.random.split(jax.random.key(0), 300)))
     deviations = (results.value - expected["bayes_error"]) / results.stderr
     assert abs(deviations.mean()) < 0.2
     assert 0.85 < deviations.std() < 1.15
@@ -152,18 +157,18 @@ def test_sampling_is_unbiased_and_knows_its_error(inputs, expected):
 
 def with_a_distant_class(truth):
     """The third class is never confused, so the error is that of the first two."""
-    covariances = (
-        truth.covariances if truth.covariance_type == "tied" else truth.covariances[jnp.array([0, 1, 0])]
-    )
-    means = jnp.concatenate([truth.means, truth.means[:1] + 100])
-    return Truth(means, covariances, jnp.append(truth.priors, 1) / 2, truth.covariance_type)
+    rows = np.array([0, 1, 0])
+    covariances = truth.covariances if truth.covariance_type == "tied" else truth.covariances[rows]
+    means = truth.means[rows] + np.array([[0.0], [0.0], [100.0]])
+    return Truth(means, covariances, np.append(truth.priors, 1) / 2, truth.covariance_type)
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
 def test_an_error_near_one_in_a_billion(covariance_type, rng):
     truth = random_truth(rng, covariance_type, 2, 6)
-    truth = truth._replace(means=truth.means * 11.8 / float(bj.d_prime(truth.model())))
-    exact = bj.bayes_error(truth.model()).value / 2
+    separation = mahalanobis(*truth.means, np.linalg.inv(truth.dense.mean(axis=0)))
+    truth = truth._replace(means=truth.means * 11.8 / separation)
+    exact = float(bj.bayes_error(padded(truth).model()).value) / 2
     assert 1e-12 < exact < 1e-8
     result = bj.bayes_error(with_a_distant_class(truth).model(), key=jax.random.key(0))
     assert result.stderr < 0.015 * exact
@@ -175,18 +180,18 @@ def test_the_sampled_gradient_estimates_the_true_one(rng):
         covariances=np.stack([np.eye(2), random_covariance(rng, 2)])
     )
 
-    def sampled(*parameters):
-        return bj.bayes_error(
-            with_a_distant_class(Truth(*parameters)).model(), key=jax.random.key(0), num_samples=400_000
-        ).log_value
+    def sampled(means, covariances):
+        model = with_a_distant_class(Truth(means, covariances, truth.priors)).model()
+        return bj.bayes_error(model, key=jax.random.key(0), num_samples=400_000).log_value
 
-    exact = jax.jit(jax.grad(lambda *parameters: bj.bayes_error(bj.gaussian(*parameters)).log_value, (0, 1)))(
-        *truth[:3]
-    )
-    for estimate, right in zip(jax.jit(jax.grad(sampled, (0, 1)))(*truth[:3]), exact, strict=True):
+    def exact(means, covariances):
+        return bj.bayes_error(bj.gaussian(means, covariances, truth.priors)).log_value
+
+    gradients = (jax.jit(jax.grad(function, (0, 1)))(*truth[:2]) for function in (sampled, exact))
+    for estimate, right in zip(*gradients, strict=True):
         assert_allclose(estimate, right, atol=0.02 * np.abs(right).max())
     with pytest.raises(ValueError, match="no second derivative"):
-        jax.eval_shape(jax.hessian(sampled), *truth[:3])
+        jax.eval_shape(jax.hessian(sampled), *truth[:2])
 
 
 def test_sampling_with_zero_priors_and_invalid_models(rng):
@@ -195,6 +200,8 @@ def test_sampling_with_zero_priors_and_invalid_models(rng):
         lambda priors: bj.bayes_error(truth._replace(priors=priors).model(), key=jax.random.key(0))
     )
     two = Truth(truth.means[:2], truth.covariances[:2], np.array([0.4, 0.6]), "diag")
-    assert_allclose(estimate(jnp.array([0.4, 0.6, 0])).value, bj.bayes_error(two.model()).value, rtol=0.01)
+    assert_allclose(
+        estimate(jnp.array([0.4, 0.6, 0])).value, bj.bayes_error(padded(two).model()).value, rtol=0.01
+    )
     assert estimate(jnp.array([0.0, 1, 0])).value == estimate(jnp.array([0.0, 1, 0])).stderr == 0
     assert np.isnan(estimate(jnp.array([1.0, 1, 0])).value)

@@ -17,8 +17,8 @@ from tests.oracles import (
     random_truth,
     reference_cases,
     reference_truth,
-    stack,
 )
+from tests.padding import padded
 
 
 def k_from_densities(truth, beta, pair=(0, 1)):
@@ -42,7 +42,8 @@ def least_log_bound(truth, pair=(0, 1), priors=None):
 
 @reference_cases("gaussian_chernoff")
 def test_reference_values(inputs, expected, dtype):
-    model, tolerance = reference_truth(inputs).model(), 1e-4 if dtype is np.float32 else 1e-9
+    model = padded(reference_truth(inputs), 4).model()
+    tolerance = 1e-4 if dtype is np.float32 else 1e-9
     best = bj.chernoff_bound(model)
     assert best.converged
     assert_allclose(bj.chernoff_k(model, inputs["betas"]), expected["k"], rtol=tolerance)
@@ -57,9 +58,9 @@ def test_reference_values(inputs, expected, dtype):
 def test_k_is_the_integral_that_defines_it(x64):
     truth = Truth(np.array([[0.0], [1.5]]), np.array([0.3, 4.0]), np.array([0.5, 0.5]), "spherical")
     for beta in (0.0, 0.2, 0.9, 1.0):
-        integral = integrate.quad(lambda x, b=beta: np.exp(truth.log_likelihood([x]) @ [b, 1 - b]), -30, 30)[
-            0
-        ]
+        integral, _ = integrate.quad(
+            lambda x, b=beta: np.exp(truth.log_likelihood([x]) @ [b, 1 - b]), -30, 30
+        )
         assert_allclose(bj.chernoff_k(truth.model(), beta), -np.log(integral), atol=1e-9)
 
 
@@ -67,7 +68,10 @@ def test_k_is_the_integral_that_defines_it(x64):
 def test_pairs_tables_and_sums_of_every_type(covariance_type, x64, rng):
     truth = random_truth(rng, covariance_type, spread=4)
     model, pairs = truth.model(), [(0, 1), (0, 2), (1, 2)]
-    information, distance = bj.chernoff_information(model), bj.bhattacharyya_distance(model)
+    information, distance = (
+        np.asarray(bj.chernoff_information(model)),
+        np.asarray(bj.bhattacharyya_distance(model)),
+    )
     assert_allclose(np.diag(information), 0)
     for i, j in [*pairs, (2, 0)]:
         own = truth.priors[[i, j]] / truth.priors[[i, j]].sum()
@@ -92,12 +96,11 @@ def test_error_from_d_prime(inputs, expected, x64):
     assert_allclose(bj.error_from_d_prime(inputs["d_prime"]), expected["error"], rtol=1e-12)
     assert_allclose(bj.error_from_d_prime([0, 1e-30, np.inf], [0.3, 0.7]), [0.3, 0.3, 0])
     assert_allclose(bj.error_from_d_prime([0, 1], [0, 1]), 0)
-    assert all_finite(jax.jacrev(bj.error_from_d_prime)(jnp.array([0.0, 1.0, 80.0])))
+    assert all_finite(jax.jit(jax.jacrev(bj.error_from_d_prime))(np.array([0.0, 1.0, 80.0])))
 
 
-@jax.jit
-@jax.vmap
 def ladder(model):
+    """Returns the logarithms of a lower bound, the error and two upper bounds, and which converged."""
     results = (
         bj.error_bounds(model),
         bj.bayes_error(model),
@@ -108,6 +111,21 @@ def ladder(model):
         [results[0].log_lower, results[1].log_value, results[2].log_bound, results[3].log_bound]
     )
     return values, jnp.stack([result.converged for result in results])
+
+
+def ladders(truths):
+    models = jax.tree.map(lambda *leaves: np.stack(leaves), *(truth.model() for truth in truths))
+    return jax.device_get(jax.jit(jax.vmap(ladder))(jax.device_put(models)))
+
+
+@jax.jit
+def ladder_and_gradient(model):
+    def total(model):
+        values, converged = ladder(model)
+        return jnp.exp(values).sum() + bj.d_prime(model) + bj.chernoff_bound(model).beta, (values, converged)
+
+    gradient, (values, converged) = jax.grad(total, has_aux=True)(model)
+    return values, converged, gradient
 
 
 def test_bounds_are_ordered_and_invariant(x64, rng):
@@ -125,28 +143,34 @@ def test_bounds_are_ordered_and_invariant(x64, rng):
         truths.append(truth)
         moved.append(Truth((truth.means + 3) @ matrix, matrix.T @ truth.dense @ matrix, truth.priors))
         swapped.append(Truth(*(part[::-1] for part in truth[:3])))
-    values, converged = ladder(stack([truth.model() for truth in truths]))
-    assert converged.all()
+    values, converged = (np.split(part, 3) for part in ladders(truths + moved + swapped))
+    values, *variants = values
+    assert converged[0].all()
     assert (np.diff(values) >= -1e-12).all()
     assert_allclose(values[:, 2], [least_log_bound(truth) for truth in truths], rtol=1e-9)
-    for variants in (moved, swapped):
-        assert_allclose(ladder(stack([truth.model() for truth in variants]))[0], values, rtol=1e-8)
+    for variant in variants:
+        assert_allclose(variant, values, rtol=1e-8)
 
 
 def test_logarithms_stay_finite_where_values_underflow():
-    model = bj.gaussian([[0, 0], [400, 0]], [np.eye(2), np.diag([1, 1.001])])
-    values, converged = ladder(stack([model]))
+    model = bj.gaussian(np.outer([0, 400], [1, 0, 0, 0]), [np.eye(4), np.diag([1, 1.001, 1, 1])])
+    values, converged, _ = ladder_and_gradient(model)
     assert converged.all()
     assert bj.chernoff_bound(model).bound == 0
-    assert_allclose(values[0], [-40001.386, -20006.217, -20000.693, -20000.693], rtol=1e-6)
+    assert_allclose(values, [-40001.386, -20006.217, -20000.693, -20000.693], rtol=1e-6)
 
 
 def test_the_upper_bound_is_capped_and_the_union_is_not(rng):
     model = random_truth(rng, "diag", classes=10, spread=0.3).model()
-    bounds = bj.error_bounds(model, beta=0.5)
+
+    def log_union(model):
+        bounds = bj.error_bounds(model, beta=0.5)
+        return bounds.log_union, bounds
+
+    gradient, bounds = jax.jit(jax.grad(log_union, has_aux=True))(model)
     assert_allclose(bounds.upper, 1 - model.priors.max(), rtol=1e-6)
     assert bounds.log_union > 0
-    assert np.abs(jax.grad(lambda m: bj.error_bounds(m, beta=0.5).log_union)(model).means).min() > 0
+    assert np.abs(gradient.means).min() > 0
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
@@ -154,18 +178,14 @@ def test_identical_classes_zero_priors_and_invalid_models(covariance_type, rng):
     one = random_truth(rng, covariance_type, classes=1)
     covariances = one.covariances if covariance_type == "tied" else one.covariances.repeat(2, axis=0)
 
-    @jax.jit
-    @jax.grad
-    def gradient(model):
-        return jnp.exp(ladder(stack([model]))[0]).sum() + bj.d_prime(model) + bj.chernoff_bound(model).beta
-
     for priors in ([0.3, 0.7], [0.5, 0.5], [0.0, 1.0]):
         model = Truth(one.means.repeat(2, axis=0), covariances, np.array(priors), covariance_type).model()
-        assert_allclose(np.exp(ladder(stack([model]))[0][0, :3]), min(priors), rtol=1e-3)
-        assert_allclose(bj.bayes_error(model).value, min(priors), rtol=1e-5)
-        assert all_finite(gradient(model))
+        values, _, gradient = jax.device_get(ladder_and_gradient(model))
+        assert_allclose(np.exp(values[:3]), min(priors), rtol=1e-3)
+        assert_allclose(np.exp(values[1]), min(priors), rtol=1e-5)
+        assert all_finite(gradient)
     broken = jax.tree.map(lambda leaf: leaf.at[..., 0].set(jnp.nan), model)
-    values, converged = ladder(stack([broken]))
+    values, converged, _ = ladder_and_gradient(broken)
     assert np.isnan(values).all()
     assert not converged.any()
 
@@ -208,12 +228,9 @@ def test_bad_arguments(rng):
             bj.chernoff_bound(model, pair=pair)
     with pytest.raises(ValueError, match="0 or more"):
         bj.error_from_d_prime(-1.0)
-    traced = jax.vmap(lambda beta, pair: bj.chernoff_k(model, beta, pair=pair))
-    assert np.isnan(traced(jnp.array([0.5, 1.5, 0.5]), jnp.array([[0, 1], [0, 1], [0, 3]]))).tolist() == [
-        False,
-        True,
-        True,
-    ]
+    traced = jax.jit(jax.vmap(lambda beta, pair: bj.chernoff_k(model, beta, pair=pair)))
+    values = traced(np.array([0.5, 1.5, 0.5]), np.array([[0, 1], [0, 1], [0, 3]]))
+    assert np.isnan(values).tolist() == [False, True, True]
 
 
 def test_tables_are_built_in_batches(rng):

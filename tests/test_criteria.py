@@ -1,12 +1,14 @@
 """Neyman-Pearson, ROC, constrained and minimax rules, and the performance that a model expects."""
 
+import dataclasses
+
 import gx2
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 from sklearn import metrics
 
 import bayes_jax as bj
@@ -19,8 +21,21 @@ from tests.oracles import (
     reference_cases,
     stack,
 )
+from tests.padding import padded
 
 KEY, COIN = jax.random.key(0), jax.random.key(1)
+
+
+def standard_pair(means, covariances, covariance_type="full"):
+    """Builds two Gaussian classes in the one shape for which the solvers are compiled."""
+    truth = Truth(np.array(means, float), np.array(covariances, float), np.full(2, 0.5), covariance_type)
+    return padded(truth).model()
+
+
+def at_each_rate(model, alphas):
+    """Stacks what `neyman_pearson` finds at each rate. A `vmap` would compile the solver again."""
+    results = [dataclasses.replace(bj.neyman_pearson(model, alpha), rule=None) for alpha in alphas]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
 def simulated(model, rule, rows=200_000):
@@ -31,15 +46,16 @@ def simulated(model, rule, rows=200_000):
 
 
 def assert_rates(result, expected, stderr=0.0, rows=slice(None)):
+    expected, stderr = np.asarray(expected), np.asarray(stderr)
     spread = np.sqrt(np.abs(expected * (1 - expected)) / result.counts.sum(axis=0) + stderr**2)
     assert (abs(result.rates[rows] - expected) <= 4.5 * spread + 2e-5).all(), (result.rates[rows], expected)
 
 
 def assert_risks(model, solution, loss):
-    loss, result = np.asarray(loss), simulated(model, solution.rule)
+    result = simulated(model, solution.rule)
     risks, squares = ((result.rates[: len(loss)] * loss**power).sum(axis=0) for power in (1, 2))
-    spread = np.sqrt((squares - risks**2) / result.counts.sum(axis=0) + solution.stderr**2)
-    assert (abs(risks - solution.class_risks) <= 4.5 * spread + 2e-5).all()
+    spread = np.sqrt((squares - risks**2) / result.counts.sum(axis=0) + np.square(solution.stderr))
+    assert (abs(risks - np.asarray(solution.class_risks)) <= 4.5 * spread + 2e-5).all()
     assert not result.counts[len(loss) :].any()
 
 
@@ -49,7 +65,7 @@ def closeness(dtype):
 
 @reference_cases("neyman_pearson")
 def test_reference_gaussian_detectors(inputs, expected, dtype):
-    model = bj.gaussian(inputs["means"], inputs["covariances"])
+    model = standard_pair(inputs["means"], inputs["covariances"])
     result = bj.neyman_pearson(model, inputs["alpha"])
     assert result.converged
     for name, value in expected.items():
@@ -65,59 +81,57 @@ def test_reference_gaussian_detectors(inputs, expected, dtype):
 def test_tails_down_to_1e_9_match_noncentral_chi_squares(features, dtype):
     alphas = np.array([1e-9, 1e-5, 0.01, 0.4, 0.7, 0.95])
     for variance, gap in [(4.0, 0.0), (1.2, 1.0), (30.0, 5.0), (0.8, 3.0)]:
-        model = bj.gaussian(
-            np.outer([0, gap], np.eye(features)[0]), [1, variance], covariance_type="spherical"
-        )
+        model = standard_pair(np.outer([0, gap], np.eye(features)[0]), [1, variance], "spherical")
         # The ratio depends on the distance from one point alone.
         center = gap / (1 - variance)
         null = stats.ncx2(features, center**2)
         signal = stats.ncx2(features, (center - gap) ** 2 / variance, 0, variance)
         detection = signal.sf(null.isf(alphas)) if variance > 1 else signal.cdf(null.ppf(alphas))
-        results = jax.vmap(bj.neyman_pearson, (None, 0))(model, alphas)
+        results = at_each_rate(model, alphas)
         assert results.converged.all()
         assert_allclose(results.detection, detection, rtol=1e-4 if dtype is np.float32 else 1e-6)
         assert_allclose(results.false_alarm, alphas, rtol=1e-4 if dtype is np.float32 else 1e-6)
 
 
 def test_a_threshold_that_cannot_be_held_rounds_toward_fewer_alarms(dtype):
-    model = bj.gaussian([[0.0], [0.0]], [1, 0.25], covariance_type="spherical")
+    model = standard_pair([[0], [0]], [1, 0.25], "spherical")
     result = bj.neyman_pearson(model, 1e-9)
     assert not result.converged
     assert result.false_alarm == result.detection == 0
-    assert_array_equal(bj.decide(model, np.linspace(-1e-3, 1e-3, 101)[:, None], result.rule), 0)
+    assert_array_equal(
+        bj.decide(model, np.outer(np.linspace(-1e-3, 1e-3, 101), np.eye(10)[0]), result.rule), 0
+    )
     assert_allclose(
         bj.neyman_pearson(model, 0.05).detection, 2 * stats.norm.cdf(2 * stats.norm.ppf(0.525)) - 1, rtol=1e-4
     )
-    same = bj.gaussian([[0.0], [0.0]], [1, 1], covariance_type="spherical")
-    assert not jax.jit(bj.neyman_pearson)(same, 0.05).converged
+
+
+def test_equal_classes_are_told_apart_by_a_coin_alone(dtype):
+    same = standard_pair([[0], [0]], [1, 1], "spherical")
     assert_allclose(
         bj.expected_performance(same, bj.neyman_pearson(same, 0.05).rule).rates[1], 0.05, rtol=1e-6
     )
-    curve = bj.roc(same, false_alarm=[0.1, 0.6])
-    assert_allclose([*curve.detection, curve.auc], [0.1, 0.6, 0.5], rtol=1e-4)
+    alphas = np.array([0.01, 0.1, 0.3, 0.6, 0.9])
+    curve = bj.roc(same, false_alarm=alphas)
+    assert_allclose(np.append(curve.detection, curve.auc), [*alphas, 0.5], rtol=1e-4)
 
 
 def test_thresholds_in_the_bulk_of_mixed_ratios(dtype, rng):
     variances = np.r_[[[1.28, 0.84, 1.17, 0.68], [0.98, 1.04, 1.01, 1]], rng.lognormal(0, 0.2, (40, 4))]
-    models = stack(
-        [bj.gaussian(np.zeros((2, 4)), [np.ones(4), own], covariance_type="diag") for own in variances]
-    )
     alphas = np.linspace(0.2, 0.8, 7)
-    results = jax.vmap(jax.vmap(bj.neyman_pearson, (None, 0)), (0, None))(models, alphas)
-    assert results.converged.all()
-    assert_allclose(results.false_alarm / alphas, 1, rtol=1e-4)
-    ratios = (rng.normal(size=(100_000, 4)) ** 2 @ (1 - 1 / variances.T) - np.log(variances).sum(axis=1)) / 2
-    assert_allclose(
-        (ratios[..., None] > np.asarray(results.log_threshold)).mean(axis=0) - alphas, 0, atol=0.007
-    )
+    squares = rng.normal(size=(100_000, 4)) ** 2
+    for own in variances:
+        results = at_each_rate(standard_pair(np.zeros((2, 4)), [np.ones(4), own], "diag"), alphas)
+        assert results.converged.all()
+        assert_allclose(results.false_alarm, alphas, rtol=1e-4)
+        ratios = (squares @ (1 - 1 / own) - np.log(own).sum()) / 2
+        assert_allclose((ratios > results.log_threshold[:, None]).mean(axis=1) - alphas, 0, atol=0.007)
 
 
 def test_the_curve_holds_where_its_thresholds_cannot(dtype):
     alphas = np.array([1e-9, 1e-8, 1e-6, 1e-4, 1e-2])
     for mean, variance in ((0.5, 0.1), (1.0, 0.25)):
-        curve = bj.roc(
-            bj.gaussian([[0], [mean]], [1, variance], covariance_type="spherical"), false_alarm=alphas
-        )
+        curve = bj.roc(standard_pair([[0], [mean]], [1, variance], "spherical"), false_alarm=alphas)
         center, signal = mean / (1 - variance), stats.norm(mean, variance**0.5)
         reach = np.sqrt(stats.ncx2(1, center**2).ppf(alphas))
         assert curve.converged
@@ -132,7 +146,7 @@ def gx2_rates(truth, threshold):
 
 def test_the_roc_curve_of_a_pair_matches_gx2_and_its_area(x64, rng):
     truth = random_truth(rng, features=5)
-    curve = bj.roc(truth.model(), pair=(2, 0), num_points=1001)
+    curve = jax.device_get(bj.roc(truth.model(), pair=(2, 0), num_points=1001))
     pair = Truth(truth.means[[2, 0]], truth.covariances[[2, 0]], truth.priors)
     assert curve.converged
     for point in (250, 350, 450):
@@ -154,21 +168,19 @@ def test_the_roc_curve_of_a_pair_matches_gx2_and_its_area(x64, rng):
 def test_detection_has_derivatives(covariance_type, x64, rng):
     truth, other = (random_truth(rng, covariance_type, 2, 3) for _ in range(2))
 
-    @jax.jit
-    def results(means, covariances, alpha):
+    def results(step):
+        means, covariances = (part + step * move for part, move in zip(truth[:2], other[:2], strict=True))
         model = bj.gaussian(means, covariances, covariance_type=covariance_type)
+        alpha = 1e-3 * (1 + step)
         found = bj.neyman_pearson(model, alpha)
         cost = bj.expected_performance(model, bj.min_risk(reject_cost=100 * alpha))
-        return jnp.stack(
-            [found.detection, found.log_threshold, bj.roc(model, num_points=2).auc, cost.error_rate]
-        )
+        auc = bj.roc(model, num_points=2).auc
+        values = jnp.stack([found.detection, found.log_threshold, auc, cost.error_rate])
+        return values, values
 
-    point, direction = (*truth[:2], 1e-3), (*other[:2], 1e-3)
-    slopes = sum(
-        np.tensordot(part, own, np.ndim(own))
-        for part, own in zip(jax.jit(jax.jacrev(results, (0, 1, 2)))(*point), direction, strict=True)
-    )
-    assert_allclose(slopes, directional_difference(results, point, direction), rtol=1e-5)
+    slopes_and_values = jax.jit(jax.jacrev(results, has_aux=True))
+    difference = directional_difference(lambda step: np.asarray(slopes_and_values(step)[1]), [0.0], [1.0])
+    assert_allclose(slopes_and_values(0.0)[0], difference, rtol=1e-5)
 
 
 @reference_cases("neyman_pearson_discrete")
@@ -186,20 +198,34 @@ def test_the_reference_coin_keeps_tied_outcomes_together(inputs, expected, dtype
     assert_allclose(exactly.detection, expected["detection_without_ties"], rtol=closeness(dtype))
 
 
-def test_a_randomized_rule_on_every_plan_and_on_outside_scores(plan):
-    model = bj.bernoulli(np.tile([[0.2], [0.7]], 20))
-    result = bj.neyman_pearson(model, 0.01)
+TWENTY_COINS = np.tile([[0.2], [0.7]], 20)
+
+
+def test_the_randomization_over_a_million_outcomes():
+    expected = (0.01 - stats.binom.sf(8, 20, 0.2)) / stats.binom.pmf(8, 20, 0.2)
+    assert_allclose(bj.neyman_pearson(bj.bernoulli(TWENTY_COINS), 0.01).randomization, expected, atol=2e-6)
+
+
+@pytest.fixture(scope="module")
+def randomized_rule():
+    """Raises an alarm for 40% of the rows with 8 heads."""
+    alpha = stats.binom.sf(8, 20, 0.2) + 0.4 * stats.binom.pmf(8, 20, 0.2)
+    return bj.neyman_pearson(bj.bernoulli(TWENTY_COINS), alpha).rule
+
+
+def test_a_randomized_rule_on_every_plan_and_on_outside_scores(randomized_rule, plan):
+    model = bj.bernoulli(TWENTY_COINS)
     tied = np.random.default_rng(0).permuted(np.tile(np.arange(20) < 8, (4000, 1)), axis=1)
-    coin = (0.01 - stats.binom.sf(8, 20, 0.2)) / stats.binom.pmf(8, 20, 0.2)
-    assert_allclose(result.randomization, coin, atol=2e-6)
-    result = bj.neyman_pearson(model, stats.binom.sf(8, 20, 0.2) + 0.4 * stats.binom.pmf(8, 20, 0.2))
-    actions = bj.decide(model, tied, result.rule, key=KEY, memory_budget=200_000)
+    actions = bj.decide(model, tied, randomized_rule, key=KEY, memory_budget=200_000)
+    actions = np.asarray(actions)
     assert_allclose(actions.mean(), 0.4, atol=0.03)
     assert_array_equal(
-        bj.apply_rule(result.rule, log_likelihood=bj.log_likelihood(model, tied), key=KEY), actions
+        bj.apply_rule(randomized_rule, log_likelihood=bj.log_likelihood(model, tied), key=KEY), actions
     )
-    posterior = bj.posterior(model, tied[0])
-    assert_allclose(bj.classify(model, tied, result.rule, key=KEY).risk, posterior[1 - actions], atol=1e-5)
+    posterior = special.softmax(stats.binom.logpmf(8, 20, [0.2, 0.7]))
+    assert_allclose(
+        bj.classify(model, tied, randomized_rule, key=KEY).risk, posterior[1 - actions], atol=1e-5
+    )
 
 
 def linear_program(masses, loss, priors=None, limit=None):
@@ -231,12 +257,16 @@ def test_discrete_detectors_with_impossible_outcomes_match_linprog(x64, rng):
         curve.auc, metrics.roc_auc_score(np.arange(240) >= 120, scores, sample_weight=truth.masses.T.ravel())
     )
 
+    @jax.jit
+    @jax.value_and_grad
     def detection(table):
         return bj.neyman_pearson(bj.categorical([table, *truth.tables[1:]]), 0.05).detection
 
     direction = np.array([[1.0, -1.0, 0.0], [0.5, 0.5, -1.0]])
-    slope = np.vdot(jax.grad(detection)(truth.tables[0]), direction)
-    assert_allclose(slope, directional_difference(detection, truth.tables[:1], [direction], 1e-7), rtol=1e-5)
+    difference = directional_difference(
+        lambda table: detection(table)[0], truth.tables[:1], [direction], 1e-7
+    )
+    assert_allclose(np.vdot(detection(truth.tables[0])[1], direction), difference, rtol=1e-5)
 
 
 def test_monte_carlo_detectors_keep_their_promises(rng):
@@ -252,13 +282,27 @@ def test_monte_carlo_detectors_keep_their_promises(rng):
         assert_allclose(bj.roc(model, false_alarm=0.05, key=KEY).detection, result.detection, atol=2e-3)
     assert not bj.neyman_pearson(bj.student_t(truth.means, truth.covariances, 4.0), 1e-9, key=KEY).converged
 
-    def detection(means, wrapped):
-        model = bj.gaussian(means, truth.covariances)
-        return bj.neyman_pearson(
-            bj.independent([([0, 1], model)]) if wrapped else model, 0.05, key=KEY
-        ).detection
 
-    assert_allclose(*(jax.grad(detection)(truth.means, wrapped) for wrapped in (True, False)), atol=0.01)
+def test_the_monte_carlo_gradient_of_detection_estimates_the_exact_one():
+    means = np.array([[0.0, 0.3], [1.2, -0.6]])
+    variances = np.array([[1.0, 0.8], [1.7, 1.1]])
+
+    def sampled(means):
+        # A lone block would be solved exactly, so each feature is a block of its own.
+        blocks = [
+            ([j], bj.gaussian(means[:, [j]], variances[:, [j]], covariance_type="diag")) for j in (0, 1)
+        ]
+        result = bj.neyman_pearson(bj.independent(blocks), 0.05, key=KEY)
+        return result.detection, result.stderr
+
+    def exact(means):
+        return float(bj.neyman_pearson(standard_pair(means, variances, "diag"), 0.05).detection)
+
+    gradient, stderr = jax.jit(jax.grad(sampled, has_aux=True))(means)
+    slopes = [directional_difference(exact, [means], [unit], 0.01) for unit in np.eye(4).reshape(4, 2, 2)]
+    assert np.all(stderr), "the result must come from samples"
+    assert np.abs(slopes).min() > 0.1
+    assert_allclose(np.ravel(gradient), slopes, atol=0.01)
 
 
 @reference_cases("minimax")
@@ -283,10 +327,18 @@ def test_reference_discrete_minimax(inputs, expected, dtype):
         assert_allclose(getattr(result, name), expected[name], atol=closeness(dtype))
     chances = np.array(expected["rule"])
     assert result.rule.is_randomized == bool((chances % 1).any())
-    actions = bj.decide(
-        model, np.tile(np.arange(len(chances))[:, None], (20_000, 1, 1)), result.rule, key=KEY
-    )
+    outcomes = np.tile(np.arange(len(chances))[:, None], (20_000, 1, 1))
+    actions = np.asarray(bj.decide(model, outcomes, result.rule, key=KEY))
     assert_allclose([(actions == action).mean(axis=0) for action in range(len(chances))], chances, atol=0.012)
+
+
+def with_parts(rule, count):
+    """Pads a randomized rule with parts of probability 0, so that all such rules have one shape."""
+    spare = (0, count - len(rule.shares))
+    log_weights = jax.device_put(np.pad(rule.log_weights, (spare, (0, 0))))
+    return dataclasses.replace(
+        rule, log_weights=log_weights, shares=jax.device_put(np.pad(rule.shares, spare))
+    )
 
 
 @pytest.mark.parametrize("classes", [3, 8])
@@ -312,7 +364,8 @@ def test_discrete_minimax_and_constrained_rules_match_linprog(classes, dtype, rn
         ):
             assert result.converged
             assert_allclose(result.risk, best, atol=10 * closeness(dtype))
-            achieved = (bj.expected_performance(model, result.rule).rates[: classes + 1] * loss).sum(axis=0)
+            rates = np.asarray(bj.expected_performance(model, with_parts(result.rule, classes + 1)).rates)
+            achieved = (rates[: classes + 1] * loss).sum(axis=0)
             assert_allclose(achieved, result.class_risks, atol=closeness(dtype))
         assert result.class_risks[0] < limit + closeness(dtype)
     assert_risks(model, result, loss)
@@ -336,21 +389,33 @@ def test_monte_carlo_minimax_and_constrained_rules_keep_their_promises(rng):
     assert_risks(model, result, loss)
 
 
-def test_two_gaussians_under_jit_and_vmap(rng):
-    gaps = np.array([0.5, 3.0, 11.0])
-    models = stack(
-        [bj.gaussian([[0, 0], [gap, 0]], 1.0, [0.3, 0.7], covariance_type="tied_spherical") for gap in gaps]
+GAPS = np.array([0.5, 3.0, 11.0])
+
+
+def pairs_at_the_gaps():
+    return stack(
+        [bj.gaussian([[0, 0], [gap, 0]], 1.0, [0.3, 0.7], covariance_type="tied_spherical") for gap in GAPS]
     )
+
+
+@jax.jit
+@jax.vmap
+def traced_constrained_risk(model, limit):
+    return bj.constrained_risk(model, None, 0, limit)
+
+
+def test_two_gaussians_under_jit_and_vmap():
+    models = pairs_at_the_gaps()
     results = jax.jit(jax.vmap(bj.minimax))(models)
     assert results.converged.all()
-    assert_allclose(results.risk, stats.norm.cdf(-gaps / 2), rtol=1e-3)
-    results = jax.jit(jax.vmap(lambda model: bj.constrained_risk(model, None, 0, 0.01)))(models)
+    assert_allclose(results.risk, stats.norm.cdf(-GAPS / 2), rtol=1e-3)
+    results = jax.device_get(traced_constrained_risk(models, np.full(3, 0.01)))
     assert results.converged.all()
-    assert_allclose(results.class_risks[:2, 1], stats.norm.cdf(stats.norm.isf(0.01) - gaps[:2]), rtol=1e-4)
+    assert_allclose(results.class_risks[:2, 1], stats.norm.cdf(stats.norm.isf(0.01) - GAPS[:2]), rtol=1e-4)
     assert_allclose(results.risk[2], bj.error_from_d_prime(11.0, [0.3, 0.7]), rtol=1e-3)
     assert results.multiplier[2] == 0
-    same = bj.gaussian([[0.0], [0.0]], 1.0, covariance_type="tied_spherical")
-    assert_allclose(bj.minimax(same).class_risks, 0.5, atol=1e-5)
+    same = bj.gaussian([[0.0], [0.0]], np.ones((2, 1, 1)))
+    assert_allclose(bj.minimax(same, 1 - np.eye(2)).class_risks, 0.5, atol=1e-5)
 
 
 @pytest.mark.parametrize(("classes", "features"), [(2, 3), (4, 1), (3, 2)])
@@ -362,7 +427,7 @@ def test_expected_performance_matches_simulation(classes, features, rng):
         bj.min_risk(loss, min_margin=0.3),
         bj.min_risk(reject_cost=0.2, outlier_level=None if classes == 2 else 0.05),
     ):
-        result = bj.expected_performance(model, rule, key=KEY)
+        result = jax.device_get(bj.expected_performance(model, rule, key=KEY))
         x, y = bj.sample(model, COIN, 300_000)
         observed = bj.evaluate(bj.decide(model, x, rule), y, num_classes=classes, rule=rule)
         assert result.converged
@@ -377,9 +442,8 @@ def test_expected_performance_matches_simulation(classes, features, rng):
 
 def test_standard_errors_match_the_spread_between_keys(rng):
     model = random_truth(rng).model()
-    results = jax.vmap(lambda key: bj.expected_performance(model, key=key, num_samples=4000))(
-        jax.random.split(KEY, 100)
-    )
+    estimate = jax.vmap(lambda key: bj.expected_performance(model, key=key, num_samples=4000))
+    results = jax.device_get(estimate(jax.random.split(KEY, 100)))
     for name in ("error_rate", "precision", "recall"):
         assert_allclose(
             getattr(results, name).std(axis=0), getattr(results.stderr, name).mean(axis=0), rtol=0.25
@@ -400,7 +464,7 @@ HEAVY = bj.student_t([[0.0], [1.0]], np.ones((2, 1, 1)), 3.0)
         (lambda: bj.neyman_pearson(HEAVY, 0.1), "needs a key"),
         (lambda: bj.roc(LINE, false_alarm=[0.5, 1.5]), "from 0 to 1"),
         (lambda: bj.decide(COINS, [1], bj.neyman_pearson(COINS, 0.1).rule), "randomized, and needs a key"),
-        (lambda: bj.apply_rule(bj.neyman_pearson(LINE, 0.1).rule, [0.0, 1.0]), "needs log_likelihood"),
+        (lambda: bj.apply_rule(bj.neyman_pearson(COINS, 0.2).rule, [0.0, 1.0]), "needs log_likelihood"),
         (lambda: bj.constrained_risk(LINE, [[1, 2], [3, 0]], 0, 0.5), "infeasible: class 0 costs at least 1"),
         (lambda: bj.constrained_risk(LINE, None, 2, 0.5), "class index"),
         (lambda: bj.minimax(LINE, np.ones((3, 3))), "one column for each"),
@@ -417,19 +481,37 @@ def test_bad_input_is_refused(call, message):
         call()
 
 
-@pytest.mark.parametrize("model", [LINE, COINS], ids=["gaussian", "discrete"])
-def test_bad_traced_targets_give_invalid_rules(model):
-    for solve in (bj.neyman_pearson, lambda model, limit: bj.constrained_risk(model, None, 0, limit)):
-        result = jax.jit(solve)(model, -0.1)
-        assert not result.converged
-        assert bj.decide(model, [1], result.rule, key=KEY) == bj.INVALID
+def assert_invalid(model, result):
+    assert not result.converged
+    assert bj.decide(model, np.ones(model.num_features), result.rule, key=KEY) == bj.INVALID
+
+
+def test_bad_traced_targets_give_invalid_rules():
+    assert_invalid(COINS, jax.jit(bj.neyman_pearson)(COINS, -0.1))
+    assert_invalid(COINS, jax.jit(lambda limit: bj.constrained_risk(COINS, None, 0, limit))(-0.1))
+    models = pairs_at_the_gaps()
+    results = traced_constrained_risk(models, np.full(3, -0.1))
+    assert_invalid(*jax.tree.map(lambda leaf: leaf[0], (models, results)))
+
+
+def test_gaussian_detectors_under_jit_and_vmap():
+    apart, same = (standard_pair([[0], [gap]], [1, 1], "spherical") for gap in (1, 0))
+    results = jax.jit(jax.vmap(bj.neyman_pearson))(stack([apart, apart, same]), np.array([0.05, -0.1, 0.05]))
+    good, bad_rate, needs_a_coin = (jax.tree.map(lambda leaf, i=i: leaf[i], results) for i in range(3))
+    assert good.converged
+    assert_allclose(good.detection, stats.norm.sf(stats.norm.isf(0.05) - 1), rtol=1e-4)
+    assert_invalid(apart, bad_rate)
+    assert not needs_a_coin.converged
 
 
 def test_errors_too_rare_for_the_sample_are_not_called_known():
-    model = bj.gaussian([[0, 0], [12, 0], [0, 10]], 1.0, covariance_type="tied_spherical")
-    assert not bj.constrained_risk(model, None, 0, 1e-8, key=COIN).converged
-    assert not bj.minimax(model, key=COIN).converged
-    result, error = bj.expected_performance(model, key=COIN), 2 / 3 * stats.norm.sf([5, 6]).sum()
+    means = [[0, 0, 0], [12, 0, 0], [0, 10, 0], [0, 0, 20], [0, 0, -20]]
+    model = bj.gaussian(means, np.tile(np.eye(3), (5, 1, 1)))
+    loss = 1 - np.eye(5)
+    assert not bj.constrained_risk(model, loss, 0, 1e-8, key=COIN).converged
+    assert not bj.minimax(model, loss, key=COIN).converged
+    result = bj.expected_performance(model, bj.min_risk(loss), key=COIN)
+    error = 2 / 5 * stats.norm.sf([5, 6]).sum()
     assert abs(result.error_rate - error) < result.stderr.error_rate < 1e-4
 
 
@@ -463,9 +545,11 @@ def test_a_lone_gaussian_block_keeps_the_exact_methods():
     truth = Truth(np.array([[0.0, 0], [2, 1]]), np.array([np.diag([1.0, 9])] * 2), np.array([0.5, 0.5]))
     model, separation = bj.independent([([1, 0], truth.model())]), np.hypot(2, 1 / 3)
     error = stats.norm.sf(separation / 2)
+    line = bj.independent([([0], bj.gaussian([[0.0], [separation]], np.ones((2, 1, 1))))])
+    reversed_columns = bj.independent([(range(9, -1, -1), padded(truth).model())])
     assert_allclose(bj.bayes_error(model).value, error, rtol=1e-4)
-    assert_allclose(bj.minimax(model).risk, error, rtol=1e-3)
+    assert_allclose(bj.minimax(line, 1 - np.eye(2)).risk, error, rtol=1e-3)
     assert_allclose(bj.expected_performance(model).error_rate, error, rtol=1e-4)
-    assert_allclose(bj.neyman_pearson(model, error).detection, 1 - error, rtol=1e-4)
+    assert_allclose(bj.neyman_pearson(reversed_columns, error).detection, 1 - error, rtol=1e-4)
     assert_allclose(bj.whitening(model)[0], np.diag([1 / 3, 1]), atol=1e-6)
     assert_allclose(bj.project(model, [[1.0], [0.0]]).means, [[0], [1]])

@@ -33,7 +33,7 @@ def log_union(truth):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_tied_classes_give_fishers_direction(objective, rng):
     truth = random_truth(rng, "tied", 2, 6, condition=100)._replace(priors=np.array([0.9, 0.1]))
-    result = bj.optimize_projection(truth.model(), 1, objective=objective)
+    result = jax.device_get(bj.optimize_projection(truth.model(), 1, objective=objective))
     fisher = np.linalg.solve(truth.covariances, truth.means[1] - truth.means[0])
     assert result.converged
     assert abs(fisher @ result.matrix[:, 0]) / np.linalg.norm(fisher) / np.linalg.norm(result.matrix) > 0.9999
@@ -72,6 +72,7 @@ def test_progress_from_heavy_overlap(objective, rng):
 def test_ten_overlapping_classes_with_any_optimizer(optimizer, rng):
     truth = random_truth(rng, "full", 10, 6, condition=4, spread=0.7)
     result = bj.optimize_projection(truth.model(), 2, optimizer=optimizer, steps=100, key=jax.random.key(0))
+    result = jax.device_get(result)
     assert result.history[0] > 0, "the capped bound would be flat here"
     assert result.history[-1] < result.history[0] - 1e-3
     assert_allclose(result.history.min(), log_union(projected(truth, result.matrix)), atol=1e-4)

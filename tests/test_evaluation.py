@@ -98,7 +98,7 @@ def test_the_empirical_roc_matches_scikit_learn_with_ties(rng):
         curve = bj.empirical_roc(scores, y, weights=own)
         expected = metrics.roc_curve(y, scores, sample_weight=own, drop_intermediate=False)
         assert_allclose([curve.false_alarm, curve.detection, curve.thresholds], expected, atol=1e-12)
-        traced = jax.jit(bj.empirical_roc)(scores, y, weights=own)
+        traced = jax.device_get(jax.jit(bj.empirical_roc)(scores, y, weights=own))
         assert_allclose(
             [curve.auc, traced.auc], metrics.roc_auc_score(y, scores, sample_weight=own), rtol=1e-6
         )
@@ -110,8 +110,8 @@ def test_each_point_of_the_reject_curve_is_a_rule(x64, rng):
     y = rng.integers(3, size=60)
     logits = np.round(2 * np.eye(3)[y] + rng.normal(size=(60, 3)) * 2) + np.array([0, 0.125, 0.25])
     logits[0] = np.nan
-    curve, doubt = bj.reject_curve(logits, y), 1 - special.softmax(logits, axis=1).max(axis=1)
-    accepted = doubt <= curve.thresholds[:, None] + 1e-12
+    curve, error_chance = bj.reject_curve(logits, y), 1 - special.softmax(logits, axis=1).max(axis=1)
+    accepted = error_chance <= curve.thresholds[:, None] + 1e-12
     distinct = np.append(-np.diff(curve.thresholds) > 1e-9, True) & np.append(
         True, -np.diff(curve.thresholds) > 1e-9
     )

@@ -26,7 +26,7 @@ def test_intervals_and_thresholds_are_where_rules_switch(rng):
     for _ in range(30):
         loss, cost = rng.uniform(size=(3, 2)), rng.uniform(0, 0.6, 2)
         interval = bj.reject_interval(loss, cost)
-        rejected = bj.apply_rule(bj.min_risk(loss, reject_cost=cost), scores) == bj.REJECT
+        rejected = np.asarray(bj.apply_rule(bj.min_risk(loss, reject_cost=cost), scores)) == bj.REJECT
         assert_array_equal(rejected, (q > interval.lower) & (q < interval.upper))
         assert_allclose(interval.critical_cost, (np.exp(scores) @ loss.T).min(axis=1).max(), atol=1e-3)
     loss, priors = [[0.2, 3], [2, 0.1]], np.array([0.3, 0.7])
@@ -35,6 +35,7 @@ def test_intervals_and_thresholds_are_where_rules_switch(rng):
 
 
 def value(quadric, x):
+    quadric = jax.device_get(quadric)
     return np.einsum("ni,...ij,nj->n...", x, quadric.quadratic, x) + x @ quadric.linear.T + quadric.constant
 
 
@@ -56,14 +57,14 @@ def test_coefficients_reproduce_the_discriminants(covariance_type, x64, rng):
     real, codes, bits = (part.rows(rng, 20)[0] for part in (truth, tables, coins))
     rows = np.c_[real[:, 1], codes[:, 1], bits, real[:, 0], codes[:, 0]]
     x = np.c_[real[:, 1], codes[:, [1]] == np.arange(4), bits, real[:, 0], codes[:, [0]] == np.arange(3)]
-    expected = bj.log_discriminant(model, rows)
+    expected = np.asarray(bj.log_discriminant(model, rows))
     assert_allclose(value(bj.discriminant_coefficients(model), x), expected, rtol=1e-11)
     assert_allclose(
         value(jax.jit(bj.decision_boundary)(model, pair=(2, 0)), x),
         expected[:, 2] - expected[:, 0],
         atol=1e-11,
     )
-    point = bj.decision_boundary(truth.model(), pair=(0, 1)).point
+    point = np.asarray(bj.decision_boundary(truth.model(), pair=(0, 1)).point)
     if covariance_type.startswith("tied"):
         assert_allclose(*truth.posterior(point)[:2])
         assert_allclose(*((point - truth.means[0]) / (truth.means[1] - truth.means[0])))
@@ -86,16 +87,18 @@ def test_regions_match_a_fine_grid(rng):
         for own in (None, rule):
             regions = bj.decision_regions_1d(model, own)
             found = regions.labels[np.searchsorted(regions.boundaries, grid)]
-            assert (found != bj.decide(model, grid[:, None], own)).sum() <= 1
+            assert (found != np.asarray(bj.decide(model, grid[:, None], own))).sum() <= 1
             assert np.diff(regions.labels).all()
 
 
 def test_narrow_and_empty_regions():
-    model = bj.gaussian([[0.0], [2.0], [1.0]], 1.0, [0.5, 0.5, 0], covariance_type="tied_spherical")
+    model = bj.gaussian(
+        [[0.0], [2.0], [1.0], [5.0]], np.ones(4), [0.5, 0.5, 0, 0], covariance_type="spherical"
+    )
     regions = bj.decision_regions_1d(model, bj.min_risk(reject_cost=0.4999))
     assert_array_equal(regions.labels, [0, bj.REJECT, 1])
     assert_allclose(regions.boundaries, 1 + special.logit([0.4999, 0.5001]) / 2, atol=1e-6)
-    regions = bj.decision_regions_1d(bj.with_priors(model, [0, 1, 0]))
+    regions = bj.decision_regions_1d(bj.with_priors(model, [0, 1, 0, 0]))
     assert (regions.boundaries.size, regions.labels.tolist()) == (0, [1])
     far = bj.gaussian([[0.0], [0.01]], 1.0, [0.95, 0.05], covariance_type="tied_spherical")
     assert_allclose(bj.decision_regions_1d(far).boundaries, [100 * np.log(19) + 0.005], rtol=1e-5)
@@ -110,17 +113,16 @@ def test_reference_volumes(inputs, expected, x64):
         np.zeros((2, len(inputs["covariance"]))), inputs["covariance"], covariance_type="tied"
     )
     assert_allclose(
-        bj.ellipsoid_volume(model, [inputs["radius"], 0]), [[expected["volume"]] * 2, [0, 0]], rtol=1e-12
+        jax.jit(bj.ellipsoid_volume)(model, np.array([inputs["radius"], 0.0])),
+        [[expected["volume"]] * 2, [0, 0]],
+        rtol=1e-12,
     )
 
 
 def test_the_log_volume_in_many_dimensions_obeys_the_recurrence():
-    volumes = [
-        bj.ellipsoid_volume(
-            bj.gaussian(np.zeros((1, d)), 9.0, covariance_type="tied_spherical"), 1.0, log=True
-        )
-        for d in (998, 1000)
-    ]
+    log_volume = jax.jit(lambda model: bj.ellipsoid_volume(model, 1.0, log=True))
+    models = (bj.gaussian(np.zeros((1, d)), 9.0, covariance_type="tied_spherical") for d in (998, 1000))
+    volumes = [np.asarray(log_volume(model)) for model in models]
     assert_allclose(volumes[1] - volumes[0], np.log(2 * np.pi * 9 / 1000), atol=1e-3)
 
 
@@ -129,7 +131,8 @@ def test_axes_and_whitening(covariance_type, rng):
     truth = random_truth(rng, covariance_type)
     variances, vectors = np.linalg.eigh(truth.dense)
     for wrap in (lambda function: function, jax.jit):
-        result, matrices = wrap(bj.principal_axes)(truth.model()), wrap(bj.whitening)(truth.model())
+        both = wrap(lambda model: (bj.principal_axes(model), bj.whitening(model)))
+        result, matrices = jax.device_get(both(truth.model()))
         assert_allclose(result.variances, variances[:, ::-1], rtol=1e-5)
         assert_allclose(abs(result.axes), abs(vectors[..., ::-1]), atol=1e-4)
         assert_allclose(matrices, result.axes / np.sqrt(result.variances)[:, None], atol=1e-5)
