@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
 from sklearn import datasets
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 from sklearn.naive_bayes import GaussianNB
@@ -241,13 +242,21 @@ def test_constant_columns_have_no_effect(covariance_type):
     changed = np.where(varies, x, 1e6)
     options = {"covariance_type": covariance_type, "shrinkage": "auto"}
     rule = bj.min_risk(outlier_level=0.2)
-    expected = bj.classify(bj.fit_gaussian(x[:, varies], y, **options), x[:, varies], rule)
+    narrow = bj.fit_gaussian(x[:, varies], y, **options)
+    truth = Truth(
+        *(np.asarray(own, float) for own in (narrow.means, narrow.covariances, narrow.priors)),
+        covariance_type,
+    )
+    log_likelihood = truth.log_likelihood(x[:, varies])
+    squared_distances = 2 * (np.diag(truth.log_likelihood(truth.means)) - log_likelihood)
+    is_outlier = (squared_distances > stats.chi2.isf(0.2, 4)).all(axis=1)
+    joint = log_likelihood + np.log(truth.priors)
     model = bj.fit_gaussian(x, y, **options)
     rebuilt = bj.gaussian(model.means, model.covariances, model.priors, covariance_type=covariance_type)
     for candidate in [model, traced_fit(x, y, **options)] + [rebuilt] * ("spherical" not in covariance_type):
         result = bj.classify(candidate, changed, rule)
-        assert_array_equal(result.action, expected.action)
-        assert_allclose(result.log_evidence, expected.log_evidence, rtol=1e-4)
+        assert_array_equal(result.action, np.where(is_outlier, bj.OUTLIER, joint.argmax(axis=1)))
+        assert_allclose(result.log_evidence, special.logsumexp(joint, axis=1), rtol=1e-4)
     drawn, _ = jax.jit(bj.sample, static_argnums=2)(model, jax.random.key(0), 5)
     assert_array_equal(np.asarray(drawn)[:, ~varies], np.float32(0.1))
 
