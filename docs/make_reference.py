@@ -32,6 +32,11 @@ def signature(name, function):
     arguments = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0].args
     for argument in arguments.args + arguments.kwonlyargs:
         argument.annotation = None
+    # A default that is a private constant is shown by its value.
+    for defaults in (arguments.defaults, arguments.kw_defaults):
+        for index, node in enumerate(defaults):
+            if isinstance(node, ast.Name):
+                defaults[index] = ast.Constant(vars(inspect.getmodule(function))[node.id])
     text = f"{name}({ast.unparse(arguments).removeprefix('self, ')})"
     return "```text\n" + textwrap.fill(text, 100, subsequent_indent="    ") + "\n```"
 

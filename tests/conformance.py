@@ -186,12 +186,12 @@ def _discrete(case, rng):
     bad = [7, 2.5, -2, np.inf, np.nan, -1] if case.rows_dtype is None else [7, 255]
     x[np.arange(len(bad)) * 200, 0] = bad
 
+    priors = rng.dirichlet(np.full(classes, 5.0))
+
     def model(tables):
-        return (
-            bj.bernoulli(np.stack(tables, axis=1)[..., 1])
-            if case.kind == "binary"
-            else bj.categorical(tables)
-        )
+        if case.kind == "binary":
+            return bj.bernoulli(np.stack(tables, axis=1)[..., 1], priors)
+        return bj.categorical(tables, priors)
 
     yield Trial("bad codes", score(model(tables), x))
     yield Trial("an invalid model", score(jax.tree.map(lambda leaf: leaf * np.nan, model(tables)), x))

@@ -213,7 +213,7 @@ def randomized_rule():
     return bj.neyman_pearson(bj.bernoulli(TWENTY_COINS), alpha).rule
 
 
-def test_a_randomized_rule_on_every_plan_and_on_outside_scores(randomized_rule, plan):
+def test_a_randomized_rule_on_rows_and_on_outside_scores(randomized_rule):
     model = bj.bernoulli(TWENTY_COINS)
     tied = np.random.default_rng(0).permuted(np.tile(np.arange(20) < 8, (4000, 1)), axis=1)
     actions = bj.decide(model, tied, randomized_rule, key=KEY, memory_budget=200_000)

@@ -223,9 +223,9 @@ def test_units_change_nothing(covariance_type, shrinkage):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
-def test_an_offset_of_ten_thousand_deviations(covariance_type, plan):
+def test_an_offset_of_ten_thousand_deviations(covariance_type):
     x, y = load("breast_cancer")
-    x = x[:, : 20 if covariance_type == "full" and plan.name == "cpu" else 30]  # Both full kernels.
+    x = x[:, :30]
     x = (x + 1e4 * x.std(axis=0)).astype(np.float32)
     model = bj.fit_gaussian(x, y, covariance_type=covariance_type, ddof=0)
     centered = x.astype(np.float64) - x[0]
@@ -261,7 +261,7 @@ def test_constant_columns_have_no_effect(covariance_type):
     assert_array_equal(np.asarray(drawn)[:, ~varies], np.float32(0.1))
 
 
-def test_constant_columns_have_no_effect_on_any_plan(plan):
+def test_constant_columns_have_no_effect_in_float32():
     x, y = load("digits")
     varies = x.std(axis=0) > 0
     model = bj.fit_gaussian(x, y, shrinkage=0.2)

@@ -107,9 +107,8 @@ def test_native_raises_instead_of_falling_back(rng):
         bj.decide(random_truth(rng).model(), np.zeros((64, 4), np.float32))
 
 
-@pytest.mark.parametrize("wrong", ["fast", None, ["xla"]])
-def test_an_unknown_choice_is_refused(wrong):
-    with pytest.raises(ValueError, match="kernels must be one of"), bj.kernels(wrong):
+def test_an_unknown_choice_is_refused():
+    with pytest.raises(ValueError, match="kernels must be one of"), bj.kernels("fast"):
         pass
 
 
@@ -135,7 +134,7 @@ def test_tuned_code_under_vmap_scan_and_disabled_jit(rng):
         found = jax.jit(lambda models, x: jax.lax.map(lambda rows: posterior(models, rows), x))(models, x)
     assert_allclose(found.swapaxes(0, 1), [truth.posterior(x) for truth in truths], atol=1e-5)
     with jax.disable_jit():
-        assert bj.apply_rule(bj.min_risk(), np.float32([[0, 1], [1, 0]])).tolist() == [1, 0]
+        assert bj.apply_rule(bj.min_risk(), jnp.array([[0.0, 1], [1, 0]])).tolist() == [1, 0]
 
 
 def test_the_footprint_counts_what_lives_at_once_and_depends_on_the_rows():

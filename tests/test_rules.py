@@ -144,3 +144,18 @@ def test_labels_keep_their_type_and_are_never_confused_with_codes():
     assert bj.to_labels(model, [1, -1, -2, -3]).tolist() == [9, "reject", "outlier", "invalid"]
     with pytest.raises(ValueError, match="both a label"):
         bj.to_labels(bj.gaussian(**LINE, labels=["accept", "reject"]), [1, bj.REJECT])
+
+
+@pytest.mark.parametrize("kernels", ["reference", "xla"])
+def test_one_nan_among_many_classes_spoils_its_row(kernels):
+    """XLA's vectorized maximum and minimum, which large arrays get on a CPU, skip NaN."""
+    scores = np.zeros((1237, 40), np.float32)
+    scores[0, 0] = scores[1, -1] = np.nan
+    with bj.kernels(kernels):
+        assert_array_equal(bj.apply_rule(bj.min_risk(), scores)[:3], [bj.INVALID, bj.INVALID, 0])
+
+
+def test_an_invalid_model_spoils_even_a_row_with_nothing_visible(rng):
+    truth = random_truth(rng)
+    model = jax.jit(bj.gaussian)(truth.means * np.nan, truth.covariances)
+    assert bj.decide(model, np.full(4, np.nan), missing=True) == bj.INVALID

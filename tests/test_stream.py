@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bayes_jax as bj
 from bayes_jax._scoring import engine, stream
 from bayes_jax._scoring.api import classification_fields
-from bayes_jax._scoring.inputs import run
+from bayes_jax._scoring.inputs import Options, run
 from bayes_jax._scoring.keys import as_row_keys, block_keys
 from tests.oracles import random_truth, with_gaps
 
@@ -102,7 +102,7 @@ def test_a_key_counts_rows_across_chunks_and_past_32_bits(rng):
         """It asks for what the stream did, so that nothing more is compiled."""
         fields = classification_fields(False)
         outputs = run(
-            fields, LINE, np.ones((64, 1)), missing=False, memory_budget=None, first_row=first_row, **options
+            fields, LINE, np.ones((64, 1)), None, Options(None, False, noise, KEY, 8, None, False, first_row)
         )
         return np.asarray(outputs[fields.index("confidence")])[:4]
 

@@ -116,7 +116,8 @@ def train(loss, parameters, optimizer, steps):
     def step(state, _):
         parameters, moments = state
         value, gradient = jax.value_and_grad(loss)(parameters)
-        updates, moments = optimizer.update(gradient, moments, parameters)
+        with jax.numpy_dtype_promotion("standard"):  # optax needs it.
+            updates, moments = optimizer.update(gradient, moments, parameters)
         return (optax.apply_updates(parameters, updates), moments), value
 
     (parameters, _), history = jax.lax.scan(step, (parameters, optimizer.init(parameters)), length=steps)
@@ -128,7 +129,7 @@ def test_a_network_trains_through_log_posterior(rng):
     head = bj.gaussian([[-1.0, 0.0], [1.0, 0.0]], np.eye(2), covariance_type="tied")
 
     def embed(layers):
-        return jnp.tanh(x @ layers[0] + layers[1]) @ layers[2]
+        return jnp.tanh(x @ layers[0] + layers[1][None]) @ layers[2]
 
     layers = [jnp.asarray(rng.normal(size=shape) / 2) for shape in [(2, 16), (16,), (16, 2)]]
     assert np.mean(bj.decide(head, embed(layers)) == y) < 0.7

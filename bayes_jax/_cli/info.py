@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-import bayes_jax as bj
+from bayes_jax._kernels.info import kernel_info
 
 
 def run(arguments: Namespace) -> None:
-    print(bj.kernel_info())
+    print(kernel_info())

@@ -71,7 +71,7 @@ def as_array(value: ArrayInput, name: str) -> Shaped[AnyArray, "..."]:
     return value
 
 
-def _from_host(value: ArrayInput, name: str) -> Shaped[AnyArray, "..."]:
+def _from_host(value: Any, name: str) -> Shaped[AnyArray, "..."]:
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(np.float64), np.nan)
     try:
@@ -119,6 +119,13 @@ def as_float(
 ) -> Inexact[SameArray, "*shape"]:
     """Counts or flags in the dtype of `like`. JAX's strict mode promotes no dtype by itself."""
     return cast(SameArray, values.astype(like.dtype))
+
+
+def in_common_dtype(*arrays: Float[AnyArray, "..."]) -> tuple[Float[AnyArray, "..."], ...]:
+    """Promotes statistics and options to one float dtype, which JAX's strict mode does not do by itself."""
+    if namespace(arrays) is np:
+        return arrays
+    return tuple(array.astype(float_dtype(*arrays)) for array in arrays)
 
 
 def with_rank(array: Shaped[SameArray, "..."], rank: int) -> Shaped[SameArray, "..."]:

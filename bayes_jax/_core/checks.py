@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -20,19 +20,22 @@ def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> 
     the caller must pass the result to `nan_unless`.
     """
     if not is_concrete(valid):
-        return valid.all()
-    spread_out = not getattr(valid, "is_fully_replicated", True)
-    with jax.ensure_compile_time_eval() if spread_out else contextlib.nullcontext():
-        holds = (valid if spread_out else np.asarray(valid)).all()
+        return cast(AnyArray, valid.all())
+    is_sharded = not getattr(valid, "is_fully_replicated", True)
+    with jax.ensure_compile_time_eval() if is_sharded else contextlib.nullcontext():
+        holds = (valid if is_sharded else np.asarray(valid)).all()
     if not holds:
         raise ValueError(
             message if isinstance(message, str) else message(*map(int, np.argwhere(~host_value(valid))[0]))
         )
-    return np.True_
+    return cast(AnyArray, np.True_)
 
 
 def host_value(value: Any) -> np.ndarray:
-    """`value` for an error message. Under `grad` alone, tracers still have values to check and to print."""
+    """Brings `value` to the host, as for an error message.
+
+    Under `grad` alone, tracers still have values to check and to print.
+    """
     value = value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
     if not getattr(value, "is_fully_addressable", True):
         from jax.experimental import multihost_utils
@@ -73,7 +76,7 @@ def one_key(key: Any, subject: str, hint: str = "") -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def refuse_derivatives(message: str, tree: Any) -> Any:
-    """`tree`, for work whose automatic derivative would be silently wrong."""
+    """Returns `tree`, and raises if it is differentiated. It guards work whose derivative would be wrong."""
     return tree
 
 

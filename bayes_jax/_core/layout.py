@@ -30,8 +30,8 @@ class Layout:
         """The place in the stack of each class's matrix."""
         return namespace(classes).zeros_like(classes) if self.tied else classes
 
-    def per_matrix(self, values: Shaped[SameArray, " stack"]) -> Shaped[SameArray, "stack ..."]:
-        """Reshapes one value for each matrix, so that it broadcasts against the stack."""
+    def per_matrix(self, values: Shaped[SameArray, " *stack"]) -> Shaped[SameArray, "..."]:
+        """Reshapes a value for each matrix, or one for all, so that it broadcasts against the stack."""
         return cast(SameArray, values.reshape((-1,) + (1,) * (1 + self.dense)))
 
     def diagonals(self, stack: Float[SameArray, "stack ..."]) -> Float[SameArray, "stack d"]:

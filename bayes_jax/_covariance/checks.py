@@ -111,7 +111,7 @@ def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covarianc
         ),
     )
     return in_range & require(
-        as_float(abs(means), scales) * eps * scales * covariance.column_mask[None] < 1,
+        as_float(namespace(means).abs(means), scales) * eps * scales * covariance.column_mask[None] < 1,
         lambda c, j: (
             f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than "
             f"{dtype} can resolve so far from 0. Center that column.{_x64_hint(dtype)}"
@@ -121,7 +121,7 @@ def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covarianc
 
 def _finite_means(means: Float[AnyArray, "classes d"], labels: Names, dtype: np.dtype) -> Bool[AnyArray, ""]:
     return require(
-        (abs(means) <= float(np.finfo(dtype).max)).all(axis=1),
+        (namespace(means).abs(means) <= float(np.finfo(dtype).max)).all(axis=1),
         lambda c: f"The mean of class {labels[c]!r} has NaN or infinity in {dtype}.",
     )
 

@@ -91,7 +91,7 @@ def reject_curve(
     count = scores.shape[-1]
     classes, row_weights, valid = _labeled(y, weights, scores.shape[:-1], count)
     scores = scores.reshape(-1, count)
-    scored = xp.isfinite(scores.max(axis=1))
+    scored = xp.isfinite(scores.max(axis=1)) & ~xp.isnan(scores).any(axis=1)
     scores = xp.where(scored[:, None], scores, 0)
     best = scores.argmax(axis=1).astype(classes.dtype)
     # Summing the other classes keeps apart rows whose confidence rounds to 1.

@@ -87,7 +87,8 @@ def _build_family(block: dict[str, Any], arrays: Arrays, prefix: str, labels: An
         return _array(arrays, prefix + name, shape)
 
     names = _read(block["feature_names"], width, "feature_names")
-    family = kind and kind.from_record(Stored(block, array, roots, labels, width, names, categories))
+    stored = Stored(block, array, roots, labels, width, names, categories)
+    family = None if kind is None else kind.from_record(stored)
     if family is None:
         raise ValueError(f"the family {block['family']!r} is unknown")
     return family

@@ -20,6 +20,7 @@ from bayes_jax._core.arrays import (
     as_operand,
     default_float,
     float_dtype,
+    in_common_dtype,
     is_concrete,
     namespace,
     nan_unless,
@@ -28,7 +29,7 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._fitting.accumulator import Accumulator, check_mergeable
-from bayes_jax._fitting.training_set import TrainingSet, class_priors, in_common_dtype
+from bayes_jax._fitting.training_set import TrainingSet, class_priors
 from bayes_jax._inputs.schema import Categories, Names, describe_column
 from bayes_jax._kernels import as_codes, is_visible
 from bayes_jax._models.discrete import D, from_table

@@ -143,7 +143,7 @@ def _iterate(
             statistics.counts, statistics.means, statistics.scatter, covariance_type.name, dtype
         )
         means, covariances, _ = estimate(moments, amount, 0, within_em=True)
-        used = layout.diagonals(covariances).any(axis=0)
+        used = jnp.any(layout.diagonals(covariances), axis=0)
         return jnp.asarray(means), layout.isolate(covariance_type.constrain(covariances, used), used, 0.0)
 
     def step(state: tuple[Statistics, Array, Array]) -> tuple[Statistics, Array, Array]:

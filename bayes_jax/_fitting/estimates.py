@@ -2,7 +2,7 @@
 
 from jaxtyping import Bool, Float
 
-from bayes_jax._core.arrays import AnyArray, ArrayInput, as_array, namespace, safe_divide
+from bayes_jax._core.arrays import AnyArray, ArrayInput, as_array, as_float, namespace, safe_divide
 from bayes_jax._core.checks import require
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.shrinkage import shrink
@@ -14,8 +14,9 @@ def estimate(
     """The means, the shrunk covariances in the moments' layout, and whether the counts allow them."""
     layout, counts, scatter = moments.layout, moments.counts, moments.scatter
     xp = namespace(moments, ddof)
-    valid = require(as_array(ddof, "ddof") >= 0, "ddof must be 0 or more.")
-    class_dof = xp.maximum(counts - ddof, 0)
+    lost = as_array(ddof, "ddof")
+    valid = require(lost >= 0, "ddof must be 0 or more.")
+    class_dof = xp.maximum(counts - as_float(lost, counts), 0)
     dof = layout.pool(class_dof)
     valid &= require(
         (dof > 0) | (layout.diagonals(scatter) == 0).all(axis=-1),

@@ -148,7 +148,9 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         elif not data.missing:
             return summarize(data, covariance_type), None
         schedule = Schedule(self.shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance)
-        return expected_moments(data, covariance_type, data.missing, noise and noise.additive(), schedule)
+        return expected_moments(
+            data, covariance_type, data.missing, None if noise is None else noise.additive(), schedule
+        )
 
 
 def gaussian_from_moments(

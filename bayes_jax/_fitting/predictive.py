@@ -12,6 +12,7 @@ from bayes_jax._core.arrays import (
     ArrayInput,
     PriorsInput,
     as_array,
+    in_common_dtype,
     is_concrete,
     namespace,
     nan_unless,
@@ -24,7 +25,7 @@ from bayes_jax._covariance.types import FULL
 from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.training_set import class_priors, in_common_dtype, training_set
+from bayes_jax._fitting.training_set import class_priors, training_set
 from bayes_jax._models.gaussian import assemble
 from bayes_jax._models.student_t import StudentT, with_heavy_tails
 

@@ -166,10 +166,3 @@ def class_priors(
     )
     shares = counts if given is None else given * (counts != 0).astype(float_dtype(given))
     return shares / shares.sum()
-
-
-def in_common_dtype(*arrays: Float[AnyArray, "..."]) -> tuple[Float[AnyArray, "..."], ...]:
-    """Promotes statistics and options to one float dtype, which JAX's strict mode does not do by itself."""
-    if namespace(arrays) is np:
-        return arrays
-    return tuple(array.astype(float_dtype(*arrays)) for array in arrays)

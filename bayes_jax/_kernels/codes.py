@@ -3,15 +3,15 @@
 import numpy as np
 from jaxtyping import Bool, Float, Int32
 
-from bayes_jax._core.arrays import SameArray, namespace, with_rank
+from bayes_jax._core.arrays import AnyArray, namespace, with_rank
 from bayes_jax._core.segments import Sizes
 
 MISSING_CODE = -1
 
 
 def as_codes(
-    x: Float[SameArray, "*rows features"], sizes: Sizes
-) -> tuple[Int32[SameArray, "*rows features"], Bool[SameArray, "*rows features"]]:
+    x: Float[AnyArray, "*rows features"], sizes: Sizes
+) -> tuple[Int32[AnyArray, "*rows features"], Bool[AnyArray, "*rows features"]]:
     """The codes, and which are in their tables. The others become 0, so that no index is clamped."""
     xp = namespace(x)
     known = (x == xp.floor(x)) & (x >= 0) & (x < with_rank(np.array(sizes, x.dtype), x.ndim))

@@ -116,6 +116,10 @@ class Forms:
     df: Float[Array, " classes"] | None = None
     """Degrees of freedom, or None for Gaussians."""
 
+    def nan_if_invalid(self) -> Float[Array, ""]:
+        """0, or NaN if a parameter is. A row with nothing visible would not otherwise meet any."""
+        return lax.stop_gradient((0 * self.means.high).sum() + (0 * self.scale.factors).sum())
+
 
 @pytree
 class Weights:

@@ -30,7 +30,7 @@ def output_type(name: str, call: Call) -> tuple[tuple[Any, ...], Any]:
 
 def class_major(head: Head, row_axes: int) -> Head:
     """Moves the row axes of each field to the end. A field that all rows share gets axes of length 1."""
-    moved = {}
+    moved: dict[str, Any] = {}
     for field in dataclasses.fields(head):
         value, rank = getattr(head, field.name), field.metadata.get("rank")
         if value is not None and rank is not None:

@@ -72,7 +72,7 @@ def map_rows_on(
     memory_budget: int | None,
     shared: Any,
     rows: PyTree[Array],
-    loop: Callable[[TileFunction, PyTree[Array], int], PyTree[Array]] | None = None,
+    loop: Callable[..., PyTree[Array]] | None = None,
 ) -> PyTree[Array]:
     """`map_rows` with the tiles of one platform, or of each if that is None."""
     count = count_rows(rows)

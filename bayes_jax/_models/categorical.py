@@ -94,7 +94,7 @@ def categorical(
     )
     totals = segments.total(table, sizes)
     valid &= require(
-        abs(totals - 1) <= SUM_TOLERANCE,
+        namespace(totals).abs(totals - 1) <= SUM_TOLERANCE,
         lambda c, j: (
             f"The probabilities of feature {j} in class {names[c]!r} sum to "
             f"{host_value(totals)[c, j]:g}, not 1. Each table is (classes, values)."

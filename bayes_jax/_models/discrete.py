@@ -157,7 +157,7 @@ class Discrete(Family):
 
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         levels = jax.random.uniform(key, (len(classes), self.num_features), self.dtype)
-        codes = segments.quantiles(lax.stop_gradient(self.table()), self.sizes, classes, levels)
+        codes = segments.quantiles(lax.stop_gradient(jnp.asarray(self.table())), self.sizes, classes, levels)
         return codes.astype(self.dtype)
 
     def marginal(self, keep: tuple[int, ...]) -> "Discrete":

@@ -1,6 +1,7 @@
 """Prior probabilities of the classes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
@@ -18,7 +19,7 @@ from bayes_jax._core.checks import host_value, require
 from bayes_jax._inputs.schema import Names
 
 SUM_TOLERANCE = 0.0101
-"""Admits probabilities rounded to two decimals, such as three times 0.33."""
+"""This admits probabilities rounded to two decimals, such as three times 0.33."""
 
 
 def is_distribution(probabilities: Float[AnyArray, "*batch outcomes"]) -> Bool[AnyArray, " *batch"]:
@@ -27,18 +28,17 @@ def is_distribution(probabilities: Float[AnyArray, "*batch outcomes"]) -> Bool[A
 
 def as_prior_array(priors: PriorsInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
     """Priors in class order. A dict, Series or DataFrame that names the classes is matched by name."""
-    is_pandas = hasattr(priors, "iloc")
-    if is_pandas or isinstance(priors, Mapping):
-        names = list(priors.keys())
+    given: Any = priors
+    is_pandas = hasattr(given, "iloc")
+    if is_pandas or isinstance(given, Mapping):
+        names = list(given.keys())
         if set(names) == set(labels):
-            priors = (
-                priors.reindex(list(labels), axis=priors.ndim - 1)
-                if is_pandas
-                else [priors[c] for c in labels]
+            given = (
+                given.reindex(list(labels), axis=given.ndim - 1) if is_pandas else [given[c] for c in labels]
             )
         elif not (is_pandas and names == list(range(len(names)))):
             raise ValueError(f"priors names the classes {names}, but the labels are {list(labels)}.")
-    array = as_array(priors, "priors")
+    array = as_array(given, "priors")
     if array.shape[-1:] != (len(labels),):
         raise ValueError(
             f"priors must have one entry for each of {len(labels)} classes; got shape {array.shape}."

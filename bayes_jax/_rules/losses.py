@@ -5,15 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import as_float, with_rank
 from bayes_jax._core.arrays import (
     AnyArray,
     ArrayInput,
+    as_float,
     as_operand,
     float_dtype,
     namespace,
     nan_unless,
     narrow,
+    with_rank,
 )
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.products import einsum
@@ -102,5 +103,6 @@ def _conditional_risk(
     priced = jnp.isfinite(loss).all(axis=(-2, -1))[..., None]
     posterior = jax.nn.softmax(jnp.where(scored, scores, 0))
     return nan_unless(
-        scored & priced, einsum("...ac,...c->...a", jnp.where(priced[..., None], loss, 0), posterior)
+        with_rank(scored, priced.ndim) & with_rank(priced, scored.ndim),
+        einsum("...ac,...c->...a", jnp.where(priced[..., None], loss, 0), posterior),
     )

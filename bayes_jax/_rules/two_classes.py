@@ -9,6 +9,7 @@ from bayes_jax._core.arrays import (
     PriorsInput,
     as_array,
     default_float,
+    in_common_dtype,
     namespace,
     nan_unless,
     narrow,
@@ -51,6 +52,7 @@ def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval
         raise ValueError(f"reject_cost must be a scalar or have shape (2,); got {cost.shape}.")
     valid &= require(cost > -np.inf, "reject_cost must be a number, or infinity to never reject.")
     xp = namespace(loss, cost)
+    loss, cost = in_common_dtype(loss, cost.reshape(1, -1))
     # What rejecting saves over each action, where class 0 is certain and where class 1 is.
     at_one, at_zero = (loss - xp.where(cost < np.inf, cost, 0)).T
     level = safe_divide(abs(at_zero), abs(at_one - at_zero))
@@ -58,8 +60,10 @@ def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval
     upper = xp.where(at_one <= 0, level, 1).min()
     exists = valid & (cost < np.inf).all() & ((at_one > 0) | (at_zero > 0)).all() & (lower < upper)
 
-    gaps = loss[:, None] - loss
-    corners = xp.append(safe_divide(abs(gaps[..., 1]), abs(gaps).sum(axis=-1)).ravel(), xp.arange(2.0))
+    gaps = loss[:, None] - loss[None]
+    corners = xp.append(
+        safe_divide(xp.abs(gaps[..., 1]), xp.abs(gaps).sum(axis=-1)).ravel(), xp.arange(2, dtype=loss.dtype)
+    )[None]
     critical = (loss[:, :1] * corners + loss[:, 1:] * (1 - corners)).min(axis=0).max()
     lower, upper, critical = (
         narrow(nan_unless(known, value), default_float())
@@ -76,7 +80,8 @@ def likelihood_ratio_threshold(loss: ArrayInput, priors: PriorsInput) -> Float[A
     >>> float(bj.likelihood_ratio_threshold([[0, 10], [1, 0]], [0.8, 0.2]))
     2.5
     """
-    (loss, valid), weights = _two_columns(loss), checked_priors(priors, (0, 1))
+    loss, valid = _two_columns(loss)
+    loss, weights = in_common_dtype(loss, checked_priors(priors, (0, 1)))
     if len(loss) != 2:
         raise ValueError(f"loss must have shape (2, 2); got {loss.shape}.")
     regrets = loss[1, 0] - loss[0, 0], loss[0, 1] - loss[1, 1]
@@ -92,4 +97,4 @@ def _two_columns(given: ArrayInput) -> tuple[Float[AnyArray, "actions 2"], Bool[
     loss = widen(as_array(given, "loss"))
     if loss.ndim != 2 or loss.shape[1] != 2 or len(loss) == 0:
         raise ValueError(f"loss must have shape (actions, 2); got {loss.shape}.")
-    return loss, require(abs(loss) < np.inf, "Costs must be finite.")
+    return loss, require(namespace(loss).isfinite(loss), "Costs must be finite.")

@@ -43,9 +43,10 @@ def score_blocks(
         own = take_columns(x, columns)
         if seen.num_samples:
             assert noise is not None
-            assert keys is not None
+            own_keys = block_keys(keys, index)
+            assert own_keys is not None
             scores, sampling = sampled_scores(
-                family, own, seen.missing, noise, block_keys(keys, index), seen.num_samples, level
+                family, own, seen.missing, noise, own_keys, seen.num_samples, level
             )
             samplings.append(sampling)
         else:

@@ -1,6 +1,6 @@
 """Checks the arguments of a scoring call, and hands them to the compiled engine."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtyping import Array, Shaped
 
@@ -36,7 +36,7 @@ def as_rows(model: Model, x: ArrayInput) -> Shaped[AnyArray, "*rows features"]:
     return rows
 
 
-def check_noise_order(model: Model, x: ArrayInput, noise: Noise) -> None:
+def check_noise_order(model: Model, x: Any, noise: Noise) -> None:
     if hasattr(x, "columns") and noise.depends_on_order:
         x = from_arrow(x[:0])
         wanted = list(select_columns(x, model.feature_names).columns)
@@ -67,7 +67,7 @@ def run(outputs: list[str], model: Model, x: ArrayInput, rule: Rule | None, opti
         rule = MAXIMUM_A_POSTERIORI
     check_rule(rule, model.labels)
     rows = as_rows(model, x)
-    row_priors = None
+    row_priors: Any = None
     if options.priors is not None:
         priors = as_prior_array(options.priors, model.labels)
         if priors.ndim == 1:

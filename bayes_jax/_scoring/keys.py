@@ -1,4 +1,4 @@
-"""Random keys for rows, which do not depend on how the rows are split into tiles, shards or chunks."""
+"""Random keys for rows, which do not depend on how the rows are split into batches, shards or chunks."""
 
 import dataclasses
 import math

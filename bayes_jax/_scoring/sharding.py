@@ -1,4 +1,4 @@
-"""Runs a function on each device's own rows, so that a loop over tiles never gathers them."""
+"""Runs a function on each device's own rows, so that a loop over them never gathers any."""
 
 import math
 from collections.abc import Callable

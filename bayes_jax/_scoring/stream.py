@@ -183,7 +183,7 @@ class _Scorer:
             self.options._replace(
                 priors=priors.priors,
                 noise=noises,
-                key=keys and jax.random.wrap_key_data(keys.data, impl=keys.implementation),
+                key=jax.random.wrap_key_data(keys.data, impl=keys.implementation) if keys else None,
                 first_row=self.sent,
             ),
         )

@@ -31,7 +31,7 @@ def table_writer(path: str | None) -> Iterator[Callable[[Any], None]]:
     if suffix not in DELIMITERS and not name.endswith(".parquet"):
         raise ValueError(f"The output {path} must end in .csv, .tsv, .csv.gz, .tsv.gz or .parquet.")
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(atomic_write(path))
+        file: Any = stack.enter_context(atomic_write(path))
         if name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 1, file))
         yield _text_writer(file, DELIMITERS[suffix]) if suffix in DELIMITERS else _parquet_writer(file, stack)

@@ -33,6 +33,7 @@ def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callab
     density = RadialDensity(forms, outlier_level, partial=True)
     whitening_of_gaps = _gap_whitening(scale) if scale.layout.dense else None
     used = as_float(scale.used, means.high)[None]
+    nan_if_invalid = forms.nan_if_invalid()
 
     def score(rows: Rows) -> Scores:
         clean = rows.cleaned(dtype)
@@ -56,7 +57,8 @@ def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callab
             to_row = jnp.take_along_axis(steps - whitened, nearest[None, :, None], axis=0)
             linear = (steps * (to_row - steps / 2)).sum(axis=-1)
         count = (visible & scale.used[None]).sum(axis=-1)
-        return density.scores(squared, whitening.log_dets, count, linear).plus(clean.nan_if_bad()[None])
+        scores = density.scores(squared, whitening.log_dets, count, linear)
+        return scores.plus(clean.nan_if_bad()[None] + nan_if_invalid)
 
     return score
 

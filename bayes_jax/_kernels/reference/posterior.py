@@ -18,8 +18,8 @@ class PlainPosterior:
     def __init__(self, discriminant: Float[Array, "classes rows"]) -> None:
         self.discriminant = discriminant
         frozen = lax.stop_gradient(discriminant)
-        # A vectorized maximum on a CPU may skip NaN, and a sum does not.
-        self.top = jnp.where(jnp.isnan(jnp.minimum(frozen, 0).sum(axis=0)), jnp.nan, frozen.max(axis=0))
+        # A vectorized maximum or minimum on a CPU may skip NaN, and a sum does not.
+        self.top = jnp.where(jnp.isnan(abs(frozen).sum(axis=0)), jnp.nan, frozen.max(axis=0))
 
     @functools.cached_property
     def log_weights(self) -> Float[Array, "classes rows"]:

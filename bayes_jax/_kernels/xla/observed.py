@@ -26,6 +26,7 @@ def scorer(call: Call, plan: Plan) -> Scorer:
     features = len(forms.scale.used)
     density = RadialDensity(forms, call.head.outlier_level, partial=True)
     measure = FusedDistances(forms, plan) if plan.fuses(features) else _Distances(forms, plan)
+    nan_if_invalid = forms.nan_if_invalid()
 
     def score(rows: Rows) -> Scores:
         if plan == GPU and not plan.fuses(features):
@@ -41,7 +42,7 @@ def scorer(call: Call, plan: Plan) -> Scorer:
         scores = density.scores(found.squared, found.log_dets, count, found.linear)
         if forms.df is not None:
             scores = dataclasses.replace(scores, relative=plan.fence_scores(scores.relative))
-        return scores.plus(nan_unless(plan.all_features(clean.good), jnp.zeros((), x.dtype))[None])
+        return scores.plus(nan_unless(plan.all_features(clean.good), nan_if_invalid)[None])
 
     return Scorer(score, _row_values(forms, call.rows.errors, plan))
 

@@ -97,8 +97,8 @@ class Plan:
         """The largest over the classes, or NaN if any is NaN."""
         if self.unrolls_classes(len(values)):
             return functools.reduce(lax.max, values)
-        # Vectorized reductions on a CPU may skip NaN.
-        return jnp.where(jnp.isnan(self.sum(jnp.minimum(values, 0))), jnp.nan, values.max(axis=0))
+        # A vectorized maximum or minimum on a CPU may skip NaN, and a sum does not.
+        return jnp.where(jnp.isnan(self.sum(abs(values))), jnp.nan, values.max(axis=0))
 
     def sum(self, values: Float[Array, "classes ..."]) -> Float[Array, "..."]:
         return functools.reduce(lax.add, values) if self.unrolls_classes(len(values)) else values.sum(axis=0)

@@ -25,7 +25,7 @@ class _Estimate(NamedTuple):
     log_likelihood: Float[Array, "... classes"]
     sampling: Sampling
     squared_distance: Float[Array, "... classes"] | None = None
-    count: Int[Array, "..."] | None = None
+    num_counted: Int[Array, "..."] | None = None
     """The number of features behind the distances."""
 
 
@@ -55,8 +55,8 @@ def sampled_scores(
     outlying = None
     if outlier_level is not None and proposal is not None and proposal.outlying is not None:
         assert found.squared_distance is not None
-        assert found.count is not None
-        outlying = proposal.outlying(found.squared_distance, found.count, outlier_level)
+        assert found.num_counted is not None
+        outlying = proposal.outlying(found.squared_distance, found.num_counted, outlier_level)
     nan_if_bad = nan_unless(noise_is_good.all(axis=1), clean.nan_if_bad())[:, None]
     scores = Scores(
         found.log_likelihood + nan_if_bad,
@@ -74,7 +74,7 @@ def _from_proposal(
     """Draws true rows from the noise, and from a fit to each class's posterior of them."""
     means, covariance = proposal.means, proposal.covariance
     matrices = covariance.layout.to_dense(covariance.matrices())
-    whole = covariance.layout.to_dense(covariance.factors()), covariance.log_dets()
+    whole = covariance.layout.to_dense(covariance.factors()), jnp.asarray(covariance.log_dets())
     shape = (*means.high.shape, means.high.shape[1])
 
     def one_row(
@@ -86,7 +86,7 @@ def _from_proposal(
         factors, log_dets = whole
         if missing:
             marginal = Dense.from_matrices(matrices, visible)
-            factors, log_dets = marginal.factors(), marginal.log_dets()
+            factors, log_dets = marginal.factors(), jnp.asarray(marginal.log_dets())
         residuals = -means.minus(channel.center) * as_float(visible, x)[None]
 
         def log_density(draws: Array, squared: Array) -> Array:
