@@ -13,6 +13,7 @@ SETTINGS = {
     "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).with_name(".jax_cache")),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
     # The test processes already fill the cores, and spinning BLAS threads would starve them.
     "OPENBLAS_NUM_THREADS": "1",
 }

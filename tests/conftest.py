@@ -1,3 +1,5 @@
+import gc
+import itertools
 from pathlib import Path
 
 import jax
@@ -8,6 +10,7 @@ import bayes_jax as bj
 
 MAX_MEMORY_MAPS = 40_000
 """Each compiled kernel holds memory maps, and Linux allows a process 65,530 of them."""
+_finished = itertools.count()
 
 
 @pytest.fixture
@@ -38,5 +41,11 @@ def rng():
 def _free_executables():
     yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > MAX_MEMORY_MAPS:
+    if next(_finished) % 10 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > MAX_MEMORY_MAPS:
         jax.clear_caches()
+
+
+def pytest_collection_finish():
+    # Tracing makes many small objects, and each full collection would visit all that were imported.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)

@@ -348,7 +348,7 @@ def test_an_interrupt_leaves_the_earlier_output(tmp_path, monkeypatch, capfd, re
     monkeypatch.setattr(deciding, "CHUNK_CELLS", 3 * 64)
     monkeypatch.setattr(sys, "argv", ["bayes-jax", "score", "model.npz", "rows.npy", "-o", "out.csv"])
     with pytest.raises(SystemExit) as stopped:
-        runpy.run_module("bayes_jax", run_name="__main__")
+        runpy.run_path(str(Path(bj.__file__).with_name("__main__.py")), run_name="__main__")
     assert capfd.readouterr().err == "bayes-jax: error: Interrupted.\n"
     assert stopped.value.code == 130
     assert (tmp_path / "out.csv").read_text() == "earlier"

@@ -17,7 +17,8 @@ from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.independent import IndependentAccumulator
 from bayes_jax._fitting.training_set import training_set
-from bayes_jax._models.discrete import Bernoulli, Categorical
+from bayes_jax._models.bernoulli import Bernoulli
+from bayes_jax._models.categorical import Categorical
 from tests.oracles import TYPES, Truth, all_finite, densify, random_truth
 
 PEERS = {

@@ -131,7 +131,7 @@ def test_an_export_may_leave_the_number_of_rows_open(rng):
 
 @pytest.mark.parametrize("path", ["few", "many", "tied", "gaps", "error bars", "codes"])
 def test_the_last_rows_of_a_large_batch(path, rng):
-    """Batched GPU solvers have gone wrong past 2²⁰ matrices. A CPU gets fewer rows where they are slow."""
+    """Batched GPU solvers have gone wrong past 2²⁰ matrices."""
     truth = random_truth(
         rng, "tied" if path == "tied" else "full", features={"few": 4, "many": 40}.get(path, 10)
     )
@@ -144,10 +144,19 @@ def test_the_last_rows_of_a_large_batch(path, rng):
         if path == "codes"
         else truth.partial_posterior(x, 0.25 * np.eye(10) if path == "error bars" else 0)
     )
-    repeats = 4100 if jax.default_backend() != "cpu" or path == "few" else 100
+    repeats = 4100
     if path == "error bars":
         options = {"noise": bj.gaussian_noise(jnp.full((repeats * 257, 1), 0.5))}
-    posterior = bj.posterior(truth.model(), jnp.tile(jnp.asarray(x), (repeats, 1)), **options).reshape(
-        repeats, 257, 3
-    )
-    assert_allclose(abs(posterior - expected).max(axis=0), 0, atol=1e-4)
+    posterior = np.asarray(bj.posterior(truth.model(), jnp.asarray(np.tile(x, (repeats, 1))), **options))
+    assert_allclose(abs(posterior.reshape(repeats, 257, 3) - expected).max(axis=0), 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "xla"])
+def test_many_narrow_rows_have_the_right_scores_and_gradients(kernels, rng, dtype):
+    """Narrow rows make long tiles, whose products one release of jaxlib sums wrongly."""
+    truth = random_truth(rng, features=3)
+    model, x = truth.model(), truth.rows(rng, 40_960)[0].astype(dtype)
+    with bj.kernels(kernels):
+        assert_allclose(bj.log_likelihood(model, x), truth.log_likelihood(x), rtol=1e-4, atol=1e-4)
+        slopes = jax.grad(lambda x: bj.log_likelihood(model, x)[:, 0].sum())(x)
+    assert_allclose(slopes, np.linalg.solve(truth.dense[0], (truth.means[0] - x).T).T, rtol=1e-3, atol=1e-3)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayes_jax._core.arrays import AnyArray, as_float, namespace
+from bayes_jax._core.arrays import AnyArray, in_common_dtype, namespace
 from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, invert_lower, is_symmetric
 from bayes_jax._covariance.base import Covariance
@@ -110,8 +110,9 @@ def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covarianc
             f"Change its unit.{_x64_hint(dtype)}"
         ),
     )
+    means, scales, mask = in_common_dtype(means, scales, covariance.column_mask)
     return in_range & require(
-        as_float(namespace(means).abs(means), scales) * eps * scales * covariance.column_mask[None] < 1,
+        abs(means) * eps * scales * mask[None] < 1,
         lambda c, j: (
             f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than "
             f"{dtype} can resolve so far from 0. Center that column.{_x64_hint(dtype)}"

@@ -20,6 +20,8 @@ MAX_PADDED_ROWS = 2**16
 """This bounds the work wasted on a small batch, where tiles cannot be fitted to the batch."""
 PROBE_ROWS = 1024
 """A function is traced on this many rows to find the memory that it needs."""
+MAX_CPU_ROWS = 16_384
+"""In jaxlib 0.10.2, a CPU gives wrong sums of a product whose transposed right factor has more rows."""
 
 TileFunction: TypeAlias = Callable[[Any, Array], Any]
 """It takes a tile of rows and their indices in the batch. Every input and output leaf has the rows first."""
@@ -85,6 +87,7 @@ def map_rows_on(
     probe = jax.tree.map(lambda leaf: _stand_in(leaf, len(index)), rows)
     row_bytes = bytes_per_row(function.trace(probe, index).jaxpr.jaxpr, len(index))
     sizes = {name: memory.rows(row_bytes, memory_budget) for name, memory in WORKING_SETS.items()}
+    sizes["cpu"] = min(sizes["cpu"], MAX_CPU_ROWS)
     if not is_open and count <= min(sizes.values()):
         return function(rows, jnp.arange(count))
     loops = {

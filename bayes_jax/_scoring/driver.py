@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.pytree import per_row, pytree
-from bayes_jax._core.rowwise import check_row_fields, join_per_row, per_row_bytes, split_per_row
+from bayes_jax._core.rowwise import Shape, check_row_fields, join_per_row, per_row_bytes, split_per_row
 from bayes_jax._noise.base import Noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.keys import RowKeys
@@ -70,9 +70,7 @@ def over_rows(
     return map_shards(on_shard, layout, x, (parameters, settings))
 
 
-def _prepare(
-    function: RowFunction, row_shape: tuple[int, ...], shared: tuple[Any, Settings]
-) -> Callable[..., Any]:
+def _prepare(function: RowFunction, row_shape: Shape, shared: tuple[Any, Settings]) -> Callable[..., Any]:
     parameters, settings = shared
     return lambda rows, index: function(
         parameters, rows[0], join_per_row(settings, rows[1], index, row_shape), index
