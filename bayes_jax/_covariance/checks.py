@@ -112,7 +112,7 @@ def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covarianc
     )
     means, scales, mask = in_common_dtype(means, scales, covariance.column_mask)
     return in_range & require(
-        abs(means) * eps * scales * mask[None] < 1,
+        namespace(means).abs(means) * eps * scales * mask[None] < 1,
         lambda c, j: (
             f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than "
             f"{dtype} can resolve so far from 0. Center that column.{_x64_hint(dtype)}"

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core import segments
-from bayes_jax._core.arrays import as_float, nan_unless
+from bayes_jax._core.arrays import AnyArray, as_float, nan_unless
 from bayes_jax._kernels.codes import MISSING_CODE, as_codes
 from bayes_jax._kernels.operands import Call, Rows, Scores, Table, Weights, is_visible
 from bayes_jax._kernels.xla.distances import inner_products
@@ -91,7 +91,7 @@ def lookup_scorer(call: Call, plan: Plan) -> Scorer:
 
 
 def _nan_if_unknown(
-    known: Bool[Array, "blocks lanes features"], dtype: np.dtype
+    known: Bool[AnyArray, "blocks lanes features"], dtype: np.dtype
 ) -> Float[Array, "blocks lanes"]:
     return nan_unless(known, jnp.zeros((), dtype)).sum(axis=-1)
 
