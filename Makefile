@@ -20,9 +20,9 @@ test: $(VENV)/.has-test
 test-devices: $(VENV)/.has-test
 	BAYES_JAX_KERNELS=auto JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/on_four_devices.py $(ARGS)
 
-# The notebooks, the manual's examples and the example for several hosts.
+# The notebooks, the manual's examples and the example for several hosts, with the settings that users have.
 test-docs: $(VENV)/.has-test
-	$(PYTEST) -m docs $(ARGS)
+	BAYES_JAX_KERNELS=auto JAX_NUMPY_DTYPE_PROMOTION=standard JAX_NUMPY_RANK_PROMOTION=allow $(PYTEST) -m docs $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -61,9 +61,14 @@ class FixedWeights(Rule):
     ) -> Head:
         if coins is None:
             return Head(log_priors, self.loss, log_weights=self.log_weights[0])
-        edges = self.shares.cumsum()[:-1].astype(coins.dtype)
+        # An index would be shorter, but it has no sharding rule for a map over sharded rows.
+        chosen = self.log_weights[:1]
+        for edge, later in zip(
+            self.shares.cumsum()[:-1].astype(coins.dtype), self.log_weights[1:], strict=True
+        ):
+            chosen = jnp.where(coins[:, None] >= edge, later[None], chosen)
         return Head(
-            log_priors, self.loss, log_weights=self.log_weights[(coins[:, None] >= edges[None]).sum(axis=1)]
+            log_priors, self.loss, log_weights=jnp.broadcast_to(chosen, (len(coins), chosen.shape[1]))
         )
 
     def pruned(self) -> "FixedWeights":
