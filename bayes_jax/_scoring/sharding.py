@@ -131,4 +131,10 @@ def map_shards(
         axis_names={*layout.mesh.auto_axes, *layout.mesh.explicit_axes} if layout.mesh.manual_axes else set(),
         check_vma=bool(layout.mesh.manual_axes),
     )
-    return mapped(*arguments)
+    try:
+        return mapped(*arguments)
+    except ValueError as error:
+        # A caller's `vmap` may have taken every axis of the mesh. JAX 0.12 tells that in no other way.
+        if "at least one mesh axis" not in str(error):
+            raise
+    return function(*arguments)
