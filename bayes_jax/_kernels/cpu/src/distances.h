@@ -1,0 +1,127 @@
+// `|W (x - mean)|²` for each form. The parameters are packed in the order of their use, to be read as one stream.
+//
+// A mean has a high and a low part. The rows are centered on the first, and the second is whitened in advance.
+#pragma once
+
+#include <numeric>
+
+#include "forms.h"
+
+namespace bayes_jax {
+
+// W is lower triangular. It goes in bands of rows, whose sums stay in registers, and no zero is multiplied.
+template <class T>
+class TriangularDistances {
+  using L = Lanes<T>;
+
+ public:
+  explicit TriangularDistances(const Forms<T>& forms)
+      : forms_(forms.forms), size_(forms.features), packed_(forms_ * size_ * (size_ + 5) / 2) {
+    T* to = packed_.data();
+    for (int64_t k = 0; k < forms_; k++) {
+      const T *factor = forms.Factor(k), *high = forms.high + k * size_, *low = forms.low + k * size_;
+      for (int64_t first = 0, end = (size_ - 1) % kBlock + 1; first < size_; first = end, end += kBlock) {
+        for (int64_t i = first; i < end; i++) *to++ = -std::inner_product(low, low + i + 1, factor + i * size_, T(0));
+        for (int64_t j = 0; j < end; j++) {
+          if (j >= first) *to++ = high[j];
+          for (int64_t i = std::max(first, j); i < end; i++) *to++ = factor[i * size_ + j];
+        }
+      }
+    }
+  }
+
+  int64_t Steps() const { return forms_ * size_; }
+
+  // `residuals` has room for a value of each feature.
+  void Measure(const L* x, L* residuals, L* squared, Prefetcher ahead) const {
+    Unrolled<kBlock>([&](auto short_by) BJ_LAMBDA {
+      if ((size_ + short_by) % kBlock == 0) MeasureEach<kBlock - short_by>(x, residuals, squared, ahead);
+    });
+  }
+
+ private:
+  template <int kFirstHeight>
+  __attribute__((noinline)) void MeasureEach(const L* x, L* residuals, L* squared, Prefetcher ahead) const {
+    const T* from = packed_.data();
+    const int64_t size = size_;
+    for (const L* end = squared + forms_; squared < end; squared++) {
+      L total = T(0);
+      AddBand<kFirstHeight>(from, 0, x, residuals, total, ahead);
+      // The total waits in memory, since the sums of a band take all the registers.
+      *squared = total;
+      for (int64_t first = kFirstHeight; first < size; first += kBlock)
+        AddBand<kBlock>(from, first, x, residuals, *squared, ahead);
+    }
+  }
+
+  template <int kHeight>
+  static BJ_INLINE void AddBand(const T*& from, int64_t first, const L* x, L* residuals, L& total, Prefetcher& ahead) {
+    L sums[kHeight];
+    Unrolled<kHeight>([&](auto b) BJ_LAMBDA { sums[b] = *from++; });
+    for (int64_t j = 0; j < first; j++) {
+      const L residual = residuals[j];
+      Unrolled<kHeight>([&](auto b) BJ_LAMBDA { sums[b] = MultiplyAdd(*from++, residual, sums[b]); });
+    }
+    Unrolled<kHeight>([&](auto k) BJ_LAMBDA {
+      const L residual = x[first + k] - *from++;
+      residuals[first + k] = residual;
+      ahead.Step();
+      Unrolled<kHeight - k>([&](auto b) BJ_LAMBDA { sums[k + b] = MultiplyAdd(*from++, residual, sums[k + b]); });
+    });
+    L sum = total;
+    Unrolled<kHeight>([&](auto b) BJ_LAMBDA { sum = MultiplyAdd(sums[b], sums[b], sum); });
+    total = sum;
+  }
+
+  int64_t forms_, size_;
+  Scratch<T> packed_;
+};
+
+// W is diagonal. Expanding the square into two products would be quicker, and would cancel for narrow classes.
+template <class T>
+class DiagonalDistances {
+  using L = Lanes<T>;
+  // This many forms share each load of a feature, and their sums do not wait for each other.
+  static constexpr int kGroup = 4;
+
+ public:
+  explicit DiagonalDistances(const Forms<T>& forms)
+      : forms_(forms.forms), size_(forms.features), packed_(3 * forms_ * size_) {
+    T* to = packed_.data();
+    ForEachBlock<kGroup>(forms_, [&](int count, int64_t first) {
+      for (int64_t j = 0; j < size_; j++) {
+        for (int64_t at = first * size_ + j; at < (first + count) * size_; at += size_) {
+          for (const T value : {forms.high[at], forms.factors[at], -forms.low[at] * forms.factors[at]}) *to++ = value;
+        }
+      }
+    });
+  }
+
+  int64_t Steps() const { return (forms_ + kGroup - 1) / kGroup * size_; }
+
+  void Measure(const L* x, L* /*residuals*/, L* squared, Prefetcher ahead) const {
+    const T* from = packed_.data();
+    const int64_t size = size_;
+    ForEachBlock<kGroup>(forms_, [&](auto count, int64_t first) BJ_LAMBDA {
+      constexpr int kCount = count;
+      L sums[kCount];
+      Unrolled<kCount>([&](auto k) BJ_LAMBDA { sums[k] = T(0); });
+      for (int64_t j = 0; j < size; j++) {
+        const L value = x[j];
+        ahead.Step();
+        Unrolled<kCount>([&](auto k) BJ_LAMBDA {
+          const L whitened = MultiplyAdd(value - from[0], from[1], from[2]);
+          sums[k] = MultiplyAdd(whitened, whitened, sums[k]);
+          from += 3;
+        });
+      }
+      Unrolled<kCount>([&](auto k) BJ_LAMBDA { squared[first + k] = sums[k]; });
+    });
+  }
+
+ private:
+  int64_t forms_, size_;
+  Scratch<T> packed_;
+};
+
+}  // namespace bayes_jax

@@ -1,0 +1,67 @@
+// Matrices that all rows share, times each lane's own vector. A block of sums stays in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "lanes.h"
+
+namespace bayes_jax {
+
+constexpr int kBlock = 6;
+
+// Calls `step(std::integral_constant<int, size>, first)` for blocks of 0 to `count`. A short one comes first.
+template <int kSize = kBlock, class Step>
+BJ_INLINE void ForEachBlock(int64_t count, Step step) {
+  const int64_t rest = count % kSize;
+  Unrolled<kSize - 1>([&](auto less) BJ_LAMBDA {
+    if (rest == less + 1) step(std::integral_constant<int, less + 1>(), int64_t{0});
+  });
+  for (int64_t first = rest; first < count; first += kSize) step(std::integral_constant<int, kSize>(), first);
+}
+
+template <class T>
+struct Strided {
+  const T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  BJ_INLINE T operator()(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
+};
+
+struct NoPrefetch {
+  void Step() {}
+};
+
+// Sets `sums[b]` to the sum of `matrix[first + b, j] * x[j]` over each j below `columns`.
+template <int B, class T, class L, class Ahead>
+BJ_INLINE void SumColumns(Strided<T> matrix, int64_t first, int64_t columns, const L* x, L (&sums)[B], Ahead& ahead) {
+  Unrolled<B>([&](auto b) BJ_LAMBDA { sums[b] = T(0); });
+  for (int64_t j = 0; j < columns; j++) {
+    const L value = x[j];
+    ahead.Step();
+    Unrolled<B>([&](auto b) BJ_LAMBDA { sums[b] = MultiplyAdd(matrix(first + b, j), value, sums[b]); });
+  }
+}
+
+inline int64_t MultiplySteps(int64_t rows, int64_t columns) { return (rows + kBlock - 1) / kBlock * columns; }
+
+// `product = matrix x`. With `lower`, it skips most of the zeros above the diagonal.
+template <class T, class L, class Ahead = NoPrefetch>
+__attribute__((noinline)) void Multiply(Strided<T> matrix, int64_t rows, int64_t columns, const L* x, L* product,
+                                        bool lower = false, Ahead ahead = {}) {
+  ForEachBlock(rows, [&](auto size, int64_t first) BJ_LAMBDA {
+    constexpr int kSize = size;
+    L sums[kSize];
+    SumColumns(matrix, first, lower ? first + kSize : columns, x, sums, ahead);
+    Unrolled<kSize>([&](auto b) BJ_LAMBDA { product[first + b] = sums[b]; });
+  });
+}
+
+template <class L>
+BJ_INLINE L SumOfSquares(const L* x, int64_t count) {
+  L total = 0;
+  for (int64_t j = 0; j < count; j++) total = MultiplyAdd(x[j], x[j], total);
+  return total;
+}
+
+}  // namespace bayes_jax

@@ -1,0 +1,113 @@
+// For two vectors of rows with gaps or errors: the maps under which visible residuals have their Mahalanobis length.
+// `reference/observed.py` explains the mathematics.
+//
+// Each class here has `Observe`, for what depends on the rows alone; `Prepare`, which takes a class's covariance and
+// returns -½ ln |Σ| of the visible block; and `Apply`, which whitens residuals that are 0 where hidden, in place.
+#pragma once
+
+#include "cholesky.h"
+#include "forms.h"
+
+namespace bayes_jax {
+
+template <class T>
+struct ObservedForms : Forms<T> {
+  explicit ObservedForms(const Call& call)
+      : Forms<T>(call, true), missing(call.Has("missing")), covariances(this->ReadStack(call.Required("covariances"))) {
+    const Operand* given = call.Input("errors");
+    if (!given) return;
+    const int64_t rows = this->rows(), size = this->features;
+    correlated = given->HasShape({rows, size, size});
+    Require(correlated || given->HasShape({rows, size}) || given->HasShape({rows, 1}), "errors", "has the wrong shape");
+    errors = Matrix::Of(*given);
+    has_error_for_each = errors->columns > 1;
+  }
+
+  const T* Covariance(int64_t form) const { return covariances + (this->tied ? 0 : form * this->MatrixSize()); }
+
+  bool missing, correlated = false, has_error_for_each = false;
+  const T* covariances;
+  std::optional<Matrix> errors;
+};
+
+// What is known of the rows.
+template <class T>
+struct Observation {
+  // It is 1 for a visible feature and 0 for a hidden one.
+  const Pair<T>* visible;
+  // These are variances, or the lower triangle of a matrix, and 0 wherever a feature is hidden or unused.
+  const Pair<T>* noise;
+};
+
+// The covariances and the noise are both diagonal.
+template <class T>
+class DiagonalWhitening {
+  using V = Pair<T>;
+
+ public:
+  struct Shared {
+    explicit Shared(const ObservedForms<T>& /*forms*/) {}
+  };
+
+  DiagonalWhitening(const ObservedForms<T>& forms, const Shared& /*shared*/) : forms_(forms), scales_(forms.features) {}
+
+  void Observe(const Observation<T>& rows) { rows_ = rows; }
+
+  V Prepare(int64_t form) {
+    const T *variances = forms_.Covariance(form), *factor = forms_.Factor(form);
+    Product<V> determinant;
+    for (int64_t j = 0; j < forms_.features; j++) {
+      scales_[j] = forms_.errors ? T(1) / SquareRoot(rows_.noise[j] + variances[j]) : V(std::abs(factor[j]));
+      determinant.Times(Where(rows_.visible[j] > T(0), scales_[j], T(1)));
+    }
+    return determinant.Log();
+  }
+
+  void Apply(V* residuals) const {
+    for (int64_t j = 0; j < forms_.features; j++) residuals[j] = residuals[j] * scales_[j];
+  }
+
+ private:
+  const ObservedForms<T>& forms_;
+  Scratch<V> scales_;
+  Observation<T> rows_ = {};
+};
+
+// It factors the sum of each covariance and each row's noise, with the identity where features are hidden.
+template <class T>
+class NoisyWhitening {
+  using V = Pair<T>;
+
+ public:
+  using Shared = typename DiagonalWhitening<T>::Shared;
+
+  NoisyWhitening(const ObservedForms<T>& forms, const Shared& /*shared*/) : forms_(forms), cholesky_(forms.features) {}
+
+  void Observe(const Observation<T>& rows) { rows_ = rows; }
+
+  V Prepare(int64_t form) {
+    const int64_t size = forms_.features;
+    const T* covariance = forms_.Covariance(form);
+    const V *visible = rows_.visible, *noise = rows_.noise;
+    const bool dense = forms_.dense, missing = forms_.missing, correlated = forms_.correlated;
+    for (int64_t i = 0; i < size; i++) {
+      V* row = cholesky_.Row(i);
+      for (int64_t j = 0; j < i; j++) {
+        V entry = dense ? covariance[i * size + j] : T(0);
+        if (missing) entry = entry * (visible[i] * visible[j]);
+        row[j] = correlated ? entry + *noise++ : entry;
+      }
+      row[i] = Where(visible[i] > T(0), *noise++ + covariance[dense ? i * (size + 1) : i], T(1));
+    }
+    return cholesky_.Factor(size);
+  }
+
+  void Apply(V* residuals) const { cholesky_.Forward(residuals); }
+
+ private:
+  const ObservedForms<T>& forms_;
+  LaneCholesky<T> cholesky_;
+  Observation<T> rows_ = {};
+};
+
+}  // namespace bayes_jax

@@ -1,0 +1,28 @@
+"""Builds the native kernels into the wheel, or beside the source for an editable install."""
+
+import os
+import platform
+import re
+import runpy
+import sysconfig
+from pathlib import Path
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class NativeKernels(BuildHookInterface):
+    def initialize(self, version, build_data):
+        manifest = runpy.run_path(str(Path(self.root, "bayes_jax/_kernels/cpu/build.py")))["build"]()
+        if manifest["problem"]:
+            self.app.display_warning(f"bayes_jax will run without native kernels: {manifest['problem']}.")
+        elif version != "editable":
+            # The libraries use nothing of Python's, so one wheel serves every version of it.
+            build_data.update(pure_python=False, tag=f"py3-none-{re.sub('[-.]', '_', built_platform())}")
+
+
+def built_platform():
+    """A universal Python for macOS names two machines, and the kernels are built for one."""
+    if platform.system() != "Darwin":
+        return sysconfig.get_platform()
+    oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or platform.mac_ver()[0]
+    return f"macosx-{oldest.partition('.')[0]}.0-{platform.machine()}"
