@@ -3,11 +3,12 @@ VENV ?= .venv
 # Further requirements for the environment, such as PINS='jax==0.11.*'.
 PINS ?=
 BIN := $(VENV)/bin
+CPP := $(wildcard bayes_jax/_kernels/*/src/*)
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 10
 # uv leaves bytecode to the first import. If that may not be saved, each process compiles JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-devices test-docs lint bench accelerator clean
+.PHONY: demo test test-devices test-docs test-sanitized lint lint-cpp bench accelerator clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m bayes_jax demo
@@ -24,10 +25,25 @@ test-devices: $(VENV)/.has-test
 test-docs: $(VENV)/.has-test
 	BAYES_JAX_KERNELS=auto JAX_NUMPY_DTYPE_PROMOTION=standard JAX_NUMPY_RANK_PROMOTION=allow $(PYTEST) -m docs $(ARGS)
 
+# The native kernels under AddressSanitizer and UBSan, on Linux with GCC. The plain code takes the tiles of AVX-512.
+SANITIZED := build/sanitized
+test-sanitized: $(VENV)/.has-test
+	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -DBJ_WIDE_PLAIN -Wno-psabi' \
+		$(BIN)/python bayes_jax/_kernels/cpu/build.py $(SANITIZED)
+	BAYES_JAX_CPU_KERNELS=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(PYTEST) --capture=sys tests/test_native.py $(ARGS)
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It needs clang-format and clang-tidy 19 on PATH.
+lint-cpp: $(VENV)/.has-lint
+	clang-format --dry-run --Werror $(CPP)
+	clang-tidy --quiet $(filter %.cc,$(CPP)) -- -std=c++17 -Wall -Wextra \
+		-isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -37,12 +53,13 @@ accelerator:
 	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .jax_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* .jax_cache .mypy_cache .pytest_cache .ruff_cache build bayes_jax/_kernels/cpu/lib
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/python .ci/run_uv.py pip install --quiet --editable '.[$*]' $(foreach pin,$(PINS),'$(pin)')
+# Installing builds the native kernels, so it is done again when their source changes.
+$(VENV)/.has-%: pyproject.toml $(CPP) | $(BIN)/uv
+	$(BIN)/python .ci/run_uv.py pip install --quiet --reinstall-package bayes-jax --editable '.[$*]' $(foreach pin,$(PINS),'$(pin)')
 	touch $@

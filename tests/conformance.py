@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -217,7 +218,34 @@ def _unbounded_linear(case, rng):
 
 @jax.jit
 def _linear(rows, weights, head, bias):
-    return kernels.linear(rows, weights, head, bias=bias)
+    return kernels.linear(rows, kernels.Weights(weights, bias), head)
+
+
+def _components(case, rng):
+    """Each class mixes two forms, save the last, whose second is padding."""
+    count = 2 * case.classes
+    roots = np.eye(case.features) + rng.normal(size=(count, case.features, case.features)) / 9
+    covariances = {"full": roots @ roots.mT, "tied": roots[0] @ roots[0].T, "diag": (roots**2).sum(axis=-1)}
+    model = bj.gaussian(
+        rng.normal(size=(count, case.features)), covariances[case.kind], covariance_type=case.kind
+    )
+    log_proportions = np.log(rng.dirichlet([3, 3], case.classes))
+    log_proportions[-1] = 0, -np.inf
+    x = rng.normal(size=(ROWS, case.features)) * 2
+    x[rng.random(x.shape) < (0.3 if "gaps" in case.observed else 0.01)] = np.nan
+    operands = (np.float32(x), model, np.float32(log_proportions))
+    yield Trial("bad rows", lambda: mixed(*operands, missing="gaps" in case.observed))
+
+
+@functools.partial(jax.jit, static_argnames="missing")
+def mixed(x, model, log_proportions, missing=False):
+    """Scores rows under mixtures of the model's classes, which lie side by side."""
+    forms = dataclasses.replace(model.forms(with_covariances=missing), log_proportions=log_proportions)
+    outputs = (*OUTPUTS, "squared_mahalanobis", "log_likelihood")
+    head = kernels.Head(jnp.zeros(len(log_proportions)), outlier_level=jnp.float32(0.05), outputs=outputs)
+    return (kernels.quadratic_observed if missing else kernels.quadratic)(
+        kernels.Rows(x, missing=missing), forms, head
+    )
 
 
 def _outside_scores(case, rng):
@@ -247,6 +275,9 @@ def _moments(case, rng):
     if case.observed != "whole":
         visible = rng.random(x.shape) < 0.7
         noise = rng.random(x.shape) * visible if "error bars" in case.observed else None
+        if "error covariances" in case.observed:
+            noise_roots = rng.normal(size=(ROWS, features, features)) * visible[..., None] / features
+            noise = noise_roots @ noise_roots.mT
         roots = np.eye(features) + rng.normal(size=(1 if layout.tied else classes, features, features)) / 9
         current = (
             rng.normal(size=(classes, features)),
@@ -277,7 +308,7 @@ CASES = {
     "tied, many classes": Case(_elliptical, 41, 20, "tied", rule="chow"),
     "tied spherical, a coin": Case(_elliptical, 4, 1, "tied_spherical", rule="coin"),
     "diagonal, few features": Case(_elliptical, 3, 5, "diag", rule="chow", plans=("cpu", "tpu")),
-    "diagonal, many features": Case(_elliptical, 3, 70, "diag", rows_dtype=jax.numpy.bfloat16),
+    "diagonal, many features": Case(_elliptical, 3, 70, "diag", rows_dtype=jnp.bfloat16),
     "Student-t": Case(_student_t, 3, 4, rule="chow"),
     "Student-t, tied, gaps": Case(
         _student_t, 3, 3, "tied", rule="chow", observed="gaps", plans=("cpu", "gpu")
@@ -306,29 +337,43 @@ CASES = {
     "moments": Case(_moments, 3, 4),
     "moments, gaps": Case(_moments, 3, 4, "tied", observed="gaps"),
     "moments, error bars": Case(_moments, 3, 4, observed=GAPS_AND_BARS, dtype=np.float64),
+    "moments, diagonal, gaps": Case(_moments, 3, 4, "diag", observed="gaps", plans=()),
+    "moments, diagonal, error bars": Case(_moments, 3, 4, "tied_diag", observed=GAPS_AND_BARS, plans=()),
+    "moments, error covariances": Case(_moments, 3, 4, "diag", observed="error covariances", plans=()),
+    "moments, many features": Case(_moments, 3, 19, plans=()),
+    "moments, diagonal": Case(_moments, 3, 9, "diag", plans=()),
+    "components": Case(_components, 3, 4),
+    "components, tied": Case(_components, 3, 4, "tied"),
+    "components, gaps": Case(_components, 3, 4, "diag", observed="gaps"),
 }
 
 
-def check(name, backend):
-    """Raises `AssertionError` unless a back end, or a choice of `kernels`, agrees with the reference."""
+def check(name, *backends):
+    """Raises `AssertionError` unless each back end, or choice of `kernels`, agrees with the reference."""
     case = CASES[name]
     with jax.enable_x64(case.dtype is np.float64):
         for trial in case.trials(case, np.random.default_rng(0)):
             with bj.kernels("reference"):
                 expected = jax.device_get(trial.compute())
-            with bj.kernels(backend) if isinstance(backend, str) else using(backend):
-                found = jax.device_get(trial.compute())
-            tolerance = trial.tolerance * (1e-7 if case.dtype is np.float64 else 1)
-            for output, right in expected.items():
-                place = f"{name}; {trial.name}; {output}"
-                assert found[output].dtype == right.dtype, place
-                if output == "action":
-                    _compare_actions(found[output], right, trial.tolerance, place)
-                else:
-                    # A difference of log-likelihoods is as precise as the larger of them.
-                    size = np.nan_to_num(abs(right), posinf=0) if output == "log_posterior" else np.zeros(1)
-                    size = 1 + size.max(axis=-1, keepdims=True) / 100
-                    assert_allclose(found[output] / size, right / size, tolerance, tolerance, err_msg=place)
+            for backend in backends:
+                with bj.kernels(backend) if isinstance(backend, str) else using(backend):
+                    found = jax.device_get(trial.compute())
+                for output, right in expected.items():
+                    _compare(
+                        found[output], right, output, trial, f"{backend}; {name}; {trial.name}; {output}"
+                    )
+
+
+def _compare(found, right, output, trial, place):
+    assert found.dtype == right.dtype, place
+    if output == "action":
+        _compare_actions(found, right, trial.tolerance, place)
+        return
+    tolerance = trial.tolerance * (1e-7 if right.dtype == np.float64 else 1)
+    # A difference of log-likelihoods is as precise as the larger of them.
+    size = np.nan_to_num(abs(right), posinf=0) if output == "log_posterior" else np.zeros(1)
+    size = 1 + size.max(axis=-1, keepdims=True) / 100
+    assert_allclose(found / size, right / size, tolerance, tolerance, err_msg=place)
 
 
 def _compare_actions(found, right, tolerance, place):

@@ -91,20 +91,20 @@ def test_each_choice_lowers_to_its_own_code(name, rows, is_tuned, rng):
     assert ("optimization_barrier" in text) == is_tuned
 
 
-def test_auto_tunes_large_batches_alone(auto, rng):
-    model = random_truth(rng).model()
-    texts = [
-        jax.jit(bj.decide).lower(model, np.zeros((rows, 4), np.float32)).as_text() for rows in (1023, 1024)
-    ]
-    assert ["optimization_barrier" in text for text in texts] == [False, True]
+def test_auto_takes_native_kernels_or_else_tunes_large_batches(auto, rng):
+    model, decide = random_truth(rng, "tied").model(), jax.jit(bj.decide)
+    batches = [np.zeros((rows, 4), np.float32) for rows in (1023, 1024)]
+    assert all("bayes_jax_cpu" in decide.lower(model, x).as_text() for x in batches)
+    texts = [decide.trace(model, x).lower(lowering_platforms=("tpu",)).as_text() for x in batches]
+    assert ["stablehlo.case" in text for text in texts] == [False, True]
 
 
 def test_native_raises_instead_of_falling_back(rng):
     with (
         bj.kernels("native"),
-        pytest.raises(ValueError, match=r"No native kernel serves quadratic on float32"),
+        pytest.raises(ValueError, match=r"No native kernel serves quadratic on float8"),
     ):
-        bj.decide(random_truth(rng).model(), np.zeros((64, 4), np.float32))
+        bj.decide(random_truth(rng).model(), jnp.zeros((64, 4), jnp.float8_e4m3fn))
 
 
 def test_an_unknown_choice_is_refused():
@@ -120,10 +120,10 @@ def test_the_default_comes_from_the_environment():
     assert "BAYES_JAX_KERNELS must be one of" in result.stderr
 
 
-def test_kernel_info_says_what_is_missing_and_why(auto):
+def test_kernel_info_names_the_instruction_set(auto):
     info = bj.kernel_info()
-    assert (info.choice, info.available, list(info.unavailable)) == ("auto", ("xla", "reference"), ["native"])
-    assert f"native is not available: {info.unavailable['native']}" in str(info)
+    assert (info.choice, info.available, info.unavailable) == ("auto", ("native", "xla", "reference"), {})
+    assert re.search(r"native \((avx512|avx2|neon|plain)\), xla, reference", str(info))
 
 
 def test_tuned_code_under_vmap_scan_and_disabled_jit(rng):

@@ -114,7 +114,7 @@ def encode_labels(
     if y.size == 0:
         raise ValueError("There are no rows to fit.")
     try:
-        distinct = np.unique(y)
+        distinct, indices = _distinct(y)
         if (distinct != distinct).any() or distinct[0] is None:
             raise TypeError
     except TypeError:
@@ -122,7 +122,6 @@ def encode_labels(
             "y has missing labels, or labels of mixed types. Drop or relabel those rows."
         ) from None
     found = as_names(distinct, None, "labels")
-    indices = np.searchsorted(distinct, y)
     if labels is None:
         return indices, found
     names = as_names(labels, None, "labels")
@@ -134,11 +133,25 @@ def encode_labels(
     return np.array([names.index(label) for label in found])[indices], names
 
 
+def _distinct(
+    y: Shaped[np.ndarray, " rows"],
+) -> tuple[Shaped[np.ndarray, " labels"], Int[np.ndarray, " rows"]]:
+    """The sorted distinct values, and each row's place among them. Small counts need no sorting."""
+    if y.dtype.kind == "i" and y.min() >= 0 and y.max() < len(y):
+        is_present = np.bincount(y) > 0
+        places = np.cumsum(is_present, dtype=np.int32) - 1
+        return np.flatnonzero(is_present), y if is_present.all() else places[y]
+    distinct = np.unique(y)
+    return distinct, np.searchsorted(distinct, y)
+
+
 def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
     """Returns `y` as class indices, and which of them are valid. A bad traced index becomes 0."""
     if y.dtype.kind in "OUSMm":
         raise ValueError(f"With num_classes, y must hold class indices; got dtype {y.dtype}.")
     xp = namespace(y)
+    if xp is np and y.dtype.kind in "iu" and y.size and y.min() >= 0 and y.max() < count:
+        return y.astype(np.int32, copy=False), np.asarray(True)
     if y.dtype.itemsize < 4:
         y = y.astype(np.int32 if y.dtype.kind in "iub" else np.float32)  # `count` may not fit in its type.
     known = (y >= 0) & (y < count) & (y.dtype.kind in "iu" or y == xp.floor(y))

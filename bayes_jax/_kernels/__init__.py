@@ -7,6 +7,7 @@ from bayes_jax._kernels.accuracy import forms_rounding_error, weights_rounding_e
 from bayes_jax._kernels.choice import kernels
 from bayes_jax._kernels.codes import MISSING_CODE, as_codes
 from bayes_jax._kernels.devices import batch_bytes, has_float64, is_on_host
+from bayes_jax._kernels.host_rows import joined, without_copy
 from bayes_jax._kernels.operands import (
     Forms,
     Head,
@@ -14,7 +15,10 @@ from bayes_jax._kernels.operands import (
     Rows,
     Scale,
     Scores,
+    SplitRows,
     Summary,
+    Table,
+    Weights,
     clean_covariances,
     clean_deviations,
     is_visible,
@@ -35,8 +39,11 @@ __all__ = [
     "Rows",
     "Scale",
     "Scores",
+    "SplitRows",
     "Statistics",
     "Summary",
+    "Table",
+    "Weights",
     "as_codes",
     "batch_bytes",
     "center_by_class",
@@ -47,6 +54,7 @@ __all__ = [
     "has_float64",
     "is_on_host",
     "is_visible",
+    "joined",
     "kernels",
     "linear",
     "lookup",
@@ -60,4 +68,5 @@ __all__ = [
     "sum_over_features",
     "times_draws",
     "weights_rounding_error",
+    "without_copy",
 ]

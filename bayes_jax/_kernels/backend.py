@@ -13,6 +13,8 @@ class Target(NamedTuple):
     """`"cpu"`, `"cuda"`, `"rocm"`, `"tpu"` or `"other"`."""
     exported: bool = False
     """An exported program must hold only portable operations."""
+    partitioned: bool = False
+    """Whether the compiler splits the call across devices, which it can do only with its own operations."""
 
 
 class Backend(abc.ABC):
@@ -29,6 +31,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def why_unavailable(self, target: Target) -> str | None:
         """Says why it cannot run on the target at all, or returns None if it can."""
+
+    def describe(self) -> str | None:
+        """What `kernel_info` adds to its name."""
+        return None
 
     @abc.abstractmethod
     def supports(self, call: Call, target: Target) -> bool:

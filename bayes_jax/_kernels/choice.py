@@ -7,12 +7,14 @@ from collections.abc import Iterator
 import jax
 
 from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.cpu.backend import NativeCpu
 from bayes_jax._kernels.operands import Call
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.xla.backend import Xla
 
 REFERENCE = Reference()
-BACKENDS: tuple[Backend, ...] = (Xla(), REFERENCE)
+NATIVE_CPU = NativeCpu()
+BACKENDS: tuple[Backend, ...] = (NATIVE_CPU, Xla(), REFERENCE)
 """The fastest comes first."""
 CHOICES = ("auto", "reference", "xla", "native")
 VARIABLE = "BAYES_JAX_KERNELS"
@@ -54,6 +56,13 @@ def current_choice() -> str | Backend:
     return choice if isinstance(choice, Backend) else _checked(choice, VARIABLE)
 
 
+def prefers_native_cpu() -> bool:
+    """Whether a call on the default device would go to the native CPU kernels, if they serve its shapes."""
+    choice, target = current_choice(), Target(jax.default_backend())
+    is_allowed = choice in ("auto", "native") or isinstance(choice, NativeCpu)
+    return is_allowed and NATIVE_CPU.why_unavailable(target) is None
+
+
 def _checked(choice: object, name: str) -> str:
     if not isinstance(choice, str) or choice not in CHOICES:
         raise ValueError(f"{name} must be one of {CHOICES}; got {choice!r}.")
@@ -76,8 +85,9 @@ def choose(choice: str | Backend, call: Call, target: Target) -> Backend:
             return backend
     if choice == "native":
         x = call.first_operand
+        reason = " ".join(filter(None, (backend.why_unavailable(target) for backend in candidates)))
         raise ValueError(
             f"No native kernel serves {call.operation} on {x.dtype} rows of shape {x.shape} on "
-            f"{target.platform}. See kernel_info(), or use kernels('auto')."
+            f"{target.platform}, so use kernels('auto'). {reason}".strip()
         )
     return REFERENCE

@@ -15,13 +15,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from bayes_jax._core.arrays import default_float, float_dtype
+from bayes_jax._core.arrays import default_float
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.choice import choose, current_choice
+from bayes_jax._kernels.host_rows import parts_of
 from bayes_jax._kernels.operands import Call
-from bayes_jax._kernels.outputs import output_type
+from bayes_jax._kernels.outputs import result_types, to_result
 from bayes_jax._kernels.reference.backend import differentiable
-from bayes_jax._kernels.statistics import Statistics
 
 kernel_p = Primitive("bayes_jax_kernel")
 kernel_p.multiple_results = True
@@ -50,12 +50,9 @@ class _Binding:
 
 def dispatch(call: Call) -> Any:
     """The result of the call, from the back end that the current choice gives it."""
-    leaves, structure = jax.tree.flatten(call)
+    leaves, structure = jax.tree.flatten(dataclasses.replace(call, split=parts_of(call.first_operand)))
     binding = _Binding(structure, current_choice(), default_float() == jnp.float64)
-    results = _bind([jnp.asarray(leaf) for leaf in leaves], binding)
-    if call.operation == "moments":
-        return Statistics(*results)
-    return dict(zip(sorted(call.head.outputs), results, strict=True))
+    return to_result(call, _bind([jnp.asarray(leaf) for leaf in leaves], binding))
 
 
 def _bind(leaves: Sequence[Array], binding: _Binding) -> list[Array]:
@@ -70,12 +67,7 @@ def _placeholders(binding: _Binding, *leaves: Array) -> list[Array]:
     def results(call: Call) -> Any:
         # A result varies along each mesh axis that any operand varies along.
         zero = sum(leaf.ravel()[:0].sum(dtype=jnp.int32) for leaf in jax.tree.leaves(call))
-        if call.operation == "moments":
-            empty = Statistics.zeros(call.parameters, call.rows.x.shape[1], float_dtype(call.rows.x))
-            types = [(leaf.shape, leaf.dtype) for leaf in empty]
-        else:
-            types = [output_type(name, call) for name in sorted(call.head.outputs)]
-        return [jnp.broadcast_to(zero, shape).astype(dtype) for shape, dtype in types]
+        return [jnp.broadcast_to(zero, own.shape).astype(own.dtype) for own in result_types(call).values()]
 
     return binding.on_leaves(results)(*leaves)
 
@@ -85,8 +77,16 @@ def _run(binding: _Binding, target: Target, *leaves: Array) -> list[Array]:
     return binding.on_leaves(lambda call: choose(binding.choice, call, target).run(call, target))(*leaves)
 
 
+def _is_partitioned(axes: Any) -> bool:
+    """Whether the compiler may split this code across devices. Inside a whole `shard_map` it does not."""
+    if hasattr(axes, "manual_axes"):
+        return any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return getattr(axes, "num_devices", 1) > 1
+
+
 def _lower(platform: str, context: Any, *operands: Any, binding: _Binding, types: Any) -> Any:
-    target = Target(platform, context.module_context.lowering_parameters.for_export)
+    module = context.module_context
+    target = Target(platform, module.lowering_parameters.for_export, _is_partitioned(module.axis_context))
     return mlir.lower_fun(functools.partial(_run, binding, target))(context, *operands)
 
 

@@ -6,7 +6,7 @@ import jax
 
 from bayes_jax import __version__
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.choice import BACKENDS, CHOICES, current_choice
+from bayes_jax._kernels.choice import BACKENDS, current_choice
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,13 +17,17 @@ class KernelInfo:
     device: str
     available: tuple[str, ...]
     unavailable: dict[str, str]
+    details: dict[str, str]
 
     def __repr__(self) -> str:
+        names = (
+            f"{name} ({self.details[name]})" if name in self.details else name for name in self.available
+        )
         lines = [
             f"bayes_jax {__version__} with JAX {jax.__version__}",
             f"device: {self.device}",
             f"kernels: {self.choice}",
-            f"available, fastest first: {', '.join(self.available)}",
+            f"available, fastest first: {', '.join(names)}",
             *(f"{name} is not available: {reason}" for name, reason in self.unavailable.items()),
         ]
         return "\n".join(lines)
@@ -34,22 +38,21 @@ def kernel_info() -> KernelInfo:
 
     Returns:
         A record with the current `.choice`; the `.device`; the names of the back ends that are `.available`,
-        fastest first; and `.unavailable`, a dict from each other name to the reason.
+        fastest first; their `.details`, such as the instruction set; and `.unavailable`, a dict from each
+        other name to the reason.
 
     >>> bj.kernel_info().available[-2:]
     ('xla', 'reference')
     """
     device = jax.devices()[0]
     target = Target("cuda" if "NVIDIA" in device.device_kind else device.platform)
-    reasons = [(backend.name, backend.why_unavailable(target)) for backend in BACKENDS]
-    available = tuple(name for name, reason in reasons if reason is None)
-    unavailable = {
-        name: " ".join(reason for own, reason in reasons if own == name and reason)
-        or "This release has no such kernels."
-        for name in CHOICES[1:]
-        if name not in available
-    }
+    reasons = {backend: backend.why_unavailable(target) for backend in BACKENDS}
+    usable = [backend for backend, reason in reasons.items() if reason is None]
     choice = current_choice()
     return KernelInfo(
-        choice.name if isinstance(choice, Backend) else choice, device.device_kind, available, unavailable
+        choice.name if isinstance(choice, Backend) else choice,
+        device.device_kind,
+        tuple(backend.name for backend in usable),
+        {backend.name: reason for backend, reason in reasons.items() if reason is not None},
+        {backend.name: detail for backend in usable if (detail := backend.describe())},
     )

@@ -15,6 +15,9 @@ from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._core.segments import Sizes
 
+MAX_ROUNDING_ERROR = 1e-3
+"""A back end gives up a shortcut that would add this error to a log-likelihood."""
+
 Summary: TypeAlias = dict[str, Array]
 """The outputs that a `Head` asked for, by name. `outputs.py` defines them."""
 
@@ -115,6 +118,8 @@ class Forms:
     scale: Scale
     df: Float[Array, " classes"] | None = None
     """Degrees of freedom, or None for Gaussians."""
+    log_proportions: Float[Array, "mixtures components"] | None = None
+    """If given, each class mixes this many forms, side by side. Minus infinity pads a smaller class."""
 
     def nan_if_invalid(self) -> Float[Array, ""]:
         """0, or NaN if a parameter is. A row with nothing visible would not otherwise meet any."""
@@ -126,8 +131,8 @@ class Weights:
     """The coefficients of `linear`. A weight of minus infinity rules a class out wherever it counts."""
 
     weights: Float[Array, "classes features"]
-    bias: Float[Array, " classes"] | None
-    complement: Float[Array, "classes features"] | None
+    bias: Float[Array, " classes"] | None = None
+    complement: Float[Array, "classes features"] | None = None
     """The weights of `1 - x`. If they are given, a value other than 0 and 1 makes a bad row."""
 
 
@@ -204,8 +209,19 @@ class Groups:
 
     num_classes: int = static()
     layout: Layout = static()
+    dtype: np.dtype = static()
+    """The precision of the statistics."""
     current: tuple[Float[Array, "classes features"], Float[Array, "stack ..."]] | None = None
     """The means and covariances under which gaps and noise are integrated out."""
+
+
+@pytree
+class SplitRows:
+    """The values of a row-major array, in two parts. `host_rows.py` says why."""
+
+    first: Shaped[AnyArray, " few"]
+    rest: Shaped[AnyArray, " many"]
+    shape: tuple[int, ...] = static()
 
 
 Operation: TypeAlias = Literal["quadratic", "quadratic_observed", "linear", "lookup", "reduce", "moments"]
@@ -222,10 +238,17 @@ class Call:
     """`Forms`, `Weights`, `Table`, `Groups`, or None for `reduce`."""
     head: Any
     """A `Head`, or None for `moments`."""
+    split: SplitRows | None = None
+    """If given, it holds the same values as the first operand, which a back end may spare itself."""
 
     @property
-    def first_operand(self) -> Shaped[Array, "rows columns"]:
+    def first_operand(self) -> Shaped[AnyArray, "... rows columns"]:
         return self.rows.relative if self.operation == "reduce" else self.rows.x
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of the results."""
+        return self.parameters.dtype if self.head is None else self.head.dtype
 
     @property
     def num_rows(self) -> Any:

@@ -4,10 +4,11 @@ Each one works in memory that does not grow with the rows, and under every JAX t
 gets NaN scores and the action `INVALID`.
 """
 
+import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import float_dtype
 from bayes_jax._core.layout import Layout
-from bayes_jax._core.segments import Sizes
 from bayes_jax._kernels.devices import is_on_host
 from bayes_jax._kernels.dispatch import dispatch
 from bayes_jax._kernels.host_moments import host_moments
@@ -36,21 +37,14 @@ def quadratic_observed(rows: Rows, forms: Forms, head: Head) -> Summary:
     return dispatch(Call("quadratic_observed", rows, forms, head))
 
 
-def linear(
-    rows: Rows,
-    weights: Float[Array, "classes features"],
-    head: Head,
-    *,
-    bias: Float[Array, " classes"] | None = None,
-    complement: Float[Array, "classes features"] | None = None,
-) -> Summary:
+def linear(rows: Rows, weights: Weights, head: Head) -> Summary:
     """Scores rows by `bias + Σ weights x + Σ complement (1 - x)`, summed over the visible features."""
-    return dispatch(Call("linear", rows, Weights(weights, bias, complement), head))
+    return dispatch(Call("linear", rows, weights, head))
 
 
-def lookup(rows: Rows, table: Float[Array, "classes values"], head: Head, *, sizes: Sizes) -> Summary:
+def lookup(rows: Rows, table: Table, head: Head) -> Summary:
     """Scores rows of codes by adding one entry for each visible feature. The code -1 is a gap, like NaN."""
-    return dispatch(Call("lookup", rows, Table(table, sizes), head))
+    return dispatch(Call("lookup", rows, table, head))
 
 
 def reduce(scores: Scores, head: Head) -> Summary:
@@ -71,7 +65,7 @@ def moments(
     Given the `current` means and covariances, it gives what the true rows behind gaps and noise are expected
     to have, which is the E-step of EM. Exact rows that lie on the host are summed there, in float64.
     """
-    groups = Groups(num_classes, layout, current)
     if current is None and is_on_host(members):
-        return host_moments(members, groups)
+        return host_moments(members, Groups(num_classes, layout, np.dtype(np.float64)))
+    groups = Groups(num_classes, layout, float_dtype(members.x), current)
     return dispatch(Call("moments", members, groups, None))

@@ -6,15 +6,17 @@ the axis that is long enough to fill a vector register or a warp.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from bayes_jax._core.actions import INVALID, OUTLIER
 from bayes_jax._core.arrays import nan_unless
 from bayes_jax._kernels.operands import Call, Head, Scores
+from bayes_jax._kernels.statistics import Statistics
 
 BY_ROW = ("action", "risk", "confidence", "log_evidence")
 """The other outputs have a value for each class too."""
@@ -22,10 +24,28 @@ TIE_ULPS = 4
 """Risks this close are a tie, because equal sums differ by rounding if their terms come in another order."""
 
 
-def output_type(name: str, call: Call) -> tuple[tuple[Any, ...], Any]:
-    """The shape and dtype of an output."""
-    shape = (call.num_rows,) if name in BY_ROW else (call.num_rows, call.head.log_priors.shape[-1])
-    return shape, {"action": jnp.int32, "outlying": jnp.bool_}.get(name, call.head.dtype)
+def result_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
+    """The name, shape and dtype of each result, in the order of the result's leaves."""
+    if call.operation == "moments":
+        classes, features = call.parameters.num_classes, call.rows.x.shape[1]
+        shapes = (classes,), (classes, features), call.parameters.layout.shape(classes, features)
+        return {
+            name: jax.ShapeDtypeStruct(shape, call.dtype)
+            for name, shape in zip(Statistics._fields, shapes, strict=True)
+        }
+    by_class = (call.num_rows, call.head.log_priors.shape[-1])
+    dtypes = {"action": jnp.int32, "outlying": jnp.bool_}
+    return {
+        name: jax.ShapeDtypeStruct(by_class[:1] if name in BY_ROW else by_class, dtypes.get(name, call.dtype))
+        for name in sorted(call.head.outputs)
+    }
+
+
+def to_result(call: Call, leaves: Sequence[Array]) -> Any:
+    """The `Summary` or the `Statistics` with these leaves."""
+    if call.operation == "moments":
+        return Statistics(*leaves)
+    return dict(zip(sorted(call.head.outputs), leaves, strict=True))
 
 
 def class_major(head: Head, row_axes: int) -> Head:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_jax._core.arrays import as_float
 from bayes_jax._core.logspace import log_gamma_ratio
 from bayes_jax._core.quantiles import chi_square_upper_quantile, student_upper_quantile
+from bayes_jax._kernels.components import mix_components
 from bayes_jax._kernels.operands import Forms, Scores
 
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2
@@ -25,6 +26,7 @@ class RadialDensity:
         counts = as_float(jnp.arange(len(used) + 1) if partial else used.sum()[None], means)[None]
         self.partial = partial
         self.df = forms.df
+        self.log_proportions = forms.log_proportions
         self.log_peaks = -counts * LOG_SQRT_2PI
         """The log-density at the mean, with a unit scale."""
         self.limits = None
@@ -68,5 +70,7 @@ class RadialDensity:
         log_likelihood = self.log_density(squared, log_dets, count)
         outlying = self.outlying(squared, count)
         if linear is None or self.df is not None:
-            return Scores(log_likelihood, None, squared, outlying, may_overflow=True)
-        return Scores(linear, log_likelihood, squared, outlying, may_overflow=True)
+            scores = Scores(log_likelihood, None, squared, outlying, may_overflow=True)
+        else:
+            scores = Scores(linear, log_likelihood, squared, outlying, may_overflow=True)
+        return mix_components(scores, self.log_proportions)

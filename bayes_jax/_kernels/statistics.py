@@ -24,10 +24,10 @@ class Statistics(NamedTuple):
     """The summed products of deviations from the class mean, as a stack in some `Layout`."""
 
     @staticmethod
-    def zeros(groups: Groups, features: int, dtype: np.dtype) -> "Statistics":
+    def zeros(groups: Groups, features: int) -> "Statistics":
         classes = groups.num_classes
         shapes = (classes,), (classes, features), groups.layout.shape(classes, features)
-        return Statistics(*(np.zeros(shape, dtype) for shape in shapes))
+        return Statistics(*(np.zeros(shape, groups.dtype) for shape in shapes))
 
     def merge(self, other: "Statistics", layout: Layout) -> "Statistics":
         """The statistics of both sets of rows, by Chan's update."""

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxtyping import Array
+from jaxtyping import Array, Shaped
 
 from bayes_jax._core.points import Points
+from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.base import Covariance
+from bayes_jax._kernels import Head, Rows, Summary
 
 FLAT = 1e-15
 """The inverse deviation of a proposal that knows nothing of where the rows lie."""
@@ -65,3 +67,16 @@ class Stored(NamedTuple):
     num_features: int
     feature_names: tuple[Any, ...] | None
     categories: Any
+
+
+@pytree
+class Scorer:
+    """An operation of the kernel layer, with the operands that a family has worked out for it."""
+
+    operation: Callable[[Rows, Any, Head], Summary] = static()
+    operands: Any
+
+    def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
+        return self.operation(
+            Rows(x, None if noise is None else noise.errors(), missing), self.operands, head
+        )

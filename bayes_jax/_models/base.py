@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from bayes_jax._core.arrays import AnyArray
 from bayes_jax._inputs.schema import Categories, Names
 from bayes_jax._kernels import Head, Summary
-from bayes_jax._models.abilities import Proposal, Quadric, Record, Stored
+from bayes_jax._models.abilities import Proposal, Quadric, Record, Scorer, Stored
 from bayes_jax._models.chernoff import ClassesMaker
 from bayes_jax._noise.base import Noise, check_for_measurements
 
@@ -148,6 +148,10 @@ class Family(Model):
     def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
         """Whether `score` leaves all work on the rows to one operation. If not, it gets them in batches."""
         return False
+
+    def scorer(self, *, whole: bool) -> Scorer | None:
+        """That operation and its operands, to be kept between calls. `whole` rows have no gaps or noise."""
+        return None
 
     def check_scoring(self, *, missing: bool, noisy: bool, outliers: bool) -> None:
         """Raises `ValueError`, with a remedy, if the family cannot score rows in this way."""

@@ -20,8 +20,7 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._inputs.schema import Categories, Names, as_labels
-from bayes_jax._kernels import Head, Rows, Summary
-from bayes_jax._models.abilities import Polynomials, Quadric
+from bayes_jax._models.abilities import Polynomials, Quadric, Scorer
 from bayes_jax._models.discrete import Discrete, from_table
 
 
@@ -44,9 +43,9 @@ class Bernoulli(Discrete):
     def probabilities(self) -> Float[AnyArray, "... classes features"]:
         return self.table()[..., 1::2]
 
-    def score_exact_rows(self, rows: Rows, head: Head) -> Summary:
+    def scorer(self, *, whole: bool) -> Scorer:
         logs = self.log_table()
-        return kernels.linear(rows, logs[:, 1::2], head, complement=logs[:, ::2])
+        return Scorer(kernels.linear, kernels.Weights(logs[:, 1::2], complement=logs[:, ::2]))
 
     def rounding_error(self) -> Float[Array, ""]:
         return kernels.weights_rounding_error(self.log_table()[:, ::2])

@@ -20,8 +20,7 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._inputs.schema import Categories, Names, as_labels
-from bayes_jax._kernels import Head, Rows, Summary
-from bayes_jax._models.abilities import Quadric
+from bayes_jax._models.abilities import Quadric, Scorer
 from bayes_jax._models.discrete import Discrete, from_table
 from bayes_jax._models.priors import SUM_TOLERANCE
 
@@ -45,8 +44,8 @@ class Categorical(Discrete):
     def probabilities(self) -> tuple[Float[AnyArray, "... classes _"], ...]:
         return tuple(segments.split(self.table(), self.sizes))
 
-    def score_exact_rows(self, rows: Rows, head: Head) -> Summary:
-        return kernels.lookup(rows, self.log_table(), head, sizes=self.sizes)
+    def scorer(self, *, whole: bool) -> Scorer:
+        return Scorer(kernels.lookup, kernels.Table(self.log_table(), self.sizes))
 
     def quadric(self) -> Quadric:
         return Quadric(self.sizes, self.one_hot_polynomials)

@@ -27,7 +27,7 @@ from bayes_jax._core.checks import as_count, require
 from bayes_jax._core.products import einsum
 from bayes_jax._inputs.schema import Categories, Names, pick
 from bayes_jax._kernels import Head, Rows, Scores, Summary
-from bayes_jax._models.abilities import Polynomials, Record, Stored
+from bayes_jax._models.abilities import Polynomials, Record, Scorer, Stored
 from bayes_jax._models.base import Family, is_finite
 from bayes_jax._models.chernoff import ClassesMaker, DiscreteClasses
 from bayes_jax._models.priors import prior_roots, probability_roots
@@ -58,8 +58,8 @@ class Discrete(Family):
         return 2 * safe_log(abs(self.roots)) - segments.repeat(jnp.log(totals), self.sizes)
 
     @abc.abstractmethod
-    def score_exact_rows(self, rows: Rows, head: Head) -> Summary:
-        """Scores rows that have no noise, with no test for outliers."""
+    def scorer(self, *, whole: bool) -> Scorer:
+        """It serves rows that have no noise, with no test for outliers."""
 
     def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
         return noise is None and not outliers
@@ -68,9 +68,10 @@ class Discrete(Family):
         rows = Rows(x, missing=missing)
         if noise is not None:
             return kernels.reduce(Scores(self._flipped_log_likelihood(rows, noise)), head)
+        scorer = self.scorer(whole=not missing)
         if head.outlier_level is None:
-            return self.score_exact_rows(rows, head)
-        log_likelihood = self.score_exact_rows(rows, head.for_scores("relative"))["relative"]
+            return scorer.score(x, head, missing, None)
+        log_likelihood = scorer.score(x, head.for_scores("relative"), missing, None)["relative"]
         visible = (
             rows.cleaned(self.dtype, self.missing_code).visible if missing else jnp.ones_like(x[:1], bool)
         )

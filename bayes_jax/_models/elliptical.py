@@ -6,8 +6,8 @@ from typing import Any
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._kernels import Forms, Head, RadialDensity, Rows, Summary
-from bayes_jax._models.abilities import Proposal
+from bayes_jax._kernels import Forms, Head, RadialDensity, Summary
+from bayes_jax._models.abilities import Proposal, Scorer
 from bayes_jax._models.base import Family, is_finite
 from bayes_jax._noise.base import Noise
 
@@ -21,10 +21,11 @@ class Elliptical(Family):
         """The classes as the kernels take them."""
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
-        if not missing and noise is None:
-            return kernels.quadratic(Rows(x), self.forms(), head)
-        rows = Rows(x, None if noise is None else noise.errors(), missing)
-        return kernels.quadratic_observed(rows, self.forms(with_covariances=True), head)
+        return self.scorer(whole=not missing and noise is None).score(x, head, missing, noise)
+
+    def scorer(self, *, whole: bool) -> Scorer:
+        operation = kernels.quadratic if whole else kernels.quadratic_observed
+        return Scorer(operation, self.forms(with_covariances=not whole))
 
     def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
         return True

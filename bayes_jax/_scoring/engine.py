@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from bayes_jax._core.arrays import cast_floats, float_dtype, nan_unless, safe_log
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, safe_log
 from bayes_jax._models.base import Model
 from bayes_jax._models.priors import is_distribution
 from bayes_jax._scoring.blocks import score_blocks
 from bayes_jax._scoring.driver import Settings, over_rows
 from bayes_jax._scoring.monte_carlo.errors import SAMPLING_OUTPUTS
 from bayes_jax._scoring.observation import Observation
+from bayes_jax._scoring.prepared import Prepared, log_priors_of, prepared
 from bayes_jax._scoring.sharding import RowLayout
 
 
@@ -29,23 +31,34 @@ class Request(NamedTuple):
     layout: RowLayout | None
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def score(
-    request: Request, model: Model, x: Shaped[Array, "*rows features"], settings: Settings
+    request: Request, model: Model, x: Shaped[AnyArray, "*rows features"], settings: Settings
 ) -> list[Array]:
     """The requested outputs, with the leading shape and the sharding of `x`."""
-    _check_abilities(request, model, settings.rule.outlier_level is not None)
-    model = cast_floats(model, float_dtype(x, model.prior_roots))
+    outliers, seen = settings.rule.outlier_level is not None, request.observations[0]
+    _check_abilities(request, model, outliers)
     (columns, family), *others = model.blocks
-    is_fused = (
-        not others
-        and columns == tuple(range(len(columns)))
-        and request.observations[0].is_fused(
-            family, settings.rule.outlier_level is not None, settings.noises[0]
+    is_whole_row = family is model or (not others and columns == tuple(range(len(columns))))
+    is_fused = is_whole_row and seen.is_fused(family, outliers, settings.noises[0])
+    ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
+    return kernels.without_copy(lambda rows: _score(request, is_fused, ready or model, rows, settings), x)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _score(
+    request: Request,
+    is_fused: bool,
+    model: Model | Prepared,
+    x: Shaped[Array, "*rows features"] | kernels.SplitRows,
+    settings: Settings,
+) -> list[Array]:
+    with kernels.joined(x) as rows:
+        if isinstance(model, Model):
+            model = cast_floats(model, float_dtype(rows, model.prior_roots))
+        function = functools.partial(_score_rows, request)
+        return over_rows(
+            function, model, rows, settings, request.layout, request.memory_budget, is_fused=is_fused
         )
-    )
-    function = functools.partial(_score_rows, request)
-    return over_rows(function, model, x, settings, request.layout, request.memory_budget, is_fused=is_fused)
 
 
 def _check_abilities(request: Request, model: Model, outliers: bool) -> None:
@@ -58,21 +71,27 @@ def _check_abilities(request: Request, model: Model, outliers: bool) -> None:
 
 
 def _score_rows(
-    request: Request, model: Model, x: Shaped[Array, "rows features"], settings: Settings, index: Array
+    request: Request,
+    model: Model | Prepared,
+    x: Shaped[Array, "rows features"],
+    settings: Settings,
+    index: Array,
 ) -> list[Array]:
     rule, row_priors, noises, keys = settings
-    priors = row_priors.priors
-    log_priors = (
-        safe_log(jnp.asarray(model.priors)) if priors is None else _log_priors(priors.astype(model.dtype))
-    )
+    log_priors = log_priors_of(model) if isinstance(model, Model) else model.log_priors
+    if row_priors.priors is not None:
+        log_priors = _log_priors(row_priors.priors.astype(log_priors.dtype))
     head = dataclasses.replace(
-        rule.head(log_priors, keys.coins(index, model.dtype) if keys and rule.is_randomized else None),
+        rule.head(log_priors, keys.coins(index, log_priors.dtype) if keys and rule.is_randomized else None),
         outputs=tuple(name for name in request.outputs if name not in SAMPLING_OUTPUTS),
         memory_budget=request.memory_budget,
     )
-    is_sampled = any(seen.num_samples for seen in request.observations)
-    row_keys = keys.for_rows(index) if keys and is_sampled else None
-    summary, sampling = score_blocks(model, request.observations, x, head, noises, row_keys)
+    if isinstance(model, Model):
+        is_sampled = any(seen.num_samples for seen in request.observations)
+        row_keys = keys.for_rows(index) if keys and is_sampled else None
+        summary, sampling = score_blocks(model, request.observations, x, head, noises, row_keys)
+    else:
+        summary, sampling = model.scorer.score(x, head, request.observations[0].missing, noises[0]), None
     return [
         SAMPLING_OUTPUTS[name](summary["posterior"], sampling) if name in SAMPLING_OUTPUTS else summary[name]
         for name in request.outputs

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core import lapack
-from bayes_jax._core.arrays import as_float, float_dtype, safe_divide
+from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._core.linalg import diagonal, diagonal_matrices, outer
 from bayes_jax._core.products import einsum
 from bayes_jax._kernels.operands import Groups, Members
@@ -33,7 +33,7 @@ def inverse_products(
 
 def moments(members: Members, groups: Groups, products: InverseProducts = inverse_products) -> Statistics:
     features, layout = members.x.shape[1], groups.layout
-    dtype = float_dtype(members.x)
+    dtype = groups.dtype
 
     def add(total: Statistics, tile: Members) -> Statistics:
         x = tile.x.astype(dtype)
@@ -51,7 +51,7 @@ def moments(members: Members, groups: Groups, products: InverseProducts = invers
     row_values = features * (copies if layout.dense and not layout.tied else 1)
     row_values += 0 if groups.current is None else 6 * features**2
     tile_rows = min(4096, max(64, TILE_VALUES // row_values))
-    return fold_rows(add, Statistics.zeros(groups, features, dtype), members, tile_rows)
+    return fold_rows(add, Statistics.zeros(groups, features), members, tile_rows)
 
 
 def _summarize(

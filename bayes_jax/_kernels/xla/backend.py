@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from bayes_jax._core.rowwise import join_per_row, per_row_bytes, split_per_row
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.operands import Call, Scores, Summary
+from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Call, Scores, Summary
 from bayes_jax._kernels.outputs import Outputs, class_major
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.reference.moments import moments
@@ -22,9 +22,6 @@ from bayes_jax._kernels.xla.plans import CPU, GPU, TPU, Plan
 from bayes_jax._kernels.xla.posterior import TunedPosterior
 from bayes_jax._kernels.xla.row_cholesky import inverse_products
 from bayes_jax._kernels.xla.scorer import Scorer
-
-MAX_ROUNDING_ERROR = 1e-3
-"""At this error in a log-likelihood, a shortcut gives way to the reference."""
 
 
 def _given_scores(call: Call, plan: Plan) -> Scorer:

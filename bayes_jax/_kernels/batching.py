@@ -1,0 +1,66 @@
+"""`vmap` for a kernel that XLA cannot see into."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from bayes_jax._kernels.operands import Call
+
+MAX_FOLDED_ROWS = 256
+"""A call with more rows repays its own overhead, and its shared settings are not worth repeating for each."""
+
+
+def with_vmap_rule(kernel: Callable[[Call], Any]) -> Callable[[Call], Any]:
+    """Small calls under one model become one call on all their rows. Any others go one after another."""
+    mapped = jax.custom_batching.custom_vmap(kernel)
+
+    @mapped.def_vmap
+    def rule(size: int, flags: list[Call], call: Call) -> Any:
+        (is_batched,) = flags
+        one_model = call.head is not None and not any(
+            jax.tree.leaves((is_batched.parameters, is_batched.head.outlier_level))
+        )
+        count = call.first_operand.shape[-2]
+        if one_model and count <= MAX_FOLDED_ROWS:
+            folded = mapped(_fold(call, is_batched, size, count))
+            results = jax.tree.map(lambda leaf: leaf.reshape(size, count, *leaf.shape[1:]), folded)
+        else:
+            results = _one_by_one(mapped, call, is_batched)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return mapped
+
+
+def _one_by_one(kernel: Callable[[Call], Any], call: Call, is_batched: Call) -> Any:
+    leaves, structure = jax.tree.flatten(call)
+    stacks = {place: leaves[place] for place, batched in enumerate(jax.tree.leaves(is_batched)) if batched}
+
+    def run(own: dict[int, Array]) -> Any:
+        return kernel(
+            jax.tree.unflatten(structure, [own.get(place, leaf) for place, leaf in enumerate(leaves)])
+        )
+
+    return lax.map(run, stacks)
+
+
+def _fold(call: Call, is_batched: Call, size: int, count: int) -> Call:
+    """Merges the mapped axis into the rows. A mapped setting becomes one for each row."""
+
+    def fold(leaf: Array, batched: bool, has_rows: bool = True) -> Array:
+        leaf = leaf if batched else leaf[None]
+        leaf = leaf if has_rows else leaf[:, None]
+        return lax.collapse(jnp.broadcast_to(leaf, (size, count, *leaf.shape[2:])), 0, 2)
+
+    settings = {}
+    for field in dataclasses.fields(call.head):
+        value, batched = getattr(call.head, field.name), getattr(is_batched.head, field.name)
+        if "rank" in field.metadata and value is not None:
+            has_rows = value.ndim - batched > field.metadata["rank"]
+            settings[field.name] = fold(value, batched, has_rows) if batched or has_rows else value
+    rows = jax.tree.map(fold, call.rows, is_batched.rows)
+    return dataclasses.replace(call, rows=rows, head=dataclasses.replace(call.head, **settings))

@@ -1,0 +1,87 @@
+"""The back end that calls the native CPU kernels."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.batching import with_vmap_rule
+from bayes_jax._kernels.cpu import library
+from bayes_jax._kernels.cpu.arguments import arguments
+from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.outputs import result_types, to_result
+
+READABLE = {
+    np.dtype(kind)
+    for kind in (bool, *np.typecodes["AllInteger"], np.float16, jnp.bfloat16, np.float32, np.float64)
+}
+MAX_COUNTED = 2**24 - 1
+"""Classes, actions and codes are counted in floats."""
+MAX_FACTORED_FEATURES = 256
+"""Each lane factors a matrix of its own. With more features, LAPACK's blocked code wins."""
+MAX_SCATTER_FEATURES = 128
+"""With more features, a dense scatter matrix is a matmul, at which XLA and NumPy are as good."""
+MAX_SCATTER_VALUES = 2**24
+"""`moments` holds a matrix for each class, even if they are tied."""
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class NativeCpu(Backend):
+    name = "native"
+
+    instruction_set: str | None = None
+    """It is the fastest that the processor has, unless a test asks for another."""
+
+    def why_unavailable(self, target: Target) -> str | None:
+        if target.platform != "cpu":
+            return "The CPU kernels serve no other device."
+        if target.exported:
+            return "An exported program cannot call them."
+        if target.partitioned:
+            return "XLA would gather sharded rows to call them."
+        return library.installation().problem
+
+    def describe(self) -> str:
+        return self._instruction_set()
+
+    def supports(self, call: Call, target: Target) -> bool:
+        if any(leaf.dtype not in READABLE for leaf in jax.tree.leaves(call)):
+            return False
+        features = call.first_operand.shape[1]
+        if call.operation == "moments":
+            groups = call.parameters
+            is_small = math.prod(groups.layout.shape(1, features)) * groups.num_classes <= MAX_SCATTER_VALUES
+            is_dense = groups.layout.dense or (call.rows.noise is not None and call.rows.noise.ndim == 3)
+            is_narrow = features <= MAX_SCATTER_FEATURES or not is_dense
+            return is_small and is_narrow and call.num_rows < 2**31
+        if call.operation == "quadratic_observed" and (
+            call.parameters.scale.layout.dense or call.rows.has_correlated_errors
+        ):
+            # Gaps alone need a matrix of half the size.
+            return features <= MAX_FACTORED_FEATURES * (2 if call.rows.errors is None else 1)
+        return all(size <= MAX_COUNTED for leaf in jax.tree.leaves(call.parameters) for size in leaf.shape)
+
+    def run(self, call: Call, target: Target) -> Any:
+        return with_vmap_rule(functools.partial(_call, library.target_name(self._instruction_set())))(call)
+
+    def _instruction_set(self) -> str:
+        return self.instruction_set or library.installation().instruction_sets[0]
+
+
+def _call(target_name: str, call: Call) -> Any:
+    operands, flags = arguments(call)
+    types = result_types(call)
+    results = jax.ffi.ffi_call(target_name, list(types.values()))(
+        *operands.values(),
+        operation=call.operation,
+        inputs=" ".join(operands),
+        outputs=" ".join(types),
+        flags=" ".join(flags),
+    )
+    return to_result(call, results)

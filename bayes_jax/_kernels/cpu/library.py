@@ -1,0 +1,70 @@
+"""Finds the compiled kernels, checks that they can run here, and registers them with XLA."""
+
+import ctypes
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from bayes_jax._kernels.cpu.build import LIBRARIES, MANIFEST, source_digest
+
+REINSTALL = "Install bayes_jax again, with a C++17 compiler on the path."
+
+
+class Installation(NamedTuple):
+    folder: Path
+    instruction_sets: tuple[str, ...]
+    """Those that this processor can run, fastest first."""
+    problem: str | None = None
+    """Why there is none."""
+
+
+@functools.cache
+def installation() -> Installation:
+    return inspect(Path(os.environ.get("BAYES_JAX_CPU_KERNELS") or LIBRARIES))
+
+
+def inspect(folder: Path) -> Installation:
+    def unusable(problem: str) -> Installation:
+        return Installation(folder, (), problem)
+
+    if not (folder / MANIFEST).exists():
+        return unusable(f"The CPU kernels have not been built. {REINSTALL}")
+    manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
+    if manifest["problem"]:
+        return unusable(f"The CPU kernels were not built, because {manifest['problem']}. {REINSTALL}")
+    if manifest["sources"] != source_digest():
+        return unusable(f"The CPU kernels were built from other sources than these. {REINSTALL}")
+    try:
+        portable = ctypes.CDLL(str(folder / f"{manifest['libraries'][-1]}.so"))
+    except OSError as error:
+        return unusable(f"The CPU kernels cannot be loaded: {error}. {REINSTALL}")
+    built, running = (portable.bayes_jax_ffi_major(), portable.bayes_jax_ffi_minor()), ffi_version()
+    # A handler from newer headers would register without an error, and then stop JAX's CPU backend.
+    if running is None or built[0] != running[0] or built > running:
+        return unusable(
+            f"The CPU kernels need version {built} of XLA's FFI, and jaxlib has {running}. {REINSTALL}"
+        )
+    return Installation(
+        folder, tuple(name for name in manifest["libraries"] if portable.bayes_jax_can_run(name.encode()))
+    )
+
+
+def ffi_version() -> tuple[int, ...] | None:
+    """jaxlib states its version only in the headers that it ships."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    text = header.read_text("utf-8") if header.exists() else ""
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text))) or None
+
+
+@functools.cache
+def target_name(instruction_set: str) -> str:
+    """Registers one library's handler, and gives the name that calls it."""
+    name = f"bayes_jax_cpu_{instruction_set}"
+    library = ctypes.CDLL(str(installation().folder / f"{instruction_set}.so"))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.bayes_jax_handler), platform="cpu")
+    return name

@@ -1,0 +1,66 @@
+"""Lets a native kernel read a NumPy array where it lies.
+
+JAX shares memory only from a 64-byte boundary on, and NumPy seldom starts there. A copy can take as long as
+the scoring. So the values are cut at the first boundary, and only the few before it are copied.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Shaped
+
+from bayes_jax._core.arrays import AnyArray
+from bayes_jax._kernels.choice import prefers_native_cpu
+from bayes_jax._kernels.operands import SplitRows
+
+ALIGNMENT = 64
+MIN_BYTES = 2**18
+"""A smaller array is copied sooner than it is cut."""
+
+Result = TypeVar("Result")
+_joined: contextvars.ContextVar[tuple[Any, SplitRows | None]] = contextvars.ContextVar(
+    "joined", default=(None, None)
+)
+
+
+def without_copy(function: Callable[[Any], Result], x: Shaped[AnyArray, "..."]) -> Result:
+    """Calls a jitted function of rows, which must open them with `joined`."""
+    if not (isinstance(x, np.ndarray) and x.nbytes >= MIN_BYTES and _can_share(x)):
+        return function(x)
+    values, first = x.reshape(-1), -x.ctypes.data % ALIGNMENT // x.itemsize
+    # The caller may write to the array as soon as this returns.
+    return jax.block_until_ready(function(SplitRows(values[:first], values[first:], x.shape)))
+
+
+def _can_share(x: np.ndarray) -> bool:
+    return (
+        type(x) in (np.ndarray, np.memmap)
+        and x.flags.c_contiguous
+        and x.flags.aligned
+        and prefers_native_cpu()
+    )
+
+
+@contextlib.contextmanager
+def joined(rows: SplitRows | Shaped[Array, "..."]) -> Iterator[Shaped[Array, "..."]]:
+    """Gives the whole array. If only native kernels read it, they get the parts, and it is never made."""
+    if not isinstance(rows, SplitRows):
+        yield rows
+        return
+    x = jnp.concatenate([rows.first, rows.rest]).reshape(rows.shape)
+    token = _joined.set((x, rows))
+    try:
+        yield x
+    finally:
+        _joined.reset(token)
+
+
+def parts_of(x: Shaped[AnyArray, "..."]) -> SplitRows | None:
+    """The parts from which this very array was `joined`, if it was."""
+    whole, parts = _joined.get()
+    return parts if x is whole else None

@@ -1,0 +1,63 @@
+"""Keeps what scoring works out from a model alone, such as its log-priors, for the model's next call.
+
+The compiled call is then one operation and nothing else. With a native kernel, XLA has no code to generate
+for a new batch size, and runs the call on the caller's thread.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from bayes_jax._core.arrays import cast_floats, float_dtype, is_concrete, safe_log
+from bayes_jax._core.pytree import pytree
+from bayes_jax._models.abilities import Scorer
+from bayes_jax._models.base import Model
+
+MAX_KEPT_BYTES = 2**25
+"""A larger model is prepared within each call, so that its parameters are not held twice."""
+
+# Models are immutable, so an entry holds for as long as its model lives.
+_kept: weakref.WeakKeyDictionary[Model, dict[Any, "Prepared | None"]] = weakref.WeakKeyDictionary()
+
+
+@pytree
+class Prepared:
+    scorer: Scorer
+    log_priors: Float[Array, " classes"]
+
+
+def log_priors_of(model: Model) -> Float[Array, " classes"]:
+    return safe_log(jnp.asarray(model.priors))
+
+
+def prepared(model: Model, x: Any, *, whole: bool) -> Prepared | None:
+    """The model, ready for rows like `x`, or None if it cannot be kept. It must have one fused block."""
+    # Under a mesh, the results would be tied to its devices.
+    if isinstance(x, jax.core.Tracer) or not jax.sharding.get_abstract_mesh().empty:
+        return None
+    kept, key = _kept.setdefault(model, {}), (x.dtype, whole, jax.enable_x64.value)
+    if key not in kept:
+        found = _prepare(model, float_dtype(x, model.prior_roots), whole) if _can_keep(model) else None
+        if not is_concrete(found):
+            return None
+        kept[key] = found
+    return kept[key]
+
+
+def _can_keep(model: Model) -> bool:
+    """NumPy leaves could be written to, and traced ones have no values."""
+    leaves = jax.tree.leaves(model)
+    are_fixed = is_concrete(leaves) and all(isinstance(leaf, jax.Array) for leaf in leaves)
+    return are_fixed and sum(leaf.nbytes for leaf in leaves) <= MAX_KEPT_BYTES
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _prepare(model: Model, dtype: np.dtype, whole: bool) -> Prepared | None:
+    model = cast_floats(model, dtype)
+    scorer = model.blocks[0].model.scorer(whole=whole)
+    return None if scorer is None else Prepared(scorer, log_priors_of(model))
