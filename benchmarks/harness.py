@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import bayes_jax
@@ -181,16 +180,3 @@ def report_lead(best):
     if peers:
         fastest = min(peers, key=peers.get)
         print(f"  => {peers[fastest] / ours:.1f} times the fastest peer ({fastest})")
-
-
-@functools.cache
-def hardware_rates():
-    """Measures float32 operations a second in a large matmul, and bytes a second in a large sum."""
-    size = rows(2048 if jax.default_backend() == "cpu" else 8192)
-    matrix = jnp.ones((size, size), jnp.float32)
-    stream = jnp.ones((32 * size, 1024), jnp.float32)
-    multiply = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    add = jax.jit(lambda a: a.sum(axis=1))
-    operations = 2 * size**3 / min(timed(lambda: multiply(matrix))[0] for _ in range(15))
-    bandwidth = stream.nbytes / min(timed(lambda: add(stream))[0] for _ in range(15))
-    return operations, bandwidth

@@ -18,8 +18,23 @@ class Problem(NamedTuple):
         return bj.fit_gaussian(self.x_train, self.y_train, ddof=0, **options)
 
     @property
+    def shape(self):
+        """Rows, features and classes."""
+        return *self.x.shape, int(self.y_train.max()) + 1
+
+    @property
+    def moved(self):
+        """The bytes of the rows and of their actions."""
+        return self.x.nbytes + 4 * len(self.x)
+
+    def operations(self, covariance_type="full"):
+        """The least float operations that score the rows."""
+        rows, features, classes = self.shape
+        return rows * classes * features * {"full": features + 3, "diag": 4, "tied": 2}[covariance_type]
+
+    @property
     def title(self):
-        return f"{len(self.x):,} rows x {self.x.shape[1]} features x {self.y_train.max() + 1} classes"
+        return "{:,} rows x {} features x {} classes".format(*self.shape)
 
 
 def gaussian_problem(rows, features, classes, train_rows=None):

@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import floor, harness
 
 ROWS = 2**20
 CLASSES = 10
@@ -38,8 +38,9 @@ def run():
         codes, y = codes_and_classes(features, values)
         for dtype in harness.cases(dtypes):
             x = codes.astype(dtype)
-            harness.race(
+            best = harness.race(
                 f"{len(x):,} rows x {features} features of {values} values x {CLASSES} classes, {x.dtype}",
                 {"bayes_jax": partial(ours, fit, x, y)},
                 {f"scikit-learn {peer}": partial(scikit_learn, peer, x, y, **options)},
             )
+            floor.report(best["bayes_jax"], operations=2 * CLASSES * x.size, moved=x.nbytes + 4 * len(x))

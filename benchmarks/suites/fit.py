@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import floor, harness
 from benchmarks.problems import gaussian_problem
 
 
@@ -45,3 +45,4 @@ def run():
         agree=harness.close(1e-3),
     )
     harness.report_lead(best)
+    floor.report(best["bayes_jax"], operations=x.size * 17, moved=x.nbytes + y.nbytes)

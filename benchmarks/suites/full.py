@@ -3,25 +3,12 @@
 from functools import partial
 
 import bayes_jax
-from benchmarks import harness, peers
+from benchmarks import floor, harness, peers
 from benchmarks.problems import SHAPES, gaussian_problem
 
 
 def with_numpy_rows(problem, bj):
     return partial(bj.decide, problem.fit(bj), problem.x)
-
-
-def report_floor(problem, seconds):
-    rows, features = problem.x.shape
-    classes = problem.y_train.max() + 1
-    operations, bandwidth = harness.hardware_rates()
-    floor = max(
-        rows * classes * features * (features + 3) / operations, (problem.x.nbytes + 4 * rows) / bandwidth
-    )
-    print(
-        f"  => {floor / seconds:.0%} of the hardware floor "
-        f"({floor * 1e3:.1f} ms at {operations / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s)"
-    )
 
 
 def run():
@@ -44,4 +31,4 @@ def run():
             },
         )
         harness.report_lead(best)
-        report_floor(problem, best["bayes_jax"])
+        floor.report(best["bayes_jax"], operations=problem.operations(), moved=problem.moved)

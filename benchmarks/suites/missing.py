@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bayes_jax
-from benchmarks import harness, peers
+from benchmarks import floor, harness, peers
 from benchmarks.problems import gaussian_problem
 
 CASES = [
@@ -61,7 +61,7 @@ def run():
         model = problem.fit(bayes_jax)
         hidden = rng.random((patterns or len(problem.x), features)) < share
         x = jnp.where(hidden[rng.permutation(len(problem.x)) % len(hidden)], jnp.nan, problem.x)
-        harness.race(
+        best = harness.race(
             f"{problem.title}, {share:.0%} missing" + (f" in {patterns} patterns" if patterns else ""),
             {"bayes_jax": partial(ours, problem, x)},
             {
@@ -71,3 +71,7 @@ def run():
                 peers.TORCH: partial(torch_cholesky_per_row, model, x),
             },
         )
+        # Each row and class must at least whiten, and factor its hidden or its visible block.
+        gaps = np.isnan(x).sum(axis=1)
+        factoring = 10 * (np.minimum(gaps, features - gaps) ** 3 / 3).sum()
+        floor.report(best["bayes_jax"], operations=problem.operations() + factoring, moved=problem.moved)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bayes_jax
-from benchmarks import harness, peers
+from benchmarks import floor, harness, peers
 from benchmarks.problems import gaussian_problem
 
 TARGET_ERROR = 0.01
@@ -84,13 +84,17 @@ def error_bars():
         model = problem.fit(bayes_jax)
         std = rng.uniform(0.1, 1, problem.x.shape).astype(np.float32)
         inputs = jax.device_put((model.means, model.covariances, model.priors, problem.x, std))
-        harness.race(
+        best = harness.race(
             f"Gaussian noise for each row: {problem.title}",
             {"bayes_jax": partial(with_error_bars, problem, std)},
             {
                 peers.JAX_SCIPY: partial(partial, cholesky_per_row, *inputs),
                 peers.TORCH: partial(torch_distributions, model, problem.x, std),
             },
+        )
+        factoring = len(std) * classes * features**3 / 3
+        floor.report(
+            best["bayes_jax"], operations=problem.operations() + factoring, moved=problem.moved + std.nbytes
         )
 
 

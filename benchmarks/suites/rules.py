@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import floor, harness
 from benchmarks.problems import SHAPES, gaussian_problem
 
 
@@ -24,4 +24,9 @@ def run():
             "classify, loss and reject": partial(scoring, problem, "classify", loss),
             "posterior": partial(scoring, problem, "posterior", None),
         }
-        harness.race(f"rules: {problem.title}", contenders, agree=None)
+        best = harness.race(f"rules: {problem.title}", contenders, agree=None)
+        floor.report(
+            best["posterior"],
+            operations=problem.operations(),
+            moved=4 * len(problem.x) * (features + classes),
+        )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import harness, peers
+from benchmarks import floor, harness, peers
 from benchmarks.problems import gaussian_problem
 
 SHAPES = [
@@ -23,6 +23,6 @@ def run():
             "scikit-learn": partial(peers.scikit_learn, problem),
             "ONNX Runtime": partial(peers.onnx_runtime, problem),
         }
-        harness.report_lead(
-            harness.race(f"full: {problem.title}", {"bayes_jax": partial(peers.ours, problem)}, others)
-        )
+        best = harness.race(f"full: {problem.title}", {"bayes_jax": partial(peers.ours, problem)}, others)
+        harness.report_lead(best)
+        floor.report(best["bayes_jax"], operations=problem.operations(), moved=problem.moved)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import harness, peers
+from benchmarks import floor, harness, peers
 from benchmarks.problems import SHAPES, gaussian_problem
 
 
@@ -18,8 +18,11 @@ def run():
     for rows, features, classes in harness.cases(SHAPES):
         problem = gaussian_problem(harness.rows(rows), features, classes)
         for covariance_type, peer in (("tied", "LDA"), ("diag", "GaussianNB")):
-            harness.race(
+            best = harness.race(
                 f"{covariance_type}: {problem.title}",
                 {"bayes_jax": partial(peers.ours, problem, covariance_type=covariance_type)},
                 {f"scikit-learn {peer}": partial(scikit_learn, problem, covariance_type)},
+            )
+            floor.report(
+                best["bayes_jax"], operations=problem.operations(covariance_type), moved=problem.moved
             )
