@@ -71,6 +71,18 @@ def test_rows_stay_where_they_are(kind, rng):
         assert result.log_posterior.sharding.is_equivalent_to(sharded[0].sharding, 2)
 
 
+def test_each_shard_goes_to_the_native_kernels(kind, rng):
+    mesh, truth = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng)
+    model, (x, y) = truth.model(), truth.rows(rng, ROWS)
+    sharded = put(x, mesh, "rows")
+    with bj.kernels("native"):
+        program = jax.jit(bj.decide).lower(model, sharded).compile().as_text()
+        assert re.search(rf"s32\[{ROWS // 4}\].*bayes_jax_cpu", program)
+        assert not collectives(bj.decide, model, sharded)
+        assert_array_equal(bj.decide(model, sharded), truth.posterior(x).argmax(axis=1))
+        assert_array_equal(bj.moments(sharded, put(y, mesh, "rows"), 3).counts, np.bincount(y))
+
+
 def test_closures_vmap_and_partly_manual_meshes(kind, rng):
     mesh, truth = jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), random_truth(rng)
     model, (rows, y) = truth.model(), truth.rows(rng, 4 * 8192)

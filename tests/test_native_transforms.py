@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
-from bayes_jax._scoring import inputs
+from bayes_jax._scoring import engine
 from tests.oracles import random_truth, stack, with_gaps
 
 
@@ -74,13 +74,13 @@ def test_a_map_over_fits(rng):
 
 
 def test_numpy_rows_are_never_joined_in_memory(rng, monkeypatch):
-    sizes, score = [], inputs.score
+    sizes, score = [], engine._score
 
     def measured(*arguments):
         sizes.append(score.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
-        assert arguments[2].rest.ctypes.data % 64 == 0
+        assert arguments[3].rest.ctypes.data % 64 == 0
         return score(*arguments)
 
-    monkeypatch.setattr(inputs, "score", measured)
+    monkeypatch.setattr(engine, "_score", measured)
     bj.decide(random_truth(rng).model(), np.zeros((70_002, 4), np.float32)[1:])
     assert sizes[0] < 10_000
