@@ -297,7 +297,7 @@ ALL_PLANS = ("cpu", "gpu", "tpu")
 GAPS_AND_BARS = "gaps and error bars"
 CASES = {
     "full, few features": Case(_elliptical, 3, 4, rule="costs", plans=ALL_PLANS),
-    "full, a cut sum": Case(_elliptical, 2, 19, rule="chow"),
+    "full, the longest written-out sum": Case(_elliptical, 2, 16, rule="chow"),
     "full, a narrow matmul": Case(_elliptical, 3, 50, plans=("cpu", "gpu")),
     "full, groups of classes": Case(_elliptical, 131, 35, rule="costs", plans=("cpu", "gpu")),
     "full, float64": Case(_elliptical, 3, 4, rule="costs by class", dtype=np.float64),

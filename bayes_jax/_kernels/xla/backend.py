@@ -92,6 +92,6 @@ def _summarize(scorer: Scorer, plan: Plan, call: Call) -> Summary:
     def rows_first(output: Array) -> Array:
         if output.ndim == 3:
             output = jnp.moveaxis(plan.fence_scores(output), 0, -1)
-        return plan.fence_in_order(output).reshape(size, *output.shape[2:])
+        return plan.fence(output).reshape(size, *output.shape[2:])
 
     return map_in_place(summarize_tile, (call.rows, per_row), size)

@@ -80,7 +80,7 @@ def lookup_scorer(call: Call, plan: Plan) -> Scorer:
             visible = is_visible(x, MISSING_CODE)
             codes = jnp.where(visible, codes, np.array(given.sizes, np.int32)[None, None])
             known |= ~visible
-        columns = plan.fence_in_order(jnp.moveaxis(codes, -1, 0))
+        columns = plan.fence(jnp.moveaxis(codes, -1, 0))
         digits = jnp.pad(columns, ((0, -len(columns) % group), (0, 0), (0, 0)))
         places = sum(digits[k::group] * size ** (group - 1 - k) for k in range(group)) + first[:, None, None]
         found = plan.fence(entries.at[plan.fence(places)].get(mode="promise_in_bounds"))

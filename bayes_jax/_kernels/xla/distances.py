@@ -26,9 +26,8 @@ MIN_BAND_OUTPUTS = 128
 """A matmul with fewer outputs for each row spends its time on reading the rows."""
 MAX_BANDS = 6
 """More bands skip more zeros, but each one adds kernels to compile."""
-MAX_VECTORIZED_TERMS = 175
-"""LLVM stops vectorizing a loop with many more loads than this."""
-MAX_UNROLLED_FEATURES = 64
+MAX_UNROLLED_FEATURES = 40
+"""LLVM stops vectorizing a loop with many more loads than this takes."""
 MAX_UNROLLED_PRODUCT = 16
 
 
@@ -78,24 +77,18 @@ def diagonal_distances(scales: Float[Array, "classes features"], means: Points, 
     corrections = scales * means.low
 
     def unrolled(columns: Sequence[Array]) -> Array:
-        whitened = (
+        return _sum_of_squares(
             (column - means.high[None, :, j, None]) * scales[None, :, j, None] - corrections[None, :, j, None]
             for j, column in enumerate(columns)
         )
-        total: list[Array] = []
-        for j, term in enumerate(whitened):
-            if j and j % (MAX_VECTORIZED_TERMS // 4) == 0:  # Each term takes four loads.
-                total = [plan.fence_in_order(_sum(total))]
-            total.append(term * term)
-        return _sum(total)
 
     if _unrolls_features(means.high.shape[1], plan):
         return lambda x: _over_columns(unrolled, x, plan)
 
     def reduced(x: Tile) -> ClassScores:
-        rows = plan.fence_in_order(x).reshape(-1, x.shape[-1])
+        rows = plan.fence(x).reshape(-1, x.shape[-1])
         distances = jnp.square(means.minus(rows) * scales[:, None]).sum(axis=-1)
-        return plan.fence_in_order(distances).reshape(len(scales), *x.shape[:2])
+        return plan.fence(distances).reshape(len(scales), *x.shape[:2])
 
     return reduced
 
@@ -114,10 +107,10 @@ def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> Til
     if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
         return lambda x: _over_columns(unrolled, x, plan)
     # Whole vectors of outputs are faster than fewer outputs.
-    padded = plan.fence_in_order(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
+    padded = plan.fence(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
 
     def multiplied(x: Tile) -> ClassScores:
-        products = plan.fence_in_order(matmul(plan.fence_in_order(x.reshape(-1, x.shape[-1])), padded))
+        products = plan.fence(matmul(plan.fence(x.reshape(-1, x.shape[-1])), padded))
         return plan.fence_scores(
             jnp.moveaxis(products.reshape(*x.shape[:2], padded.shape[1])[..., : len(weights)], -1, 0)
         )
@@ -146,9 +139,9 @@ def _over_columns(formula: Callable[[Sequence[Array]], Array], x: Tile, plan: Pl
 
     A transposed block stays in the first-level cache while every class reads it.
     """
-    blocks = plan.fence_in_order(x.mT)
+    blocks = plan.fence(x.mT)
     columns = [lax.slice_in_dim(blocks, j, j + 1, axis=1) for j in range(x.shape[-1])]
-    return plan.fence_in_order(formula(columns)).swapaxes(0, 1)
+    return plan.fence(formula(columns)).swapaxes(0, 1)
 
 
 def _unrolled_triangular(
@@ -164,20 +157,10 @@ def _unrolled_triangular(
 
     def formula(columns: Sequence[Array]) -> Array:
         residuals = [column - means.high[None, :, j, None] for j, column in enumerate(columns)]
-        squares: list[Array] = []
-        terms = 0
-        for i in range(features):
-            if terms + i + 1 > MAX_VECTORIZED_TERMS:
-                squares, terms = [plan.fence_in_order(_sum(squares))], 0
-                # The next loop makes its own residuals, because XLA would store those that two loops read.
-                centers = lax.optimization_barrier(means.high)
-                residuals = [column - centers[None, :, j, None] for j, column in enumerate(columns)]
-            whitened = _sum(
-                [corrections[None, :, i, None], *(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))]
-            )
-            squares.append(whitened * whitened)
-            terms += i + 1
-        return _sum(squares)
+        return _sum_of_squares(
+            _sum([corrections[None, :, i, None], *(lax.mul(entry(i, j), residuals[j]) for j in range(i + 1))])
+            for i in range(features)
+        )
 
     return _over_columns(formula, x, plan)
 
@@ -219,17 +202,17 @@ def _stacked_triangular(
         def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
             if rows_first:
                 whitened = (
-                    plan.fence_in_order(matmul(part, w)) - offset[None]
+                    plan.fence(matmul(part, w)) - offset[None]
                     for part, w, offset in zip(leading, *bands, strict=True)
                 )
-                squares = plan.fence_in_order(_sum_of_squares(whitened)).reshape(-1, group, height)
+                squares = plan.fence(_sum_of_squares(whitened)).reshape(-1, group, height)
                 total = _sum(squares[..., i] for i in range(height)) if height <= 16 else squares.sum(axis=-1)
-                return plan.fence_in_order(total).T
+                return plan.fence(total).T
             whitened = (
-                plan.fence_in_order(einsum("mk,tk->mt", w, part)) - offset[:, None]
+                plan.fence(einsum("mk,tk->mt", w, part)) - offset[:, None]
                 for part, w, offset in zip(leading, *bands, strict=True)
             )
-            return plan.fence_in_order(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
+            return plan.fence(_sum_of_squares(whitened)).reshape(group, height, -1).sum(axis=1)
 
         return lax.map(one_group, bands).reshape(-1, *x.shape[:2])[:classes]
 

@@ -33,7 +33,7 @@ def map_by_size(
         return lax.switch(
             keys[-1] // count,
             branches,
-            jax.tree.map(lambda leaf: plan.fence_in_order(_take(leaf, keys % count)[None])[0], rows),
+            jax.tree.map(lambda leaf: plan.fence(_take(leaf, keys % count)), rows),
         )
 
     places = (

@@ -33,9 +33,7 @@ def scorer(call: Call, plan: Plan) -> Scorer:
             # Without this barrier, the transposes below make XLA copy all the rows to another layout.
             rows = dataclasses.replace(rows, x=lax.optimization_barrier(rows.x.ravel()).reshape(rows.x.shape))
         clean, row_shape = rows.cleaned(call.head.dtype), rows.x.shape[:2]
-        x, visible = (
-            plan.fence_in_order(part.reshape(-1, features).T[None])[0] for part in (clean.x, clean.visible)
-        )
+        x, visible = (plan.fence(part.reshape(-1, features).T) for part in (clean.x, clean.visible))
         noise = None if clean.noise is None else lax.collapse(clean.noise, 0, 2)
         found = jax.tree.map(lambda part: part.reshape(len(part), *row_shape), measure(x, visible, noise))
         count = plan.fence(plan.count_features(clean.visible & forms.scale.used[None, None]))
@@ -84,12 +82,12 @@ class _Distances:
 
     def _noisy_whitening(self, noise: Float[Array, "rows features ..."], visible: Visible) -> RowWhitening:
         if noise.ndim == 2:
-            noise = self.plan.fence_in_order((noise * self.used[None]).T[None])
+            noise = self.plan.fence((noise * self.used[None]).T[None])
             if not self.layout.dense:
                 return row_whitening.diagonal_whitening(self.covariances[..., None] + noise, visible)
             noise = jnp.where(jnp.eye(len(visible), dtype=bool)[..., None], noise, 0)
         else:
-            noise = self.plan.fence_in_order(jnp.moveaxis(noise * outer(self.used[None]), 0, -1))
+            noise = self.plan.fence(jnp.moveaxis(noise * outer(self.used[None]), 0, -1))
         covariances = jnp.moveaxis(self.layout.to_dense(self.covariances), 0, -1)
         return row_whitening.dense_whitening(covariances[..., None] + noise[:, :, None], visible, self.plan)
 

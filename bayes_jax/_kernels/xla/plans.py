@@ -64,28 +64,11 @@ class Plan:
         state = (lax.optimization_barrier(np.False_), array)
         return lax.while_loop(lambda s: s[0], lambda s: tuple(map(lax.optimization_barrier, s)), state)[1]
 
-    def fence_in_order(self, array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-        """Stores `array` in row-major order. A plain `fence` may leave a transpose to the readers."""
-        return (
-            self.fence(array.reshape(-1)).reshape(array.shape)
-            if self.fenced and array.ndim > 2
-            else self.fence(array)
-        )
-
     def fence_scores(
         self, scores: Shaped[Array, "classes blocks lanes"]
     ) -> Shaped[Array, "classes blocks lanes"]:
         """Stores scores with the blocks outermost, so that threads split the rows and not the classes."""
-        return self.fence_in_order(scores.swapaxes(0, 1)).swapaxes(0, 1) if self.fenced else scores
-
-    def fence_each(
-        self, scores: Float[Array, "classes blocks lanes"]
-    ) -> Float[Array, "classes blocks lanes"]:
-        """Stores scores for readers that take one class at a time, which spares them a transposed copy."""
-        if not (self.fenced and self.unrolls_classes(len(scores))):
-            return self.fence_scores(scores)
-        stored = self.fence_in_order(scores.swapaxes(0, 1))
-        return jnp.stack([stored[:, index] for index in range(len(scores))])
+        return self.fence(scores.swapaxes(0, 1)).swapaxes(0, 1) if self.fenced else scores
 
     def fuses(self, features: int) -> bool:
         return features <= self.max_fused_features
@@ -137,7 +120,7 @@ class Plan:
             return index
         if not (self.fenced or tolerance):
             return lax.argmax(values, 0, jnp.int32)
-        values = self.fence_in_order(values)
+        values = self.fence(values)
         best = values.max(axis=0, keepdims=True)
         # A float minimum is vectorized on a CPU, where `argmax` is not.
         order = lax.broadcasted_iota(values.dtype, values.shape, 0)
@@ -156,11 +139,11 @@ class Plan:
                     for row in matrix
                 ]
             )
-        return einsum("ac,c...->a...", matrix, self.fence_in_order(values))
+        return einsum("ac,c...->a...", matrix, self.fence(values))
 
 
 CPU = Plan(
-    "cpu", WorkingSet(4 * MIB, 10 * MIB), max_unrolled_terms=351, max_swept_size=16, lanes=128, fenced=True
+    "cpu", WorkingSet(4 * MIB, 10 * MIB), max_unrolled_terms=136, max_swept_size=16, lanes=128, fenced=True
 )
 GPU = Plan(
     "gpu", WorkingSet(384 * MIB, 384 * MIB), max_unrolled_terms=136, max_swept_size=8, max_fused_features=8

@@ -49,7 +49,7 @@ class TunedPosterior:
             # With an `exp` for each class, a GPU fuses it into its readers and stores no array of them all.
             valid = self.is_valid()
             return jnp.stack([jnp.exp(jnp.where(valid, own - self.top, 0)) for own in self.discriminant])
-        return self.plan.fence_each(jnp.exp(self.log_weights))
+        return self.plan.fence_scores(jnp.exp(self.log_weights))
 
     @functools.cached_property
     def total(self) -> RowValues:

@@ -40,8 +40,8 @@ def inverse_products(
     matrices: Float[Array, "rows d d"], columns: Float[Array, "rows d k"], plan: Plan
 ) -> Float[Array, "rows k k"]:
     """`B' A⁻¹ B` for each row's matrix `A` and columns `B`, which is the costly part of an E-step."""
-    factor = row_cholesky(plan.fence_in_order(jnp.moveaxis(matrices, 0, -1)[:, :, None]), plan)
-    solved = factor.forward(plan.fence_in_order(jnp.moveaxis(columns, 0, -1)))
+    factor = row_cholesky(plan.fence(jnp.moveaxis(matrices, 0, -1)[:, :, None]), plan)
+    solved = factor.forward(plan.fence(jnp.moveaxis(columns, 0, -1)))
     if plan.unrolls_classes(len(solved)):
         return jnp.moveaxis(plan.fence(plan.sum(solved[:, :, None] * solved[:, None])), -1, 0)
     return einsum("kir,kjr->rij", solved, solved)

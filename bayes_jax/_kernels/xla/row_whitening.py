@@ -124,7 +124,7 @@ def gap_whitening(scale: Scale, plan: Plan) -> Callable[[int, Visible], RowWhite
         def apply(residuals: Residuals) -> Residuals:
             sources = jnp.where(fill[None], times(precisions, residuals), residuals)
             picked = jnp.take_along_axis(sources, clipped[None], axis=1, mode="promise_in_bounds")
-            halfway = factor.forward(plan.fence_in_order(jnp.where(real[None], picked, 0).swapaxes(0, 1)))
+            halfway = factor.forward(plan.fence(jnp.where(real[None], picked, 0).swapaxes(0, 1)))
             solved = plan.fence(
                 in_place(plan.fence(jnp.where(fill[None], factor.backward(halfway), halfway)))
             )
