@@ -348,17 +348,24 @@ CASES = {
 }
 
 
-def check(name, *backends):
-    """Raises `AssertionError` unless each back end, or choice of `kernels`, agrees with the reference."""
+def check(name, *backends, identical=0):
+    """Raises `AssertionError` unless each back end, or choice of `kernels`, agrees with the reference.
+
+    As many of the first back ends as `identical` says must also give the same bits.
+    """
     case = CASES[name]
     with jax.enable_x64(case.dtype is np.float64):
         for trial in case.trials(case, np.random.default_rng(0)):
             with bj.kernels("reference"):
                 expected = jax.device_get(trial.compute())
-            for backend in backends:
+            first = None
+            for place, backend in enumerate(backends):
                 with bj.kernels(backend) if isinstance(backend, str) else using(backend):
                     found = jax.device_get(trial.compute())
+                first = first or found
                 for output, right in expected.items():
+                    if 0 < place < identical:
+                        assert_array_equal(found[output], first[output], f"{name}; {trial.name}; {output}")
                     _compare(
                         found[output], right, output, trial, f"{backend}; {name}; {trial.name}; {output}"
                     )

@@ -46,7 +46,9 @@ def test_the_kernels_were_built():
 @pytest.mark.parametrize("name", conformance.CASES)
 def test_each_instruction_set_conforms(name):
     # The choice "native" takes the fastest set, and fails if any call would fall back.
-    conformance.check(name, "native", *map(NativeCpu, INSTRUCTION_SETS[1:]))
+    # AVX2 scores the smallest batches in the place of AVX-512, so the two must give the same bits.
+    identical = 2 if INSTRUCTION_SETS[0] == "avx512" and not name.startswith("moments") else 0
+    conformance.check(name, "native", *map(NativeCpu, INSTRUCTION_SETS[1:]), identical=identical)
 
 
 @pytest.mark.parametrize("path", ["full", "tied", "diag", "gaps", "error bars"])

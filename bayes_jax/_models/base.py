@@ -135,6 +135,10 @@ class Family(Model):
     def blocks(self) -> tuple[Block, ...]:
         return (Block(tuple(range(self.num_features)), self),)
 
+    @property
+    def categories(self) -> Categories | None:
+        return self.value_names if self.value_names and any(self.value_names) else None
+
     def with_blocks(self, families: Sequence["Family"]) -> "Family":
         return families[0]
 

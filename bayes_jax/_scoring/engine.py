@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, safe_log
-from bayes_jax._models.base import Model
+from bayes_jax._models.base import Block, Model
 from bayes_jax._models.priors import is_distribution
 from bayes_jax._scoring.blocks import score_blocks
 from bayes_jax._scoring.driver import Settings, over_rows
@@ -36,8 +36,9 @@ def score(
 ) -> list[Array]:
     """The requested outputs, with the leading shape and the sharding of `x`."""
     outliers, seen = settings.rule.outlier_level is not None, request.observations[0]
-    _check_abilities(request, model, outliers)
-    (columns, family), *others = model.blocks
+    blocks = model.blocks
+    _check_abilities(request, blocks, outliers)
+    (columns, family), *others = blocks
     is_whole_row = family is model or (not others and columns == tuple(range(len(columns))))
     is_fused = is_whole_row and seen.is_fused(family, outliers, settings.noises[0])
     ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
@@ -61,10 +62,10 @@ def _score(
         )
 
 
-def _check_abilities(request: Request, model: Model, outliers: bool) -> None:
-    for (_, family), seen in zip(model.blocks, request.observations, strict=True):
+def _check_abilities(request: Request, blocks: tuple[Block, ...], outliers: bool) -> None:
+    for (_, family), seen in zip(blocks, request.observations, strict=True):
         family.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=outliers)
-    if "squared_mahalanobis" in request.outputs and all(own.ellipsoids() is None for _, own in model.blocks):
+    if "squared_mahalanobis" in request.outputs and all(own.ellipsoids() is None for _, own in blocks):
         raise ValueError(
             "squared_mahalanobis needs Gaussian or Student-t columns. Use log_likelihood for this model."
         )

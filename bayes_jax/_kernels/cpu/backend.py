@@ -1,7 +1,6 @@
 """The back end that calls the native CPU kernels."""
 
 import dataclasses
-import functools
 import math
 from typing import Any, final
 
@@ -20,6 +19,8 @@ READABLE = {
     np.dtype(kind)
     for kind in (bool, *np.typecodes["AllInteger"], np.float16, jnp.bfloat16, np.float32, np.float64)
 }
+MAX_AVX2_ROWS = 16
+"""So few rows leave most of an AVX-512 tile empty, and its use slows some processors down for a while."""
 MAX_COUNTED = 2**24 - 1
 """Classes, actions and codes are counted in floats."""
 MAX_FACTORED_FEATURES = 256
@@ -68,20 +69,23 @@ class NativeCpu(Backend):
         return all(size <= MAX_COUNTED for leaf in jax.tree.leaves(call.parameters) for size in leaf.shape)
 
     def run(self, call: Call, target: Target) -> Any:
-        return with_vmap_rule(functools.partial(_call, library.target_name(self._instruction_set())))(call)
+        return with_vmap_rule(self._call)(call)
 
     def _instruction_set(self) -> str:
         return self.instruction_set or library.installation().instruction_sets[0]
 
-
-def _call(target_name: str, call: Call) -> Any:
-    operands, flags = arguments(call)
-    types = result_types(call)
-    results = jax.ffi.ffi_call(target_name, list(types.values()))(
-        *operands.values(),
-        operation=call.operation,
-        inputs=" ".join(operands),
-        outputs=" ".join(types),
-        flags=" ".join(flags),
-    )
-    return to_result(call, results)
+    def _call(self, call: Call) -> Any:
+        instruction_set = self._instruction_set()
+        # These two sets give the same bits, so a row's answer still does not depend on its batch.
+        if not self.instruction_set and instruction_set == "avx512" and call.num_rows <= MAX_AVX2_ROWS:
+            instruction_set = "avx2"
+        operands, flags = arguments(call)
+        types = result_types(call)
+        results = jax.ffi.ffi_call(library.target_name(instruction_set), list(types.values()))(
+            *operands.values(),
+            operation=call.operation,
+            inputs=" ".join(operands),
+            outputs=" ".join(types),
+            flags=" ".join(flags),
+        )
+        return to_result(call, results)
