@@ -37,6 +37,12 @@ def with_gradient(function, *arguments):
     return harness.Compiled(jax.value_and_grad(function), *arguments)
 
 
+def with_peer_gradient(function, *arguments):
+    if jax.default_backend() == "cpu" and jax.__version__.startswith("0.10."):
+        raise RuntimeError("jaxlib 0.10 can deadlock on its solves, so it is not run")
+    return with_gradient(function, *arguments)
+
+
 def mean_loss(log_posterior, y):
     return -jnp.take_along_axis(log_posterior, y[:, None], axis=1).mean()
 
@@ -121,7 +127,7 @@ def log_loss():
             {"bayes_jax": partial(our_log_loss, problem, covariance_type)},
             {
                 peers.JAX_SCIPY: partial(
-                    with_gradient, partial(jax_scipy_log_loss, covariance_type), *inputs
+                    with_peer_gradient, partial(jax_scipy_log_loss, covariance_type), *inputs
                 ),
                 peers.TORCH: partial(with_torch_gradient, partial(torch_log_loss, covariance_type), *inputs),
             },
@@ -137,7 +143,7 @@ def log_union():
             f"gradient of log_union: {features} features x {classes} classes",
             {"bayes_jax": partial(our_log_union, problem)},
             {
-                peers.JAX_SCIPY: partial(with_gradient, jax_scipy_log_union, model),
+                peers.JAX_SCIPY: partial(with_peer_gradient, jax_scipy_log_union, model),
                 peers.TORCH: partial(with_torch_gradient, torch_log_union, model),
             },
             agree,
