@@ -3,18 +3,18 @@ VENV ?= .venv
 # Further requirements for the environment, such as PINS='jax==0.11.*'.
 PINS ?=
 BIN := $(VENV)/bin
-CPP := $(wildcard bayes_jax/_kernels/*/src/*)
+CPP := $(wildcard $(addprefix bayes_jax/_kernels/*/src/*.,cc h))
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 10
 # uv leaves bytecode to the first import. If that may not be saved, each process compiles JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-devices test-docs test-sanitized lint lint-cpp bench accelerator clean
+.PHONY: demo test test-devices test-docs test-cuda test-sanitized lint lint-cpp bench accelerator clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m bayes_jax demo
 
 test: $(VENV)/.has-test
-	$(PYTEST) -m 'not docs' $(ARGS)
+	$(PYTEST) -m 'not docs and not cuda' $(ARGS)
 
 # The number of devices is fixed when JAX starts, so these tests need a run of their own.
 # They use the kernels that users get, since those must respect the shards.
@@ -25,12 +25,16 @@ test-devices: $(VENV)/.has-test
 test-docs: $(VENV)/.has-test
 	BAYES_JAX_KERNELS=auto JAX_NUMPY_DTYPE_PROMOTION=standard JAX_NUMPY_RANK_PROMOTION=allow $(PYTEST) -m docs $(ARGS)
 
+# The GPU kernels, with no GPU: run on the CPU, and compiled for four kinds of card. It needs Linux.
+test-cuda: $(VENV)/.has-test-cuda
+	$(PYTEST) -m cuda $(ARGS)
+
 # The native kernels under AddressSanitizer and UBSan, on Linux with GCC. The plain code takes the tiles of AVX-512.
 SANITIZED := build/sanitized
 test-sanitized: $(VENV)/.has-test
 	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -DBJ_WIDE_PLAIN -Wno-psabi' \
-		$(BIN)/python bayes_jax/_kernels/cpu/build.py $(SANITIZED)
-	BAYES_JAX_CPU_KERNELS=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+		$(BIN)/python bayes_jax/_kernels/native/build.py $(SANITIZED)
+	BAYES_JAX_LIBRARIES=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) --capture=sys tests/test_native.py $(ARGS)
 
@@ -41,7 +45,7 @@ lint: $(VENV)/.has-lint
 
 # It needs clang-format and clang-tidy 19 on PATH.
 lint-cpp: $(VENV)/.has-lint
-	clang-format --dry-run --Werror $(CPP)
+	clang-format --dry-run --Werror $(CPP) bayes_jax/_kernels/cuda/src/*.cuh tests/emulator/*.cc tests/emulator/*.h
 	clang-tidy --quiet $(filter %.cc,$(CPP)) -- -std=c++17 -Wall -Wextra \
 		-isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
@@ -53,7 +57,7 @@ accelerator:
 	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .jax_cache .mypy_cache .pytest_cache .ruff_cache build bayes_jax/_kernels/cpu/lib
+	rm -rf .venv .venv-* .jax_cache .mypy_cache .pytest_cache .ruff_cache build bayes_jax/_kernels/native/lib
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

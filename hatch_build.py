@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class NativeKernels(BuildHookInterface):
     def initialize(self, version, build_data):
-        manifest = runpy.run_path(str(Path(self.root, "bayes_jax/_kernels/cpu/build.py")))["build"]()
+        manifest = runpy.run_path(str(Path(self.root, "bayes_jax/_kernels/native/build.py")))["build"]()
         if manifest["problem"]:
             self.app.display_warning(f"bayes_jax will run without native kernels: {manifest['problem']}.")
         elif version != "editable":

@@ -110,7 +110,7 @@ def main():
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     start = time.monotonic()
     # A checkout that pip has not installed has no native kernels yet.
-    subprocess.run([sys.executable, ROOT / "bayes_jax/_kernels/cpu/build.py"], check=False)
+    subprocess.run([sys.executable, ROOT / "bayes_jax/_kernels/native/build.py"], check=False)
     # The table's time goes into compiling, which spare cores can share.
     processes = min(max((os.cpu_count() or 1) // 4, 1), 4)
     records, status = run_step(

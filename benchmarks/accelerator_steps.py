@@ -8,6 +8,7 @@ import platform
 import sys
 import traceback
 import types
+import warnings
 
 SMALL_CASES = 4
 
@@ -44,9 +45,13 @@ def describe_machine():
 
 
 def conformance(record, small, index, processes):
-    from tests.conformance import CASES, check
+    import jax
 
-    names = list(CASES)
+    from tests.conformance import CASES, GPU_CASES, check
+
+    # A GPU kernel that fails its own first check gives way to XLA, which must not pass for its success.
+    warnings.filterwarnings("error", ".*goes on with XLA")
+    names = list(CASES | GPU_CASES if jax.default_backend() == "gpu" else CASES)
     if small:
         names = names[:: -(-len(names) // SMALL_CASES)]
     machine = describe_machine()

@@ -24,6 +24,9 @@ import numpy as np
 from jax.experimental import topologies
 
 import bayes_jax as bj
+from bayes_jax._kernels.choice import using
+from bayes_jax._kernels.cuda.backend import NativeCuda
+from bayes_jax._kernels.cuda.card import Card
 from benchmarks.peers import jax_scipy_decide
 from benchmarks.problems import SHAPES
 
@@ -117,13 +120,14 @@ def totals(program, name="entry"):
     return kernels, moved
 
 
-def report(name, device, function, arguments, least):
+def report(name, device, function, arguments, least, native=False):
     sharding = jax.sharding.SingleDeviceSharding(device)
     shapes = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
     )
     try:
-        compiled = jax.jit(function).lower(*shapes).compile()
+        with using(NativeCuda(Card("sm_90"))) if native else bj.kernels("xla"):
+            compiled = jax.jit(function).lower(*shapes).compile()
     except jax.errors.JaxRuntimeError as error:
         print(f"  {name:<22}does not compile: {str(error).splitlines()[0][:70]}")
         return None
@@ -178,6 +182,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compile_check", description=__doc__)
     parser.add_argument("--h100", metavar="FILE", help="XLA's specification of the card, a .txtpb file")
     parser.add_argument("--tpu", action="store_true")
+    parser.add_argument("--xla", action="store_true", help="leave out the native GPU kernels")
     parser.add_argument("--rows", type=int, default=2**24)
     parser.add_argument(
         "--all-paths", action="store_true", help="also a rule, gaps, noise and other families"
@@ -188,11 +193,12 @@ def main():
     rows, columns = arguments.rows, f"{'kernels':>32}{'temporary MiB':>16}{'bytes / the least':>20}"
     for name, device in devices(arguments):
         print(f"\n# {name}, JAX {jax.__version__}: compiler estimates, not measurements")
+        is_native = name == "H100" and not arguments.xla
         for _, features, classes in SHAPES:
             count = min(rows, 2**31 // features) if "TPU" in name else rows  # Half of its 16 GiB.
             print(f"\n{count:,} rows x {features} features x {classes} classes\n{columns}")
             (model, x), least = problem(count, features, classes), 4 * count * (features + 1)
-            report("bayes_jax", device, bj.decide, (model, x), least)
+            report("bayes_jax", device, bj.decide, (model, x), least, is_native and features <= 64)
             report(
                 "jax.scipy, vmapped",
                 device,
@@ -203,7 +209,14 @@ def main():
         for _, features, classes in SHAPES[:2] if arguments.all_paths else ():
             print(f"\n{rows:,} rows x {features} features x {classes} classes\n{columns}")
             for path, (function, inputs) in other_paths(rows, features, classes).items():
-                report(path, device, function, inputs, 4 * rows * (features * (len(inputs) - 1) + 1))
+                report(
+                    path,
+                    device,
+                    function,
+                    inputs,
+                    4 * rows * (features * (len(inputs) - 1) + 1),
+                    is_native and path != "categorical",
+                )
 
 
 if __name__ == "__main__":

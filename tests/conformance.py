@@ -99,7 +99,8 @@ def _scoring(case, rng):
 
     def score(model, x):
         x = np.where(hidden, np.nan, x) if options.missing else x
-        rows = x.astype(case.rows_dtype or case.dtype)
+        with np.errstate(over="ignore"):
+            rows = x.astype(case.rows_dtype or case.dtype)
         return lambda: dict(zip(outputs, run(outputs, model, rows, rule, options), strict=True))
 
     return score
@@ -242,7 +243,9 @@ def mixed(x, model, log_proportions, missing=False):
     """Scores rows under mixtures of the model's classes, which lie side by side."""
     forms = dataclasses.replace(model.forms(with_covariances=missing), log_proportions=log_proportions)
     outputs = (*OUTPUTS, "squared_mahalanobis", "log_likelihood")
-    head = kernels.Head(jnp.zeros(len(log_proportions)), outlier_level=jnp.float32(0.05), outputs=outputs)
+    # Under equal priors, rounding would decide a row that has nothing visible.
+    log_priors = jnp.linspace(-1.0, -1.1, len(log_proportions))
+    head = kernels.Head(log_priors, outlier_level=jnp.float32(0.05), outputs=outputs)
     return (kernels.quadratic_observed if missing else kernels.quadratic)(
         kernels.Rows(x, missing=missing), forms, head
     )
@@ -255,6 +258,35 @@ def _outside_scores(case, rng):
     scores = scores.astype(case.rows_dtype or case.dtype)
     options = {"log_likelihood": scores, "key": jax.random.key(0)}
     yield Trial("bad scores", lambda: {"action": bj.apply_rule(rule, scores, **options)})
+
+
+def _sampled(case, rng):
+    """`observed` names the noise. Its 400 samples take a block of GPU threads more than one round."""
+    rows, classes, features = 41, case.classes, case.features
+    roots = np.eye(features) + rng.normal(size=(classes, features, features)) * 0.3 / features**0.5
+    means, x = rng.normal(size=(classes, features)) / 2, np.float32(rng.normal(size=(rows, features)))
+    scales = np.float32(rng.uniform(-0.2, 2, x.shape).clip(0))
+    x[3, 0], scales[5, -1], x[7] = np.inf, np.nan, 6
+    noise_df = (np.float32(rng.uniform(1, 9, features)),) * (case.observed == "student_t")
+    noise = getattr(bj, f"{case.observed}_noise")(*noise_df, scales)
+    options = Options(None, False, noise, jax.random.key(0), 400, None, always_sample=True)
+    outputs = ["log_likelihood", "posterior", "stderr", "ess"]
+
+    def trial(name, used, edit=lambda leaf: leaf):
+        covariances = (roots * used[:, None]) @ (roots * used[:, None]).mT
+        covariances = {"full": covariances, "tied_diag": np.diag(covariances[0])}[case.kind]
+        df = (np.linspace(3, 9, classes),) * (case.observed == "laplace")
+        model = (bj.student_t if df else bj.gaussian)(
+            means * used, covariances, *df, covariance_type=case.kind
+        )
+        model = jax.tree.map(edit, model)
+        return Trial(
+            name, lambda: dict(zip(outputs, run(outputs, model, x, None, options), strict=True)), 1e-3
+        )
+
+    yield trial("bad rows", np.ones(features))
+    yield trial("a constant column", np.arange(features) > 0)
+    yield trial("an invalid model", np.ones(features), lambda leaf: leaf * np.nan)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -346,6 +378,24 @@ CASES = {
     "components, tied": Case(_components, 3, 4, "tied"),
     "components, gaps": Case(_components, 3, 4, "diag", observed="gaps"),
 }
+GPU_CASES = {
+    "full, the widest": Case(_elliptical, 3, 64, rule="chow"),
+    "full, more classes than are staged": Case(_elliptical, 47, 12, rule="costs by class"),
+    "full, half-precision rows": Case(_elliptical, 3, 24, rule="coin", rows_dtype=np.float16),
+    "tied, the widest": Case(_elliptical, 3, 64, "tied", rule="chow"),
+    "diagonal, bfloat16 rows": Case(_elliptical, 3, 6, "diag", rows_dtype=jnp.bfloat16),
+    "gaps, the widest": Case(_elliptical, 14, 16, observed="gaps"),
+    "error bars, the widest diagonal": Case(_elliptical, 3, 32, "diag", observed=GAPS_AND_BARS),
+    "error bars, an odd width": Case(_student_t, 3, 11, rule="chow", observed="error bars"),
+    "error covariances, tied": Case(_elliptical, 3, 5, "tied", observed="error covariances"),
+    "binary, groups of classes": Case(_discrete, 37, 49, "binary", rule="costs", observed="gaps"),
+    "moments, tied": Case(_moments, 3, 40, "tied"),
+    "sampled, Gaussian noise": Case(_sampled, 3, 4, observed="gaussian"),
+    "sampled, Laplace noise": Case(_sampled, 3, 4, observed="laplace"),
+    "sampled, uniform noise": Case(_sampled, 3, 4, "tied_diag", observed="uniform"),
+    "sampled, Student-t noise, in chunks": Case(_sampled, 23, 16, observed="student_t"),
+}
+"""These reach the edges and the operations that only the GPU kernels have."""
 
 
 def check(name, *backends, identical=0):
@@ -353,7 +403,7 @@ def check(name, *backends, identical=0):
 
     As many of the first back ends as `identical` says must also give the same bits.
     """
-    case = CASES[name]
+    case = (CASES | GPU_CASES)[name]
     with jax.enable_x64(case.dtype is np.float64):
         for trial in case.trials(case, np.random.default_rng(0)):
             with bj.kernels("reference"):

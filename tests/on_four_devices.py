@@ -1,6 +1,7 @@
 """Sharded scoring, fitting and streaming. `make test-devices` runs this with four CPU devices."""
 
 import re
+import sys
 
 import jax
 import numpy as np
@@ -9,7 +10,10 @@ from jax.sharding import AxisType, NamedSharding
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
+from bayes_jax._kernels.choice import using
+from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._scoring import stream
+from tests import emulator
 from tests.oracles import random_tables, random_truth, with_gaps
 
 KEY = jax.random.key(0)
@@ -81,6 +85,17 @@ def test_each_shard_goes_to_the_native_kernels(kind, rng):
         assert not collectives(bj.decide, model, sharded)
         assert_array_equal(bj.decide(model, sharded), truth.posterior(x).argmax(axis=1))
         assert_array_equal(bj.moments(sharded, put(y, mesh, "rows"), 3).counts, np.bincount(y))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The GPU kernels are built only on Linux.")
+def test_each_shard_is_one_launch_of_a_gpu_kernel(kind, rng):
+    mesh, truth = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng)
+    model, x, before = truth.model(), truth.rows(rng, ROWS)[0], emulator.launches()
+    with using(NativeCuda(emulator.EmulatedCard())):
+        assert not collectives(bj.decide, model, put(x, mesh, "rows"))
+        checks = emulator.launches() - before
+        assert_array_equal(bj.decide(model, put(x, mesh, "rows")), truth.posterior(x).argmax(axis=1))
+    assert emulator.launches() == before + checks + 4
 
 
 def test_closures_vmap_and_partly_manual_meshes(kind, rng):

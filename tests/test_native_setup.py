@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_jax as bj
-from bayes_jax._kernels.cpu import build, library
+from bayes_jax._kernels.native import build, library
 from tests.oracles import random_truth
 
 

@@ -1,4 +1,4 @@
-"""All speed: six operations on arrays, each with a plain reference, its back ends, and one dispatcher.
+"""All speed: a few operations on arrays, each with a plain reference, its back ends, and one dispatcher.
 
 The rest of the package uses only the names below, and knows nothing of tiles or platforms.
 """
@@ -12,6 +12,7 @@ from bayes_jax._kernels.operands import (
     Forms,
     Head,
     Members,
+    NoisyRows,
     Rows,
     Scale,
     Scores,
@@ -23,20 +24,35 @@ from bayes_jax._kernels.operands import (
     clean_deviations,
     is_visible,
 )
-from bayes_jax._kernels.operations import linear, lookup, moments, quadratic, quadratic_observed, reduce
+from bayes_jax._kernels.operations import (
+    linear,
+    lookup,
+    moments,
+    quadratic,
+    quadratic_observed,
+    quadratic_sampled,
+    reduce,
+)
 from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
-from bayes_jax._kernels.small_arrays import product_over_features, stored, sum_over_features, times_draws
+from bayes_jax._kernels.sampling.channel import Channel, additive_channel
+from bayes_jax._kernels.sampling.importance import Sampling, average, chunk_draws, integrate
+from bayes_jax._kernels.sampling.shapes import NoiseShape, NormalShape, noise_shape
 from bayes_jax._kernels.statistics import Statistics, center_by_class
 from bayes_jax._kernels.tiling import fold_rows, map_rows
 
 __all__ = [
     "LOG_SQRT_2PI",
     "MISSING_CODE",
+    "Channel",
     "Forms",
     "Head",
     "Members",
+    "NoiseShape",
+    "NoisyRows",
+    "NormalShape",
     "RadialDensity",
     "Rows",
+    "Sampling",
     "Scale",
     "Scores",
     "SplitRows",
@@ -44,14 +60,18 @@ __all__ = [
     "Summary",
     "Table",
     "Weights",
+    "additive_channel",
     "as_codes",
+    "average",
     "batch_bytes",
     "center_by_class",
+    "chunk_draws",
     "clean_covariances",
     "clean_deviations",
     "fold_rows",
     "forms_rounding_error",
     "has_float64",
+    "integrate",
     "is_on_host",
     "is_visible",
     "joined",
@@ -60,13 +80,11 @@ __all__ = [
     "lookup",
     "map_rows",
     "moments",
-    "product_over_features",
+    "noise_shape",
     "quadratic",
     "quadratic_observed",
+    "quadratic_sampled",
     "reduce",
-    "stored",
-    "sum_over_features",
-    "times_draws",
     "weights_rounding_error",
     "without_copy",
 ]

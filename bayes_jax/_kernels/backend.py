@@ -6,6 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 from bayes_jax._kernels.operands import Call
 
 
+class Map(NamedTuple):
+    size: int
+    is_mapped: tuple[bool, ...]
+    """There is one flag for each leaf of the call."""
+
+
 class Target(NamedTuple):
     """Where a call will run. It is known only when the program is lowered."""
 
@@ -15,6 +21,14 @@ class Target(NamedTuple):
     """An exported program must hold only portable operations."""
     partitioned: bool = False
     """Whether the compiler splits the call across devices, which it can do only with its own operations."""
+    maps: tuple[Map, ...] = ()
+    """The `vmap`s around the call, innermost first."""
+
+    def why_not_native(self) -> str | None:
+        """What rules out a call that XLA cannot see into."""
+        if self.exported:
+            return "An exported program cannot call native kernels."
+        return "XLA would gather sharded rows to call native kernels." if self.partitioned else None
 
 
 class Backend(abc.ABC):
@@ -25,8 +39,8 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     """The argument of `kernels` that selects it."""
-    min_rows: ClassVar[int] = 0
-    """With fewer rows, `"auto"` passes it over."""
+    platform: ClassVar[str | None] = None
+    """It tells apart back ends of one name. None stands for any."""
 
     @abc.abstractmethod
     def why_unavailable(self, target: Target) -> str | None:
@@ -35,6 +49,10 @@ class Backend(abc.ABC):
     def describe(self) -> str | None:
         """What `kernel_info` adds to its name."""
         return None
+
+    def is_worthwhile(self, call: Call, target: Target) -> bool:
+        """If the call is too small for it, `"auto"` passes it over."""
+        return True
 
     @abc.abstractmethod
     def supports(self, call: Call, target: Target) -> bool:

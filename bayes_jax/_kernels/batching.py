@@ -1,7 +1,7 @@
 """`vmap` for a kernel that XLA cannot see into."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,24 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from bayes_jax._kernels.backend import Map
 from bayes_jax._kernels.operands import Call
 
 MAX_FOLDED_ROWS = 256
-"""A call with more rows repays its own overhead, and its shared settings are not worth repeating for each."""
+"""A call with more rows repays its own overhead, so its settings are not worth repeating for each row."""
 
 
 def with_vmap_rule(kernel: Callable[[Call], Any]) -> Callable[[Call], Any]:
-    """Small calls under one model become one call on all their rows. Any others go one after another."""
+    """Calls under one model become one call on all their rows. Any others go one after another."""
     mapped = jax.custom_batching.custom_vmap(kernel)
 
     @mapped.def_vmap
     def rule(size: int, flags: list[Call], call: Call) -> Any:
         (is_batched,) = flags
-        one_model = call.head is not None and not any(
-            jax.tree.leaves((is_batched.parameters, is_batched.head.outlier_level))
-        )
         count = call.first_operand.shape[-2]
-        if one_model and count <= MAX_FOLDED_ROWS:
+        if _can_fold(is_batched, count):
             folded = mapped(_fold(call, is_batched, size, count))
             results = jax.tree.map(lambda leaf: leaf.reshape(size, count, *leaf.shape[1:]), folded)
         else:
@@ -34,6 +32,25 @@ def with_vmap_rule(kernel: Callable[[Call], Any]) -> Callable[[Call], Any]:
         return results, jax.tree.map(lambda _: True, results)
 
     return mapped
+
+
+def separate_calls(call: Call, maps: Sequence[Map]) -> tuple[int, int]:
+    """How many calls that rule leaves of these maps, and the rows of each."""
+    calls, rows = 1, call.num_rows
+    for size, flags in maps:
+        if _can_fold(jax.tree.unflatten(jax.tree.structure(call), flags), rows):
+            rows *= size
+        else:
+            calls *= size
+    return calls, rows
+
+
+def _can_fold(is_batched: Call, count: int) -> bool:
+    head = is_batched.head
+    if head is None or any(jax.tree.leaves((is_batched.parameters, head.outlier_level))):
+        return False
+    only_rows = all(jax.tree.leaves(is_batched.rows)) and not any(jax.tree.leaves(head))
+    return only_rows or count <= MAX_FOLDED_ROWS
 
 
 def _one_by_one(kernel: Callable[[Call], Any], call: Call, is_batched: Call) -> Any:

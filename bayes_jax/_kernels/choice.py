@@ -8,13 +8,14 @@ import jax
 
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.cpu.backend import NativeCpu
+from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.operands import Call
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.xla.backend import Xla
 
 REFERENCE = Reference()
 NATIVE_CPU = NativeCpu()
-BACKENDS: tuple[Backend, ...] = (NATIVE_CPU, Xla(), REFERENCE)
+BACKENDS: tuple[Backend, ...] = (NATIVE_CPU, NativeCuda(), Xla(), REFERENCE)
 """The fastest comes first."""
 CHOICES = ("auto", "reference", "xla", "native")
 VARIABLE = "BAYES_JAX_KERNELS"
@@ -69,19 +70,28 @@ def _checked(choice: object, name: str) -> str:
     return choice
 
 
+def backends_for(target: Target) -> list[Backend]:
+    """One back end of each name: that of the target's platform, if there is one."""
+    named: dict[str, Backend] = {}
+    for backend in BACKENDS:
+        if backend.name not in named or backend.platform == target.platform:
+            named[backend.name] = backend
+    return list(named.values())
+
+
 def choose(choice: str | Backend, call: Call, target: Target) -> Backend:
     """The first back end that the choice allows and that can serve the call, or else the reference."""
     if choice == "native" and target.exported:
         choice = "auto"
     if isinstance(choice, Backend):
         candidates = [choice]
-    elif choice == "auto":
-        is_open = jax.export.is_symbolic_dim(call.num_rows)
-        candidates = [backend for backend in BACKENDS if is_open or call.num_rows >= backend.min_rows]
     else:
-        candidates = [backend for backend in BACKENDS if backend.name == choice]
+        candidates = [backend for backend in backends_for(target) if choice in ("auto", backend.name)]
     for backend in candidates:
-        if backend.why_unavailable(target) is None and backend.supports(call, target):
+        is_wanted = backend.why_unavailable(target) is None and (
+            choice != "auto" or backend.is_worthwhile(call, target)
+        )
+        if is_wanted and backend.supports(call, target):
             return backend
     if choice == "native":
         x = call.first_operand

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from bayes_jax._core.arrays import default_float
-from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.backend import Backend, Map, Target
 from bayes_jax._kernels.choice import choose, current_choice
 from bayes_jax._kernels.host_rows import parts_of
 from bayes_jax._kernels.operands import Call
@@ -37,6 +37,13 @@ class _Binding:
     x64: bool
     mapped_axes: tuple[tuple[int | None, ...], ...] = ()
     """The `in_axes` of each `vmap` around the call, innermost first."""
+
+    def maps(self, leaves: Sequence[Array]) -> tuple[Map, ...]:
+        shapes, maps = [list(leaf.shape) for leaf in leaves], []
+        for axes in reversed(self.mapped_axes):
+            sizes = [shape.pop(axis) for shape, axis in zip(shapes, axes, strict=True) if axis is not None]
+            maps.append(Map(sizes[0], tuple(axis is not None for axis in axes)))
+        return tuple(reversed(maps))
 
     def on_leaves(self, function: Callable[[Call], Any]) -> Callable[..., list[Array]]:
         """Makes a function of a `Call` into one from the primitive's operands to its results."""
@@ -74,6 +81,7 @@ def _placeholders(binding: _Binding, *leaves: Array) -> list[Array]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run(binding: _Binding, target: Target, *leaves: Array) -> list[Array]:
+    target = target._replace(maps=binding.maps(leaves))
     return binding.on_leaves(lambda call: choose(binding.choice, call, target).run(call, target))(*leaves)
 
 

@@ -6,7 +6,7 @@ import jax
 
 from bayes_jax import __version__
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.choice import BACKENDS, current_choice
+from bayes_jax._kernels.choice import backends_for, current_choice
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,8 +45,8 @@ def kernel_info() -> KernelInfo:
     ('xla', 'reference')
     """
     device = jax.devices()[0]
-    target = Target("cuda" if "NVIDIA" in device.device_kind else device.platform)
-    reasons = {backend: backend.why_unavailable(target) for backend in BACKENDS}
+    target = Target("cuda" if "cuda" in device.client.platform_version.lower() else device.platform)
+    reasons = {backend: backend.why_unavailable(target) for backend in backends_for(target)}
     usable = [backend for backend, reason in reasons.items() if reason is None]
     choice = current_choice()
     return KernelInfo(

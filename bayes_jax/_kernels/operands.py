@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Shaped, UInt32
 
 from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.layout import Layout
@@ -87,6 +87,20 @@ def clean_covariances(
     matrices = jnp.where(outer(visible), matrices, 0)
     good = is_covariance(lax.stop_gradient(matrices), matrices.dtype)[..., None]
     return jnp.where(good[..., None], (matrices + matrices.mT) / 2, 0), good
+
+
+@pytree
+class NoisyRows:
+    """Clean rows. The noise in each feature is its scale times a draw from the standard `family`."""
+
+    x: Float[Array, "*rows features"]
+    scales: Float[Array, "*rows features"]
+    df: Float[Array, "*rows features"] | None
+    keys: UInt32[Array, "*rows words"]
+    """The data of each row's random key."""
+    family: str = static()
+    key_implementation: Any = static()
+    num_samples: int = static()
 
 
 @pytree
@@ -224,7 +238,9 @@ class SplitRows:
     shape: tuple[int, ...] = static()
 
 
-Operation: TypeAlias = Literal["quadratic", "quadratic_observed", "linear", "lookup", "reduce", "moments"]
+Operation: TypeAlias = Literal[
+    "quadratic", "quadratic_observed", "quadratic_sampled", "linear", "lookup", "reduce", "moments"
+]
 
 
 @pytree
@@ -233,7 +249,7 @@ class Call:
 
     operation: Operation = static()
     rows: Any
-    """`Rows`; or `Scores` for `reduce`, and `Members` for `moments`."""
+    """`Rows`; or `NoisyRows` for `quadratic_sampled`, `Scores` for `reduce`, and `Members` for `moments`."""
     parameters: Any
     """`Forms`, `Weights`, `Table`, `Groups`, or None for `reduce`."""
     head: Any

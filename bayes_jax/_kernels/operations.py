@@ -1,4 +1,4 @@
-"""The six operations. The five that score rows also decide, so that the scores need not be written.
+"""The operations. Those that score rows exactly also decide, so that the scores need not be written.
 
 Each one works in memory that does not grow with the rows, and under every JAX transformation. A bad row
 gets NaN scores and the action `INVALID`.
@@ -18,6 +18,7 @@ from bayes_jax._kernels.operands import (
     Groups,
     Head,
     Members,
+    NoisyRows,
     Rows,
     Scores,
     Summary,
@@ -35,6 +36,14 @@ def quadratic(rows: Rows, forms: Forms, head: Head) -> Summary:
 def quadratic_observed(rows: Rows, forms: Forms, head: Head) -> Summary:
     """Scores rows that have gaps, Gaussian errors of their own, or both."""
     return dispatch(Call("quadratic_observed", rows, forms, head))
+
+
+def quadratic_sampled(rows: NoisyRows, forms: Forms, head: Head) -> Summary:
+    """Integrates noise out by importance sampling. A class must have one form.
+
+    Its outputs are the `log_likelihood`, and the `error_covariance` and `ess` of `Sampling`.
+    """
+    return dispatch(Call("quadratic_sampled", rows, forms, head))
 
 
 def linear(rows: Rows, weights: Weights, head: Head) -> Summary:

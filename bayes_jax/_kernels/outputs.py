@@ -19,7 +19,15 @@ from bayes_jax._kernels.operands import Call, Head, Scores
 from bayes_jax._kernels.statistics import Statistics
 
 BY_ROW = ("action", "risk", "confidence", "log_evidence")
-"""The other outputs have a value for each class too."""
+BY_CLASS = (
+    "relative",
+    "outlying",
+    "squared_mahalanobis",
+    "log_likelihood",
+    "log_discriminant",
+    "posterior",
+    "log_posterior",
+)
 TIE_ULPS = 4
 """Risks this close are a tie, because equal sums differ by rounding if their terms come in another order."""
 
@@ -33,10 +41,12 @@ def result_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
             name: jax.ShapeDtypeStruct(shape, call.dtype)
             for name, shape in zip(Statistics._fields, shapes, strict=True)
         }
-    by_class = (call.num_rows, call.head.log_priors.shape[-1])
-    dtypes = {"action": jnp.int32, "outlying": jnp.bool_}
+    ranks = dict.fromkeys(BY_ROW, 0) | {"error_covariance": 2}
+    classes, dtypes = (call.head.log_priors.shape[-1],), {"action": jnp.int32, "outlying": jnp.bool_}
     return {
-        name: jax.ShapeDtypeStruct(by_class[:1] if name in BY_ROW else by_class, dtypes.get(name, call.dtype))
+        name: jax.ShapeDtypeStruct(
+            (call.num_rows, *classes * ranks.get(name, 1)), dtypes.get(name, call.dtype)
+        )
         for name in sorted(call.head.outputs)
     }
 

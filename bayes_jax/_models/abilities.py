@@ -8,7 +8,7 @@ from jaxtyping import Array, Shaped
 from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.base import Covariance
-from bayes_jax._kernels import Head, Rows, Summary
+from bayes_jax._kernels import Forms, Head, Rows, Summary
 
 FLAT = 1e-15
 """The inverse deviation of a proposal that knows nothing of where the rows lie."""
@@ -27,6 +27,8 @@ class Proposal(NamedTuple):
     """
     outlying: Callable[[Array, Array, Array], Array] | None = None
     """It takes `(rows, classes)` squared distances, each row's number of features, and the outlier level."""
+    forms: Forms | None = None
+    """The true densities, if the kernels know them."""
 
 
 class Polynomials(NamedTuple):

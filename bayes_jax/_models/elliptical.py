@@ -41,7 +41,11 @@ class Elliptical(Family):
             return tails.T
 
         return Proposal(
-            forms.means, self.ellipsoids().covariance, lambda _, *rest: density.log_density(*rest), outlying
+            forms.means,
+            self.ellipsoids().covariance,
+            lambda _, *rest: density.log_density(*rest),
+            outlying,
+            forms,
         )
 
     def rounding_error(self) -> Float[Array, ""] | float:

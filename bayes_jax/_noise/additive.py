@@ -4,18 +4,26 @@ import abc
 import dataclasses
 from typing import Any, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, as_float, as_operand, float_dtype, is_concrete, narrow, widen
+from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype, is_concrete, narrow, widen
 from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
 from bayes_jax._core.pytree import per_row, pytree, static
-from bayes_jax._kernels import clean_covariances, clean_deviations
+from bayes_jax._kernels import (
+    Channel,
+    NoiseShape,
+    NoisyRows,
+    NormalShape,
+    additive_channel,
+    clean_covariances,
+    clean_deviations,
+    noise_shape,
+)
 from bayes_jax._noise.base import FeatureNoise, Noise, as_parameter
-from bayes_jax._noise.channel import Channel
-from bayes_jax._noise.shapes import LaplaceShape, NoiseShape, NormalShape, StudentTShape, UniformShape
 
 
 class AdditiveNoise(Noise):
@@ -43,15 +51,7 @@ class AdditiveNoise(Noise):
     def channel(
         self, x: Float[Array, " features"], visible: Bool[Array, " features"], key: PRNGKeyArray
     ) -> Channel:
-        shape, mask = self.shape, visible[:, None]
-
-        def log_density(u: Float[Array, "stack features draws"]) -> Float[Array, "stack draws"]:
-            return jnp.where(mask[None], shape.log_density(u.mT).mT, 0).sum(axis=-2)
-
-        def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, "features draws"], None]:
-            return jnp.where(mask, shape.draw(key, (count, len(x)), x.dtype).T, 0), None
-
-        return Channel(x, self.root() * as_float(mask, x), visible, shape, log_density, 0.0, draw)
+        return additive_channel(self.shape, self.root(), x, visible)
 
 
 @final
@@ -63,8 +63,7 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
 
     @property
     def shape(self) -> NoiseShape:
-        shapes = {"gaussian": NormalShape(), "laplace": LaplaceShape(), "uniform": UniformShape()}
-        return shapes[self.family] if self.df is None else StudentTShape(self.df)
+        return noise_shape(self.family, self.df)
 
     @property
     def is_gaussian(self) -> bool:
@@ -79,6 +78,12 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
         return dataclasses.replace(
             self, scale=jnp.where(kept, scale, 0), df=jnp.where(kept, df, 5)
         ), kept == visible
+
+    def noisy_rows(
+        self, x: Float[Array, "rows features"], keys: Key[Array, " rows"], num_samples: int
+    ) -> NoisyRows:
+        key_data, implementation = jax.random.key_data(keys), jax.random.key_impl(keys)
+        return NoisyRows(x, self.scale, self.df, key_data, self.family, implementation, num_samples)
 
     def root(self) -> Float[Array, "features features"]:
         return jnp.diag(self.scale)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
 from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype, narrow
 from bayes_jax._core.checks import host_value, require
-from bayes_jax._noise.channel import Channel
+from bayes_jax._kernels import Channel, NoisyRows
 
 
 class Noise(abc.ABC):
@@ -34,6 +34,12 @@ class Noise(abc.ABC):
 
     def additive(self) -> Any:
         """Itself if it is `AdditiveNoise`, and otherwise None."""
+        return None
+
+    def noisy_rows(
+        self, x: Float[Array, "rows features"], keys: Key[Array, " rows"], num_samples: int
+    ) -> NoisyRows | None:
+        """Cleaned rows as the kernels sample them, if each feature has added noise of its own."""
         return None
 
     def flip_probability(self) -> Any:

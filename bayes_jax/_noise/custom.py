@@ -13,9 +13,8 @@ from bayes_jax._core.arrays import safe_divide
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static
+from bayes_jax._kernels import Channel, NormalShape
 from bayes_jax._noise.base import Noise
-from bayes_jax._noise.channel import Channel
-from bayes_jax._noise.shapes import NormalShape
 
 PILOT_DRAWS = 128
 """This many draws find where custom noise puts the true row."""

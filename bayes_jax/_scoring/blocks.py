@@ -9,11 +9,10 @@ from jaxtyping import Array, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.columns import take_columns
-from bayes_jax._kernels import Head, Scores, Summary
+from bayes_jax._kernels import Head, Sampling, Scores, Summary
 from bayes_jax._models.base import Family, Model
 from bayes_jax._noise.base import Noise
 from bayes_jax._scoring.keys import block_keys
-from bayes_jax._scoring.monte_carlo.importance import Sampling
 from bayes_jax._scoring.monte_carlo.scores import sampled_scores
 from bayes_jax._scoring.observation import Observation
 
@@ -28,8 +27,10 @@ def score_blocks(
     head: Head,
     noises: Sequence[Noise | None],
     keys: Array | None,
+    *,
+    with_errors: bool,
 ) -> tuple[Summary, Sampling | None]:
-    """What `head` asks for, and the error of any Monte Carlo behind it."""
+    """What `head` asks for, and, if `with_errors` is set, the error of any Monte Carlo behind it."""
     blocks = model.blocks
     if len(blocks) == 1 and not observations[0].num_samples:
         columns, family = blocks[0]
@@ -45,10 +46,9 @@ def score_blocks(
             assert noise is not None
             own_keys = block_keys(keys, index)
             assert own_keys is not None
-            scores, sampling = sampled_scores(
-                family, own, seen.missing, noise, own_keys, seen.num_samples, level
-            )
-            samplings.append(sampling)
+            wanted = head.for_scores(*head.outputs, outlier_level=level)
+            scores, sampling = sampled_scores(family, own, seen, noise, own_keys, wanted, with_errors)
+            samplings += [] if sampling is None else [sampling]
         else:
             scores = _exact_scores(family, seen, own, head, noise, level)
         parts.append(scores)

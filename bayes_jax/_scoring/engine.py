@@ -90,7 +90,10 @@ def _score_rows(
     if isinstance(model, Model):
         is_sampled = any(seen.num_samples for seen in request.observations)
         row_keys = keys.for_rows(index) if keys and is_sampled else None
-        summary, sampling = score_blocks(model, request.observations, x, head, noises, row_keys)
+        with_errors = head.outputs != request.outputs
+        summary, sampling = score_blocks(
+            model, request.observations, x, head, noises, row_keys, with_errors=with_errors
+        )
     else:
         summary, sampling = model.scorer.score(x, head, request.observations[0].missing, noises[0]), None
     return [

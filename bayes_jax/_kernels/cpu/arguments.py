@@ -12,7 +12,7 @@ from bayes_jax._kernels.radial import RadialDensity
 
 def arguments(call: Call) -> tuple[dict[str, Any], list[str]]:
     """The operands by name, and the flags that are set."""
-    operands, flags = _READERS[call.operation](call)
+    operands, flags = READERS[call.operation](call)
     if call.head is not None:
         operands |= _head(call.head)
     if isinstance(call.rows, Rows):
@@ -84,7 +84,7 @@ def _members(call: Call) -> tuple[dict[str, Any], dict[str, bool]]:
     return operands, {"dense": layout.dense, "tied": layout.tied}
 
 
-_READERS = {
+READERS = {
     "quadratic": _forms,
     "quadratic_observed": _forms,
     "linear": _weights,

@@ -10,8 +10,8 @@ import numpy as np
 
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.batching import with_vmap_rule
-from bayes_jax._kernels.cpu import library
-from bayes_jax._kernels.cpu.arguments import arguments
+from bayes_jax._kernels.cpu.arguments import READERS, arguments
+from bayes_jax._kernels.native import library
 from bayes_jax._kernels.operands import Call
 from bayes_jax._kernels.outputs import result_types, to_result
 
@@ -35,24 +35,21 @@ MAX_SCATTER_VALUES = 2**24
 @dataclasses.dataclass(frozen=True)
 class NativeCpu(Backend):
     name = "native"
+    platform = "cpu"
 
     instruction_set: str | None = None
     """It is the fastest that the processor has, unless a test asks for another."""
 
     def why_unavailable(self, target: Target) -> str | None:
         if target.platform != "cpu":
-            return "The CPU kernels serve no other device."
-        if target.exported:
-            return "An exported program cannot call them."
-        if target.partitioned:
-            return "XLA would gather sharded rows to call them."
-        return library.installation().problem
+            return f"There are no native kernels for {target.platform}."
+        return target.why_not_native() or library.installation().problem
 
     def describe(self) -> str:
         return self._instruction_set()
 
     def supports(self, call: Call, target: Target) -> bool:
-        if any(leaf.dtype not in READABLE for leaf in jax.tree.leaves(call)):
+        if call.operation not in READERS or any(leaf.dtype not in READABLE for leaf in jax.tree.leaves(call)):
             return False
         features = call.first_operand.shape[1]
         if call.operation == "moments":
@@ -81,7 +78,7 @@ class NativeCpu(Backend):
             instruction_set = "avx2"
         operands, flags = arguments(call)
         types = result_types(call)
-        results = jax.ffi.ffi_call(library.target_name(instruction_set), list(types.values()))(
+        results = jax.ffi.ffi_call(library.target_name(instruction_set, "cpu"), list(types.values()))(
             *operands.values(),
             operation=call.operation,
             inputs=" ".join(operands),

@@ -13,7 +13,7 @@ from bayes_jax._core.rowwise import join_per_row, split_per_row
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.operands import Call, Head, Scores, Summary
 from bayes_jax._kernels.outputs import Outputs, class_major
-from bayes_jax._kernels.reference import discrete, observed, quadratic
+from bayes_jax._kernels.reference import discrete, observed, quadratic, sampled
 from bayes_jax._kernels.reference.moments import moments
 from bayes_jax._kernels.reference.posterior import PlainPosterior
 from bayes_jax._kernels.tiling import TileFunction, map_rows, map_rows_on
@@ -60,6 +60,9 @@ def differentiable(call: Call) -> Any:
 def _run(call: Call, loop: Callable[..., Any]) -> Any:
     if call.operation == "moments":
         return moments(call.rows, call.parameters)
+    if call.operation == "quadratic_sampled":
+        prepare_sampling = functools.partial(sampled.prepare, call.head.outputs)
+        return loop(prepare_sampling, call.head.memory_budget, call.parameters, call.rows)
     head, per_row = split_per_row(call.head, (call.num_rows,))
     prepare = functools.partial(_prepare, call.operation, call.head.dtype)
     return loop(prepare, head.memory_budget, (call.parameters, head), (call.rows, per_row))

@@ -45,7 +45,6 @@ SCORERS: dict[str, Callable[[Call, Plan], Scorer]] = {
 @dataclasses.dataclass(frozen=True)
 class Xla(Backend):
     name = "xla"
-    min_rows = 1024  # Below this the reference is as fast, and compiles sooner.
 
     plan: Plan | None = None
     """A plan to use whatever the platform, so that a CPU can test each one."""
@@ -53,10 +52,14 @@ class Xla(Backend):
     def why_unavailable(self, target: Target) -> None:
         return None
 
+    def is_worthwhile(self, call: Call, target: Target) -> bool:
+        """With few rows the reference is as fast, and compiles sooner."""
+        return jax.export.is_symbolic_dim(call.num_rows) or call.num_rows >= 1024
+
     def supports(self, call: Call, target: Target) -> bool:
         if call.operation == "moments":
             return call.parameters.current is not None and self._plan_for(target) is CPU
-        return call.num_rows != 0
+        return call.operation in SCORERS and call.num_rows != 0
 
     def run(self, call: Call, target: Target) -> Any:
         plan = self._plan_for(target)

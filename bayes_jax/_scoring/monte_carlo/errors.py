@@ -10,7 +10,7 @@ from bayes_jax._core.arrays import safe_divide
 from bayes_jax._core.linalg import diagonal
 from bayes_jax._core.logspace import safe_sqrt
 from bayes_jax._core.products import einsum
-from bayes_jax._scoring.monte_carlo.importance import Sampling
+from bayes_jax._kernels import Sampling
 
 
 def stderr(

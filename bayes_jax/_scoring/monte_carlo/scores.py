@@ -1,5 +1,6 @@
 """Scores of rows under noise that has no closed form."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -13,20 +14,27 @@ from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import as_float, cast_floats, nan_unless
 from bayes_jax._core.products import einsum, matmul
 from bayes_jax._covariance.dense import Dense
-from bayes_jax._kernels import Head, Rows, Scores
+from bayes_jax._kernels import (
+    Channel,
+    Forms,
+    Head,
+    NoisyRows,
+    Rows,
+    Sampling,
+    Scores,
+    average,
+    chunk_draws,
+    integrate,
+)
 from bayes_jax._models.abilities import Proposal
 from bayes_jax._models.base import Family
 from bayes_jax._noise.base import Noise
-from bayes_jax._noise.channel import Channel
-from bayes_jax._scoring.monte_carlo.importance import Sampling, average, chunk_draws, integrate
+from bayes_jax._scoring.observation import Observation
 
 
 class _Estimate(NamedTuple):
     log_likelihood: Float[Array, "... classes"]
-    sampling: Sampling
-    squared_distance: Float[Array, "... classes"] | None = None
-    num_counted: Int[Array, "..."] | None = None
-    """The number of features behind the distances."""
+    sampling: Sampling | None
 
 
 _RowScorer: TypeAlias = Callable[[Array, Array, Any, Array], _Estimate]
@@ -36,41 +44,60 @@ _RowScorer: TypeAlias = Callable[[Array, Array, Any, Array], _Estimate]
 def sampled_scores(
     family: Family,
     x: Shaped[Array, "rows features"],
-    missing: bool,
+    seen: Observation,
     noise: Noise,
     keys: Key[Array, " rows"],
-    num_samples: int,
-    outlier_level: Float[Array, ""] | None,
-) -> tuple[Scores, Sampling]:
-    clean = Rows(x, missing=missing).cleaned(family.dtype, family.missing_code)
+    head: Head,
+    with_errors: bool,
+) -> tuple[Scores, Sampling | None]:
+    """The scores that `head` needs, and their errors if those are wanted."""
+    clean = Rows(x, missing=seen.missing).cleaned(family.dtype, family.missing_code)
     noise, noise_is_good = cast_floats(noise, family.dtype).cleaned(clean.visible)
-    is_additive, ellipsoids = noise.additive() is not None, family.ellipsoids()
+    is_additive, is_elliptical = noise.additive() is not None, family.ellipsoids() is not None
+
+    def each_row(function: Callable[[Array, Array, Any, Array], Any]) -> Any:
+        return jax.vmap(function, (0, 0, 0 if is_additive else None, 0))(clean.x, clean.visible, noise, keys)
+
     # Other noise on other classes may be for counts or codes, where Gaussian draws would be wrong.
-    proposal = family.proposal() if is_additive or ellipsoids is not None else None
+    proposal = family.proposal() if is_additive or is_elliptical else None
+    squared = outlying = None
     if proposal is None:
-        one_row = _from_guesses(family, num_samples, missing)
+        found = each_row(_from_guesses(family, seen.num_samples, seen.missing))
     else:
-        one_row = _from_proposal(proposal, num_samples, missing, with_distances=ellipsoids is not None)
-    found = jax.vmap(one_row, (0, 0, 0 if is_additive else None, 0))(clean.x, clean.visible, noise, keys)
-    outlying = None
-    if outlier_level is not None and proposal is not None and proposal.outlying is not None:
-        assert found.squared_distance is not None
-        assert found.num_counted is not None
-        outlying = proposal.outlying(found.squared_distance, found.num_counted, outlier_level)
+        rows = noise.noisy_rows(clean.x, jax.vmap(jax.random.split)(keys)[:, 1], seen.num_samples)
+        if proposal.forms is None or rows is None or seen.missing:
+            found = each_row(_from_proposal(proposal, seen.num_samples, seen.missing))
+        else:
+            found = _from_kernels(rows, proposal.forms, head, with_errors)
+        if is_elliptical and (head.outlier_level is not None or "squared_mahalanobis" in head.outputs):
+            squared, counted = each_row(functools.partial(_matched_distances, proposal))
+            if head.outlier_level is not None and proposal.outlying is not None:
+                outlying = proposal.outlying(squared, counted, head.outlier_level)
     nan_if_bad = nan_unless(noise_is_good.all(axis=1), clean.nan_if_bad())[:, None]
-    scores = Scores(
-        found.log_likelihood + nan_if_bad,
-        None,
-        found.squared_distance,
-        outlying,
-        may_overflow=ellipsoids is not None,
-    )
-    return scores, found.sampling
+    scores = Scores(found.log_likelihood + nan_if_bad, None, squared, outlying, may_overflow=is_elliptical)
+    return scores, found.sampling if with_errors else None
 
 
-def _from_proposal(
-    proposal: Proposal, num_samples: int, missing: bool, *, with_distances: bool
-) -> _RowScorer:
+def _from_kernels(rows: NoisyRows, forms: Forms, head: Head, with_errors: bool) -> _Estimate:
+    errors = ("error_covariance", "ess") if with_errors else ()
+    found = kernels.quadratic_sampled(rows, forms, head.for_scores("log_likelihood", *errors))
+    return _Estimate(found["log_likelihood"], Sampling(*(found[name] for name in errors)) if errors else None)
+
+
+def _observed(
+    proposal: Proposal,
+    x: Float[Array, " features"],
+    seen: Bool[Array, " features"],
+    noise: Noise,
+    key: PRNGKeyArray,
+) -> tuple[Channel, Float[Array, "classes features"], Bool[Array, " features"]]:
+    """A row's noise, its center's residuals, and the features that count."""
+    visible = seen & proposal.covariance.used
+    channel = noise.channel(x, visible, jax.random.split(key)[0])
+    return channel, -proposal.means.minus(channel.center) * as_float(visible, x)[None], visible
+
+
+def _from_proposal(proposal: Proposal, num_samples: int, missing: bool) -> _RowScorer:
     """Draws true rows from the noise, and from a fit to each class's posterior of them."""
     means, covariance = proposal.means, proposal.covariance
     matrices = covariance.layout.to_dense(covariance.matrices())
@@ -80,39 +107,35 @@ def _from_proposal(
     def one_row(
         x: Float[Array, " features"], seen: Bool[Array, " features"], noise: Noise, key: PRNGKeyArray
     ) -> _Estimate:
-        pilot_key, key = jax.random.split(key)
-        visible = seen & covariance.used
-        channel = noise.channel(x, visible, pilot_key)
+        channel, residuals, visible = _observed(proposal, x, seen, noise, key)
         factors, log_dets = whole
         if missing:
             marginal = Dense.from_matrices(matrices, visible)
             factors, log_dets = marginal.factors(), jnp.asarray(marginal.log_dets())
-        residuals = -means.minus(channel.center) * as_float(visible, x)[None]
 
         def log_density(draws: Array, squared: Array) -> Array:
             return proposal.log_density(draws, squared, log_dets[:, None], visible.sum()[None])
 
-        estimate = _Estimate(
-            *integrate(channel, jnp.broadcast_to(factors, shape), residuals, log_density, key, num_samples)
-        )
-        if not with_distances:
-            return estimate
-        return _Estimate(*estimate[:2], *_matched_distances(channel, matrices, residuals, visible))
+        factors, key = jnp.broadcast_to(factors, shape), jax.random.split(key)[1]
+        return _Estimate(*integrate(channel, factors, residuals, log_density, key, num_samples))
 
     return one_row
 
 
 def _matched_distances(
-    channel: Channel,
-    covariances: Float[Array, "stack features features"],
-    residuals: Float[Array, "classes features"],
-    visible: Bool[Array, " features"],
+    proposal: Proposal,
+    x: Float[Array, " features"],
+    seen: Bool[Array, " features"],
+    noise: Noise,
+    key: PRNGKeyArray,
 ) -> tuple[Float[Array, " classes"], Int[Array, ""]]:
     """The distances under Gaussian noise with the same moments. A feature with no moments does not count."""
+    channel, residuals, visible = _observed(proposal, x, seen, noise, key)
+    covariances = proposal.covariance.layout.to_dense(proposal.covariance.matrices())
     variance = jnp.broadcast_to(jnp.asarray(channel.shape.variance(), residuals.dtype), visible.shape)
     counted = visible & ((variance < jnp.inf) | ~channel.root.any(axis=0))
-    noise = matmul(channel.root * jnp.where(variance < jnp.inf, variance, 0)[None], channel.root.T)
-    factors = Dense.from_matrices(covariances + noise[None], counted).factors()
+    added = matmul(channel.root * jnp.where(variance < jnp.inf, variance, 0)[None], channel.root.T)
+    factors = Dense.from_matrices(covariances + added[None], counted).factors()
     factors = jnp.broadcast_to(factors, (len(residuals), *factors.shape[1:]))
     whitened = einsum("cij,cj->ci", factors, residuals * as_float(counted, residuals)[None])
     return jnp.square(whitened).sum(axis=-1), counted.sum()

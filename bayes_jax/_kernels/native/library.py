@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from bayes_jax._kernels.cpu.build import LIBRARIES, MANIFEST, source_digest
+from bayes_jax._kernels.native.build import LIBRARIES, MANIFEST, source_digest
 
 REINSTALL = "Install bayes_jax again, with a C++17 compiler on the path."
 
@@ -25,7 +25,7 @@ class Installation(NamedTuple):
 
 @functools.cache
 def installation() -> Installation:
-    return inspect(Path(os.environ.get("BAYES_JAX_CPU_KERNELS") or LIBRARIES))
+    return inspect(Path(os.environ.get("BAYES_JAX_LIBRARIES") or LIBRARIES))
 
 
 def inspect(folder: Path) -> Installation:
@@ -33,21 +33,21 @@ def inspect(folder: Path) -> Installation:
         return Installation(folder, (), problem)
 
     if not (folder / MANIFEST).exists():
-        return unusable(f"The CPU kernels have not been built. {REINSTALL}")
+        return unusable(f"The native kernels have not been built. {REINSTALL}")
     manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
     if manifest["problem"]:
-        return unusable(f"The CPU kernels were not built, because {manifest['problem']}. {REINSTALL}")
+        return unusable(f"The native kernels were not built, because {manifest['problem']}. {REINSTALL}")
     if manifest["sources"] != source_digest():
-        return unusable(f"The CPU kernels were built from other sources than these. {REINSTALL}")
+        return unusable(f"The native kernels were built from other sources than these. {REINSTALL}")
     try:
         portable = ctypes.CDLL(str(folder / f"{manifest['libraries'][-1]}.so"))
     except OSError as error:
-        return unusable(f"The CPU kernels cannot be loaded: {error}. {REINSTALL}")
+        return unusable(f"The native kernels cannot be loaded: {error}. {REINSTALL}")
     built, running = (portable.bayes_jax_ffi_major(), portable.bayes_jax_ffi_minor()), ffi_version()
     # A handler from newer headers would register without an error, and then stop JAX's CPU backend.
     if running is None or built[0] != running[0] or built > running:
         return unusable(
-            f"The CPU kernels need version {built} of XLA's FFI, and jaxlib has {running}. {REINSTALL}"
+            f"The native kernels need version {built} of XLA's FFI, and jaxlib has {running}. {REINSTALL}"
         )
     return Installation(
         folder, tuple(name for name in manifest["libraries"] if portable.bayes_jax_can_run(name.encode()))
@@ -62,9 +62,13 @@ def ffi_version() -> tuple[int, ...] | None:
 
 
 @functools.cache
-def target_name(instruction_set: str) -> str:
+def target_name(library: str, platform: str) -> str:
     """Registers one library's handler, and gives the name that calls it."""
-    name = f"bayes_jax_cpu_{instruction_set}"
-    library = ctypes.CDLL(str(installation().folder / f"{instruction_set}.so"))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.bayes_jax_handler), platform="cpu")
+    name = f"bayes_jax_{platform.lower()}_{library}"
+    handler = ctypes.CDLL(str(path_of(library))).bayes_jax_handler
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform=platform)
     return name
+
+
+def path_of(library: str) -> Path:
+    return installation().folder / f"{library}.so"

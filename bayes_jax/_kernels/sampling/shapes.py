@@ -143,3 +143,8 @@ class UniformShape(NoiseShape):
         cut_variance = (weights * (steps - offset[None]) ** 2).sum(axis=0)
         new_precision = jnp.maximum(1 / cut_variance - precision, 1e-3)
         return Site(new_precision, new_precision * (mode + offset) + precision * offset - slope)
+
+
+def noise_shape(family: str, df: Float[Array, "... #features"] | None) -> NoiseShape:
+    shapes = {"gaussian": NormalShape(), "laplace": LaplaceShape(), "uniform": UniformShape()}
+    return shapes[family] if df is None else StudentTShape(df)

@@ -1,7 +1,8 @@
-"""Compiles `src/` into one library for each instruction set. The package's build runs this file.
+"""Compiles the CPU kernels for each instruction set, and the launcher of the GPU kernels.
 
-It imports nothing but the standard library, so that it also runs by itself: `python build.py [folder]`. `CXX`
-and `CXXFLAGS` are respected. If there is no compiler, or it fails, the folder gets the reason instead.
+The package's build runs this file. It imports nothing but the standard library, so that it also runs by
+itself: `python build.py [folder]`. `CXX` and `CXXFLAGS` are respected. If there is no compiler, or it fails,
+the folder gets the reason instead.
 """
 
 import concurrent.futures
@@ -18,7 +19,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-SOURCES = Path(__file__).with_name("src")
+SOURCES = Path(__file__).parent.with_name("cpu") / "src"
+LAUNCHER = Path(__file__).parent.with_name("cuda") / "src"
 LIBRARIES = Path(__file__).with_name("lib")
 MANIFEST = "manifest.json"
 
@@ -37,7 +39,7 @@ INSTRUCTION_SETS = {"x86_64": X86, "amd64": X86, "aarch64": {"neon": ""}, "arm64
 
 
 def source_digest() -> str:
-    files = sorted(file for file in SOURCES.iterdir() if file.suffix in (".cc", ".h"))
+    files = sorted(file for file in [*SOURCES.iterdir(), *LAUNCHER.iterdir()] if file.suffix in (".cc", ".h"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -86,7 +88,12 @@ def _compile(command: list[str], headers: Path, targets: dict[str, str], folder:
             [*shlex.split(own), "-c", SOURCES / "kernels.cc", "-o", objects[name]]
             for name, own in targets.items()
         ]
-        list(pool.map(run, [*steps, ["-isystem", headers, "-c", SOURCES / "ffi.cc", "-o", objects["ffi"]]]))
+        steps.append(["-isystem", headers, "-c", SOURCES / "ffi.cc", "-o", objects["ffi"]])
+        if sys.platform == "linux":
+            steps.append(
+                ["-isystem", headers, "-shared", LAUNCHER / "ffi.cc", "-ldl", "-o", folder / "cuda.so"]
+            )
+        list(pool.map(run, steps))
         # Each set is a library of its own, so the linker cannot mix code that a processor lacks into another.
         list(
             pool.map(

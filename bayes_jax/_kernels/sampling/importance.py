@@ -21,9 +21,15 @@ from jaxtyping import Array, Float, Key, PRNGKeyArray
 from bayes_jax._core.arrays import as_float, nan_unless, safe_divide, safe_log
 from bayes_jax._core.linalg import cholesky, diagonal, diagonal_matrices, invert_lower, outer
 from bayes_jax._core.products import einsum, matmul
-from bayes_jax._kernels import product_over_features, stored, sum_over_features, times_draws
-from bayes_jax._noise.channel import Channel
-from bayes_jax._noise.shapes import NoiseShape, Site, StudentTShape
+from bayes_jax._kernels.operands import Summary
+from bayes_jax._kernels.sampling.channel import Channel
+from bayes_jax._kernels.sampling.shapes import NoiseShape, Site, StudentTShape
+from bayes_jax._kernels.sampling.small_arrays import (
+    product_over_features,
+    stored,
+    sum_over_features,
+    times_draws,
+)
 
 CHUNK_VALUES = 2**16
 
@@ -48,6 +54,18 @@ def chunk_draws(classes: int, features: int, num_samples: int) -> tuple[int, int
     return chunks, -(-pairs // chunks)
 
 
+def fitted_df(features: int) -> int:
+    """A Student-t in each direction covers the target's tails. Lighter ones waste less in many dimensions."""
+    return max(3, math.isqrt(2 * features))
+
+
+def as_summary(
+    log_likelihood: Float[Array, "... classes"], sampling: Sampling, outputs: tuple[str, ...]
+) -> Summary:
+    found = {"log_likelihood": log_likelihood, "error_covariance": sampling.covariance, "ess": sampling.ess}
+    return {name: found[name] for name in outputs}
+
+
 def integrate(
     channel: Channel,
     factors: Float[Array, "classes features features"],
@@ -68,8 +86,7 @@ def integrate(
     mode, precision_root = _fit_posterior(channel.shape, *lax.stop_gradient((offsets[..., 0], slopes)))
     coloring = invert_lower(precision_root).mT
     log_peak = jnp.where(channel.free[None], jnp.log(diagonal(precision_root)), 0).sum(axis=-1, keepdims=True)
-    # A Student-t in each direction covers the target's tails. Lighter tails waste less in many dimensions.
-    df = max(3, math.isqrt(2 * features))
+    df = fitted_df(features)
     heavy_tailed = StudentTShape(jnp.full(1, df, dtype))
     log_peak += free.sum() * heavy_tailed.log_density(jnp.zeros((1, 1), dtype))
     mode = (mode * free[None])[..., None]
@@ -108,27 +125,15 @@ def average(
 ) -> tuple[Float[Array, " classes"], Sampling]:
     """The logarithm of the mean sum of a pair of weights. A chunk gives the log-weights of `size` pairs."""
 
-    def add_chunk(sums: _Sums, key: PRNGKeyArray) -> tuple[_Sums, None]:
+    def add_chunk(sums: Sums, key: PRNGKeyArray) -> tuple[Sums, None]:
         return sums.plus(*weigh_chunk(key)), None
 
-    start = _Sums(zeros - jnp.inf, zeros, zeros, outer(zeros))
+    start = Sums(zeros - jnp.inf, zeros, zeros, outer(zeros))
     sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, keys)
-    pairs, total = len(keys) * size, lax.stop_gradient(sums.total)
-    covariance = (safe_divide(sums.products, outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
-    log_means = sums.scale + safe_log(sums.total / pairs)
-    # Far from the classes, rounding outweighs the sampling error, and may hide which class leads.
-    frozen = lax.stop_gradient(log_means)
-    rounding = float(jnp.finfo(zeros.dtype).eps) * jnp.where(jnp.isfinite(frozen), abs(frozen), 0)
-    leader_rounding = rounding[jnp.argmax(frozen)]
-    lost = (leader_rounding > 0.25) & ((frozen >= frozen.max() - 4 * leader_rounding).sum() > 1)
-    sampling = Sampling(
-        covariance + jnp.diag(jnp.where(leader_rounding < 0.25, jnp.minimum(rounding, 1) ** 2, 0)),
-        safe_divide(total**2, sums.squares),
-    )
-    return nan_unless(~lost, log_means), sampling
+    return sums.estimate(len(keys) * size)
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """Running sums of the weights, in units of `exp(scale)` for each class."""
 
     scale: Float[Array, " classes"]
@@ -137,19 +142,35 @@ class _Sums(NamedTuple):
     products: Float[Array, "classes classes"]
     """The products of the pairs' sums. Those sums are independent and alike, unlike single weights."""
 
-    def plus(self, first: Float[Array, "classes draws"], second: Float[Array, "classes draws"]) -> "_Sums":
+    def plus(self, first: Float[Array, "classes draws"], second: Float[Array, "classes draws"]) -> "Sums":
         scale = lax.stop_gradient(jnp.maximum(self.scale, jnp.maximum(first, second).max(axis=-1)))
         unit = jnp.where(scale == -jnp.inf, 0, scale)
         rescale = jnp.exp(self.scale - unit)
         first = jnp.exp(first - unit[:, None])
         second = jnp.exp(second - unit[:, None])
         both, frozen = first + second, lax.stop_gradient(first + second)
-        return _Sums(
+        return Sums(
             scale,
             self.total * rescale + both.sum(axis=-1),
             self.squares * rescale**2 + lax.stop_gradient(first**2 + second**2).sum(axis=-1),
             self.products * outer(rescale) + matmul(frozen, frozen.T),
         )
+
+    def estimate(self, pairs: int) -> tuple[Float[Array, " classes"], Sampling]:
+        """The logarithm of the mean sum of a pair, and its error."""
+        total = lax.stop_gradient(self.total)
+        covariance = (safe_divide(self.products, outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
+        log_means = self.scale + safe_log(self.total / pairs)
+        # Far from the classes, rounding outweighs the sampling error, and may hide which class leads.
+        frozen = lax.stop_gradient(log_means)
+        rounding = float(jnp.finfo(total.dtype).eps) * jnp.where(jnp.isfinite(frozen), abs(frozen), 0)
+        leader_rounding = rounding[jnp.argmax(frozen)]
+        lost = (leader_rounding > 0.25) & ((frozen >= frozen.max() - 4 * leader_rounding).sum() > 1)
+        sampling = Sampling(
+            covariance + jnp.diag(jnp.where(leader_rounding < 0.25, jnp.minimum(rounding, 1) ** 2, 0)),
+            safe_divide(total**2, self.squares),
+        )
+        return nan_unless(~lost, log_means), sampling
 
 
 def _fit_posterior(

@@ -1,0 +1,92 @@
+"""The back end that launches the GPU kernels."""
+
+import dataclasses
+import warnings
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from bayes_jax._kernels.backend import Backend, Target
+from bayes_jax._kernels.batching import separate_calls, with_vmap_rule
+from bayes_jax._kernels.cuda import moments, sampled, scoring, self_check
+from bayes_jax._kernels.cuda.card import Card
+from bayes_jax._kernels.cuda.program import C_TYPES
+from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.reference.backend import Reference
+
+OPERATIONS = {
+    "quadratic": scoring,
+    "quadratic_observed": scoring,
+    "quadratic_sampled": sampled,
+    "linear": scoring,
+    "moments": moments,
+}
+"""Each module says what it `supports`, makes the `program`, and can `finish` the result from its outputs."""
+MIN_ROWS = 1024
+"""Fewer rows do not repay a kernel's compilation."""
+MIN_ROWS_OF_MANY_CALLS = 2**17
+"""Fewer rows do not fill a card, and XLA can run all the calls of a `vmap` side by side."""
+
+_checked: set[Any] = set()
+"""The kernels that have agreed with the reference."""
+_failures: dict[Card, str] = {}
+"""Once one kernel has failed on a card, no more are made for it."""
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class NativeCuda(Backend):
+    name = "native"
+    platform = "cuda"
+
+    card: Card = dataclasses.field(default_factory=Card)
+
+    def why_unavailable(self, target: Target) -> str | None:
+        if target.platform != self.card.platform:
+            return f"The GPU kernels do not run on {target.platform}."
+        return target.why_not_native() or _failures.get(self.card) or self.card.problem()
+
+    def describe(self) -> str:
+        return self.card.describe()
+
+    def is_worthwhile(self, call: Call, target: Target) -> bool:
+        calls, rows = separate_calls(call, target.maps)
+        return rows >= (MIN_ROWS if calls == 1 else MIN_ROWS_OF_MANY_CALLS)
+
+    def supports(self, call: Call, target: Target) -> bool:
+        return (
+            call.operation in OPERATIONS
+            and call.dtype == np.float32
+            and all(leaf.dtype in C_TYPES for leaf in jax.tree.leaves(call))
+            and OPERATIONS[call.operation].supports(call)
+            and self._is_trusted(call)
+        )
+
+    def run(self, call: Call, target: Target) -> Any:
+        # A map over settings makes a kernel that `supports` has not seen.
+        def checked(call: Call) -> Any:
+            is_safe = call.num_rows > 0 and self._is_trusted(call)
+            return self._launch(call) if is_safe else Reference().run(call, target)
+
+        return with_vmap_rule(checked)(call)
+
+    def _launch(self, call: Call) -> Any:
+        operation = OPERATIONS[call.operation]
+        return operation.finish(call, self.card.launch(operation.program(call)))
+
+    def _is_trusted(self, call: Call) -> bool:
+        if self.card.architecture or self.card in _failures:
+            return self.card not in _failures
+        example = self_check.example_like(call)
+        leaves, structure = jax.tree.flatten(example)
+        kernel = (self.card, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        if kernel not in _checked:
+            if problem := self_check.disagreement(self._launch, example, self.card.platform):
+                _failures[self.card] = f"The GPU kernel for {call.operation} failed its check: {problem}."
+                warnings.warn(
+                    f"{_failures[self.card]} bayes_jax goes on with XLA.", RuntimeWarning, stacklevel=1
+                )
+                return False
+            _checked.add(kernel)
+        return True

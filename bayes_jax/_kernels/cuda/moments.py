@@ -1,0 +1,79 @@
+"""The program of `moments`, and the merging of what its blocks find."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayes_jax._core.arrays import safe_divide
+from bayes_jax._core.products import einsum
+from bayes_jax._kernels.cuda.program import THREADS, Program
+from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.statistics import Statistics
+
+TILE_VALUES = 2048
+MAX_SUMS = 9 * 1024
+"""A block keeps its sums in shared memory, beside a tile of rows."""
+BLOCKS = 2048
+"""This many fill the largest card."""
+MAX_BLOCK_ROWS = 8192
+"""Longer float32 sums would lose digits."""
+
+
+def supports(call: Call) -> bool:
+    features = call.rows.x.shape[1]
+    return call.parameters.current is None and features <= THREADS and _num_sums(call) <= MAX_SUMS
+
+
+def _scatter_shape(call: Call) -> tuple[int, int]:
+    groups, features = call.parameters, call.rows.x.shape[1]
+    entries = features * (features + 1) // 2 if groups.layout.dense else features
+    return 1 if groups.layout.tied else groups.num_classes, entries
+
+
+def _num_sums(call: Call) -> int:
+    matrices, entries = _scatter_shape(call)
+    return 3 * call.parameters.num_classes * call.rows.x.shape[1] + matrices * entries
+
+
+def program(call: Call) -> Program:
+    members, groups = call.rows, call.parameters
+    rows, features = members.x.shape
+    # A block reads several times as many values as it writes.
+    block_rows = min(MAX_BLOCK_ROWS, max(rows // BLOCKS, 256, 8 * _num_sums(call) // features))
+    blocks = -(-rows // block_rows)
+    constants = {
+        "RowValue": members.x.dtype,
+        "kFeatures": features,
+        "kClasses": groups.num_classes,
+        "kDense": groups.layout.dense,
+        "kTied": groups.layout.tied,
+        "kTileRows": min(256, TILE_VALUES // features),
+    }
+    inputs = {
+        "x": members.x,
+        "classes": members.classes.astype(np.int32),
+        "weights": None if members.weights is None else members.weights.astype(groups.dtype),
+    }
+    shapes = (groups.num_classes,), (groups.num_classes, features), _scatter_shape(call)
+    outputs = {
+        name: jax.ShapeDtypeStruct((blocks, *shape), groups.dtype)
+        for name, shape in zip(Statistics._fields, shapes, strict=True)
+    }
+    return Program("moments.cuh", constants, inputs, outputs, rows, blocks)
+
+
+def finish(call: Call, blocks: dict[str, Any]) -> Statistics:
+    """Merges the blocks. Means are measured from one of theirs, so a constant column stays exactly so."""
+    counts, means, layout = blocks["counts"][..., None], blocks["means"], call.parameters.layout
+    total = counts.sum(axis=0)
+    pivots = jnp.where(total > 0, jnp.where(counts > 0, means, -jnp.inf).max(axis=0), 0)
+    shift = safe_divide((counts * (means - pivots[None])).sum(axis=0), total)
+    gaps, scatter = (means - pivots[None]) - shift[None], blocks["scatter"].sum(axis=0)
+    if layout.dense:
+        i, j = np.sort(np.indices((means.shape[-1],) * 2), axis=0)[::-1]
+        scatter, between = scatter[:, i * (i + 1) // 2 + j], einsum("bci,bcj->cij", counts * gaps, gaps)
+    else:
+        between = (counts * gaps * gaps).sum(axis=0)
+    return Statistics(total[:, 0], pivots + shift, scatter + layout.pool(between))

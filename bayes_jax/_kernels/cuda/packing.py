@@ -1,0 +1,147 @@
+"""Lays the classes' parameters out in records, in the order in which the kernels read them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, UInt32
+
+from bayes_jax._core.arrays import as_float
+from bayes_jax._core.products import matmul
+from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Forms, Scale, Weights
+from bayes_jax._kernels.tied import LinearRule
+
+MAX_BAND = 16
+"""The rows of a triangular factor whose sums a thread holds at a time."""
+LINEAR_COLUMNS = 16
+"""The features in each record of `linear`."""
+MAX_GROUP = 16
+"""The classes in each record of `linear`."""
+
+Operands = dict[str, Any]
+
+
+def even_part(count: int, most: int) -> int:
+    """The size of the fewest equal parts that cover `count`."""
+    return -(-count // -(-count // most))
+
+
+def own_forms(forms: Forms) -> Operands:
+    """The operands of `quadratic.cuh`."""
+    scale, low = forms.scale, forms.means.low
+    factors = scale.used_factors()
+    corrections = -(factors * low[:, None]).sum(axis=-1) if scale.layout.dense else -factors * low
+    return {"records": _sections(_fields(forms), _whitening_terms(forms.means.high, factors, corrections))}
+
+
+def tied_forms(forms: Forms) -> Operands:
+    """The operands of `tied.cuh`."""
+    rule, means = LinearRule(forms), forms.means
+    zeros = jnp.zeros_like(rule.center)[None]
+    return {
+        "records": _sections(_fields(forms, rule.bias), rule.weights),
+        "center": _sections(rule.center[None]),
+        "whitening": _sections(_whitening_terms(zeros, rule.factor[None], zeros)),
+        "factor": rule.factor,
+        "means": means.high,
+        "mean_remainders": means.low,
+        # Measured from the corner, a class's weights are as precise as its mean.
+        "corner_weights": rule.solve(means.minus(means.corner())),
+        "are_far_apart": rule.rounding_error() >= MAX_ROUNDING_ERROR,
+    }
+
+
+def observed_forms(forms: Forms, *, has_errors: bool) -> Operands:
+    """The operands of `observed.cuh`."""
+    scale = forms.scale
+    matrices = _matrices(scale, has_errors)
+    own = () if scale.layout.tied else (matrices,)
+    return {
+        "records": _sections(_fields(forms), *forms.means, *own),
+        "matrices": matrices if scale.layout.tied else None,
+        "used": feature_set(scale.used),
+    }
+
+
+def sampled_forms(forms: Forms) -> Float[Array, "forms length"]:
+    """The records of `sampled.cuh`."""
+    factors = forms.scale.layout.to_dense(forms.scale.factors)
+    matrices = _triangles(factors, matmul(factors.mT, factors))
+    each = jnp.broadcast_to(matrices, (len(forms.means.high), matrices.shape[1]))
+    return _sections(_fields(forms), *forms.means, each)
+
+
+def feature_set(flags: Bool[Array, " features"]) -> UInt32[Array, ""]:
+    bits = np.left_shift(np.uint32(1), np.arange(len(flags), dtype=np.uint32))
+    return jnp.where(flags, bits, np.uint32(0)).sum(dtype=jnp.uint32)
+
+
+def linear_weights(given: Weights) -> tuple[Operands, int]:
+    """The operands of `linear.cuh`, and the classes in a group."""
+    classes, features = given.weights.shape
+    group = even_part(classes, MAX_GROUP)
+    if given.complement is None:
+        impossible = given.weights == -jnp.inf
+        pairs = jnp.stack([jnp.where(impossible, 0, given.weights), as_float(impossible, given.weights)], -1)
+    else:
+        pairs = jnp.stack([given.complement, given.weights], -1)
+    # A row with nothing visible would not otherwise meet the NaN of an invalid model.
+    bias = (0 * jnp.where(pairs == -jnp.inf, 0, pairs)).sum(axis=(1, 2))
+    pairs = jnp.pad(pairs, ((0, -classes % group), (0, -features % LINEAR_COLUMNS), (0, 0)))
+    by_feature = jnp.moveaxis(pairs.reshape(-1, group, pairs.shape[1], 2), 1, 2).reshape(-1, 2 * group)
+    records = _sections(by_feature)
+    return {
+        "records": records.reshape(-1, LINEAR_COLUMNS * records.shape[1]),
+        "bias": bias if given.bias is None else bias + given.bias,
+    }, group
+
+
+def _sections(*sections: Float[Array, "records _"]) -> Float[Array, "records length"]:
+    """Each section starts at a multiple of four values, so that they can be loaded four at a time."""
+    return jnp.hstack([jnp.pad(section, ((0, 0), (0, -section.shape[1] % 4))) for section in sections])
+
+
+def _fields(forms: Forms, bias: Float[Array, " forms"] | None = None) -> Float[Array, "forms 4"]:
+    """The `Field`s of `forms.cuh`."""
+    zeros = jnp.zeros_like(forms.means.high[:, 0])
+    log_proportions = zeros if forms.log_proportions is None else forms.log_proportions.ravel()
+    fields = (forms.scale.log_dets(), forms.df, log_proportions + forms.nan_if_invalid(), bias)
+    return jnp.stack([zeros if field is None else zeros + field for field in fields], axis=1)
+
+
+def _whitening_terms(
+    means: Float[Array, "stack features"],
+    factors: Float[Array, "stack ..."],
+    corrections: Float[Array, "stack features"],
+) -> Float[Array, "stack terms"]:
+    """What `AddWhitenedSquares` reads: for each band its corrections, and then its squares."""
+    stack, features = means.shape
+    if factors.ndim == 2:
+        return jnp.stack([means, factors, corrections], axis=-1).reshape(stack, -1)
+    size = even_part(features, MAX_BAND)
+    # All go into one table, with zeros that fill up the last band.
+    table = jnp.concatenate([means[:, None], corrections[:, None], factors], axis=1)
+    table = jnp.pad(table, ((0, 0), (0, size), (0, size)))
+    places = np.arange(table[0].size).reshape(table.shape[1:])
+    sections = []
+    for band in range(0, features, size):
+        sections.append(places[1, band : band + size])
+        for first in range(0, band + 1, size):
+            columns = places[2:][band : band + size, first : first + size].T
+            entries = columns[np.triu_indices(size)] if first == band else columns.ravel()
+            sections += [places[0, first : first + size], entries]
+    order = np.hstack([np.pad(section, (0, -len(section) % 4), mode="edge") for section in sections])
+    return table.reshape(stack, -1)[:, order]
+
+
+def _matrices(scale: Scale, has_errors: bool) -> Float[Array, "stack length"]:
+    assert scale.covariances is not None
+    if not scale.layout.dense:
+        return _sections(scale.covariances)
+    if has_errors:
+        return _triangles(scale.covariances)
+    return _triangles(scale.covariances, matmul(scale.factors.mT, scale.factors), scale.factors)
+
+
+def _triangles(*stacks: Float[Array, "stack d d"]) -> Float[Array, "stack length"]:
+    return _sections(*(stack[:, *np.tril_indices(stack.shape[-1])] for stack in stacks))

@@ -1,0 +1,138 @@
+// What every kernel uses. `program.py` writes the constants and the `Operands` that follow this file.
+//
+// NVRTC has no standard library, so nothing here includes one. The compiler may not fuse any product by itself,
+// which keeps equal classes tied, and lets a CPU repeat the arithmetic in the tests.
+#pragma once
+
+#define BJ_DEVICE __device__ __forceinline__
+
+// An array stays in registers only if every index is known when it is compiled, so its loops are unrolled.
+#ifdef __CUDACC__
+#define BJ_UNROLL _Pragma("unroll")
+#define BJ_LOOP _Pragma("unroll 1")
+#else
+#define BJ_UNROLL
+#define BJ_LOOP
+#endif
+
+// The threads of a block share out the values of `at`.
+#define BJ_SPREAD(at, count) for (int at = int(threadIdx.x); at < (count); at += kThreads)
+
+// Every card gives a block this much shared memory without being asked.
+constexpr int kSharedBytes = 48 * 1024;
+constexpr float kEpsilon = 1.1920929e-7F;
+constexpr float kLn2 = 0.69314718F;
+// Values near the largest float often stand for "no data", and spoil their row.
+constexpr float kLargestUsable = 3.40282347e38F * kEpsilon;
+
+template <class T>
+__host__ __device__ constexpr T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+__host__ __device__ constexpr T Max(T a, T b) {
+  return a > b ? a : b;
+}
+
+__host__ __device__ constexpr int RoundUp(int count, int step) { return (count + step - 1) / step * step; }
+
+template <bool kIsFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
+// The place of an entry in a lower triangle that is stored row by row.
+__host__ __device__ constexpr int Packed(int i, int j) { return i * (i + 1) / 2 + j; }
+
+BJ_DEVICE float Infinity() { return __uint_as_float(0x7f800000U); }
+BJ_DEVICE float Nan() { return __uint_as_float(0x7fc00000U); }
+BJ_DEVICE bool IsNumber(float value) { return value == value; }
+BJ_DEVICE bool IsFinite(float value) { return fabsf(value) < Infinity(); }
+BJ_DEVICE bool IsUsable(float value) { return fabsf(value) < kLargestUsable; }
+BJ_DEVICE float NanUnless(bool holds, float value) { return holds ? value : Nan(); }
+
+struct Bfloat16 {
+  unsigned short bits;
+};
+
+struct Float16 {
+  unsigned short bits;
+};
+
+template <class T>
+BJ_DEVICE float Widen(T value) {
+  return static_cast<float>(value);
+}
+
+BJ_DEVICE float Widen(Bfloat16 value) { return __uint_as_float(unsigned{value.bits} << 16); }
+
+BJ_DEVICE float Widen(Float16 value) {
+  const unsigned rest = value.bits & 0x7fffU, rebias = rest >= 0x7c00U ? 0x70000000U : 0x38000000U;
+  const float magnitude = rest < 0x400U ? float(rest) * 0x1p-24F : __uint_as_float((rest << 13) + rebias);
+  return value.bits & 0x8000U ? -magnitude : magnitude;
+}
+
+// Neighboring values, which one instruction loads.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
+using Quad = Vector<float, 4>;
+
+// Floats that start on a 16-byte boundary, so that the compiler loads them four at a time.
+struct Floats {
+  const Quad* quads;
+
+  BJ_DEVICE static Floats At(const float* first) { return {reinterpret_cast<const Quad*>(first)}; }
+  BJ_DEVICE float operator[](int index) const { return quads[index / 4].at[index % 4]; }
+  // `packing.py` pads each section of a record to a multiple of four.
+  BJ_DEVICE Floats After(int count) const { return {quads + RoundUp(count, 4) / 4}; }
+};
+
+// The logarithm of a product of positive numbers, with the exponents added apart so that nothing overflows.
+class LogProduct {
+ public:
+  BJ_DEVICE void Times(float factor) {
+    const unsigned bits = __float_as_uint(factor);
+    are_normal_ &= bits - 0x00800000U < 0x7f000000U;
+    exponent_ += int(bits >> 23) - 127;
+    mantissa_ *= __uint_as_float((bits & 0x007fffffU) | 0x3f800000U);
+  }
+  // It is NaN if a factor was 0, infinite or NaN.
+  BJ_DEVICE float Value() const { return NanUnless(are_normal_, fmaf(float(exponent_), kLn2, logf(mantissa_))); }
+
+ private:
+  float mantissa_ = 1;
+  int exponent_ = 0;
+  bool are_normal_ = true;
+};
+
+// The largest of some logarithms and the sum of their exponentials, found in one pass.
+struct LogSum {
+  float largest = -Infinity(), second = -Infinity();
+  // The sum of all terms but the largest, in units of that.
+  float others = 0;
+  // The first term that was the largest.
+  int place = 0;
+  bool has_nan = false;
+
+  BJ_DEVICE void Add(int index, float term) {
+    const bool leads = term > largest;
+    const float ratio = term == -Infinity() ? 0 : expf(-fabsf(term - largest));
+    others = leads ? fmaf(others, ratio, ratio) : others + ratio;
+    second = leads ? largest : fmaxf(second, term);
+    place = leads ? index : place;
+    largest = leads ? term : largest;
+    has_nan |= !IsNumber(term);
+  }
+  BJ_DEVICE float Top() const { return NanUnless(!has_nan, largest); }
+  BJ_DEVICE float Total() const { return 1 + others; }
+  BJ_DEVICE float Value() const { return Top() + log1pf(others); }
+};

@@ -1,0 +1,84 @@
+// A thread's row with its gaps and errors, checked as `Rows.cleaned` does it.
+#pragma once
+
+#include "cholesky.cuh"
+#include "rows.cuh"
+
+static_assert(kRowsPerThread == 1 && kFeatures <= 32);
+
+class Observation {
+  using ErrorReader = RowReader<ErrorValue, kErrorsPerRow == kFeatures ? kFeatures : 1>;
+
+ public:
+  union Shared {
+    Reader::Shared rows;
+    ErrorReader::Shared errors;
+  };
+
+  BJ_DEVICE Observation(const Operands& operands, Shared& shared) : used_(*operands.used) {
+    Reader::Read(operands, operands.x, shared.rows, 0, 0, x);
+    BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
+      const bool is_visible = !kMissing || IsNumber(x[j]);
+      visible |= FeatureSet{is_visible} << j;
+      is_good &= !is_visible || IsUsable(x[j]);
+      // An unused column is a standard normal held at 0.
+      x[j] = IsUsable(x[j]) && Contains(used_, j) ? x[j] : 0;
+    }
+    if constexpr (kCorrelated) {
+      matrix_ = operands.errors + RowToRead(operands, PlaceInBlock(0)) * kErrorsPerRow;
+      CheckMatrix();
+    } else if constexpr (has::errors) {
+      float deviations[kErrorsPerRow == kFeatures ? kFeatures : 1];
+      ErrorReader::Read(operands, operands.errors, shared.errors, 0, 0, deviations);
+      BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
+        const float deviation = deviations[kErrorsPerRow == kFeatures ? j : 0];
+        const bool is_deviation = deviation >= 0 && deviation < Infinity();
+        is_good &= is_deviation || !Contains(visible, j);
+        variances_[j] = is_deviation && Contains(visible & used_, j) ? deviation * deviation : 0;
+      }
+    }
+  }
+
+  BJ_DEVICE int Count() const { return __popc(visible & used_); }
+
+  // Adds the noise to an entry of a covariance.
+  BJ_DEVICE float WithNoise(float entry, int i, int j) const {
+    if constexpr (kCorrelated) return entry + Symmetric(i, j, visible & used_);
+    return has::errors && i == j ? entry + variances_[j] : entry;
+  }
+
+  Features x;
+  FeatureSet visible = 0;
+  bool is_good = true;
+
+ private:
+  // A row's error covariance is too large for the registers, so it is read again from the cache for each class.
+  BJ_DEVICE float Entry(int i, int j, FeatureSet among) const {
+    return Contains(among, i) && Contains(among, j) ? Widen(matrix_[i * kFeatures + j]) : 0;
+  }
+
+  BJ_DEVICE float Symmetric(int i, int j, FeatureSet among) const {
+    return i == j ? Entry(i, i, among) : (Entry(i, j, among) + Entry(j, i, among)) / 2;
+  }
+
+  // This is `is_covariance`: the matrix must be symmetric and positive semidefinite, to the precision of a float.
+  BJ_DEVICE void CheckMatrix() {
+    BJ_LOOP for (int i = 0; i < kFeatures; i++) {
+      BJ_LOOP for (int j = 0; j <= i; j++) {
+        const float scale = sqrtf(fabsf(Entry(i, i, visible))) * sqrtf(fabsf(Entry(j, j, visible)));
+        const float entry = Entry(i, j, visible);
+        is_good &= fabsf(entry - Entry(j, i, visible)) <= 1e-3F * scale && (scale > 0 || entry == 0);
+      }
+    }
+    Cholesky root;
+    const auto with_slack = [&](int i, int j) {
+      const float entry = Symmetric(i, j, visible);
+      return i != j ? entry : entry == 0 ? 1 : fmaf(entry, 4 * kFeatures * kEpsilon, entry);
+    };
+    is_good &= IsNumber(root.Factor(with_slack, ~0U));
+  }
+
+  const FeatureSet used_;
+  Features variances_ = {};
+  const ErrorValue* matrix_ = nullptr;
+};

@@ -1,0 +1,51 @@
+// The classes' parameters pass through shared memory a few records at a time, so any number of classes works.
+// All threads read the same value at once, which shared memory broadcasts.
+#pragma once
+
+#include "rows.cuh"
+
+// What a scorer finds for one row and one class. `operands.py` describes the fields, under `Scores`.
+struct Score {
+  float relative, log_likelihood, squared;
+  bool outlying;
+};
+
+using Scores = Score[kRowsPerThread];
+
+class Records {
+  static constexpr int kQuads = kRecordLength / 4;
+  static constexpr int kAtOnce = Min(kRecords, Max(1, 20 * 1024 / (4 * kRecordLength)));
+
+ public:
+  struct Shared {
+    Quad quads[kAtOnce * kQuads];
+  };
+
+  BJ_DEVICE Records(const Operands& operands, Shared& shared)
+      : all_(Floats::At(operands.records).quads), staged_(shared.quads) {
+    if constexpr (kAtOnce == kRecords) Stage(0);
+  }
+
+  // Calls `visit(index, record)` for each in turn. All threads of a block must call it together.
+  template <class Visit>
+  BJ_DEVICE void ForEach(Visit visit) {
+    BJ_LOOP for (int first = 0; first < kRecords; first += kAtOnce) {
+      if constexpr (kAtOnce < kRecords) {
+        __syncthreads();
+        Stage(first);
+      }
+      BJ_LOOP for (int k = 0; k < Min(kAtOnce, kRecords - first); k++) visit(first + k, Floats{staged_ + k * kQuads});
+    }
+  }
+
+ private:
+  BJ_DEVICE void Stage(int first) {
+    const Quad* from = all_ + static_cast<long long>(first) * kQuads;
+    const int count = Min(kAtOnce, kRecords - first) * kQuads;
+    for (int at = int(threadIdx.x); at < count; at += kThreads) staged_[at] = from[at];
+    __syncthreads();
+  }
+
+  const Quad* all_;
+  Quad* staged_;
+};

@@ -1,0 +1,196 @@
+"""Compiles the GPU kernels at the benchmark's shapes, with no card, and prints the compiler's figures.
+
+Nothing is run or timed. It needs NVRTC or `nvcc`; and for the instructions, `nvdisasm` on the path.
+"""
+
+import argparse
+import dataclasses
+import functools
+import math
+import re
+import shutil
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import bayes_jax as bj
+from bayes_jax._kernels.choice import using
+from bayes_jax._kernels.cuda import compiler
+from bayes_jax._kernels.cuda.backend import NativeCuda
+from bayes_jax._kernels.cuda.card import Card
+
+ROWS = 2**24
+
+
+def _model(features, classes, covariance_type="full"):
+    x = np.random.default_rng(0).normal(size=(classes * (features + 9), features)).astype(np.float32)
+    return bj.fit_gaussian(x, np.arange(len(x)) % classes, covariance_type=covariance_type)
+
+
+def _rows(features, dtype=np.float32):
+    return jax.ShapeDtypeStruct((ROWS, features), dtype)
+
+
+def _deciding(features, classes, covariance_type="full", function=bj.decide, dtype=np.float32, **options):
+    return (
+        functools.partial(function, **options),
+        _model(features, classes, covariance_type),
+        _rows(features, dtype),
+    )
+
+
+def _with_costs(features, classes):
+    loss = np.random.default_rng(0).random((classes, classes), np.float32)
+    return _deciding(features, classes, function=bj.classify, rule=bj.min_risk(loss, reject_cost=0.2))
+
+
+def _with_error_bars(features, classes):
+    def decide(model, x, std):
+        return bj.decide(model, x, noise=bj.gaussian_noise(std))
+
+    return decide, _model(features, classes), _rows(features), _rows(features)
+
+
+def _sampled(features, classes):
+    return _deciding(features, classes, noise=bj.laplace_noise(0.5), key=jax.random.key(0))
+
+
+CASES = {
+    "full, 4 × 3": lambda: _deciding(4, 3),
+    "full, 16 × 10": lambda: _deciding(16, 10),
+    "full, 64 × 10": lambda: _deciding(64, 10),
+    "full, 8 × 1000": lambda: _deciding(8, 1000),
+    "bfloat16 rows, 16 × 10": lambda: _deciding(16, 10, dtype=jax.numpy.bfloat16),
+    "`classify` with a loss and reject, 16 × 10": lambda: _with_costs(16, 10),
+    "`classify` with a loss and reject, 64 × 10": lambda: _with_costs(64, 10),
+    "`posterior`, 16 × 10": lambda: _deciding(16, 10, function=bj.posterior),
+    "tied, 16 × 10": lambda: _deciding(16, 10, "tied"),
+    "tied, 64 × 10": lambda: _deciding(64, 10, "tied"),
+    "diagonal, 16 × 10": lambda: _deciding(16, 10, "diag"),
+    "diagonal, 64 × 10": lambda: _deciding(64, 10, "diag"),
+    "gaps, 16 × 10": lambda: _deciding(16, 10, missing=True),
+    "error bars, 5 × 4": lambda: _with_error_bars(5, 4),
+    "error bars, 16 × 10": lambda: _with_error_bars(16, 10),
+    "Bernoulli, 128 × 10, uint8": lambda: (
+        bj.decide,
+        bj.bernoulli(np.full((10, 128), 0.5)),
+        _rows(128, np.uint8),
+    ),
+    "`moments`, 16 × 10": lambda: (
+        functools.partial(bj.moments, num_classes=10),
+        _rows(16),
+        jax.ShapeDtypeStruct((ROWS,), np.int32),
+    ),
+    "Monte Carlo, 4 × 3": lambda: _sampled(4, 3),
+    "Monte Carlo, 16 × 10": lambda: _sampled(16, 10),
+}
+"""Each gives a function and its arguments."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Recorder(Card):
+    """It notes the programs, and compiles none."""
+
+    programs: list = dataclasses.field(default_factory=list)
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def image(self, source):
+        return b"not compiled"
+
+    def launch(self, program):
+        self.programs.append(program)
+        return super().launch(program)
+
+
+class Lowered(NamedTuple):
+    program: object
+    text: str
+    """The StableHLO for an NVIDIA card, without what no result needs."""
+    least_bytes: int
+    """The arguments and the results."""
+
+
+@functools.cache
+def lowered(name):
+    function, *arguments = CASES[name]()
+    card = _Recorder("sm_90")
+    with using(NativeCuda(card)):
+        found = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    (program,) = card.programs
+    arrays = jax.tree.leaves((arguments, found.out_info))
+    return Lowered(program, found.as_text(), sum(math.prod(own.shape) * own.dtype.itemsize for own in arrays))
+
+
+class Resources(NamedTuple):
+    registers: int
+    shared_bytes: int
+    spilled_bytes: int
+
+
+def resources(log):
+    patterns = r"Used (\d+) registers", r"(\d+) bytes smem", r"(\d+) bytes spill stores"
+    return Resources(*(int(re.search(pattern, log)[1]) for pattern in patterns))
+
+
+def instructions_per_row(program, image):
+    """The longest innermost loop counts once for each record, and the rest of the code once."""
+    constants = program.constants
+    has_inner_loop = (
+        program.file == "quadratic.cuh"
+        and constants["kDense"]
+        and constants["kFeatures"] > constants["kBand"]
+    )
+    if "kRecords" not in constants or has_inner_loop or not shutil.which("nvdisasm"):
+        return None
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(image)
+        file.flush()
+        text = subprocess.check_output(["nvdisasm", "--print-code", file.name], text=True)
+    count, labels, loops = 0, {}, []
+    for line in text.splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = count
+        elif re.match(r"\s+/\*[0-9a-f]+\*/", line) and " NOP" not in line:
+            count += 1
+            if (jump := re.search(r"BRA.*`\((\.L\w+)\)", line)) and jump[1] in labels:
+                loops.append((labels[jump[1]], count))
+    innermost = [(start, end) for start, end in loops if not any(start <= a < b < end for a, b in loops)]
+    longest = max(end - start for start, end in innermost)
+    return (count + longest * (constants["kRecords"] - 1)) / constants["kRowsPerThread"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_kernels", description=__doc__)
+    parser.add_argument("--architecture", default="sm_90")
+    parser.add_argument("filters", nargs="*", help="only the cases whose names hold one of these")
+    arguments = parser.parse_args()
+    print(f"{compiler.find_compiler().name} for {arguments.architecture}: estimates, not measurements\n")
+    print(
+        "| case | registers | shared KiB | spilled bytes | instructions for each row | bytes for each row |"
+    )
+    print("|---" * 6 + "|")
+    for name in CASES:
+        if not any(part in name for part in arguments.filters or [""]):
+            continue
+        program = lowered(name).program
+        image, log = compiler.find_compiler().compile(program.source(), arguments.architecture)
+        used, instructions = resources(log), instructions_per_row(program, image)
+        operands = [own for own in (*program.inputs.values(), *program.outputs.values()) if own is not None]
+        moved = sum(math.prod(own.shape) * own.dtype.itemsize for own in operands) / program.rows
+        counted = f"{instructions:,.0f}" if instructions else ""
+        cells = (
+            name,
+            used.registers,
+            f"{used.shared_bytes / 1024:.1f}",
+            used.spilled_bytes,
+            counted,
+            round(moved),
+        )
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

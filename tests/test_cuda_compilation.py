@@ -1,0 +1,114 @@
+"""The GPU kernels as NVRTC compiles them, and the programs that call them."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import bayes_jax as bj
+from bayes_jax._kernels import choice
+from bayes_jax._kernels.cuda import card, compiler
+from bayes_jax._kernels.cuda.backend import NativeCuda
+from benchmarks import gpu_kernels
+from tests.oracles import random_truth, stack
+
+pytestmark = pytest.mark.cuda
+
+ON_EVERY_CARD = ("full, 4 × 3", "full, 16 × 10", "full, 64 × 10", "gaps, 16 × 10", "error bars, 16 × 10")
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [(name, "sm_90") for name in gpu_kernels.CASES]
+    + [(name, architecture) for name in ON_EVERY_CARD for architecture in ("sm_75", "sm_80", "sm_100")]
+    + [(name, "sm_75") for name in ("tied, 16 × 10", "`moments`, 16 × 10", "Monte Carlo, 4 × 3")],
+)
+def test_no_register_spills(name, architecture):
+    image, log = compiler.find_compiler().compile(gpu_kernels.lowered(name).program.source(), architecture)
+    assert image.startswith(b"\x7fELF")
+    assert gpu_kernels.resources(log).spilled_bytes == 0
+
+
+def large_buffers(text):
+    """The bytes of each value that an operation makes, if it has a million entries or more."""
+    made = [
+        line.rpartition("->")[2].rpartition(" : ")[2] for line in text.splitlines() if "= stablehlo." in line
+    ]
+    tensors = re.findall(r"tensor<([\dx]+)x[a-z]+(\d+)>", " ".join(made))
+    sizes = [(math.prod(map(int, shape.split("x"))), int(bits)) for shape, bits in tensors]
+    return [count * -(-bits // 8) for count, bits in sizes if count >= 10**6]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in gpu_kernels.CASES if not name.startswith(("Monte", "`mom"))]
+)
+def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
+    program, text, least = gpu_kernels.lowered(name)
+    assert text.count("custom_call @bayes_jax_cuda") == 1
+    assert program.rows == gpu_kernels.ROWS
+    results = sum(math.prod(own.shape) * own.dtype.itemsize for own in program.outputs.values() if own)
+    assert results <= sum(large_buffers(text)) <= results + least / 4
+
+
+def test_the_lowered_programs_hold_no_draws_and_no_outer_products():
+    _, text, least = gpu_kernels.lowered("`moments`, 16 × 10")
+    assert max(large_buffers(text)) <= least / 8
+    _, text, least = gpu_kernels.lowered("Monte Carlo, 16 × 10")
+    assert "custom_call @bayes_jax_cuda" in text
+    assert max(large_buffers(text)) <= least
+
+
+@pytest.fixture
+def h100(auto, monkeypatch, tmp_path):
+    """Has "auto" see an H100, for lowering alone."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(choice, "BACKENDS", (NativeCuda(card.Card("sm_90")), *choice.BACKENDS[2:]))
+    compiler.machine_code.cache_clear()
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def is_fused(function, *arguments):
+    return (
+        "bayes_jax_cuda" in jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    )
+
+
+def test_auto_leaves_small_calls_and_exports_to_xla(h100, rng):
+    model, x = random_truth(rng).model(), np.zeros((1024, 4), np.float32)
+    assert is_fused(bj.decide, model, x)
+    assert not is_fused(bj.decide, model, x[1:])
+    assert is_fused(jax.vmap(bj.decide, (None, 0)), model, x)
+    over_models, many = jax.vmap(bj.decide, (0, None)), jax.ShapeDtypeStruct((2**17, 4), np.float32)
+    assert not is_fused(over_models, stack([model] * 2), x)
+    assert is_fused(over_models, stack([model] * 2), many)
+    exported = jax.export.export(jax.jit(lambda x: bj.decide(model, x)), platforms=["cuda"])(x)
+    assert "bayes_jax_cuda" not in exported.mlir_module()
+
+
+def test_machine_code_is_kept_on_disk_unless_it_is_damaged(h100, monkeypatch):
+    source, compilations = gpu_kernels.lowered("full, 4 × 3").program.source(), []
+    original = compiler.Nvrtc.compile
+    monkeypatch.setattr(compiler.Nvrtc, "compile", lambda *given: compilations.append(0) or original(*given))
+    from_disk = compiler.machine_code.__wrapped__
+    image = from_disk(source, "sm_90")
+    assert (from_disk(source, "sm_90"), len(compilations)) == (image, 1)
+    (file,) = compiler.cache_folder().iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert (from_disk(source, "sm_90"), len(compilations)) == (image, 2)
+    assert from_disk(source, "sm_80") != image
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_cache(h100, tmp_path):
+    (tmp_path / "bayes_jax").touch()
+    assert compiler.machine_code(gpu_kernels.lowered("full, 4 × 3").program.source(), "sm_90")
+
+
+def test_what_is_missing_is_named(monkeypatch):
+    monkeypatch.setattr(card, "_local_architectures", lambda: ["sm_80", "sm_90"])
+    assert "cards of one kind" in card.Card().problem()
+    monkeypatch.setattr(compiler, "find_compiler", lambda: None)
+    assert "need NVRTC or nvcc" in card.Card("sm_90").problem()
