@@ -49,8 +49,6 @@ def conformance(record, small, index, processes):
 
     from tests.conformance import CASES, GPU_CASES, check
 
-    # A GPU kernel that fails its own first check gives way to XLA, which must not pass for its success.
-    warnings.filterwarnings("error", ".*goes on with XLA")
     names = list(CASES | GPU_CASES if jax.default_backend() == "gpu" else CASES)
     if small:
         names = names[:: -(-len(names) // SMALL_CASES)]
@@ -70,22 +68,32 @@ def conformance(record, small, index, processes):
 
 
 def benchmark(record, small, step):
+    import jax
+
     from benchmarks import harness, peers
-    from benchmarks.suites import full, gradients, missing, noise
+    from benchmarks.suites import full, gradients, missing, noise, stream
 
     harness.settings = harness.Settings(
         rounds=2,
         small=small,
-        peers=(peers.JAX_SCIPY, peers.TORCH),
+        peers=(peers.JAX_SCIPY, peers.TORCH, stream.TRANSFER),
         record=lambda entry: record(dataclasses.asdict(entry)),
+        scale=1 if jax.default_backend() == "cpu" or step == "gradients" else 16,
     )
-    {"full": full.run, "gaps": missing.run, "error bars": noise.error_bars, "gradients": gradients.run}[
-        step
-    ]()
+    steps = {
+        "full": full.run,
+        "gaps": missing.run,
+        "error bars": noise.error_bars,
+        "gradients": gradients.run,
+        "stream": stream.from_host_memory,
+    }
+    steps[step]()
 
 
 def main(step, log, small, index, processes):
     stand_in_for_jaxtyping()
+    # A GPU kernel that fails its own first check gives way to XLA, which must not pass for its success.
+    warnings.filterwarnings("error", ".*goes on with XLA")
     with open(log, "a") as file:
 
         def record(result):

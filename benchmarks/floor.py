@@ -38,7 +38,7 @@ def _best_rate(work):
 
 
 def _device_rates():
-    size = harness.rows(8192)
+    size = min(8192, harness.rows(8192))
     matrix, stream = jnp.ones((size, size), jnp.float32), jnp.ones((32 * size, 1024), jnp.float32)
     multiply = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
     add = jax.jit(lambda a: a.sum(axis=1))

@@ -43,6 +43,8 @@ class Settings:
     baseline: ModuleType | None = None
     """Another revision of the package, which then runs everything that ours does."""
     record: Callable[[Entry], None] = lambda entry: None
+    scale: int = 1
+    """Multiplies the rows, since an accelerator finishes the usual ones within the overhead of a call."""
 
 
 settings = Settings()
@@ -65,7 +67,7 @@ class Compiled:
 
 
 def rows(count):
-    return min(count, SMALL_ROWS) if settings.small else count
+    return min(count, SMALL_ROWS) if settings.small else count * settings.scale
 
 
 def cases(every):

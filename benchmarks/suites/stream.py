@@ -4,6 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,6 +13,7 @@ from benchmarks import harness
 from benchmarks.problems import gaussian_problem
 
 BLOCK = 10**6
+TRANSFER = "the transfer alone"
 
 
 def private_mib():
@@ -33,6 +35,23 @@ def count_beyond_int32():
     if (done[-1], ones) != (2**31 + 5, 5):
         raise SystemExit(f"Beyond 2³¹ rows: counted {done[-1]:,} rows, and {ones} of class 1.")
     print(f"\n{done[-1]:,} rows were counted, and the last ones decided, rightly")
+
+
+def from_host_memory():
+    """A stream to an accelerator can go no faster than its rows are sent."""
+    problem = gaussian_problem(harness.rows(2**18), 16, 10)
+    chunks = [problem.x] * 16
+
+    def streamed(bj):
+        model = problem.fit(bj)
+        return lambda: sum(len(result.action) for result in bj.stream(model, chunks))
+
+    def sent():
+        return lambda: sum(len(jax.device_put(chunk).block_until_ready()) for chunk in chunks)
+
+    harness.race(
+        f"stream: {len(chunks)} chunks of {problem.title}", {"bayes_jax": streamed}, {TRANSFER: sent}
+    )
 
 
 def run():

@@ -59,7 +59,8 @@ def program(call: Call) -> Program:
         "scales": rows.scales,
         "df": rows.df,
         "keys": rows.keys,
-        "noise_peaks": jnp.where(used[None], shape.log_density(jnp.zeros_like(rows.x)), 0).sum(axis=1),
+        # XLA would take a minute to fold a sum over plain zeros.
+        "noise_peaks": jnp.where(used[None], shape.log_density(0 * rows.x), 0).sum(axis=1),
         "fitted_peak": fitted_peak,
         "records": records,
         "log_peaks": RadialDensity(forms, partial=False).log_peaks,

@@ -1,5 +1,6 @@
 """Scores of rows under noise that has no closed form."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -73,7 +74,8 @@ def sampled_scores(
             squared, counted = each_row(functools.partial(_matched_distances, proposal))
             if head.outlier_level is not None and proposal.outlying is not None:
                 outlying = proposal.outlying(squared, counted, head.outlier_level)
-    nan_if_bad = nan_unless(noise_is_good.all(axis=1), clean.nan_if_bad())[:, None]
+    # Reduced by itself, constant noise would be folded by XLA, which takes a minute for a large batch.
+    nan_if_bad = dataclasses.replace(clean, good=clean.good & noise_is_good).nan_if_bad()[:, None]
     scores = Scores(found.log_likelihood + nan_if_bad, None, squared, outlying, may_overflow=is_elliptical)
     return scores, found.sampling if with_errors else None
 
