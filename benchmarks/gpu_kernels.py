@@ -54,6 +54,23 @@ def _with_error_bars(features, classes):
     return decide, _model(features, classes), _rows(features), _rows(features)
 
 
+def _with_error_covariances(features, classes):
+    def decide(model, x, matrices):
+        return bj.decide(model, x, noise=bj.gaussian_noise(covariance=matrices))
+
+    return (
+        decide,
+        _model(features, classes),
+        _rows(features),
+        jax.ShapeDtypeStruct((ROWS, features, features), np.float32),
+    )
+
+
+def _student_t(features, classes):
+    model = _model(features, classes)
+    return bj.decide, bj.student_t(model.means, model.covariances, 5.0), _rows(features)
+
+
 def _sampled(features, classes):
     return _deciding(features, classes, noise=bj.laplace_noise(0.5), key=jax.random.key(0))
 
@@ -71,9 +88,11 @@ CASES = {
     "tied, 64 × 10": lambda: _deciding(64, 10, "tied"),
     "diagonal, 16 × 10": lambda: _deciding(16, 10, "diag"),
     "diagonal, 64 × 10": lambda: _deciding(64, 10, "diag"),
+    "Student-t, 16 × 10": lambda: _student_t(16, 10),
     "gaps, 16 × 10": lambda: _deciding(16, 10, missing=True),
     "error bars, 5 × 4": lambda: _with_error_bars(5, 4),
     "error bars, 16 × 10": lambda: _with_error_bars(16, 10),
+    "error covariances, 5 × 4": lambda: _with_error_covariances(5, 4),
     "Bernoulli, 128 × 10, uint8": lambda: (
         bj.decide,
         bj.bernoulli(np.full((10, 128), 0.5)),
@@ -143,7 +162,12 @@ def instructions_per_row(program, image):
         and constants["kDense"]
         and constants["kFeatures"] > constants["kBand"]
     )
-    if "kRecords" not in constants or has_inner_loop or not shutil.which("nvdisasm"):
+    if (
+        "kRecords" not in constants
+        or has_inner_loop
+        or program.file == "linear.cuh"
+        or not shutil.which("nvdisasm")
+    ):
         return None
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(image)

@@ -87,7 +87,9 @@ def _scoring(case, rng):
         priors[:2] = np.eye(case.classes)[-1], np.ones(case.classes)
     hidden = rng.random((ROWS, features)) < np.linspace(0, 1, ROWS)[rng.permutation(ROWS), None]
     if "error bars" in case.observed:
-        noise = bj.gaussian_noise(_spoiled(rng.uniform(-0.1, 1, (ROWS, features)).clip(0)))
+        std = _spoiled(rng.uniform(-0.1, 1, (ROWS, features)).clip(0))
+        std[11, -1], hidden[11] = 1e20, False  # Its square overflows.
+        noise = bj.gaussian_noise(std)
     if "error covariances" in case.observed:
         roots = rng.normal(size=(ROWS, features, features - 1)) / features
         matrices = _spoiled(roots @ roots.mT)

@@ -141,6 +141,7 @@ def test_a_faulty_kernel_is_reported_once_and_never_used(fault, reason, auto, mo
     [
         "full, costs by row",
         "full, uint8 rows",
+        "tied, few features",
         "Student-t, tied, gaps",
         "error bars",
         "error covariances",
@@ -160,7 +161,7 @@ def test_a_sound_kernel_passes_its_first_check(name):
         jax.block_until_ready(trial.compute())
         with_check = emulator.launches() - before
         jax.block_until_ready(trial.compute())
-    assert emulator.launches() - before == 2 * with_check - 1 > 1
+    assert emulator.launches() - before == 2 * with_check - (2 if name.startswith("tied") else 1) > 1
 
 
 def test_the_check_is_made_once_for_all_batch_sizes_and_inside_any_trace(rng):

@@ -2,6 +2,9 @@
 
 import math
 import re
+import shutil
+import sysconfig
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,19 +19,26 @@ from tests.oracles import random_truth, stack
 
 pytestmark = pytest.mark.cuda
 
-ON_EVERY_CARD = ("full, 4 × 3", "full, 16 × 10", "full, 64 × 10", "gaps, 16 × 10", "error bars, 16 × 10")
 
-
-@pytest.mark.parametrize(
-    ("name", "architecture"),
-    [(name, "sm_90") for name in gpu_kernels.CASES]
-    + [(name, architecture) for name in ON_EVERY_CARD for architecture in ("sm_75", "sm_80", "sm_100")]
-    + [(name, "sm_75") for name in ("tied, 16 × 10", "`moments`, 16 × 10", "Monte Carlo, 4 × 3")],
-)
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("name", gpu_kernels.CASES)
 def test_no_register_spills(name, architecture):
     image, log = compiler.find_compiler().compile(gpu_kernels.lowered(name).program.source(), architecture)
     assert image.startswith(b"\x7fELF")
     assert gpu_kernels.resources(log).spilled_bytes == 0
+
+
+def test_nvcc_serves_where_there_is_no_nvrtc(monkeypatch):
+    (nvcc,) = Path(sysconfig.get_path("purelib"), "nvidia").glob("*/bin/nvcc")
+    monkeypatch.setattr(compiler, "_nvrtc_paths", tuple)
+    monkeypatch.setenv("PATH", str(nvcc.parent), prepend=":")
+    image, log = compiler.find_compiler.__wrapped__().compile(
+        gpu_kernels.lowered("tied, 16 × 10").program.source(), "sm_90"
+    )
+    assert image.startswith(b"\x7fELF")
+    assert gpu_kernels.resources(log).spilled_bytes == 0
+    monkeypatch.setattr(shutil, "which", lambda name: "false")
+    assert compiler.find_compiler.__wrapped__() is None
 
 
 def large_buffers(text):

@@ -25,6 +25,8 @@ def test_without_a_compiler_the_xla_code_serves_and_the_report_says_why(
     info = bj.kernel_info()
     assert info.available == ("xla", "reference")
     assert f"native is not available: {info.unavailable['native']}" in str(info)
+    truth, x = random_truth(rng), np.float32(rng.normal(size=(3, 3, 3, 3, 4)))
+    assert_allclose(bj.posterior(truth.model(), x), truth.posterior(x), atol=1e-5)
     with pytest.raises(ValueError, match=reason), bj.kernels("native"):
         bj.decide(random_truth(rng).model(), np.zeros((3, 3, 3, 3, 4), np.float32))
 

@@ -78,9 +78,35 @@ def test_numpy_rows_are_never_joined_in_memory(rng, monkeypatch):
 
     def measured(*arguments):
         sizes.append(score.lower(*arguments).compile().memory_analysis().temp_size_in_bytes)
-        assert arguments[3].rest.ctypes.data % 64 == 0
+        assert arguments[4].middle.ctypes.data % 64 == 0
         return score(*arguments)
 
     monkeypatch.setattr(engine, "_score", measured)
     bj.decide(random_truth(rng).model(), np.zeros((70_002, 4), np.float32)[1:])
     assert sizes[0] < 10_000
+
+
+def test_a_map_over_costs_with_wide_numpy_rows(rng):
+    model = bj.gaussian([[0.0] * 784, [0.1] * 784], 1.0, covariance_type="tied_spherical")
+    x = np.float32(rng.normal(0.05, 1, (100, 784)))
+    found = jax.vmap(lambda cost: bj.decide(model, x, bj.min_risk(reject_cost=cost)))(jnp.array([0.0, 0.5]))
+    assert_array_equal(found, [np.full(100, bj.REJECT), x.mean(axis=1) > 0.05])
+
+
+@pytest.mark.parametrize("priors", [None, np.full((70_001, 3), 1 / 3, np.float32)], ids=["read", "joined"])
+def test_numpy_rows_compile_once_wherever_they_start(priors, rng):
+    model, memory = random_truth(rng).model(), np.float32(rng.normal(size=4 * 70_001 + 16))
+    programs = set()
+    for start in range(16):
+        x = memory[start : start + 4 * 70_001].reshape(-1, 4)
+        assert_array_equal(*(bj.log_evidence(model, rows, priors=priors) for rows in (x, jnp.array(x))))
+        programs.add(engine._score._cache_size())
+    assert len(programs) == 1
+
+
+def test_rows_that_bring_more_than_the_memory_budget_are_declined(rng):
+    model, x = random_truth(rng).model(), np.zeros((2, 4), np.float32)
+    rule = bj.min_risk(np.ones((2, 2000, 3), np.float32))
+    assert bj.decide(model, x, rule).tolist() == [0, 0]
+    with pytest.raises(ValueError, match="No native kernel serves"):
+        bj.decide(model, x, rule, memory_budget=2**22)

@@ -21,6 +21,8 @@ class Target(NamedTuple):
     """An exported program must hold only portable operations."""
     partitioned: bool = False
     """Whether the compiler splits the call across devices, which it can do only with its own operations."""
+    devices: int = 1
+    """How many the whole program runs on."""
     maps: tuple[Map, ...] = ()
     """The `vmap`s around the call, innermost first."""
 

@@ -80,4 +80,4 @@ def _fold(call: Call, is_batched: Call, size: int, count: int) -> Call:
             has_rows = value.ndim - batched > field.metadata["rank"]
             settings[field.name] = fold(value, batched, has_rows) if batched or has_rows else value
     rows = jax.tree.map(fold, call.rows, is_batched.rows)
-    return dataclasses.replace(call, rows=rows, head=dataclasses.replace(call.head, **settings))
+    return dataclasses.replace(call, rows=rows, head=dataclasses.replace(call.head, **settings), split=None)

@@ -94,7 +94,9 @@ def _is_partitioned(axes: Any) -> bool:
 
 def _lower(platform: str, context: Any, *operands: Any, binding: _Binding, types: Any) -> Any:
     module = context.module_context
-    target = Target(platform, module.lowering_parameters.for_export, _is_partitioned(module.axis_context))
+    axes = module.axis_context
+    devices = axes.mesh.size if hasattr(axes, "manual_axes") else getattr(axes, "num_devices", 1)
+    target = Target(platform, module.lowering_parameters.for_export, _is_partitioned(axes), devices)
     return mlir.lower_fun(functools.partial(_run, binding, target))(context, *operands)
 
 

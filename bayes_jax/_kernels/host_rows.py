@@ -1,7 +1,8 @@
 """Lets a native kernel read a NumPy array where it lies.
 
 JAX shares memory only from a 64-byte boundary on, and NumPy seldom starts there. A copy can take as long as
-the scoring. So the values are cut at the first boundary, and only the few before it are copied.
+the scoring. So the values are cut at the first boundary, and only a few at each end are copied. The parts
+have the same lengths wherever that falls, or each address would compile again.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Shaped
 
 from bayes_jax._core.arrays import AnyArray
@@ -32,9 +34,13 @@ def without_copy(function: Callable[[Any], Result], x: Shaped[AnyArray, "..."]) 
     """Calls a jitted function of rows, which must open them with `joined`."""
     if not (isinstance(x, np.ndarray) and x.nbytes >= MIN_BYTES and _can_share(x)):
         return function(x)
-    values, first = x.reshape(-1), -x.ctypes.data % ALIGNMENT // x.itemsize
+    values, start = x.reshape(-1), -x.ctypes.data % ALIGNMENT // x.itemsize
+    end = start + x.size - ALIGNMENT // x.itemsize
+    rows = SplitRows(
+        values[start:end], np.concatenate([values[:start], values[end:]]), np.int32(start), x.shape
+    )
     # The caller may write to the array as soon as this returns.
-    return jax.block_until_ready(function(SplitRows(values[:first], values[first:], x.shape)))
+    return jax.block_until_ready(function(rows))
 
 
 def _can_share(x: np.ndarray) -> bool:
@@ -52,7 +58,9 @@ def joined(rows: SplitRows | Shaped[Array, "..."]) -> Iterator[Shaped[Array, "..
     if not isinstance(rows, SplitRows):
         yield rows
         return
-    x = jnp.concatenate([rows.first, rows.rest]).reshape(rows.shape)
+    # The middle overwrites those of the ends' values that are in the wrong place.
+    around = jnp.concatenate([rows.ends, rows.middle[len(rows.ends) :], rows.ends])
+    x = lax.dynamic_update_slice(around, rows.middle, [rows.start]).reshape(rows.shape)
     token = _joined.set((x, rows))
     try:
         yield x

@@ -198,6 +198,11 @@ class Head:
     def dtype(self) -> np.dtype:
         return self.log_priors.dtype
 
+    def by_row(self) -> dict[str, bool]:
+        """For each `per_row` field, whether every row has a value of its own."""
+        ranks = {own.name: own.metadata["rank"] for own in dataclasses.fields(self) if "rank" in own.metadata}
+        return {name: getattr(getattr(self, name), "ndim", 0) > rank for name, rank in ranks.items()}
+
     def for_scores(self, *outputs: str, outlier_level: Float[Array, ""] | None = None) -> "Head":
         """A head that asks for scores which no prior or cost affects."""
         no_priors = jnp.zeros(self.log_priors.shape[-1], self.dtype)
@@ -231,10 +236,13 @@ class Groups:
 
 @pytree
 class SplitRows:
-    """The values of a row-major array, in two parts. `host_rows.py` says why."""
+    """The values of a row-major array, in parts. `host_rows.py` says why."""
 
-    first: Shaped[AnyArray, " few"]
-    rest: Shaped[AnyArray, " many"]
+    middle: Shaped[AnyArray, " many"]
+    ends: Shaped[AnyArray, " few"]
+    """The values before the middle, and then those after it."""
+    start: Any
+    """How many come before the middle."""
     shape: tuple[int, ...] = static()
 
 

@@ -42,7 +42,8 @@ def score(
     is_whole_row = family is model or (not others and columns == tuple(range(len(columns))))
     is_fused = is_whole_row and seen.is_fused(family, outliers, settings.noises[0])
     ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
-    return kernels.without_copy(lambda rows: _score(request, is_fused, ready or model, rows, settings), x)
+    run = functools.partial(_score, request, is_fused, ready or model, settings)
+    return kernels.without_copy(run, x) if is_fused else run(x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -50,8 +51,8 @@ def _score(
     request: Request,
     is_fused: bool,
     model: Model | Prepared,
-    x: Shaped[Array, "*rows features"] | kernels.SplitRows,
     settings: Settings,
+    x: Shaped[Array, "*rows features"] | kernels.SplitRows,
 ) -> list[Array]:
     with kernels.joined(x) as rows:
         if isinstance(model, Model):

@@ -20,7 +20,12 @@ def arguments(call: Call) -> tuple[dict[str, Any], list[str]]:
         flags["missing"] = call.rows.missing
     if call.split is not None and "x" in operands:
         no_rows = np.zeros((0, call.first_operand.shape[1]), call.first_operand.dtype)
-        operands |= {"x": no_rows, "x_first": call.split.first, "x_rest": call.split.rest}
+        operands |= {
+            "x": no_rows,
+            "x_middle": call.split.middle,
+            "x_ends": call.split.ends,
+            "x_start": call.split.start,
+        }
     flags["float64"] = call.dtype == np.float64
     present = {name: value for name, value in operands.items() if value is not None}
     return present, [name for name, is_set in flags.items() if is_set]

@@ -21,6 +21,10 @@ READABLE = {
 }
 MAX_AVX2_ROWS = 16
 """So few rows leave most of an AVX-512 tile empty, and its use slows some processors down for a while."""
+SCRATCH_ROWS = 192
+"""A thread holds about this many copies of all that one row brings, such as a loss of its own."""
+MIN_SCRATCH_BYTES, USUAL_SCRATCH_BYTES = 2**22, 2**27
+"""A thread may always take the first, and takes the second if there is no `memory_budget`."""
 MAX_COUNTED = 2**24 - 1
 """Classes, actions and codes are counted in floats."""
 MAX_FACTORED_FEATURES = 256
@@ -58,6 +62,8 @@ class NativeCpu(Backend):
             is_dense = groups.layout.dense or (call.rows.noise is not None and call.rows.noise.ndim == 3)
             is_narrow = features <= MAX_SCATTER_FEATURES or not is_dense
             return is_small and is_narrow and call.num_rows < 2**31
+        if _scratch_bytes(call) > max(call.head.memory_budget or USUAL_SCRATCH_BYTES, MIN_SCRATCH_BYTES):
+            return False
         if call.operation == "quadratic_observed" and (
             call.parameters.scale.layout.dense or call.rows.has_correlated_errors
         ):
@@ -86,3 +92,9 @@ class NativeCpu(Backend):
             flags=" ".join(flags),
         )
         return to_result(call, results)
+
+
+def _scratch_bytes(call: Call) -> int:
+    settings = [getattr(call.head, name) for name, is_own in call.head.by_row().items() if is_own]
+    values = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves((call.rows, settings)))
+    return SCRATCH_ROWS * values * call.dtype.itemsize

@@ -14,6 +14,7 @@ from bayes_jax._kernels.cuda.card import Card
 from bayes_jax._kernels.cuda.program import C_TYPES
 from bayes_jax._kernels.operands import Call
 from bayes_jax._kernels.reference.backend import Reference
+from bayes_jax._kernels.xla.backend import Xla
 
 OPERATIONS = {
     "quadratic": scoring,
@@ -25,8 +26,9 @@ OPERATIONS = {
 """Each module says what it `supports`, makes the `program`, and can `finish` the result from its outputs."""
 MIN_ROWS = 1024
 """Fewer rows do not repay a kernel's compilation."""
-MIN_ROWS_OF_MANY_CALLS = 2**17
-"""Fewer rows do not fill a card, and XLA can run all the calls of a `vmap` side by side."""
+MIN_ROWS_TO_FILL = 2**17
+"""Fewer rows leave much of a card idle, where XLA spreads out the calls of a `vmap`, or a large model."""
+LARGE_MODEL_VALUES = 2**17
 
 _checked: set[Any] = set()
 """The kernels that have agreed with the reference."""
@@ -52,7 +54,8 @@ class NativeCuda(Backend):
 
     def is_worthwhile(self, call: Call, target: Target) -> bool:
         calls, rows = separate_calls(call, target.maps)
-        return rows >= (MIN_ROWS if calls == 1 else MIN_ROWS_OF_MANY_CALLS)
+        is_large = sum(leaf.size for leaf in jax.tree.leaves(call.parameters)) > LARGE_MODEL_VALUES
+        return rows >= (MIN_ROWS_TO_FILL if calls > 1 or is_large else MIN_ROWS)
 
     def supports(self, call: Call, target: Target) -> bool:
         return (
@@ -60,14 +63,15 @@ class NativeCuda(Backend):
             and call.dtype == np.float32
             and all(leaf.dtype in C_TYPES for leaf in jax.tree.leaves(call))
             and OPERATIONS[call.operation].supports(call)
-            and self._is_trusted(call)
+            and self._is_trusted(call, target)
         )
 
     def run(self, call: Call, target: Target) -> Any:
         # A map over settings makes a kernel that `supports` has not seen.
         def checked(call: Call) -> Any:
-            is_safe = call.num_rows > 0 and self._is_trusted(call)
-            return self._launch(call) if is_safe else Reference().run(call, target)
+            if call.num_rows > 0 and self._is_trusted(call, target):
+                return self._launch(call)
+            return (Xla() if Xla().supports(call, target) else Reference()).run(call, target)
 
         return with_vmap_rule(checked)(call)
 
@@ -75,14 +79,14 @@ class NativeCuda(Backend):
         operation = OPERATIONS[call.operation]
         return operation.finish(call, self.card.launch(operation.program(call)))
 
-    def _is_trusted(self, call: Call) -> bool:
+    def _is_trusted(self, call: Call, target: Target) -> bool:
         if self.card.architecture or self.card in _failures:
             return self.card not in _failures
-        example = self_check.example_like(call)
-        leaves, structure = jax.tree.flatten(example)
-        kernel = (self.card, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        examples, devices = self_check.examples_like(call), self_check.devices_for(target)
+        leaves, structure = jax.tree.flatten(examples)
+        kernel = (self.card, *devices, structure, *((leaf.shape, leaf.dtype) for leaf in leaves))
         if kernel not in _checked:
-            if problem := self_check.disagreement(self._launch, example, self.card.platform):
+            if problem := self_check.disagreement(self._launch, examples, devices, target.platform):
                 _failures[self.card] = f"The GPU kernel for {call.operation} failed its check: {problem}."
                 warnings.warn(
                     f"{_failures[self.card]} bayes_jax goes on with XLA.", RuntimeWarning, stacklevel=1

@@ -27,7 +27,7 @@ class Card:
         if problem := library.installation().problem:
             return problem
         if not library.path_of("cuda").exists():
-            return "The GPU kernels are built only on Linux."
+            return "The launcher of the GPU kernels was not built. It needs Linux."
         if not self.architecture and len(_local_architectures()) != 1:
             return (
                 f"The GPU kernels need cards of one kind, and there are {_local_architectures() or 'none'}."

@@ -87,7 +87,9 @@ def find_compiler() -> Nvrtc | Nvcc | None:
         with contextlib.suppress(OSError):
             return Nvrtc(path)
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=_toolkit() / "bin")
-    return Nvcc(str(nvcc)) if nvcc else None
+    with contextlib.suppress(OSError, RuntimeError):
+        return Nvcc(str(nvcc)) if nvcc else None
+    return None
 
 
 def _toolkit() -> Path:

@@ -1,6 +1,5 @@
 """The programs of the operations that score rows."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -19,6 +18,8 @@ MAX_FACTORED_FEATURES = 16
 """A thread holds the Cholesky factor of a row's covariance in its registers."""
 MAX_SCALED_FEATURES = 32
 """This is the limit for gaps and error bars under diagonal covariances, which need no factor."""
+MAX_LINEAR_FEATURES = 1024
+"""A thread adds them one by one, and a longer float32 sum would lose digits."""
 MAX_ACTIONS = 64
 """Each 16 actions take a pass over the classes. With more, the risks are a matmul."""
 
@@ -30,7 +31,7 @@ def supports(call: Call) -> bool:
     if call.operation == "quadratic_observed":
         is_factored = call.parameters.scale.layout.dense or call.rows.has_correlated_errors
         return features <= (MAX_FACTORED_FEATURES if is_factored else MAX_SCALED_FEATURES)
-    return call.operation == "linear" or features <= MAX_FEATURES
+    return features <= (MAX_LINEAR_FEATURES if call.operation == "linear" else MAX_FEATURES)
 
 
 def program(call: Call) -> Program:
@@ -73,19 +74,12 @@ def _rows_per_thread(call: Call) -> int:
     if features <= 16 and is_light:
         return 4 if features <= 12 else 3
     # Tied rows are held twice over, and a row's own settings need addresses of their own.
-    is_crowded = call.parameters.scale.layout.tied or any(_settings_by_row(head).values())
+    is_crowded = call.parameters.scale.layout.tied or any(head.by_row().values())
     return 1 if features > 32 and is_crowded else 2
 
 
-def _settings_by_row(head: Head) -> dict[str, bool]:
-    ranks = {
-        field.name: field.metadata["rank"] for field in dataclasses.fields(head) if "rank" in field.metadata
-    }
-    return {name: getattr(getattr(head, name), "ndim", 0) > rank for name, rank in ranks.items()}
-
-
 def _settings(head: Head) -> tuple[dict[str, Any], dict[str, bool]]:
-    by_row = _settings_by_row(head)
+    by_row = head.by_row()
     given = {name: getattr(head, name) for name in (*by_row, "outlier_level")}
     settings = {name: None if value is None else value.astype(head.dtype) for name, value in given.items()}
     loss = settings["loss"]

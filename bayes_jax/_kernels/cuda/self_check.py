@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,41 +20,68 @@ ROWS = 777
 TOLERANCE = 1e-3
 
 
-def example_like(call: Call) -> Call:
+def examples_like(call: Call) -> list[Call]:
     """Random operands for the same kernel. Those of the call itself are traced, and have no values."""
     rng = np.random.default_rng(0)
     if call.operation == "moments":
-        return dataclasses.replace(call, rows=_members(call, rng), split=None)
-    parameters = (_weights if call.operation == "linear" else _forms)(call.parameters, rng)
+        return [dataclasses.replace(call, rows=_members(call, rng), split=None)]
     rows = _noisy_rows(call.rows, rng) if call.operation == "quadratic_sampled" else _rows(call, rng)
-    return Call(call.operation, rows, parameters, _head(call.head, rng))
+    if call.operation == "linear":
+        models: list[Any] = [_weights(call.parameters, rng)]
+    else:
+        # Tied classes that are far apart take code of their own.
+        is_tied = call.operation == "quadratic" and call.parameters.scale.layout.tied
+        models = [_forms(call.parameters, rng, distance) for distance in (0, 1000)[: 1 + is_tied]]
+    return [Call(call.operation, rows, model, _head(call.head, rng)) for model in models]
 
 
-def disagreement(kernel: Callable[[Call], Any], example: Call, platform: str) -> str | None:
+def devices_for(target: Target) -> list[Any]:
+    """A program for several devices is checked on each, which also loads the kernel there.
+
+    Loading can wait for all of a device's work. Within the program, that might be a collective which
+    itself waits for another device's launch.
+    """
+    devices, default = jax.local_devices(backend=target.platform), jax.default_device.value
+    return devices if target.devices > 1 else [default if default in devices else devices[0]]
+
+
+def disagreement(
+    kernel: Callable[[Call], Any], examples: list[Call], devices: list[Any], platform: str
+) -> str | None:
     """Says what went wrong, or returns None if the kernel runs and agrees."""
-    x64 = jax.enable_x64.value
+    x64, compiled = jax.enable_x64.value, jax.jit(kernel)
 
-    def run() -> str | None:
+    def check(example: Call) -> str | None:
         with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
-            operands = jax.device_put(example, jax.local_devices(backend=platform)[0])
-            found = jax.device_get(jax.jit(kernel)(operands))
-            expected = jax.device_get(jax.jit(Reference().run, static_argnums=1)(operands, Target(platform)))
-        for (path, right), own in zip(
-            jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True
-        ):
-            right, own = np.float64(right), np.float64(own)
-            # Sums over rows err with their largest value. A near tie may go either way.
-            slack = np.abs(right).max() if example.head is None else 1
-            wrong = ~np.isclose(own, right, TOLERANCE, TOLERANCE * slack, equal_nan=True)
-            if wrong.sum() > (0 if example.head is None else wrong.size // 200):
-                name = jax.tree_util.keystr(path, simple=True)
-                return f"{wrong.sum()} of {wrong.size} values of {name} differ from the reference's"
-        return None
+            # A failure here, such as a lack of memory, is no fault of the kernel.
+            copies = [jax.device_put(example, device) for device in devices]
+            expected = jax.device_get(_reference(copies[0], Target(platform)))
+            try:
+                found = jax.device_get([compiled(copy) for copy in copies])
+            except Exception as error:
+                return " ".join(str(error).split())[:300]
+        return next(filter(None, (_difference(own, expected, example) for own in found)), None)
 
     # This is called in the middle of a trace. A new thread is outside it, and outside any mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        error = (result := pool.submit(run)).exception()
-    return result.result() if error is None else " ".join(str(error).split())[:300]
+        return next(filter(None, pool.map(check, examples)), None)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reference(call: Call, target: Target) -> Any:
+    return Reference().run(call, target)
+
+
+def _difference(found: Any, expected: Any, example: Call) -> str | None:
+    for (path, right), own in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True):
+        right, own = np.float64(right), np.float64(own)
+        # Sums over rows err with their largest value. A near tie may go either way.
+        slack = np.abs(right).max() if example.head is None else 1
+        wrong = ~np.isclose(own, right, TOLERANCE, TOLERANCE * slack, equal_nan=True)
+        if wrong.sum() > (0 if example.head is None else wrong.size // 200):
+            name = jax.tree_util.keystr(path, simple=True)
+            return f"{wrong.sum()} of {wrong.size} values of {name} differ from the reference's"
+    return None
 
 
 def _like(given: Any, values: Any) -> Any:
@@ -102,7 +130,7 @@ def _members(call: Call, rng: np.random.Generator) -> Members:
     )
 
 
-def _forms(given: Forms, rng: np.random.Generator) -> Forms:
+def _forms(given: Forms, rng: np.random.Generator, distance: float) -> Forms:
     high, scale = given.means.high, given.scale
     (forms, features), stack = high.shape, len(scale.factors)
     factors = rng.uniform(0.8, 1.2, (stack, features))
@@ -112,7 +140,9 @@ def _forms(given: Forms, rng: np.random.Generator) -> Forms:
             factors[:, None] * np.eye(features) + np.tril(rng.normal(size=scale.factors.shape), -1) / features
         )
         covariances = np.linalg.inv(factors.mT @ factors)
-    means = _like(high, rng.normal(size=high.shape) / features**0.5)
+    means = _like(
+        high, rng.normal(size=high.shape) / features**0.5 + distance * (np.arange(forms) % 2)[:, None]
+    )
     log_proportions = given.log_proportions
     return Forms(
         Points(means, 0 * means),

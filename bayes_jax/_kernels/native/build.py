@@ -89,9 +89,9 @@ def _compile(command: list[str], headers: Path, targets: dict[str, str], folder:
             for name, own in targets.items()
         ]
         steps.append(["-isystem", headers, "-c", SOURCES / "ffi.cc", "-o", objects["ffi"]])
-        if sys.platform == "linux":
-            steps.append(
-                ["-isystem", headers, "-shared", LAUNCHER / "ffi.cc", "-ldl", "-o", folder / "cuda.so"]
+        if sys.platform == "linux":  # The CPU kernels serve even if this fails.
+            pool.submit(
+                run, ["-isystem", headers, "-shared", LAUNCHER / "ffi.cc", "-ldl", "-o", folder / "cuda.so"]
             )
         list(pool.map(run, steps))
         # Each set is a library of its own, so the linker cannot mix code that a processor lacks into another.

@@ -20,7 +20,7 @@ class LaneCholesky {
   // The lower triangle: first of the matrix, and then of its factor, with the inverses on the diagonal.
   BJ_INLINE V* Row(int64_t i) const { return entries_.data() + i * (i + 1) / 2; }
 
-  // Returns -½ ln of the determinant, or NaN where the matrix is not positive definite.
+  // Returns -½ ln of the determinant, or NaN where the matrix is not finite and positive definite.
   V Factor(int64_t size) {
     size_ = size;
     Product<V> determinant;
@@ -30,7 +30,7 @@ class LaneCholesky {
       for (int64_t p = 0; p < j; p++) pivot = MultiplyAdd(-row[p], row[p], pivot);
       const V inverse = row[j] = T(1) / SquareRoot(pivot);
       determinant.Times(inverse);
-      check = MultiplyAdd(inverse, T(0), check);
+      check = MultiplyAdd(inverse * pivot, T(0), check);
       int64_t i = j + 1;
       for (; i + 4 <= size; i += 4) Eliminate<4>(i, j);
       if (i + 2 <= size) Eliminate<2>(std::exchange(i, i + 2), j);

@@ -69,9 +69,9 @@ struct Matrix {
   Type type = Type::kF32;
   int64_t rows = 0;
   int64_t columns = 0;
-  // Its first values may lie elsewhere. Then `data` holds the rest.
-  const void* first = nullptr;
-  int64_t num_first = 0;
+  // A few values at each end may lie in `ends`: `num_first` from the start, and then `num_last`. `data` has the rest.
+  const void* ends = nullptr;
+  int64_t num_first = 0, num_last = 0;
 
   static Matrix Of(const Operand& operand) {
     Require(!operand.shape.empty(), operand.name, "has no rows");
@@ -81,24 +81,30 @@ struct Matrix {
     return matrix;
   }
 
-  // If the rows come in two flat parts, the operand of this name gives only their width.
+  // If the rows come in flat parts, the operand of this name gives only their width.
   static Matrix RowsOf(const Call& call, const std::string& name) {
     Matrix matrix = Of(call.Required(name).WithShape({kAny, kAny}));
-    if (!call.Input(name + "_rest")) return matrix;
-    const Operand& first = call.Required(name + "_first").WithShape({kAny});
-    const Operand& rest = call.Required(name + "_rest").WithShape({kAny});
-    const int64_t size = first.shape[0] + rest.shape[0];
-    Require(first.type == matrix.type && rest.type == matrix.type && size % matrix.columns == 0, name,
-            "has parts that do not fit");
-    return {rest.data, matrix.type, size / matrix.columns, matrix.columns, first.data, first.shape[0]};
+    if (!call.Input(name + "_middle")) return matrix;
+    const Operand& ends = call.Required(name + "_ends").WithShape({kAny});
+    const Operand& middle = call.Required(name + "_middle").WithShape({kAny});
+    const int64_t size = ends.shape[0] + middle.shape[0], first = *call.Required(name + "_start").As<int32_t>({});
+    Require(ends.type == matrix.type && middle.type == matrix.type && size % matrix.columns == 0 && first >= 0 &&
+                first <= ends.shape[0],
+            name, "has parts that do not fit");
+    return {middle.data, matrix.type, size / matrix.columns, matrix.columns, ends.data, first, ends.shape[0] - first};
   }
+
+  // The first value that comes after those in `data`.
+  int64_t EndOfData() const { return rows * columns - num_last; }
 
   // Converts `count` values, from the one at `start` on.
   template <class T>
   BJ_INLINE void Widen(Widener<T> widen, int64_t start, int64_t count, T* to) const {
     const int64_t early = std::clamp<int64_t>(num_first - start, 0, count);
-    if (early > 0) widen(first, start, early, to);
-    if (count > early) widen(data, start + early - num_first, count - early, to + early);
+    const int64_t inside = std::clamp<int64_t>(EndOfData() - start, early, count);
+    if (early > 0) widen(ends, start, early, to);
+    if (inside > early) widen(data, start + early - num_first, inside - early, to + early);
+    if (count > inside) widen(ends, num_first + start + inside - EndOfData(), count - inside, to + inside);
   }
 
   template <class T>
@@ -108,7 +114,7 @@ struct Matrix {
 
   // Asks the memory for the values from `start` to `end`, ahead of their use.
   BJ_INLINE void Prefetch(int64_t start, int64_t end) const {
-    const int64_t bytes = BytesOf(type), last = (std::min(end, rows * columns) - num_first) * bytes;
+    const int64_t bytes = BytesOf(type), last = (std::min(end, EndOfData()) - num_first) * bytes;
     for (int64_t at = std::max<int64_t>(start - num_first, 0) * bytes; at < last; at += kCacheLine) {
       __builtin_prefetch(static_cast<const char*>(data) + at);
     }
@@ -156,7 +162,7 @@ class TileReader {
   explicit TileReader(const Matrix& matrix, int64_t steps = 0)
       : matrix_(matrix),
         size_(kRows * matrix.columns),
-        last_in_place_(matrix.type == kTypeOf<T> ? matrix.rows * matrix.columns - size_ - kPieceWidth<T> : -1),
+        last_in_place_(matrix.type == kTypeOf<T> ? matrix.EndOfData() - size_ - kPieceWidth<T> : -1),
         bytes_per_step_(steps ? (size_ * BytesOf(matrix.type) + steps - 1) / steps : 0),
         staging_(matrix.columns),
         tile_(InWholePieces<T>(matrix.columns)) {}

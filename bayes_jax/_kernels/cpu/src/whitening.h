@@ -56,11 +56,13 @@ class DiagonalWhitening {
   V Prepare(int64_t form) {
     const T *variances = forms_.Covariance(form), *factor = forms_.Factor(form);
     Product<V> determinant;
+    V nan_if_overflowed = T(0);
     for (int64_t j = 0; j < forms_.features; j++) {
+      if (forms_.errors) nan_if_overflowed = MultiplyAdd(rows_.noise[j] + variances[j], T(0), nan_if_overflowed);
       scales_[j] = forms_.errors ? T(1) / SquareRoot(rows_.noise[j] + variances[j]) : V(std::abs(factor[j]));
       determinant.Times(Where(rows_.visible[j] > T(0), scales_[j], T(1)));
     }
-    return determinant.Log();
+    return determinant.Log() + nan_if_overflowed;
   }
 
   void Apply(V* residuals) const {
