@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core import lapack
 from bayes_jax._core.arrays import as_float
-from bayes_jax._core.linalg import diagonal, diagonal_matrices, outer
+from bayes_jax._core.linalg import diagonal, outer
 from bayes_jax._core.products import einsum, matmul
 from bayes_jax._kernels.operands import Forms, Rows, Scale, Scores
 from bayes_jax._kernels.radial import RadialDensity
@@ -72,7 +72,9 @@ def _noisy_whitening(scale: Scale, noise: Float[Array, "rows d ..."] | None, vis
         inverse_deviations = lax.rsqrt(variances)
         log_dets = jnp.where(visible[None], jnp.log(inverse_deviations), 0).sum(axis=-1)
         return _Whitening(lambda residuals: residuals * inverse_deviations, log_dets)
-    noise = (noise if noise.ndim == 3 else diagonal_matrices(noise)) * outer(used)
+    # A variance that has overflowed must meet no zero.
+    kept = outer(scale.used[None]) & (noise.ndim == 3 or jnp.eye(len(scale.used), dtype=bool)[None])
+    noise = jnp.where(kept, noise if noise.ndim == 3 else noise[:, None], 0)
     factors = _factor_block(scale.layout.to_dense(scale.covariances)[:, None] + noise[None], visible)
     return _Whitening(lambda residuals: _solve(lapack.solve_lower, factors, residuals), -_log_dets(factors))
 
