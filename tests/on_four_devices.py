@@ -168,7 +168,8 @@ def test_several_tiles_on_each_device_of_a_callers_shard_map(covariance_type, rn
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows"))
     def posterior(model, x):
-        return bj.posterior(model, x, memory_budget=9000)
+        with bj.kernels("xla"):
+            return bj.posterior(model, x, memory_budget=9000)
 
     sharded = put(x, mesh, "rows")
     assert "stablehlo.while" in posterior.lower(model, sharded).as_text()
