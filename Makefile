@@ -30,10 +30,9 @@ test-cuda: $(VENV)/.has-test-cuda
 	$(PYTEST) -m cuda $(ARGS)
 
 # The native kernels under AddressSanitizer and UBSan, on Linux with GCC. The plain code takes the tiles of AVX-512.
-# With forced inlining, the instrumented code would take a quarter of an hour to compile.
 SANITIZED := build/sanitized
 test-sanitized: $(VENV)/.has-test
-	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -Dalways_inline= -DBJ_WIDE_PLAIN -Wno-psabi' \
+	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -DBJ_WIDE_PLAIN -Wno-psabi' \
 		$(BIN)/python bayes_jax/_kernels/native/build.py $(SANITIZED)
 	BAYES_JAX_LIBRARIES=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

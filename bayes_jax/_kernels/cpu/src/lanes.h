@@ -17,9 +17,16 @@
 #include <arm_neon.h>
 #endif
 
+#ifdef __SANITIZE_ADDRESS__
+// Inlined and unrolled, the instrumented code would take a quarter of an hour to compile.
+#define BJ_INLINE inline
+#define BJ_LAMBDA
+#define BJ_UNROLL
+#else
 #define BJ_INLINE inline __attribute__((always_inline))
 #define BJ_LAMBDA __attribute__((always_inline))
 #define BJ_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace bayes_jax {
 
