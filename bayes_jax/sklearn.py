@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from bayes_jax._core.actions import INVALID
-from bayes_jax._core.arrays import ArrayInput, PriorsInput
 from bayes_jax._core.extras import needing
 from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._fitting.accumulator import warn_unless_converged
@@ -17,7 +16,8 @@ from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.training_set import training_set
-from bayes_jax._inputs.schema import as_names
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.names import as_names
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 from bayes_jax._scoring.api import decide, log_posterior
@@ -75,7 +75,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         covariance_type: str = "full",
         shrinkage: float | str = "auto",
         ddof: float = 0,
-        priors: PriorsInput | None = None,
+        priors: NamedInput | None = None,
         loss: ArrayInput | None = None,
         reject_cost: ArrayInput | None = None,
         min_margin: float | None = None,

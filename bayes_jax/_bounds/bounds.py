@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._bounds.best_beta import pair_bound
-from bayes_jax._core.arrays import ArrayInput, Scalar, as_array, nan_unless, narrow
+from bayes_jax._core.arrays import Scalar, nan_unless, narrow
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.chernoff import Pair
 from bayes_jax._core.logspace import log_sum_exp, safe_sqrt
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import check_chernoff_function, checked_pair, classes_of, pair_of
+from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import Classes, PairIndex, all_pairs
 

@@ -4,19 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import (
-    ArrayInput,
-    PriorsInput,
-    Scalar,
-    as_array,
-    float_dtype,
-    nan_unless,
-    narrow,
-    safe_log,
-)
+from bayes_jax._core.arrays import Scalar, float_dtype, nan_unless, narrow, safe_log
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.logspace import log_normal_cdf, log_sum_exp, safe_sqrt
 from bayes_jax._divergence.classes import checked_pair, pair_of
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import PairIndex
 from bayes_jax._models.gaussian import Gaussian
@@ -36,7 +28,7 @@ def d_prime(model: Model, *, pair: ArrayInput | None = None) -> Scalar:
     return _d_prime(model, checked_pair(model, pair))
 
 
-def error_from_d_prime(d_prime: ArrayInput, priors: PriorsInput | None = None) -> Float[Array, "..."]:
+def error_from_d_prime(d_prime: ArrayInput, priors: NamedInput | None = None) -> Float[Array, "..."]:
     """The Bayes error of two classes with one covariance, for each `d_prime`. Priors default to equal.
 
     >>> print(f"{bj.error_from_d_prime(4.7):.5f}")

@@ -14,7 +14,7 @@ from bayes_jax._cli.tables.cells import Cells, category_key, code_table
 from bayes_jax._cli.tables.csv_layout import TextOptions
 from bayes_jax._cli.tables.readers import Reader, open_table
 from bayes_jax._cli.tables.spellings import header_key
-from bayes_jax._inputs.schema import Names
+from bayes_jax._inputs.names import Names
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from bayes_jax._cli.options import progress_bar
 from bayes_jax._cli.tables.cells import Cells, is_number, is_text
 from bayes_jax._cli.tables.spellings import header_key
-from bayes_jax._inputs.schema import Names
+from bayes_jax._inputs.names import Names
 
 MAX_CLASSES = 1_000
 MAX_CATEGORIES = 10_000

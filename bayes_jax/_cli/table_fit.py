@@ -23,7 +23,7 @@ from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.independent import IndependentAccumulator
 from bayes_jax._fitting.training_set import TrainingSet
-from bayes_jax._inputs.schema import Names
+from bayes_jax._inputs.names import Names
 from bayes_jax._models.base import Model
 from bayes_jax._models.categorical import Categorical
 from bayes_jax._noise.additive import gaussian_noise

@@ -1,12 +1,12 @@
-"""Turning user input into arrays, and choosing where and how precisely to work on it.
+"""Chooses where and how precisely to work on arrays.
 
 Parameters whose values are known are checked and factored with NumPy in float64, whatever JAX's
 precision. Traced ones go through the same formulas with `jax.numpy`: see `namespace`.
 """
 
-from collections.abc import Mapping, Sequence
+import math
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +22,8 @@ else:
 SameArray = TypeVar("SameArray", bound=AnyArray)
 """A result in the same library as an argument."""
 
-
-@runtime_checkable
-class SupportsArray(Protocol):
-    """Whatever NumPy can read, such as a DataFrame or an Arrow table."""
-
-    def __array__(self) -> np.ndarray: ...
-
-
-ArrayInput: TypeAlias = AnyArray | SupportsArray | Sequence[Any] | float
-"""What users may pass for an array: NumPy, JAX, pandas, nested lists or one number."""
-
-PriorsInput: TypeAlias = ArrayInput | Mapping[Any, float]
-"""Priors in the order of the classes, or by label."""
+ALIGNMENT = 64
+"""A CPU device reads an array that starts at a multiple of this in place."""
 
 Scalar: TypeAlias = Float[Array, ""]
 
@@ -62,49 +51,26 @@ def float_dtype(*arrays: AnyArray) -> np.dtype:
     return np.dtype(np.float32) if sizes and max(sizes) <= 4 else default_float()
 
 
-def as_array(value: ArrayInput, name: str) -> Shaped[AnyArray, "..."]:
-    """`value` as a real array, copied only if it must be. Masked and null entries become NaN."""
-    if not isinstance(value, jax.Array):
-        value = _from_host(value, name)
-    if value.dtype.kind == "c":
-        raise ValueError(f"{name} must be real, but has dtype {value.dtype}.")
-    return value
-
-
-def _from_host(value: Any, name: str) -> Shaped[AnyArray, "..."]:
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(np.float64), np.nan)
-    try:
-        array = np.asarray(value)
-        if array.dtype == object:
-            has_nulls = hasattr(value, "isna")
-            array = (np.where(value.isna(), np.nan, array) if has_nulls else array).astype(np.float64)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if array.dtype.kind in "USMm":
-        raise ValueError(f"{name} must hold numbers, but has dtype {array.dtype}.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-
-
-def as_operand(value: ArrayInput, name: str) -> Shaped[AnyArray, "..."]:
-    """`as_array`, safe to hand to JAX, which would wrap 64-bit integers around while x64 is off."""
-    array = as_array(value, name)
-    if array.dtype.itemsize > 4 and isinstance(array, np.ndarray) and array.dtype != default_float():
-        with np.errstate(over="ignore"):  # Too large for float32: infinite, and so a bad row.
-            return array.astype(default_float())
-    return array
-
-
 def widen(array: Shaped[AnyArray, "*shape"]) -> Float[AnyArray, "*shape"]:
     """NumPy float64 if the values are known, else a traced float."""
     return np.asarray(array, np.float64) if is_concrete(array) else array.astype(float_dtype(array))
 
 
-def narrow(array: Shaped[AnyArray, "*shape"], dtype: np.dtype) -> Float[Array, "*shape"]:
-    """The way back from `widen`."""
-    return array.astype(dtype) if isinstance(array, jax.Array) else jax.device_put(np.asarray(array, dtype))
+def narrow(array: Shaped[AnyArray, "*shape"], dtype: np.dtype) -> Shaped[Array, "*shape"]:
+    """The way back from `widen`. The result shares no memory with a NumPy array, which may be written to."""
+    if isinstance(array, jax.Array):
+        return array.astype(dtype)
+    copy = aligned_zeros(array.shape, np.dtype(dtype))
+    with np.errstate(over="ignore"):
+        copy[...] = array
+    return jax.device_put(copy)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> Shaped[np.ndarray, "..."]:
+    """An array that a CPU device takes over without another copy."""
+    spare = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    skipped = -spare.ctypes.data % ALIGNMENT
+    return spare[skipped : skipped - ALIGNMENT].view(dtype).reshape(shape)
 
 
 def cast_floats(tree: Any, dtype: np.dtype) -> Any:

@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
-from bayes_jax._core.arrays import AnyArray, as_array, is_concrete, nan_unless, widen
+from bayes_jax._core.arrays import AnyArray, is_concrete
 
 
 def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> Bool[AnyArray, ""]:
@@ -83,14 +83,3 @@ def refuse_derivatives(message: str, tree: Any) -> Any:
 @refuse_derivatives.defjvp
 def _refuse(message: str, primals: Any, tangents: Any) -> Any:
     raise ValueError(message)
-
-
-def as_rate(value: Any, name: str) -> Float[AnyArray, ""]:
-    """A widened scalar strictly between 0 and 1."""
-    rate = widen(as_array(value, name))
-    if rate.ndim:
-        raise ValueError(f"{name} must be a scalar; got shape {rate.shape}. Map over several with jax.vmap.")
-    valid = require(
-        (rate > 0) & (rate < 1), lambda: f"{name} must be between 0 and 1; got {host_value(rate)}."
-    )
-    return nan_unless(valid, rate)

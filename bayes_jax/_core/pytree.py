@@ -13,12 +13,17 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def static_names(**options: Any) -> Any:
+    """A static field with users' names. Their types count too, although 1, 1.0 and True are equal."""
+    return dataclasses.field(metadata={"static": True, "names": True}, **options)
+
+
 def per_row(rank: int, **options: Any) -> Any:
     """An array field of `rank` axes. Any axes before those run over the rows being scored."""
     return dataclasses.field(metadata={"rank": rank}, **options)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, per_row))
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, static_names, per_row))
 def pytree(cls: type[T]) -> type[T]:
     """Makes `cls` a frozen dataclass and registers it with JAX.
 
@@ -27,4 +32,21 @@ def pytree(cls: type[T]) -> type[T]:
     # JAX takes two registered dataclasses with equally many fields for the same structure.
     cls.__annotations__["_kind"] = str
     setattr(cls, "_kind", static(default=cls.__name__, repr=False, kw_only=True))  # noqa: B010
+    named = [name for name, own in vars(cls).items() if getattr(own, "metadata", {}).get("names")]
+
+    def note_types(self: Any) -> None:
+        types = (",".join(sorted(_types_in(getattr(self, name)))) for name in named)
+        object.__setattr__(self, "_kind", " ".join([cls.__name__, *types]))
+
+    if named:
+        setattr(cls, "__post_init__", note_types)  # noqa: B010
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def _types_in(names: Any) -> set[str]:
+    """Nested tuples are searched only if there are any, since this runs whenever a tree is rebuilt."""
+    kinds = set(map(type, names or ()))
+    found = {kind.__name__ for kind in kinds}
+    if tuple in kinds:
+        found = found.union(*(_types_in(own) for own in names if type(own) is tuple))
+    return found

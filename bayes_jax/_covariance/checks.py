@@ -16,7 +16,7 @@ from bayes_jax._core.linalg import diagonal, invert_lower, is_symmetric
 from bayes_jax._covariance.base import Covariance
 from bayes_jax._covariance.dense import Dense
 from bayes_jax._covariance.types import CovarianceType
-from bayes_jax._inputs.schema import Names, describe_column
+from bayes_jax._inputs.names import Names, describe_column
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,6 @@ def factor_covariances(
             "between them, so it alone decides. Drop it if it leaks the label, or else add noise to it."
         ),
     )
-    valid &= require(used.any(), lambda: f"{subject(0)} is zero: no column varies. {advice(0)}")
     if layout.dense:
         valid &= require(is_symmetric(matrices), lambda c: f"{subject(c)} is not symmetric.")
     constants_are_uncorrelated = (matrices == layout.isolate(matrices, used, 0.0)).all(axis=axes)

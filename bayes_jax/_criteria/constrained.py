@@ -7,16 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    Scalar,
-    as_array,
-    as_float,
-    nan_unless,
-    narrow,
-    safe_divide,
-)
+from bayes_jax._core.arrays import AnyArray, Scalar, as_float, nan_unless, narrow, safe_divide
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
@@ -25,6 +16,7 @@ from bayes_jax._criteria.detectors import rate_tolerance
 from bayes_jax._criteria.game import MIN_WEIGHT
 from bayes_jax._criteria.responses import checked_problem, jitter, responder, solver_rule, with_pruned_rule
 from bayes_jax._evaluation.population import has_no_ties, may_randomize
+from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, Scalar, as_float, nan_unless
+from bayes_jax._core.arrays import Scalar, as_float, nan_unless
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
@@ -21,6 +21,7 @@ from bayes_jax._criteria.responses import (
     with_pruned_rule,
 )
 from bayes_jax._evaluation.population import has_no_ties, may_randomize
+from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, Scalar, as_array, nan_unless, narrow, variation
-from bayes_jax._core.checks import as_count, as_rate, host_value, require
+from bayes_jax._core.arrays import Scalar, nan_unless, narrow, variation
+from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.pytree import pytree
 from bayes_jax._criteria.detectors import gaussian_detector, rank, ranked_detector
 from bayes_jax._criteria.responses import with_pruned_rule
@@ -17,6 +17,7 @@ from bayes_jax._divergence.classes import checked_pair, pair_of
 from bayes_jax._divergence.ratio_tails import IN_CLASS, PAIRED_DIFFERENCE, null_quantile, tails
 from bayes_jax._evaluation.curves import Roc
 from bayes_jax._evaluation.population import may_randomize, population, sampling_key
+from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
 from bayes_jax._models.base import Model, simplified
 from bayes_jax._models.chernoff import PairIndex
 from bayes_jax._rules.fixed_weights import FixedWeights

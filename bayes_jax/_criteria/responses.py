@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import ArrayInput, cast_floats, nan_unless
+from bayes_jax._core.arrays import cast_floats, is_concrete, nan_unless
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.products import matmul
 from bayes_jax._evaluation.expectation import has_smooth_rates, smooth_rates
 from bayes_jax._evaluation.population import population, sampling_key
 from bayes_jax._geometry.regions import shared_rule
+from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._models.base import Model, simplified
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._rules.losses import loss_or_zero_one
 from bayes_jax._rules.min_risk import min_risk
+
+MAX_ROUNDING = 1e-3
+"""The solvers accept a loss that narrowing changes by this share of its range."""
 
 
 class Response(NamedTuple):
@@ -35,6 +40,13 @@ def checked_problem(
     """Returns a solver's checked model, its loss as a rule, and the key and count for its samples."""
     model = simplified(model)
     costs = shared_rule(model, min_risk(loss), purpose)
+    if costs.common_cost() is not None and is_concrete(costs):
+        exact = costs.exact_costs()[0]
+        if abs(exact - np.asarray(costs.loss)).max() > MAX_ROUNDING * np.ptp(exact, axis=0).max():
+            raise ValueError(
+                f"The costs differ by less than {purpose} can resolve in float32. "
+                "Subtract the part that they all share, or enable x64."
+            )
     sampling = (None, 0) if has_smooth_rates(model) else sampling_key(model, key, num_samples, purpose)
     message = f"{purpose} is a search, and has no derivative. Differentiate expected_performance of its rule."
     return *refuse_derivatives(message, (model, cast_floats(costs, model.dtype))), *sampling

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import ArrayInput, as_array, cast_floats, namespace, safe_divide, safe_log
+from bayes_jax._core.arrays import cast_floats, namespace, safe_divide, safe_log
 from bayes_jax._core.checks import require
+from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.chernoff import PairIndex
 

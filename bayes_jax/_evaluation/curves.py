@@ -6,20 +6,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    as_array,
-    is_concrete,
-    namespace,
-    nan_unless,
-    safe_divide,
-    widen,
-)
-from bayes_jax._core.checks import as_rate, host_value, require
+from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, safe_divide, widen
+from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree
 from bayes_jax._evaluation.performance import counts_as_floats
-from bayes_jax._fitting.training_set import as_indices, checked_weights
+from bayes_jax._fitting.training_set import checked_weights
+from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
+from bayes_jax._inputs.labels import as_indices, read_labels
 
 
 @pytree
@@ -155,10 +148,12 @@ def _labeled(
     y: ArrayInput, weights: ArrayInput | None, shape: tuple[int, ...], count: int
 ) -> tuple[Int[AnyArray, " rows"], Any, Bool[AnyArray, ""]]:
     """Returns flat class indices, their weights or 1, and whether every index is valid."""
-    y = as_array(y, "y")
-    if y.shape != shape or y.size == 0:
-        raise ValueError(f"There must be rows, and y must have their shape, {shape}; got {y.shape}.")
-    classes, known = as_indices(np.asarray(y).ravel() if is_concrete(y) else y.ravel(), count)
+    truth = read_labels(y).on_host()
+    if truth.cells.shape != shape or 0 in shape:
+        raise ValueError(
+            f"There must be rows, and y must have their shape, {shape}; got {truth.cells.shape}."
+        )
+    classes, known = as_indices(truth, count)
     return classes, 1 if weights is None else checked_weights(weights, shape), namespace(known).all(known)
 
 

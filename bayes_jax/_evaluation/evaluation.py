@@ -10,15 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._core.actions import INVALID
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    as_array,
-    is_concrete,
-    namespace,
-    nan_unless,
-    safe_divide,
-)
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, nan_unless, safe_divide
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.rowwise import check_row_axes
 from bayes_jax._evaluation.performance import (
@@ -29,9 +21,11 @@ from bayes_jax._evaluation.performance import (
     counts_as_floats,
     performance,
 )
-from bayes_jax._fitting.training_set import as_indices, checked_weights, encode_labels
-from bayes_jax._inputs.schema import as_labels
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._fitting.training_set import checked_weights
+from bayes_jax._inputs.arrays import ArrayInput, as_array
+from bayes_jax._inputs.labels import Labels, as_indices, check_unmasked, encode_labels, read_labels
+from bayes_jax._inputs.names import as_labels
+from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
 
 PARTIAL_SUMS = 1024
@@ -70,33 +64,31 @@ def evaluate(
     >>> float(result.error_rate), float(result.reject_rate), result.precision.tolist()
     (0.25, 0.25, [1.0, 0.5])
     """
+    truth = read_labels(y)
+    shape = truth.cells.shape
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
-        if is_concrete(y) and np.asarray(y).dtype.kind in "OUS":
+        if not truth.are_numbers:
             raise ValueError(
                 "With num_classes, y must hold class indices. For labels, pass labels=model.labels alone."
             )
-    elif labels is not None and is_concrete(y):
-        indices, names = encode_labels(np.asarray(y).ravel(), labels)
-        y = indices.reshape(np.shape(y))
+    elif labels is not None and is_concrete(truth.cells):
+        indices, names = encode_labels(truth, labels)
+        truth = Labels(indices)
     else:
         raise ValueError("Pass num_classes if y holds class indices, or else labels=model.labels.")
-    rule = MinRisk() if rule is None else rule
-    check_rule(rule, None if labels is None else names)
+    rule = checked_rule(MinRisk() if rule is None else rule, None if labels is None else names)
+    check_unmasked(actions, "actions")
     taken = as_array(actions, "actions")
-    y = as_array(y, "y")
     count = rule.num_actions(len(names))
-    if taken.shape != y.shape or y.size == 0:
-        raise ValueError(
-            f"actions and y must have the same shape, with rows; got {taken.shape} and {y.shape}."
-        )
+    if taken.shape != shape or taken.size == 0:
+        raise ValueError(f"actions and y must have the same shape, with rows; got {taken.shape} and {shape}.")
     if taken.dtype.kind not in "iub":
         raise ValueError(f"actions must be integers; got dtype {taken.dtype}.")
-    shape = y.shape
-    row_weights = None if weights is None else checked_weights(weights, y.shape)
-    taken, y = (np.asarray(part).ravel() if is_concrete(part) else part.ravel() for part in (taken, y))
+    row_weights = None if weights is None else checked_weights(weights, shape)
+    taken = np.asarray(taken).ravel() if is_concrete(taken) else taken.ravel()
     taken = taken if taken.dtype.kind == "i" and taken.dtype.itemsize >= 4 else taken.astype(int)
-    classes, known = as_indices(y, len(names))
+    classes, known = as_indices(truth.on_host(), len(names))
     valid = known.all() & require(
         (taken >= INVALID) & (taken < count),
         lambda row: (

@@ -9,7 +9,7 @@ from jaxtyping import Float, Shaped
 
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, safe_divide, widen, with_rank
 from bayes_jax._core.products import matmul
-from bayes_jax._core.pytree import pytree, static
+from bayes_jax._core.pytree import pytree, static_names
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.losses import loss_or_zero_one
 from bayes_jax._rules.naming import action_names
@@ -36,8 +36,8 @@ class Performance:
     specificity: Float[AnyArray, " classes"]
     false_alarm: Float[AnyArray, " classes"]
     f_score: Float[AnyArray, " classes"]
-    labels: tuple[Hashable, ...] = static()
-    action_labels: tuple[Hashable, ...] = static()
+    labels: tuple[Hashable, ...] = static_names()
+    action_labels: tuple[Hashable, ...] = static_names()
     counts: Shaped[AnyArray, "outcomes classes"] | None = None
     stderr: Any = None
     converged: Any = None
@@ -74,10 +74,10 @@ def aligned(lines: Sequence[Sequence[Any]]) -> str:
 
 def cost_table(rule: Rule, num_classes: int) -> Float[AnyArray, "... outcomes classes"]:
     """Returns the loss with rows for `DECLINED`, which cost `reject_cost` or else the class's worst loss."""
-    loss = widen(loss_or_zero_one(rule.loss, num_classes))
+    loss, cost = rule.exact_costs()
+    loss = widen(loss_or_zero_one(None, num_classes)) if loss is None else loss
     declined = loss.max(axis=-2)
-    if rule.reject_cost is not None:
-        cost = widen(rule.reject_cost)
+    if cost is not None:
         rank = max(cost.ndim, declined.ndim)
         cost, declined = with_rank(cost, rank), with_rank(declined, rank)
         declined = namespace(cost, declined).where(cost < np.inf, cost, declined)
@@ -102,7 +102,7 @@ def performance(
     actions = len(confusion) - len(DECLINED)
     diagonal = is_correct = xp.eye(count, dtype=bool)
     if rule.loss is not None and (actions != count or rule.action_labels):
-        loss = xp.nan_to_num(widen(rule.loss)).reshape(-1, actions, count).sum(axis=0)
+        loss = xp.nan_to_num(rule.exact_costs()[0]).reshape(-1, actions, count).sum(axis=0)
         # The actions are not the classes, so a class's cheapest actions count as correct.
         is_correct = loss == loss.min(axis=0, keepdims=True)
     correct = is_correct.astype(confusion.dtype)

@@ -17,7 +17,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield device
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    draft = target.with_name(f".bayes-jax-{secrets.token_hex(4)}.part")
     try:
         with open(draft, "xb") as file:
             if target.exists():

@@ -1,9 +1,11 @@
 """Model files: a `.npz` archive of a JSON header and plain arrays. Nothing in one is ever run."""
 
 import contextlib
+import io
 import json
 import math
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ from bayes_jax._core.checks import as_count
 from bayes_jax._files import records
 from bayes_jax._files.atomic import atomic_write
 from bayes_jax._models.base import Model, check_model
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.base import Rule, checked_rule
 
 FORMAT = "bayes_jax"
 VERSION = 1
@@ -46,7 +48,7 @@ def save(path: Path, model: Model, *, rule: Rule | None = None) -> None:
     records.build_model(json.loads(json.dumps(description)), arrays)  # Never write what cannot be read.
     header = {"format": FORMAT, "version": VERSION, "model": description, "rule": None}
     if rule is not None:
-        check_rule(rule)
+        rule = checked_rule(rule, model.labels)
         records.check_usable_rule(rule, model.labels)
         header["rule"], rule_arrays = records.describe_rule(rule)
         arrays |= rule_arrays
@@ -96,6 +98,8 @@ def _reported_as_damage(path: Path) -> Iterator[None]:
         RuntimeError,
         zipfile.BadZipFile,
         zlib.error,
+        SyntaxError,
+        tokenize.TokenError,
         OSError,
     ) as error:
         detail = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -146,11 +150,12 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, limit: int) -
     """Reads one array. NumPy's own reader is avoided, since it allocates whatever size the array claims."""
     if member.file_size > limit or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{member.filename} is too large, or compressed in an unknown way")
-    with archive.open(member) as file:
-        if np.lib.format.read_magic(file) != (1, 0):
-            raise ValueError(f"{member.filename} is not a plain array")
-        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
-        data = file.read(member.file_size)
+    with archive.open(member) as packed:
+        file = io.BytesIO(packed.read(member.file_size))  # Reading to the end tests the checksum.
+    if np.lib.format.read_magic(file) != (1, 0):
+        raise ValueError(f"{member.filename} is not a plain array")
+    shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
+    data = memoryview(file.getvalue())[file.tell() :]
     if dtype.kind not in "fu" or len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{member.filename} is not a whole array of numbers")
     array = np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayes_jax._core.arrays import widen
-from bayes_jax._inputs.schema import Names, as_names, plain
+from bayes_jax._inputs.names import Names, as_names, plain
 from bayes_jax._models.abilities import Stored
 from bayes_jax._models.base import Family, Model
 from bayes_jax._models.bernoulli import Bernoulli
@@ -17,7 +17,7 @@ from bayes_jax._models.categorical import Categorical
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.independent import independent, join
 from bayes_jax._models.student_t import StudentT
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 
@@ -28,6 +28,7 @@ RULE_ARRAYS = {
     "min_risk": ("loss", "reject_cost", "min_margin", "outlier_level"),
     "fixed_weights": ("log_weights", "shares", "loss"),
 }
+REMAINDERS = {"loss_remainder": "loss", "reject_remainder": "reject_cost"}
 
 
 def describe_model(model: Model) -> tuple[dict[str, Any], Arrays]:
@@ -113,11 +114,23 @@ def describe_rule(rule: Rule) -> tuple[dict[str, Any], Arrays]:
         if getattr(rule, name) is not None
     }
     names = {name: _written(getattr(rule, name)) for name in ("action_labels", "class_labels")}
-    return {"kind": kind, "arrays": list(arrays), **names}, arrays
+    # The first release reads only the listed arrays, and does without the remainders.
+    remainders = {
+        f"rule.{name}": np.asarray(value)
+        for name in REMAINDERS
+        if (value := getattr(rule, name, None)) is not None
+    }
+    return {"kind": kind, "arrays": list(arrays), **names}, arrays | remainders
 
 
 def build_rule(description: dict[str, Any], arrays: Arrays, labels: Names) -> Rule:
     own = {name.removeprefix("rule."): _array(arrays, name, None) for name in description["arrays"]}
+    if "rule.loss_remainder" in arrays:
+        own |= {
+            name: _array(arrays, f"rule.{name}", own[of].shape)
+            for name, of in REMAINDERS.items()
+            if of in own
+        }
     names: Any = {name: _read(description[name], None, name) for name in ("action_labels", "class_labels")}
     rule = {"min_risk": MinRisk, "fixed_weights": FixedWeights}[description["kind"]](**own, **names)
     check_usable_rule(rule, labels)
@@ -133,7 +146,7 @@ def check_usable_rule(rule: Rule, labels: Names) -> None:
         if not (is_mixture and np.isfinite(weights.max(axis=-1)).all()):
             raise ValueError("The rule is invalid: its weights have NaN, or its shares do not sum to 1.")
     min_risk(**{name: getattr(rule, name, None) for name in RULE_ARRAYS["min_risk"]})
-    check_rule(rule, labels)
+    checked_rule(rule, labels)
 
 
 def _array(arrays: Arrays, name: str, shape: tuple[int, ...] | None) -> Any:

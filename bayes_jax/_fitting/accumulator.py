@@ -10,9 +10,10 @@ from typing import Generic, Self, TypeVar
 
 import jax.numpy as jnp
 
-from bayes_jax._core.arrays import PriorsInput, is_concrete
+from bayes_jax._core.arrays import is_concrete
 from bayes_jax._fitting.em import FitInfo
 from bayes_jax._fitting.training_set import TrainingSet
+from bayes_jax._inputs.arrays import NamedInput
 from bayes_jax._models.base import Model
 
 MAX_STEPS = 500
@@ -40,7 +41,7 @@ class Accumulator(abc.ABC, Generic[M]):
         """Returns an accumulator with the options of this one, which has seen the rows of both."""
 
     @abc.abstractmethod
-    def finish(self, priors: PriorsInput | None = None) -> M:
+    def finish(self, priors: NamedInput | None = None) -> M:
         """Builds the model. Its priors are the class frequencies by default."""
 
     @property
@@ -50,7 +51,7 @@ class Accumulator(abc.ABC, Generic[M]):
 
 
 def fit_and_report(
-    accumulator: Accumulator[M], data: TrainingSet, priors: PriorsInput | None, return_info: bool
+    accumulator: Accumulator[M], data: TrainingSet, priors: NamedInput | None, return_info: bool
 ) -> M | tuple[M, FitInfo]:
     """Fits `data` for a public function that may run EM, and tells its caller how EM ended."""
     accumulator = accumulator.update(data)
@@ -65,7 +66,7 @@ def warn_unless_converged(info: FitInfo | None) -> None:
     """Call this from a helper of a public function. The warning points at that function's caller."""
     if info is not None and is_concrete(info) and not info.converged:
         warnings.warn(
-            f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance.",
+            info.cause or f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance.",
             RuntimeWarning,
             stacklevel=4,
         )
@@ -75,7 +76,7 @@ def merge_info(a: FitInfo | None, b: FitInfo | None) -> FitInfo | None:
     """Two runs of EM have converged if both have, and count the steps of the longer."""
     if a is None or b is None:
         return a or b
-    return FitInfo(a.converged & b.converged, jnp.maximum(a.steps, b.steps))
+    return FitInfo(a.converged & b.converged, jnp.maximum(a.steps, b.steps), a.cause or b.cause)
 
 
 def check_mergeable(what: str, left: object, right: object) -> None:

@@ -1,23 +1,16 @@
 """The accumulator of the Bernoulli and categorical families, which counts each value in each class."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, final
+from typing import NamedTuple, Self, final
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import (
     AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
-    as_float,
-    as_operand,
     default_float,
     float_dtype,
     in_common_dtype,
@@ -29,14 +22,13 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._fitting.accumulator import Accumulator, check_mergeable
+from bayes_jax._fitting.tallies import count_values, largest_codes
 from bayes_jax._fitting.training_set import TrainingSet, class_priors
-from bayes_jax._inputs.schema import Categories, Names, describe_column
-from bayes_jax._kernels import as_codes, is_visible
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.names import Categories, Names, describe_column
+from bayes_jax._inputs.schema import MAX_CATEGORIES, categories_of
 from bayes_jax._models.discrete import D, from_table
-
-MAX_CATEGORIES = 2**16
-"""The most values that one feature may have. A feature with more is usually an ID or a measurement."""
-BATCH_ROWS = 4096
 
 
 class _Counts(NamedTuple):
@@ -57,29 +49,35 @@ class _Counts(NamedTuple):
 class CountAccumulator(Accumulator[D]):
     """Counts how often each class has each value. The options are those of `fit_categorical`.
 
-    Without `num_categories`, each update sizes the tables from its own rows, and all sizes must agree.
+    Without `num_categories`, each update sizes the tables from its own rows, and merging widens them.
     """
 
     family: type[D]
-    num_categories: int | Sequence[int] | None = None
+    num_categories: int | NamedInput | None = None
     smoothing: ArrayInput = 1.0
     _: dataclasses.KW_ONLY
     statistics: _Counts | None = None
 
     def update(self, data: TrainingSet) -> Self:
         sizes = _table_sizes(data, self.num_categories)
-        count = _count_on_host if is_concrete(data[:3]) else _count_traced
-        rows, values = count(data.gathered(), sizes, self.family.missing_code)
+        parts = (count_values(piece, sizes, self.family.missing_code) for piece in data.dense_pieces())
+        rows, values = functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), parts)
         dtype = float_dtype(data.x) if data.categories is None else default_float()
         counts = _Counts(rows, values, sizes, data.labels, data.feature_names, data.categories, dtype)
         return self.merge(dataclasses.replace(self, statistics=counts))
+
+    def scaled(self, factor: float) -> Self:
+        """The accumulator of the same rows with `factor` times the weights."""
+        counts = self.statistics
+        scaled = counts and counts._replace(rows=counts.rows * factor, values=counts.values * factor)
+        return dataclasses.replace(self, statistics=scaled)
 
     def merge(self, other: "CountAccumulator[D]") -> Self:
         ours, theirs = self.statistics, other.statistics
         merged = (ours or theirs) if ours is None or theirs is None else _merge_counts(ours, theirs)
         return dataclasses.replace(self, statistics=merged)
 
-    def finish(self, priors: PriorsInput | None = None) -> D:
+    def finish(self, priors: NamedInput | None = None) -> D:
         if self.statistics is None:
             raise ValueError("There are no rows to fit.")
         return _from_counts(self.family, self.statistics, self.smoothing, priors)
@@ -88,29 +86,73 @@ class CountAccumulator(Accumulator[D]):
 def _merge_counts(a: _Counts, b: _Counts) -> _Counts:
     check_mergeable("labels", a.labels, b.labels)
     check_mergeable("columns", a.feature_names, b.feature_names)
-    check_mergeable("categories", a.categories, b.categories)
-    check_mergeable("numbers of categories", a.sizes, b.sizes)
+    if (a.categories, a.sizes) != (b.categories, b.sizes):
+        categories = tuple(_joint_categories(a, b, j) for j in range(len(a.sizes)))
+        sizes = tuple(
+            len(own) if own else max(pair) for own, *pair in zip(categories, a.sizes, b.sizes, strict=True)
+        )
+        _check_sizes(sizes, a.feature_names)
+        a, b = (_widened(own, categories, sizes) for own in (a, b))
     a_rows, b_rows, a_values, b_values = in_common_dtype(a.rows, b.rows, a.values, b.values)
     return a._replace(
         rows=a_rows + b_rows, values=a_values + b_values, dtype=np.promote_types(a.dtype, b.dtype)
     )
 
 
-def _table_sizes(data: TrainingSet, given: int | Sequence[int] | None) -> segments.Sizes:
+def _joint_categories(a: _Counts, b: _Counts, j: int) -> Names | None:
+    """A chunk in which the column is all gaps has no categories for it."""
+    ours, theirs = (own.categories and own.categories[j] for own in (a, b))
+    if ours and theirs and ours != theirs:
+        return categories_of({*ours, *theirs}, j if a.feature_names is None else a.feature_names[j])
+    if (
+        bool(ours) != bool(theirs)
+        and segments.split((b if ours else a).values, (b if ours else a).sizes)[j].any()
+    ):
+        raise ValueError(
+            f"The {describe_column(j, a.feature_names)} has numbers in one chunk and text in another."
+        )
+    return ours or theirs or None
+
+
+def _widened(counts: _Counts, categories: Categories, sizes: segments.Sizes) -> _Counts:
+    """Moves the counts into tables that have room for more values."""
+    sources = np.full(sum(sizes), sum(counts.sizes))
+    for j, (old, new) in enumerate(zip(segments.starts(counts.sizes), segments.starts(sizes), strict=True)):
+        code_of = {value: code for code, value in enumerate(categories[j] or ())}
+        own = counts.categories and counts.categories[j]
+        codes = np.array([code_of[value] for value in own] if own else range(min(counts.sizes[j], sizes[j])))
+        sources[new + codes] = old + np.arange(len(codes))
+    values = namespace(counts.values).pad(counts.values, ((0, 0), (0, 1)))[:, sources]
+    return counts._replace(values=values, sizes=sizes, categories=categories if any(categories) else None)
+
+
+def _check_sizes(sizes: Sequence[int], names: Names | None) -> None:
+    for j, size in enumerate(sizes):
+        if size > MAX_CATEGORIES:
+            raise ValueError(
+                f"The {describe_column(j, names)} would have {size:,} categories; the limit is "
+                f"{MAX_CATEGORIES:,}. Numbers are read as codes from 0: "
+                "if these are names, pass them as text."
+            )
+
+
+def _table_sizes(data: TrainingSet, given: int | NamedInput | None) -> segments.Sizes:
     """Returns the number of values that each feature can take."""
     features = data.x.shape[1]
     if given is not None:
-        listed = [given] * features if np.ndim(given) == 0 else list(given)  # type: ignore[arg-type]
+        if not is_concrete(given):
+            raise ValueError("num_categories must be integers, and static under jit.")
+        given = by_name(given, "num_categories", data.feature_names)
+        listed = [given.item()] * features if given.ndim == 0 else given.tolist()
         if len(listed) != features:
             raise ValueError(
                 f"num_categories must have one entry for each of {features} categorical columns."
             )
         sizes = [as_count(size, "num_categories") for size in listed]
     elif is_concrete(data.x):
-        x = host_value(data.x)
-        if data.weights is not None and is_concrete(data.weights):
-            x = x[host_value(data.weights) != 0]
-        sizes = [int(code) + 1 for code in x.max(axis=0, initial=x.dtype == bool, where=np.isfinite(x))]
+        sizes = [
+            int(code) + 1 for code in functools.reduce(np.maximum, map(largest_codes, data.dense_pieces()))
+        ]
     else:
         raise ValueError("A traced x needs num_categories.")
     for j, values in enumerate(data.categories or (None,) * features):
@@ -122,16 +164,11 @@ def _table_sizes(data: TrainingSet, given: int | Sequence[int] | None) -> segmen
                     "To add values that no row has, use pandas' category type."
                 )
             sizes[j] = len(values)
-        if sizes[j] > MAX_CATEGORIES:
-            raise ValueError(
-                f"The {describe_column(j, data.feature_names)} would have {sizes[j]:,} categories; the "
-                f"limit is {MAX_CATEGORIES:,}. Numbers are read as codes from 0: "
-                "if these are names, pass them as text."
-            )
+    _check_sizes(sizes, data.feature_names)
     return tuple(sizes)
 
 
-def _from_counts(family: type[D], counts: _Counts, smoothing: ArrayInput, priors: PriorsInput | None) -> D:
+def _from_counts(family: type[D], counts: _Counts, smoothing: ArrayInput, priors: NamedInput | None) -> D:
     rows, values, sizes, labels, feature_names, categories, dtype = counts
     smoothing = widen(as_array(smoothing, "smoothing"))
     if smoothing.ndim:
@@ -156,66 +193,3 @@ def _from_counts(family: type[D], counts: _Counts, smoothing: ArrayInput, priors
     )
     table = nan_unless(valid, safe_divide(smoothed, segments.repeat(totals, sizes)))
     return from_table(family, table, sizes, priors, labels, dtype, feature_names, categories)
-
-
-def _count_on_host(
-    data: TrainingSet, sizes: segments.Sizes, missing_code: int | None
-) -> tuple[Float[np.ndarray, " classes"], Float[np.ndarray, "classes values"]]:
-    """Returns the weight of each class, and of each value within it."""
-    x = np.asarray(data.x)
-    classes = np.asarray(data.classes, np.intp)
-    count = len(data.labels)
-    weights = np.ones(len(x)) if data.weights is None else data.weights
-    first = segments.starts(sizes)
-    width = sum(sizes)
-    counts = np.zeros(count * width)
-    step = max(1, max(2**16, counts.size) // len(sizes))
-    for start in range(0, len(x), step):
-        part = slice(start, start + step)
-        values = x[part].astype(np.float64)
-        read = _is_read(values, weights[part], missing_code, data.missing)
-        codes, known = as_codes(values, sizes)
-        if (read & ~known).any():
-            row, j = map(int, np.argwhere(read & ~known)[0])
-            raise ValueError(
-                f"x is {values[row, j]:g} in row {start + row}, {describe_column(j, data.feature_names)}, "
-                f"whose codes are the whole numbers from 0 to {sizes[j] - 1}."
-                + ("" if is_visible(values[row, j], missing_code) else " For gaps, pass missing=True.")
-            )
-        places = classes[part, None] * width + first + codes
-        counts += np.bincount(places.ravel(), (weights[part, None] * read).ravel(), counts.size)
-    return np.bincount(classes, weights, count).astype(float), counts.reshape(count, width)
-
-
-def _count_traced(
-    data: TrainingSet, sizes: segments.Sizes, missing_code: int | None
-) -> tuple[Float[jax.Array, " classes"], Float[jax.Array, "classes values"]]:
-    """Counts in batches, because float32 cannot count past 2²⁴ one row at a time."""
-    x = jnp.asarray(as_operand(data.x, "x"))
-    count = len(data.labels)
-    dtype = float_dtype(x)
-    weights = jnp.ones(len(x), dtype) if data.weights is None else jnp.asarray(data.weights, dtype)
-
-    def add(totals: Any, batch: Any) -> Any:
-        class_totals, value_totals = totals
-        values, classes, weights = batch
-        values = values.astype(dtype)
-        read = _is_read(values, weights, missing_code, data.missing)
-        codes, known = as_codes(values, sizes)
-        places = classes[:, None], segments.starts(sizes)[None] + codes
-        added = nan_unless(known | ~read, weights[:, None] * as_float(read, weights))
-        counts = jnp.zeros_like(value_totals).at[places].add(added)
-        return class_totals + jax.ops.segment_sum(weights, classes, count), value_totals + counts
-
-    zeros = jnp.zeros(count, dtype), jnp.zeros((count, sum(sizes)), dtype)
-    return kernels.fold_rows(add, zeros, (x, jnp.asarray(data.classes), weights), BATCH_ROWS)
-
-
-def _is_read(
-    x: Float[AnyArray, "rows features"],
-    weights: Float[AnyArray, " rows"],
-    missing_code: int | None,
-    missing: bool,
-) -> Bool[AnyArray, "rows features"]:
-    """Tells which cells are counted: all but gaps, and rows of weight 0."""
-    return (weights != 0)[:, None] & (is_visible(x, missing_code) | (not missing))

@@ -1,14 +1,11 @@
 """Bernoulli and categorical models from labeled rows, by counting."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from bayes_jax._core.arrays import (
-    ArrayInput,
-    PriorsInput,
-)
 from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.training_set import training_set
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._models.bernoulli import Bernoulli
 from bayes_jax._models.categorical import Categorical
 
@@ -18,7 +15,7 @@ def fit_bernoulli(
     y: ArrayInput,
     *,
     smoothing: ArrayInput = 1.0,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -42,8 +39,8 @@ def fit_categorical(
     y: ArrayInput,
     *,
     smoothing: ArrayInput = 1.0,
-    num_categories: int | Sequence[int] | None = None,
-    priors: PriorsInput | None = None,
+    num_categories: int | NamedInput | None = None,
+    priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,

@@ -8,6 +8,7 @@ noise from the scatter would not.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -19,27 +20,30 @@ from jaxtyping import Array, Bool, Float, Int32
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import (
     AnyArray,
-    ArrayInput,
-    as_float,
-    as_operand,
-    cast_floats,
-    default_float,
-    float_dtype,
     is_concrete,
+    namespace,
     nan_unless,
     safe_divide,
+    widen,
 )
-from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
-from bayes_jax._core.pytree import pytree
-from bayes_jax._core.rowwise import check_row_axes
-from bayes_jax._covariance.types import CovarianceType
+from bayes_jax._core.linalg import diagonal
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._covariance.types import CovarianceType, covariance_type_of
+from bayes_jax._fitting.column_moments import BY_CELL, ColumnMoments, by_cell, from_cells
 from bayes_jax._fitting.estimates import estimate
 from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.training_set import TrainingSet
-from bayes_jax._inputs.schema import describe_column
+from bayes_jax._fitting.observed_rows import ObservedRows, Pieces, summer
+from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
+from bayes_jax._inputs.names import Names, describe_column
 from bayes_jax._kernels import Members, Statistics
-from bayes_jax._noise.additive import AdditiveNoise
+from bayes_jax._scoring.sharding import RowLayout, row_layout
+
+SMALL_SHARE = 0.05
+"""If EM has not converged, and less than this share of the variance is a class's own, noise is the cause."""
+STALLED_SHARE = 1e-3
+"""Below this share the steps are so short that they pass for convergence."""
 
 
 @pytree
@@ -48,6 +52,8 @@ class FitInfo:
 
     converged: Bool[Array, ""]
     steps: Int32[Array, ""]
+    cause: str | None = static(default=None)
+    """Why EM did not converge, if more steps are not the remedy."""
 
 
 class Schedule(NamedTuple):
@@ -56,124 +62,158 @@ class Schedule(NamedTuple):
     tolerance: ArrayInput
 
 
-def expected_moments(
-    data: TrainingSet,
-    covariance_type: CovarianceType,
-    missing: bool,
-    noise: AdditiveNoise | None,
-    schedule: Schedule,
-) -> tuple[Moments, FitInfo]:
-    """The moments that the true rows would have had, at the last step of EM."""
-    data, dtype = data.gathered(), float_dtype(data.x)
-    # Outside any trace, and on hardware that has it, work in float64 as the direct fit does.
-    eager = is_concrete(data[:3], noise, schedule, jnp.zeros(())) and kernels.has_float64()
-    with jax.enable_x64(eager or default_float() == np.float64):
-        x = jnp.asarray(as_operand(data.x, "x"), jnp.float64 if eager else dtype)
-        rows, valid = _checked_rows(data, x, missing, noise)
-        automatic = isinstance(schedule.shrinkage, str)
-        shrinkage = None if automatic else as_operand(schedule.shrinkage, "shrinkage")
-        (counts, means, scatter), info = _iterate(
-            rows, shrinkage, schedule.tolerance, len(data.labels), covariance_type, schedule.max_steps
-        )
-        moments = Moments(
-            counts, nan_unless(valid, means), scatter, covariance_type.name, dtype, data.feature_names
-        )
-        return (jax.tree.map(np.asarray, moments) if eager else moments), info
-
-
-def _checked_rows(
-    data: TrainingSet, x: Float[Array, "rows features"], missing: bool, noise: AdditiveNoise | None
-) -> tuple[Members, Bool[AnyArray, ""]]:
-    weights = jnp.ones(len(x), x.dtype) if data.weights is None else jnp.asarray(data.weights, x.dtype)
-    visible = (weights != 0)[:, None] & (~jnp.isnan(x) if missing else jnp.ones(x.shape, bool))
-    valid = require(
-        jnp.isfinite(x) | ~visible,
-        lambda row, column: (
-            f"x is {host_value(x)[row, column]} in row {row}, {describe_column(column, data.feature_names)}. "
-            "Only NaN counts as missing, and only with missing=True."
-        ),
-    )
-    by_class = functools.partial(jax.ops.segment_sum, segment_ids=data.classes, num_segments=len(data.labels))
-    valid &= require(
-        (by_class(weights[:, None] * as_float(visible, x)) > 0) | (by_class(weights) == 0)[:, None],
-        lambda c, column: (
-            f"Class {data.labels[c]!r} has no value in {describe_column(column, data.feature_names)}, "
-            "so its mean there is unknown. Drop that column."
-        ),
-    )
-    covariances = None
-    if noise is not None:
-        covariances, rank = noise.covariances()
-        check_row_axes(covariances.shape, rank, data.row_shape, "noise")
-        noise, good = cast_floats(noise, x.dtype).cleaned(visible.reshape(*data.row_shape, x.shape[1]))
-        valid &= require(
-            good.all(axis=-1).ravel(),
-            lambda row: f"The noise of row {row} is not finite, or is no covariance.",
-        )
-        covariances, rank = noise.covariances()
-        covariances = covariances.reshape(len(x), *covariances.shape[-rank:])
-    return Members(jnp.where(visible, x, 0), jnp.asarray(data.classes), weights, visible, covariances), valid
-
-
 _Parameters: TypeAlias = tuple[Array, Array]
 """The means and the covariances."""
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _iterate(
-    rows: Members,
-    shrinkage: Array | None,
-    tolerance: Any,
-    count: int,
-    covariance_type: CovarianceType,
-    max_steps: int,
-) -> tuple[Statistics, FitInfo]:
-    assert rows.visible is not None
-    layout, dtype = covariance_type.layout, rows.x.dtype
-    # Deviations from a value in each column keep digits, and are exactly 0 in a constant one.
-    largest = rows.x.max(axis=0, where=rows.visible, initial=-jnp.inf)
-    origin = lax.stop_gradient(jnp.where(rows.visible.any(axis=0), largest, 0))[None]
-    rows = dataclasses.replace(rows, x=jnp.where(rows.visible, rows.x - origin, 0))
-    tolerance = jnp.maximum(jnp.asarray(tolerance, dtype), 32 * float(jnp.finfo(dtype).eps))
-    amount = "auto" if shrinkage is None else shrinkage.astype(dtype)
+class _State(NamedTuple):
+    statistics: Statistics
+    change: Any
+    steps: Any
 
-    def maximize(statistics: Statistics) -> _Parameters:
-        # A correction made at every step would compound, so ddof and the full shrinkage wait for the end.
-        moments = Moments(
-            statistics.counts, statistics.means, statistics.scatter, covariance_type.name, dtype
+
+@pytree
+class _Problem:
+    origin: Float[AnyArray, "1 d"]
+    """Deviations from a mean in each column keep digits, and are exactly 0 in a constant one."""
+    earlier: Statistics
+    """Of rows that are no longer at hand. Their means, like all others here, are measured from `origin`."""
+    shrinkage: Any
+    """None stands for "auto"."""
+    tolerance: Any
+    covariance_type: CovarianceType = static()
+
+
+def expected_moments(
+    pieces: Pieces, columns: ColumnMoments, earlier: Moments, labels: Names, schedule: Schedule
+) -> tuple[Moments, FitInfo]:
+    """The moments that the true rows would have had at the last step of EM, with the `earlier` ones.
+
+    `columns` describes them all. Each step merges the expected statistics of all pieces and shards.
+    """
+    kind, xp = covariance_type_of(earlier.covariance_type), namespace(columns)
+    layout, dtype = kind.layout, pieces.dtype
+    valid = columns.check_seen(labels, earlier.feature_names) & xp.isfinite(columns.means).all()
+    largest = columns.means.max(axis=0, where=columns.seen > 0, initial=-np.inf)
+    origin = xp.where(largest > -np.inf, largest, 0)[None].astype(dtype)
+    origin = origin if xp is np else lax.stop_gradient(origin)
+    # The search starts from the mean and variance of the values seen in each column, with no correlations.
+    squares = safe_divide(layout.pool(columns.squares), layout.pool(columns.seen))
+    guess = (
+        columns.counts,
+        columns.means,
+        layout.from_diagonals(squares * layout.pool(columns.counts)[:, None]),
+    )
+
+    def from_origin(counts: Any, means: Any, scatter: Any) -> Statistics:
+        counts, means, scatter = (part.astype(dtype) for part in (counts, means, scatter))
+        return Statistics(
+            counts, namespace(counts, origin).where(counts[:, None] > 0, means - origin, 0), scatter
         )
-        means, covariances, _ = estimate(moments, amount, 0, within_em=True)
-        used = jnp.any(layout.diagonals(covariances), axis=0)
-        return jnp.asarray(means), layout.isolate(covariance_type.constrain(covariances, used), used, 0.0)
 
-    def step(state: tuple[Statistics, Array, Array]) -> tuple[Statistics, Array, Array]:
-        statistics, _, steps = state
-        before = maximize(statistics)
-        updated = kernels.moments(rows, count, layout, before)
-        change = _largest_change(*lax.stop_gradient((before, maximize(updated))), layout)
-        # A covariance that turns singular ends the search, and its moments then give the error.
-        kept = jax.tree.map(lambda old, new: jnp.where(jnp.isnan(change), old, new), statistics, updated)
-        return kept, change, steps + 1
+    shrinkage = None if isinstance(schedule.shrinkage, str) else as_operand(schedule.shrinkage, "shrinkage")
+    tolerance = widen(as_array(schedule.tolerance, "tolerance"))
+    tolerance = namespace(tolerance).maximum(tolerance, 32 * float(np.finfo(dtype).eps)).astype(dtype)
+    problem = _Problem(origin, from_origin(*earlier.statistics), shrinkage, tolerance, kind)
+    state = _State(from_origin(*guess), np.array(np.inf, dtype), np.int32(0))
+    if pieces.only is not None:
+        state = _search_compiled(problem, state, pieces.only, row_layout(pieces.only.x), schedule.max_steps)
+    else:
+        while state.steps < schedule.max_steps and state.change > tolerance:
+            state = _step(pieces.sum, problem, state)
+    if is_concrete(state):
+        state = jax.tree.map(host_value, state)
+    converged = state.change <= tolerance
+    cause = None
+    if is_concrete(state) and pieces.has_noise and not np.isnan(state.change):
+        cause = _swamped_by_noise(pieces, problem, state, bool(converged), labels, earlier.feature_names)
+    counts, means, scatter = state.statistics
+    moments = dataclasses.replace(
+        earlier, counts=counts, means=nan_unless(valid, means + origin), scatter=scatter
+    )
+    return moments, FitInfo(jnp.asarray(converged & (cause is None)), jnp.asarray(state.steps), cause)
 
-    def maybe_step(state: tuple[Statistics, Array, Array], _: None) -> tuple[Any, None]:
-        return lax.cond(state[1] > tolerance, step, lambda state: state, state), None
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _search_compiled(
+    problem: _Problem, start: _State, rows: ObservedRows, shards: RowLayout | None, max_steps: int
+) -> _State:
+    step = functools.partial(_step, summer(rows, shards), problem)
+
+    def maybe_step(state: _State, _: None) -> tuple[_State, None]:
+        return lax.cond(state.change > problem.tolerance, step, lambda state: state, state), None
 
     # This is a scan, because reverse differentiation cannot go through a loop of unknown length.
-    start = (_first_guess(rows, count, layout), jnp.array(jnp.inf, dtype), jnp.int32(0))
-    (last, change, steps), _ = lax.scan(
-        jax.checkpoint(maybe_step, prevent_cse=False), start, length=max_steps
-    )
-    return last._replace(means=last.means + origin), FitInfo(change <= tolerance, steps)
+    return lax.scan(jax.checkpoint(maybe_step, prevent_cse=False), start, length=max_steps)[0]
 
 
-def _first_guess(rows: Members, count: int, layout: Layout) -> Statistics:
-    """The mean and variance of the values seen in each column, with no correlations."""
-    by_class = functools.partial(jax.ops.segment_sum, segment_ids=rows.classes, num_segments=count)
-    weights = rows.weights[:, None] * jnp.asarray(rows.visible, rows.x.dtype)
-    counts = by_class(rows.weights)
-    seen, means, deviations = kernels.center_by_class(rows.x, rows.classes, weights, count)
-    squares = safe_divide(by_class(weights * deviations**2), seen) * counts[:, None]
-    return Statistics(counts, means, layout.from_diagonals(layout.pool(squares)))
+def _step(total: Callable[..., Statistics], problem: _Problem, state: _State) -> _State:
+    """`total` sums over all the rows."""
+    layout, before = problem.covariance_type.layout, _maximize(problem, state.statistics)
+    return _advance(problem, state, before, total(_Expectation(layout), (problem.origin, before), layout))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Expectation:
+    layout: Layout
+
+    def __call__(self, members: Members, given: tuple[Array, _Parameters]) -> Statistics:
+        origin, current = given
+        assert members.visible is not None
+        members = dataclasses.replace(members, x=jnp.where(members.visible, members.x - origin, 0))
+        return kernels.moments(members, len(current[0]), self.layout, current)
+
+
+@jax.jit
+def _maximize(problem: _Problem, statistics: Statistics) -> _Parameters:
+    kind, dtype = problem.covariance_type, statistics.means.dtype
+    amount = "auto" if problem.shrinkage is None else problem.shrinkage.astype(dtype)
+    # A correction made at every step would compound, so ddof and the full shrinkage wait for the end.
+    means, covariances, _ = estimate(Moments(*statistics, kind.name, dtype), amount, 0, within_em=True)
+    used = jnp.any(kind.layout.diagonals(covariances), axis=0)
+    return jnp.asarray(means), kind.layout.isolate(kind.constrain(covariances, used), used, 0.0)
+
+
+@jax.jit
+def _advance(problem: _Problem, state: _State, before: _Parameters, expected: Statistics) -> _State:
+    layout = problem.covariance_type.layout
+    updated = problem.earlier.merge(expected, layout)
+    change = _largest_change(*lax.stop_gradient((before, _maximize(problem, updated))), layout)
+    # A covariance that turns singular ends the search, and its moments then give the error.
+    kept = jax.tree.map(lambda old, new: jnp.where(jnp.isnan(change), old, new), state.statistics, updated)
+    return _State(kept, change, state.steps + 1)
+
+
+def _swamped_by_noise(
+    pieces: Pieces, problem: _Problem, state: _State, converged: bool, labels: Names, names: Names | None
+) -> str | None:
+    """Says so if the error bars leave a class next to no spread of its own, toward which EM only creeps."""
+    kind = problem.covariance_type
+    covariances = host_value(_maximize(problem, state.statistics)[1])
+    used = np.asarray(kind.layout.diagonals(covariances).any(axis=0))
+    # Given the other features, a variance is small if the class is thin along any direction that involves it.
+    variances = 1 / kind.factor(covariances, used).precision_diagonals()
+    by_class = np.broadcast_to(variances, (len(labels), len(used)))
+    found = from_cells(pieces.sum(_own_shares, by_class, BY_CELL), len(labels))
+    weights = kind.layout.pool(found.seen)
+    shares = safe_divide(kind.layout.pool(found.seen * found.means), weights)
+    shares = shares if kind.layout.dense else kind.constrain(shares, used)
+    is_swamped = (shares < (STALLED_SHARE if converged else SMALL_SHARE)) & used[None] & (weights > 0)
+    for c, column in np.argwhere(is_swamped)[:1].tolist():
+        return (
+            f"The error bars are too large: they explain all the spread of {describe_column(column, names)}"
+            f"{'' if kind.tied else f' in class {labels[c]!r}'}, or of a combination with other columns. "
+            "Check that they are standard deviations, in the unit of the values."
+        )
+    return None
+
+
+def _own_shares(members: Members, variances: Float[Array, "classes d"]) -> Statistics:
+    """How much of each value's variance is its class's own, and not noise."""
+    assert members.noise is not None
+    own = variances[members.classes]
+    noise = members.noise if members.noise.ndim == 2 else diagonal(members.noise)
+    return by_cell(members, safe_divide(own, own + noise), len(variances))
 
 
 def _largest_change(before: _Parameters, after: _Parameters, layout: Layout) -> Float[Array, ""]:

@@ -2,10 +2,15 @@
 
 from jaxtyping import Bool, Float
 
-from bayes_jax._core.arrays import AnyArray, ArrayInput, as_array, as_float, namespace, safe_divide
+from bayes_jax._core.arrays import AnyArray, as_float, namespace, safe_divide
 from bayes_jax._core.checks import require
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.shrinkage import shrink
+from bayes_jax._inputs.arrays import ArrayInput, as_array
+
+FEW_WEIGHTS = (
+    "A class's weights sum to no more than ddof. They count as repeated rows: scale them up, or pass ddof=0."
+)
 
 
 def estimate(
@@ -20,8 +25,7 @@ def estimate(
     dof = layout.pool(class_dof)
     valid &= require(
         (dof > 0) | (layout.diagonals(scatter) == 0).all(axis=-1),
-        "A class's weights sum to no more than ddof. They count as repeated rows: "
-        "scale them up, or pass ddof=0.",
+        FEW_WEIGHTS,
     )
     valid &= require(
         class_dof.sum() > 0,

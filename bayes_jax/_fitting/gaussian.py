@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from typing import Any, Literal, Self, final, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bayes_jax._core.arrays import ArrayInput, PriorsInput, is_concrete, namespace, nan_unless, widen
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import default_float, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import (
@@ -18,13 +20,22 @@ from bayes_jax._fitting.accumulator import (
     fit_and_report,
     merge_info,
 )
+from bayes_jax._fitting.column_moments import (
+    ColumnMoments,
+    column_moments,
+    of_complete_rows,
+    with_gaps_filled,
+)
 from bayes_jax._fitting.em import FitInfo, Schedule, expected_moments
 from bayes_jax._fitting.estimates import estimate
 from bayes_jax._fitting.moments import Moments, merge_moments, summarize
+from bayes_jax._fitting.observed_rows import Pieces, Source
 from bayes_jax._fitting.training_set import TrainingSet, class_priors, training_set
-from bayes_jax._inputs.schema import Names, as_labels, describe_column
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.names import Names, as_labels, describe_column
 from bayes_jax._models.gaussian import Gaussian, assemble
-from bayes_jax._noise.base import Noise, check_noise
+from bayes_jax._noise.base import Noise
 
 
 @overload
@@ -46,7 +57,7 @@ def fit_gaussian(  # type: ignore[misc]
     covariance_type: str = "full",
     shrinkage: ArrayInput | str = 0.0,
     ddof: ArrayInput = 1,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -59,7 +70,7 @@ def fit_gaussian(  # type: ignore[misc]
     """Fits a Gaussian to each class. A column that is constant over all rows is ignored.
 
     Args:
-        x: `(..., d)`. A DataFrame's column names become `model.feature_names`.
+        x: `(..., d)`. A table's column names become `model.feature_names`.
         y: any labels, whose sorted distinct values become `model.labels`. With `num_classes`, indices.
         covariance_type: as in `gaussian`.
         shrinkage: `s` gives `(1 - s) Σ + s diag(pooled within-class variance)`. `"auto"` picks `s`
@@ -70,12 +81,14 @@ def fit_gaussian(  # type: ignore[misc]
         num_classes: makes the fit work under `jit`, `vmap` and `grad`. There, a class with no rows
             gets prior 0 and pooled parameters.
         labels: the classes in the order wanted, or with `num_classes` a name for each index.
-        missing: reads NaN as not observed, and fits by EM.
+        missing: reads NaN as not observed, and fits by EM. A type with no correlations needs none:
+            each column has the mean and variance of its own values.
         noise: `gaussian_noise` in `x`, which EM takes out: the model describes the true rows.
         max_steps: the most steps of EM. If they do not suffice, there is a warning, except under
             tracing or with `return_info`.
         tolerance: EM stops when no mean or covariance moves by more, in standard deviations.
-        return_info: returns `(model, info)`, where `info` has `.converged` and `.steps`.
+        return_info: returns `(model, info)`, where `info` has `.converged`, `.steps`, and `.cause`,
+            which says so if the error bars are too large for EM to converge.
 
     Raises:
         ValueError: naming the class or column that cannot be fitted, and the remedy. Under tracing
@@ -95,8 +108,8 @@ def fit_gaussian(  # type: ignore[misc]
 class GaussianAccumulator(Accumulator[Gaussian]):
     """Accumulates the moments of each class. The options are those of `fit_gaussian`.
 
-    Complete rows merge exactly. Rows with gaps or noise add the moments that EM expects of them, and EM
-    runs on each update by itself.
+    Complete rows merge exactly, and so do rows with gaps if the model has no correlations. Other rows need
+    EM, which adds the moments that it expects of them, given those of the earlier updates.
     """
 
     covariance_type: str = "full"
@@ -106,6 +119,8 @@ class GaussianAccumulator(Accumulator[Gaussian]):
     tolerance: ArrayInput = TOLERANCE
     _: dataclasses.KW_ONLY
     statistics: Moments | None = None
+    columns: ColumnMoments | None = None
+    """Of the rows with gaps that need no EM. They are not among the `statistics`."""
     labels: Names | None = None
     info: FitInfo | None = None
 
@@ -117,40 +132,76 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         """The statistics of an accumulator that is not empty."""
         if self.statistics is None:
             raise ValueError("There are no rows to fit.")
-        return self.statistics
+        if self.columns is None:
+            return self.statistics
+        columns = self.columns.merge(of_complete_rows(self.statistics))
+        labels = self.labels or ()
+        return with_gaps_filled(
+            columns, self.statistics, labels, _by_class(self.shrinkage, labels), self.ddof
+        )
 
     def update(self, data: TrainingSet) -> Self:
-        moments, info = self._summarize(data)
-        return self.merge(dataclasses.replace(self, statistics=moments, labels=data.labels, info=info))
+        if data.missing or data.noise is not None:
+            return self.update_from(lambda: [data])
+        moments = summarize(data, covariance_type_of(self.covariance_type))
+        return self.merge(dataclasses.replace(self, statistics=moments, columns=None, labels=data.labels))
+
+    def update_from(self, source: Source) -> Self:
+        """Adds rows that may have gaps or noise, and that `source` can yield again for each step of EM."""
+        kind, data = covariance_type_of(self.covariance_type), next(iter(source()))
+        shrinkage = _by_class(self.shrinkage, data.labels)
+        schedule = Schedule(shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance)
+        given, is_eager = float_dtype(data.x), is_concrete(data[:3], data.noise, schedule, jnp.zeros(()))
+        # Outside any trace, and on hardware that has it, work in float64 as the direct fit does.
+        dtype = np.dtype(np.float64) if is_eager and kernels.has_float64() else given
+        classes, features = len(data.labels), data.x.shape[1]
+        shapes = classes, (classes, features), kind.layout.shape(classes, features)
+        counts, means, scatter = (np.zeros(own, dtype) for own in shapes)
+        empty = Moments(counts, means, scatter, kind.name, given, data.feature_names)
+        fit = self.merge(dataclasses.replace(self, statistics=empty, columns=None, labels=data.labels))
+        with jax.enable_x64(dtype == np.float64 or default_float() == np.float64):
+            pieces = Pieces(source, dtype, is_eager=is_eager)
+            columns = column_moments(pieces, classes)
+            if data.noise is None and not kind.layout.dense:
+                return fit.merge(dataclasses.replace(fit, statistics=empty, columns=columns))
+            earlier = fit.moments
+            if self.statistics is not None:
+                columns = columns.merge(of_complete_rows(earlier))
+            moments, info = expected_moments(pieces, columns, earlier, data.labels, schedule)
+        return dataclasses.replace(fit, statistics=moments, columns=None, info=merge_info(self.info, info))
 
     def merge(self, other: "GaussianAccumulator") -> Self:
         if other.statistics is None:
             return self
-        moments = other.statistics
+        moments, columns = other.statistics, other.columns
         if self.statistics is not None:
             check_mergeable("labels", self.labels, other.labels)
             moments = merge_moments(self.statistics, moments)
+        if self.columns is not None:
+            columns = self.columns if columns is None else self.columns.merge(columns)
         info = merge_info(self.info, other.info)
-        return dataclasses.replace(self, statistics=moments, labels=other.labels, info=info)
+        return dataclasses.replace(self, statistics=moments, columns=columns, labels=other.labels, info=info)
 
-    def finish(self, priors: PriorsInput | None = None) -> Gaussian:
+    def scaled(self, factor: float) -> Self:
+        """The accumulator of the same rows with `factor` times the weights."""
+        moments, columns = self.statistics, self.columns
+        if moments is not None:
+            moments = dataclasses.replace(
+                moments, counts=moments.counts * factor, scatter=moments.scatter * factor
+            )
+        if columns is not None:
+            counts, seen, means, squares = columns
+            columns = ColumnMoments(counts * factor, seen * factor, means, squares * factor)
+        return dataclasses.replace(self, statistics=moments, columns=columns)
+
+    def finish(self, priors: NamedInput | None = None) -> Gaussian:
         return gaussian_from_moments(
             self.moments, shrinkage=self.shrinkage, ddof=self.ddof, priors=priors, labels=self.labels
         )
 
-    def _summarize(self, data: TrainingSet) -> tuple[Moments, FitInfo | None]:
-        covariance_type = covariance_type_of(self.covariance_type)
-        noise = data.noise
-        if noise is not None:
-            check_noise(noise, data.x.shape[1])
-            if not noise.is_gaussian:
-                raise ValueError("Only Gaussian noise can be taken out of a fit.")
-        elif not data.missing:
-            return summarize(data, covariance_type), None
-        schedule = Schedule(self.shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance)
-        return expected_moments(
-            data, covariance_type, data.missing, None if noise is None else noise.additive(), schedule
-        )
+
+def _by_class(shrinkage: ArrayInput | str, labels: Names) -> ArrayInput | str:
+    return shrinkage if isinstance(shrinkage, str) else by_name(shrinkage, "shrinkage", labels)
 
 
 def gaussian_from_moments(
@@ -158,7 +209,7 @@ def gaussian_from_moments(
     *,
     shrinkage: ArrayInput | str = 0.0,
     ddof: ArrayInput = 1,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     labels: Iterable[Any] | None = None,
 ) -> Gaussian:
     """The model that `fit_gaussian` gives for the rows behind `moments`. It has the same arguments.
@@ -181,7 +232,7 @@ def gaussian_from_moments(
     traced = not is_concrete(moments, shrinkage, priors, ddof)
     priors = class_priors(moments.counts, priors, names, traced=traced)
 
-    means, covariances, valid = estimate(moments, shrinkage, ddof)
+    means, covariances, valid = estimate(moments, _by_class(shrinkage, names), ddof)
     return assemble(
         nan_unless(valid, means),
         covariances,
@@ -191,6 +242,7 @@ def gaussian_from_moments(
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=moments.feature_names,
         given_dtype=precision,
+        may_be_constant=True,
         advice=lambda index: _advice(moments, index),
     )
 

@@ -5,10 +5,6 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, final
 
-import numpy as np
-
-from bayes_jax._core.arrays import ArrayInput, PriorsInput
-from bayes_jax._core.columns import take_columns
 from bayes_jax._fitting.accumulator import (
     MAX_STEPS,
     TOLERANCE,
@@ -21,7 +17,9 @@ from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.em import FitInfo
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.training_set import TrainingSet, training_set
-from bayes_jax._inputs.schema import Names, column_indices, pick
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import column_indices
+from bayes_jax._inputs.names import Names, pick
 from bayes_jax._models.categorical import Categorical
 from bayes_jax._models.independent import Independent, join
 
@@ -35,8 +33,8 @@ def fit_independent(
     shrinkage: ArrayInput | str = 0.0,
     ddof: ArrayInput = 1,
     smoothing: ArrayInput = 1.0,
-    num_categories: int | Sequence[int] | None = None,
-    priors: PriorsInput | None = None,
+    num_categories: int | NamedInput | None = None,
+    priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -52,7 +50,7 @@ def fit_independent(
         categorical: the columns of numbers that hold codes, by position, name or mask. Columns of text,
             Booleans or pandas' `category` are categorical in any case.
         num_categories: one number, or one for each categorical column: first those of `categorical`, in
-            its order, and then any others.
+            its order, and then any others. A dict or Series is matched by column name.
         noise: `gaussian_noise` in the Gaussian columns.
 
     The other arguments are those of `fit_gaussian` and `fit_categorical`.
@@ -67,12 +65,7 @@ def fit_independent(
     ([(0,), (1,)], [1])
     """
     data = training_set(x, y, weights, num_classes, labels, encode_text=True, missing=missing)
-    count = data.x.shape[1]
-    coded: tuple[int, ...] = ()
-    if categorical is not None and not _is_empty(categorical):
-        coded = column_indices(categorical, count, data.feature_names, "categorical")
-    coded += tuple(j for j, values in enumerate(data.categories or ()) if values and j not in coded)
-    measured = tuple(j for j in range(count) if j not in coded)
+    measured, coded = split_columns(data, categorical)
     gaussian = GaussianAccumulator(covariance_type, shrinkage, ddof, max_steps, tolerance)
     counts = CountAccumulator(Categorical, num_categories, smoothing)
     if isinstance(noise, list | tuple) and noise and all(own is None for own in noise[1:]):
@@ -99,7 +92,7 @@ class IndependentAccumulator(Accumulator[Independent]):
         return functools.reduce(merge_info, (part.info for _, part in self.blocks))
 
     def update(self, data: TrainingSet) -> Self:
-        blocks = tuple((columns, part.update(_select(data, columns))) for columns, part in self.blocks)
+        blocks = tuple((columns, part.update(data.select(columns))) for columns, part in self.blocks)
         return dataclasses.replace(self, blocks=blocks)
 
     def merge(self, other: "IndependentAccumulator") -> Self:
@@ -108,7 +101,7 @@ class IndependentAccumulator(Accumulator[Independent]):
         blocks = tuple((columns, part.merge(theirs[columns])) for columns, part in self.blocks)
         return dataclasses.replace(self, blocks=blocks)
 
-    def finish(self, priors: PriorsInput | None = None) -> Independent:
+    def finish(self, priors: NamedInput | None = None) -> Independent:
         models = [
             (
                 columns,
@@ -119,15 +112,13 @@ class IndependentAccumulator(Accumulator[Independent]):
         return join(models, models[0][1].prior_roots, self.feature_names)
 
 
-def _is_empty(columns: Any) -> bool:
-    """Tells whether `columns` is an empty list, or a mask that picks nothing."""
-    return hasattr(columns, "__len__") and all(column is False or column is np.False_ for column in columns)
-
-
-def _select(data: TrainingSet, columns: tuple[int, ...]) -> TrainingSet:
-    """Keeps `columns`. Unnamed ones are named by their place in the whole row, for error messages."""
-    return data._replace(
-        x=take_columns(data.x, columns),
-        feature_names=pick(data.feature_names, columns) or columns,
-        categories=pick(data.categories, columns),
+def split_columns(data: TrainingSet, categorical: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The positions of the measurements, and of the columns that are `categorical` or have categories."""
+    count = data.x.shape[1]
+    named = (
+        ()
+        if categorical is None
+        else column_indices(categorical, count, data.feature_names, "categorical", minimum=0)
     )
+    coded = dict.fromkeys([*named, *(j for j, values in enumerate(data.categories or ()) if values)])
+    return tuple(j for j in range(count) if j not in coded), tuple(coded)

@@ -7,13 +7,14 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray, ArrayInput, as_operand, float_dtype
+from bayes_jax._core.arrays import AnyArray, float_dtype
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
-from bayes_jax._core.pytree import pytree, static
+from bayes_jax._core.pytree import pytree, static, static_names
 from bayes_jax._covariance.types import CovarianceType, covariance_type_of
 from bayes_jax._fitting.training_set import TrainingSet, training_set
-from bayes_jax._inputs.schema import Names, describe_column
+from bayes_jax._inputs.arrays import ArrayInput, as_operand
+from bayes_jax._inputs.names import Names, describe_column
 from bayes_jax._kernels import Members, Statistics
 from bayes_jax._scoring.sharding import RowLayout, map_shards, row_layout
 
@@ -29,7 +30,7 @@ class Moments:
     covariance_type: str = static()
     dtype: np.dtype = static()
     """The precision of the model to be built."""
-    feature_names: Names | None = static(default=None)
+    feature_names: Names | None = static_names(default=None)
 
     @property
     def layout(self) -> Layout:
@@ -79,9 +80,12 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
 
 def summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
     """Rows on the host are summed in float64. Others are summed where they lie, in their own precision."""
+    return functools.reduce(merge_moments, (_summarize(own, covariance_type) for own in data.dense_pieces()))
+
+
+def _summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
     count, layout = len(data.labels), covariance_type.layout
     if kernels.is_on_host(data[:3]):
-        data = data.gathered()
         found = kernels.moments(Members(data.x, data.classes, data.weights), count, layout)
         if not np.isfinite(found.means).all():
             _check_finite(data)
@@ -97,7 +101,8 @@ def _check_finite(data: TrainingSet) -> None:
     is_read = True if data.weights is None else (host_value(data.weights) > 0)[:, None]
     for row, column in np.argwhere(~np.isfinite(x) & is_read)[:1].tolist():
         raise ValueError(
-            f"x is {x[row, column]} in row {row}, {describe_column(column, data.feature_names)}. "
+            f"x is {x[row, column]} in row {data.first_row + row}, "
+            f"{describe_column(column, data.feature_names)}. "
             "For gaps, use fit_gaussian or fit_independent with missing=True; otherwise drop that row."
         )
 

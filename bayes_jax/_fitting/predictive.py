@@ -9,9 +9,6 @@ from jaxtyping import Float
 
 from bayes_jax._core.arrays import (
     AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
     in_common_dtype,
     is_concrete,
     namespace,
@@ -26,6 +23,7 @@ from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.training_set import class_priors, training_set
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._models.gaussian import assemble
 from bayes_jax._models.student_t import StudentT, with_heavy_tails
 
@@ -38,7 +36,7 @@ def fit_predictive(
     y: ArrayInput,
     *,
     prior_strength: ArrayInput = 10.0,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
     labels: Iterable[Any] | None = None,
@@ -95,6 +93,7 @@ def fit_predictive(
         labels=data.labels,
         dtype=jax.dtypes.canonicalize_dtype(moments.dtype),
         feature_names=data.feature_names,
+        may_be_constant=True,
         advice=lambda _: "Fit more rows, or raise prior_strength.",
     )
     return with_heavy_tails(core, df)

@@ -2,17 +2,10 @@
 
 from jaxtyping import Float
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    as_array,
-    namespace,
-    nan_unless,
-    safe_divide,
-    widen,
-)
+from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, safe_divide, widen
 from bayes_jax._core.checks import require
 from bayes_jax._core.layout import Layout
+from bayes_jax._inputs.arrays import ArrayInput, as_array
 
 MIN_AUTO_SHRINKAGE = 1e-4
 """Relative to the class's own variances, this keeps duplicated columns invertible however many the rows."""
@@ -29,10 +22,23 @@ def shrink(
     *,
     within_em: bool = False,
 ) -> Float[AnyArray, "stack ..."]:
-    """`(1 - s) Σ + s diag(pooled)`, for covariances that were estimated with `dof` degrees of freedom.
+    """`(1 - s) Σ + s diag(pooled)`, for covariances that were estimated with `dof` degrees of freedom."""
+    amount = layout.per_matrix(
+        shrinkage_amount(covariances, dof, pooled, shrinkage, layout, within_em=within_em)
+    )
+    return (1 - amount) * covariances + amount * layout.from_diagonals(pooled)
 
-    `within_em`, where it is applied at every step, the target counts for one row at most.
-    """
+
+def shrinkage_amount(
+    covariances: Float[AnyArray, "stack ..."],
+    dof: Float[AnyArray, " stack"],
+    pooled: Float[AnyArray, "1 d"],
+    shrinkage: ArrayInput | str,
+    layout: Layout,
+    *,
+    within_em: bool,
+) -> Float[AnyArray, "..."]:
+    """The checked `s`. `within_em`, it is applied at every step, so the target counts for one row at most."""
     if isinstance(shrinkage, str):
         if shrinkage != "auto":
             raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
@@ -43,10 +49,7 @@ def shrink(
             raise ValueError(f"shrinkage must be a scalar, or one per covariance; got shape {amount.shape}.")
         allowed = (amount >= 0) & (amount <= 1)
         amount = nan_unless(require(allowed, "shrinkage must be from 0 to 1."), amount)
-    if within_em:
-        amount = namespace(amount, dof).minimum(amount, 1 / (dof + 1))
-    amount = layout.per_matrix(amount)
-    return (1 - amount) * covariances + amount * layout.from_diagonals(pooled)
+    return namespace(amount, dof).minimum(amount, 1 / (dof + 1)) if within_em else amount
 
 
 def _least_squares_amount(

@@ -1,35 +1,28 @@
-"""Checks labeled rows and turns their labels into class indices."""
+"""The checked arguments of a fit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
-    float_dtype,
-    is_concrete,
-    namespace,
-    nan_unless,
-    widen,
-)
+from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
-from bayes_jax._inputs.schema import Categories, Names, as_labels, as_names, column_names, from_arrow
-from bayes_jax._inputs.tables import read_table
+from bayes_jax._core.columns import take_columns
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, read_labels
+from bayes_jax._inputs.names import Categories, Names, as_labels, pick
+from bayes_jax._inputs.rows import Features, SparseRows, read_features
 from bayes_jax._models.priors import checked_priors
 from bayes_jax._noise.base import Noise
-from bayes_jax._scoring.sharding import is_distributed, on_one_device
+from bayes_jax._scoring.sharding import is_distributed
 
 
 class TrainingSet(NamedTuple):
     """Checked rows with their classes, and how they were observed."""
 
-    x: Shaped[AnyArray, "rows features"]
+    x: Any
+    """An array `(rows, features)`, or `SparseRows`."""
     classes: Int[AnyArray, " rows"]
     weights: Float[AnyArray, " rows"] | None
     """A row whose traced weight or class is bad has the weight NaN, which makes the whole fit invalid."""
@@ -42,11 +35,31 @@ class TrainingSet(NamedTuple):
     """Whether `x` may have gaps."""
     noise: Noise | None = None
     """The known noise in the measured columns of `x`."""
+    first_row: int = 0
+    """Where these rows start among all, for error messages."""
 
-    def gathered(self) -> "TrainingSet":
-        """Collects sharded rows, for a fit that works on one device."""
-        x, classes, weights = jax.tree.map(on_one_device, self[:3])
-        return self._replace(x=x, classes=classes, weights=weights)
+    def between(self, start: int, stop: int) -> "TrainingSet":
+        """Some of the rows, as a dense array. The noise is left as it is."""
+        if start == 0 and stop >= len(self.x) and not isinstance(self.x, SparseRows):
+            return self
+        x, classes = self.x[start:stop], self.classes[start:stop]
+        weights = None if self.weights is None else self.weights[start:stop]
+        return self._replace(x=x, classes=classes, weights=weights, first_row=self.first_row + start)
+
+    def dense_pieces(self) -> Iterator["TrainingSet"]:
+        """Yields sparse rows a tile at a time, and any others whole."""
+        size = self.x.tile_rows if isinstance(self.x, SparseRows) else max(1, len(self.x))
+        return (self.between(start, start + size) for start in range(0, max(1, len(self.x)), size))
+
+    def select(self, columns: tuple[int, ...]) -> "TrainingSet":
+        """Keeps `columns`. Unnamed ones are named by their place in the whole row, for error messages."""
+        return self._replace(
+            x=self.x.take_columns(columns)
+            if isinstance(self.x, SparseRows)
+            else take_columns(self.x, columns),
+            feature_names=pick(self.feature_names, columns) or columns,
+            categories=pick(self.categories, columns),
+        )
 
 
 def training_set(
@@ -61,34 +74,35 @@ def training_set(
     noise: Noise | None = None,
 ) -> TrainingSet:
     """Checks a fit's arguments. If `encode_text` is set, columns that do not hold numbers become codes."""
-    x = from_arrow(x)
-    x, feature_names, categories = (
-        read_table(x, weights) if encode_text else (as_array(x, "x"), column_names(x), None)
-    )
-    y = _as_label_array(y)
-    if x.ndim == 0 or x.shape[-1] == 0 or y.shape != x.shape[:-1]:
-        raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {y.shape}.")
-    weights = None if weights is None else checked_weights(weights, y.shape)
-    y = y.reshape(-1)
+    features = read_features(x, weights, with_text=encode_text)
+    return labeled(features, y, weights, num_classes, labels)._replace(missing=missing, noise=noise)
+
+
+def labeled(
+    features: Features,
+    y: ArrayInput,
+    weights: ArrayInput | None,
+    num_classes: int | None,
+    labels: Iterable[Any] | None,
+) -> TrainingSet:
+    """Joins rows that have been read to their classes and weights."""
+    x, truth = features.x, read_labels(y)
+    shape = truth.cells.shape
+    if x.ndim == 0 or x.shape[-1] == 0 or shape != x.shape[:-1]:
+        raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {shape}.")
+    weights = None if weights is None else checked_weights(weights, shape)
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
-    elif is_concrete(y):
-        y, names = encode_labels(host_value(y), labels)
+    elif is_concrete(truth.cells):
+        indices, names = encode_labels(truth, labels)
+        truth = Labels(indices)
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")
-    classes, known = as_indices(y, len(names))
+    classes, known = as_indices(truth, len(names))
     if not is_concrete(known):
         weights = _invalidate(weights, known)
-    rows = x.reshape(len(y), x.shape[-1])
-    return TrainingSet(rows, classes, weights, names, feature_names, x.shape[:-1], categories, missing, noise)
-
-
-def _as_label_array(y: ArrayInput) -> Shaped[AnyArray, "..."]:
-    if not is_concrete(y) or is_distributed(y):
-        return as_array(y, "y")
-    array = np.asarray(y)
-    # NumPy would turn a NaN among words into the word "nan".
-    return np.asarray(y, object) if array.dtype.kind == "U" and array is not y else array
+    rows = x if isinstance(x, SparseRows) else x.reshape(len(classes), x.shape[-1])
+    return TrainingSet(rows, classes, weights, names, features.names, shape, features.categories)
 
 
 def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
@@ -107,60 +121,6 @@ def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray
     return nan_unless(allowed, weights)
 
 
-def encode_labels(
-    y: Shaped[np.ndarray, " rows"], labels: Iterable[Any] | None
-) -> tuple[Int[np.ndarray, " rows"], Names]:
-    """Returns each row's class index, and the labels: those given, or else the sorted values of `y`."""
-    if y.size == 0:
-        raise ValueError("There are no rows to fit.")
-    try:
-        distinct, indices = _distinct(y)
-        if (distinct != distinct).any() or distinct[0] is None:
-            raise TypeError
-    except TypeError:
-        raise ValueError(
-            "y has missing labels, or labels of mixed types. Drop or relabel those rows."
-        ) from None
-    found = as_names(distinct, None, "labels")
-    if labels is None:
-        return indices, found
-    names = as_names(labels, None, "labels")
-    unknown = [label for label in found if label not in names]
-    if unknown:
-        raise ValueError(
-            f"y has {unknown[0]!r}, which labels lacks. If y holds class indices, pass num_classes."
-        )
-    return np.array([names.index(label) for label in found])[indices], names
-
-
-def _distinct(
-    y: Shaped[np.ndarray, " rows"],
-) -> tuple[Shaped[np.ndarray, " labels"], Int[np.ndarray, " rows"]]:
-    """The sorted distinct values, and each row's place among them. Small counts need no sorting."""
-    if y.dtype.kind == "i" and y.min() >= 0 and y.max() < len(y):
-        is_present = np.bincount(y) > 0
-        places = np.cumsum(is_present, dtype=np.int32) - 1
-        return np.flatnonzero(is_present), y if is_present.all() else places[y]
-    distinct = np.unique(y)
-    return distinct, np.searchsorted(distinct, y)
-
-
-def as_indices(y: Shaped[AnyArray, " rows"], count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
-    """Returns `y` as class indices, and which of them are valid. A bad traced index becomes 0."""
-    if y.dtype.kind in "OUSMm":
-        raise ValueError(f"With num_classes, y must hold class indices; got dtype {y.dtype}.")
-    xp = namespace(y)
-    if xp is np and y.dtype.kind in "iu" and y.size and y.min() >= 0 and y.max() < count:
-        return y.astype(np.int32, copy=False), np.asarray(True)
-    if y.dtype.itemsize < 4:
-        y = y.astype(np.int32 if y.dtype.kind in "iub" else np.float32)  # `count` may not fit in its type.
-    known = (y >= 0) & (y < count) & (y.dtype.kind in "iu" or y == xp.floor(y))
-    require(
-        known, lambda row: f"y[{row}] is {host_value(y)[row]:g}, but class indices run from 0 to {count - 1}."
-    )
-    return xp.where(known, y, 0).astype(np.int32), known
-
-
 def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Float[AnyArray, " rows"]:
     """Gives rows of an unknown class the weight NaN. A row of weight 0 is padding, and may have any class."""
     if weights is None:
@@ -169,7 +129,7 @@ def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Fl
 
 
 def class_priors(
-    counts: Float[AnyArray, " classes"], priors: PriorsInput | None, labels: Names, *, traced: bool
+    counts: Float[AnyArray, " classes"], priors: NamedInput | None, labels: Names, *, traced: bool
 ) -> Float[AnyArray, " classes"]:
     """Returns the given priors, or the class frequencies. Under tracing, a class with no rows gets 0."""
     given = None if priors is None else checked_priors(priors, labels)

@@ -9,19 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._core import lapack
-from bayes_jax._core.arrays import (
-    ArrayInput,
-    as_array,
-    as_float,
-    namespace,
-    nan_unless,
-    narrow,
-    safe_log,
-    with_rank,
-)
+from bayes_jax._core.arrays import as_float, namespace, nan_unless, narrow, safe_log, with_rank
 from bayes_jax._core.checks import host_value, refuse_derivatives, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
+from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._models.base import Model, simplified
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.operations import as_gaussian

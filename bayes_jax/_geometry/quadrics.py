@@ -5,18 +5,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bayes_jax._core import segments
-from bayes_jax._core.arrays import (
-    ArrayInput,
-    is_concrete,
-    namespace,
-    nan_unless,
-    narrow,
-    safe_divide,
-    safe_log,
-    widen,
-)
+from bayes_jax._core.arrays import is_concrete, namespace, nan_unless, narrow, safe_divide, safe_log, widen
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import checked_pair
+from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._models.abilities import Polynomials, Quadric
 from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._models.chernoff import PairIndex

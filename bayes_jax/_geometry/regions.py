@@ -16,7 +16,7 @@ from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._models.abilities import FLAT
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.chernoff import all_pairs
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.api import decide
 
@@ -78,8 +78,7 @@ def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
 def shared_rule(model: Model, rule: Rule | None, purpose: str) -> Rule:
     """Checks the model and the rule, which must be the same for all rows. None means `min_risk()`."""
     check_model(model)
-    rule = MinRisk() if rule is None else rule
-    check_rule(rule, model.labels)
+    rule = checked_rule(MinRisk() if rule is None else rule, model.labels)
     if per_row_bytes(rule):
         raise ValueError(f"{purpose} has no rows, so the rule cannot have costs for each row.")
     return rule

@@ -1,1 +1,1 @@
-"""Users' tables and names, turned into arrays and checked."""
+"""The only code that knows containers: it turns users' arrays, tables and names into checked arrays."""

@@ -1,99 +1,71 @@
-"""Names of classes and columns: how they are checked, matched and shown in errors."""
+"""Which columns hold categories, and what those are. Fits, the estimator and the command line share it."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeAlias
+import numbers
+from collections.abc import Collection, Hashable
+from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-Names: TypeAlias = tuple[Hashable, ...]
-Categories: TypeAlias = tuple[Names | None, ...]
-AnyTable: TypeAlias = Any
-"""An array, or a table of pandas or Arrow. Those are not imported, so they are known by their attributes."""
+from bayes_jax._inputs.columns import Column, as_coded, as_numbers
+from bayes_jax._inputs.names import Categories, Names, as_names
+from bayes_jax._inputs.tables import Table
 
-
-def as_names(values: Iterable[Any], count: int | None, what: str) -> Names:
-    """Checks that the names are distinct, and makes them plain Python values, as a tree structure needs."""
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise ValueError(f"{what} must be a sequence of names; got {values!r}.")
-    names = tuple(plain(value) for value in values)
-    if count is not None and len(names) != count:
-        raise ValueError(f"{what} must have {count} entries; got {len(names)}.")
-    repeated = [name for name, times in Counter(names).items() if times > 1]
-    if repeated:
-        raise ValueError(f"{what} must be distinct, but {repeated[0]!r} occurs more than once.")
-    return names
+MAX_CATEGORIES = 2**16
+"""The most values that one feature may have. A feature with more is usually an ID or a measurement."""
 
 
-def plain(value: Any) -> Hashable:
-    # `item` would turn a NumPy date into an integer.
-    return value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
-
-
-def as_labels(labels: Iterable[Any] | None, num_classes: int) -> Names:
-    return tuple(range(num_classes)) if labels is None else as_names(labels, num_classes, "labels")
-
-
-def from_arrow(x: AnyTable, wanted: Names | None = None) -> AnyTable:
-    """Converts the `wanted` columns of an Arrow table or batch to a DataFrame. Other input passes through."""
-    if not (hasattr(x, "column_names") and hasattr(x, "schema")):
-        return x
-    # Arrow stores names that are not text as text, and only the conversion brings them back.
-    if wanted is not None and set(wanted) <= set(x.column_names):
-        x = x.select([j for j, name in enumerate(x.column_names) if name in wanted])
-    return x.to_pandas()
-
-
-def column_names(x: AnyTable) -> Names | None:
-    """Returns a DataFrame's column names. Columns numbered 0, 1, ... count as unnamed."""
-    if not hasattr(x, "columns"):
-        return None
-    names = as_names(x.columns, None, "column names")
-    return None if names == tuple(range(len(names))) else names
-
-
-def describe_column(index: int, names: Names | None) -> str:
-    return f"column {index if names is None else names[index]!r}"
-
-
-def pick(entries: tuple[Any, ...] | None, keep: Iterable[int]) -> tuple[Any, ...] | None:
-    """Returns the kept columns' entries, if there are any."""
-    return entries and tuple(entries[column] for column in keep)
-
-
-def select_columns(x: AnyTable, names: Names | None) -> AnyTable:
-    """Picks the columns called `names`, in that order, if both sides have names. A Series is one row."""
-    x = from_arrow(x, names)
-    if names is None:
-        numbered = hasattr(x, "columns") and set(x.columns) == set(range(len(x.columns)))
-        return x[sorted(x.columns)] if numbered else x
-    if hasattr(x, "columns"):
-        present = set(x.columns)
-        if list(x.columns) == list(range(len(names))) and present != set(names):
-            return x
-    elif hasattr(x, "iloc") and not set(x.index).isdisjoint(names):
-        present = set(x.index)
-    else:
-        return x
-    absent = [name for name in names if name not in present]
-    if absent:
-        raise ValueError(f"x lacks the model's columns {absent}. Pass an array to match columns by position.")
-    return x[list(names)]
-
-
-def column_indices(columns: Any, count: int, names: Names | None, what: str) -> tuple[int, ...]:
-    """Finds the positions of the columns given by position, by name or by a Boolean mask."""
+def categories_of(values: Collection[Hashable], name: Hashable) -> Names:
+    """The categories of a column that has these distinct values, in the order of their codes."""
+    if values and all(isinstance(value, bool) for value in values):
+        return (False, True)
     try:
-        chosen = np.atleast_1d(columns)
+        return tuple(sorted(values))  # type: ignore[type-var]
     except TypeError:
-        raise ValueError(f"{what} decides shapes, so it cannot be traced.") from None
-    if chosen.dtype == bool and chosen.shape == (count,):
-        chosen = np.flatnonzero(chosen)
-    if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype == bool:
-        raise ValueError(f"{what} must list at least one column, or be a mask of length {count}.")
-    by_position = chosen.dtype.kind in "iu"
-    known: Sequence[Hashable] = range(count) if by_position else names or ()
-    for column in as_names(chosen, None, what):
-        if column not in known:
-            raise ValueError(f"{what} has {column!r}, but the columns are {names or f'0 to {count - 1}'}.")
-    return tuple(known.index(column) for column in chosen.tolist())
+        kinds = {type(value).__name__: value for value in values}
+        raise ValueError(
+            f"The column {name!r} mixes kinds of values, such as {list(kinds.values())}."
+        ) from None
+
+
+def infer_categories(
+    column: Column, name: Hashable, is_read: Bool[np.ndarray, " rows"] | None
+) -> Names | None:
+    """None for a column of numbers. A row that is not read adds no value."""
+    if isinstance(column, np.ndarray):
+        if column.dtype.kind in "Mm":
+            raise ValueError(
+                f"The column {name!r} holds dates or durations. Convert it to numbers, or leave it out."
+            )
+        return (False, True) if column.dtype.kind == "b" else None
+    if column.is_declared:
+        return as_names(column.values, None, "categories") or None
+    values: Any = column.values
+    if is_read is not None:
+        values = [values[place] for place in np.unique(column.places[is_read]) if place >= 0]
+    are_numbers = all(isinstance(value, numbers.Number) for value in values)
+    if are_numbers and not (values and all(isinstance(value, bool) for value in values)):
+        return None
+    return categories_of(values, name)
+
+
+def encode(table: Table, categories: Categories) -> Float[np.ndarray, "*rows features"]:
+    """Looks values up in `categories`. One that is not there gets a code beyond the table, and a null NaN."""
+
+    def read(j: int) -> np.ndarray:
+        known, column = categories[j], table.column(j)
+        return as_numbers(column, f"The column {table.keys[j]!r}") if known is None else _codes(column, known)
+
+    return table.stack(read)
+
+
+def _codes(column: Column, categories: Names) -> Float[np.ndarray, " rows"]:
+    places, values, _ = as_coded(column)
+    # Record arrays often hold their text as bytes.
+    code_of = {_as_bytes(value): code for code, value in enumerate(categories)}
+    codes = (code_of.get(_as_bytes(value), len(categories)) for value in values)
+    return np.array([*codes, np.nan], np.float32)[places]
+
+
+def _as_bytes(value: Hashable) -> Hashable:
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else value

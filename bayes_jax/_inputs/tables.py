@@ -1,125 +1,114 @@
-"""Turns tables that hold text beside numbers into rows of numbers and codes, on the host."""
+"""Whatever has columns of their own types: data frames, record arrays, and arrays or lists of objects."""
 
+import dataclasses
 import numbers
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Shaped
 
-from bayes_jax._core.arrays import AnyArray, ArrayInput, as_array, is_concrete
-from bayes_jax._inputs.schema import AnyTable, Categories, Names, as_names, column_names, describe_column
-
-
-class Table(NamedTuple):
-    x: Shaped[AnyArray, "... features"]
-    feature_names: Names | None
-    categories: Categories | None
+from bayes_jax._core.arrays import is_concrete
+from bayes_jax._inputs import frames
+from bayes_jax._inputs.columns import Column, as_numbers, from_array
+from bayes_jax._inputs.names import Names, as_names, is_numbered, pick
 
 
-def read_table(x: ArrayInput, weights: ArrayInput | None) -> Table:
-    """A column of anything but numbers becomes codes into its sorted distinct values. Nulls become NaN.
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A view of users' columns, each of which is converted only when it is read."""
 
-    A row of weight 0 adds no value.
-    """
-    names = column_names(x)
-    split = _columns(x)
-    if split is None:
-        return Table(as_array(x, "x"), names, None)
-    columns, shape = split
-    if weights is not None and is_concrete(weights) and np.shape(weights) == shape[:-1]:
-        columns = [column[np.ravel(weights) != 0] for column in columns]
-    categories = tuple(_categories(column, describe_column(j, names)) for j, column in enumerate(columns))
-    return (
-        Table(encode(x, categories, names), names, categories)
-        if any(categories)
-        else Table(as_array(x, "x"), names, None)
-    )
+    keys: Names
+    """The columns' names, or 0, 1, ... if they have none."""
+    row_shape: tuple[int, ...]
+    column: Callable[[int], Column]
+    """It takes a position, and gives the cells with the row axes flattened."""
+    pandas: Any = None
+    """The frame itself, if it may hold its numbers in one block already."""
 
+    @property
+    def names(self) -> Names | None:
+        return None if is_numbered(self.keys) else as_names(self.keys, None, "column names")
 
-def encode(x: AnyTable, categories: Categories, names: Names | None) -> AnyTable:
-    """Looks values up in `categories`. One that is not there gets a code beyond the table.
+    def select(self, positions: Sequence[int]) -> "Table":
+        if tuple(positions) == tuple(range(len(self.keys))):
+            return self
+        pandas = None if self.pandas is None else self.pandas.iloc[:, list(positions)]
+        return Table(
+            pick(self.keys, positions) or (), self.row_shape, lambda j: self.column(positions[j]), pandas
+        )
 
-    An array of numbers is taken to hold codes already.
-    """
-    split = _columns(x.astype(object) if hasattr(x, "iloc") and x.ndim == 1 else x)
-    if split is None and not isinstance(x, jax.Array) and is_concrete(x):
-        for j, values in enumerate(categories):
-            if any(
-                isinstance(value, numbers.Real) and value != code for code, value in enumerate(values or ())
-            ):
-                raise ValueError(
-                    f"The categories of {describe_column(j, names)} are numbers, so a bare number could be a "
-                    "value or a code. Pass values in a DataFrame, or codes in a jax.Array."
-                )
-    if split is None or len(split[0]) != len(categories):
-        return x
-    encoded = [
-        as_array(column, f"The {describe_column(j, names)}") if values is None else _codes(column, values)
-        for j, (column, values) in enumerate(zip(split[0], categories, strict=True))
-    ]
-    return np.stack(encoded, axis=-1).reshape(split[1])
+    def numbers(self, what: str) -> Shaped[np.ndarray, "*rows columns"]:
+        kinds = () if self.pandas is None else set(self.pandas.dtypes)
+        if kinds and all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
+            return self.pandas.to_numpy()
+        return self.stack(lambda j: as_numbers(self.column(j), f"Column {self.keys[j]!r} of {what}"))
+
+    def stack(self, read: Callable[[int], np.ndarray]) -> Shaped[np.ndarray, "*rows columns"]:
+        """Puts columns of numbers side by side. Each stays in one piece, which is the quickest to write."""
+        columns = [read(j) for j in range(len(self.keys))]
+        for key, column in zip(self.keys, columns, strict=True):
+            if column.ndim != 1:
+                raise ValueError(f"Column {key!r} holds lists. Pass it alone, or give each entry a column.")
+        return np.array(columns).T.reshape(*self.row_shape, len(columns))
 
 
-def _columns(x: AnyTable) -> tuple[Sequence[Any], tuple[int, ...]] | None:
-    """Returns the columns and the shape of a table, or None for an array of numbers."""
-    if hasattr(x, "columns"):
-        return [x.iloc[:, j] for j in range(x.shape[1])], x.shape
-    if (hasattr(x, "dtype") and x.dtype.kind not in "OUST") or not is_concrete(x):
+def named_table(x: Any) -> Table | None:
+    """Opens a data frame or a record array, and gives None for anything else."""
+    if isinstance(x, np.ndarray | np.void):
+        fields = x.dtype.names
+        return Table(fields, x.shape, lambda j: _field(x, fields[j])) if fields else None
+    if isinstance(x, jax.Array | list | tuple) or not frames.is_frame(x):
         return None
-    cells = np.asarray(x, object)
-    if cells.ndim == 0 or cells.shape[-1] == 0:
+    keys, rows, column = frames.open_frame(x)
+    return Table(keys, (rows,), column, x if frames.is_pandas(x) else None)
+
+
+def _field(records: Any, name: str) -> Column:
+    if records.dtype[name].shape:
+        raise ValueError(f"The field {name!r} holds arrays. Pass it alone, or give each entry a field.")
+    return from_array(np.ma.ravel(records[name]))
+
+
+def any_table(x: Any) -> Table | None:
+    """Also opens a Series, as one row, and arrays and lists that hold anything but numbers."""
+    if (table := named_table(x)) is not None:
+        return table
+    if frames.is_pandas(x):
+        cells = x.to_numpy(object)
+        return Table(tuple(x.index.tolist()), (), lambda j: from_array(cells[j : j + 1]))
+    is_list = isinstance(x, list | tuple)
+    if not (is_list or frames.is_series(x) or getattr(getattr(x, "dtype", None), "kind", "f") in "OUST"):
         return None
-    if isinstance(x, list | tuple) and all(map(_is_numeric, cells.flat)):
+    if not is_concrete(x):
         return None
-    return list(cells.reshape(-1, cells.shape[-1]).T), cells.shape
+    cells = with_masks(x, object)
+    if cells.ndim == 0 or cells.shape[-1] == 0 or (is_list and all(map(_is_numeric, np.asarray(cells).flat))):
+        return None
+    columns = cells.reshape(-1, cells.shape[-1]).T
+    return Table(tuple(range(len(columns))), cells.shape[:-1], lambda j: from_array(columns[j]))
+
+
+def with_masks(value: Any, dtype: Any = None) -> np.ndarray:
+    """`np.asarray`, except that it keeps a mask, and those of the rows in a list."""
+    is_list = isinstance(value, list | tuple)
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value if is_list else [value]))):
+        return (
+            np.ma.stack([np.ma.asarray(row, dtype) for row in value])
+            if is_list
+            else np.ma.asarray(value, dtype)
+        )
+    return np.asarray(value, dtype)
 
 
 def _is_numeric(value: Any) -> bool:
     """A ragged row counts as numeric, so that it gets the error for ragged numbers."""
-    return isinstance(value, numbers.Real | list | tuple | np.ndarray | jax.Array) and not isinstance(
-        value, bool
-    )
+    is_number = isinstance(value, numbers.Real | list | tuple | np.ndarray | jax.Array)
+    return is_number and not isinstance(value, bool) and value is not np.ma.masked
 
 
-def _distinct(column: Any) -> tuple[Int[np.ndarray, " rows"], list[Hashable]]:
-    """Returns each cell's place among the distinct values, which is -1 for a null, and those values."""
-    if hasattr(column, "factorize"):
-        places, values = column.factorize()
-        return places, list(values)
-    seen: dict[Hashable, int] = {}
-    places = (-1 if _is_null(cell) else seen.setdefault(cell, len(seen)) for cell in column)
-    return np.fromiter(places, np.intp, len(column)), list(seen)
-
-
-def _is_null(cell: Any) -> bool:
-    # A comparison with pandas' NA is neither true nor false.
-    same = cell == cell
-    return cell is None or not (same is True or same is np.True_)
-
-
-def _categories(column: Any, name: str) -> Names | None:
-    """Returns the column's categories, or None if it holds numbers."""
-    if column.dtype.name == "category":
-        return as_names(column.cat.categories, None, "categories") or None
-    if column.dtype.kind in "iuf":
-        return None
-    if column.dtype.kind in "Mm":
-        raise ValueError(f"The {name} holds dates or durations. Convert it to numbers, or leave it out.")
-    values = as_names(_distinct(column)[1], None, "categories")
-    if values and all(isinstance(value, bool) for value in values):
-        return (False, True)
-    if all(isinstance(value, numbers.Number) for value in values):
-        return None
-    try:
-        return tuple(sorted(values))  # type: ignore[type-var]
-    except TypeError:
-        kinds = {type(value).__name__: value for value in values}
-        raise ValueError(f"The {name} mixes kinds of values, such as {list(kinds.values())}.") from None
-
-
-def _codes(column: Any, categories: Names) -> Float[np.ndarray, " rows"]:
-    places, values = _distinct(column)
-    code_of = {value: code for code, value in enumerate(categories)}
-    return np.array([*(code_of.get(value, len(categories)) for value in values), np.nan], np.float32)[places]
+def column_names(x: Any) -> Names | None:
+    """A table's column names. Columns numbered 0, 1, ... count as unnamed."""
+    table = named_table(x)
+    return None if table is None else table.names

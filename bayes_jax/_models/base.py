@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax._core.arrays import AnyArray
-from bayes_jax._inputs.schema import Categories, Names
+from bayes_jax._inputs.names import Categories, Names
 from bayes_jax._kernels import Head, Summary
 from bayes_jax._models.abilities import Proposal, Quadric, Record, Scorer, Stored
 from bayes_jax._models.chernoff import ClassesMaker
@@ -164,6 +164,10 @@ class Family(Model):
         """Whether `score` and `with_noise` take this noise. Raises `ValueError` if it cannot apply at all."""
         check_for_measurements(noise)
         return False
+
+    def moved(self, shift: Float[np.ndarray, " features"]) -> "Family":
+        """The classes of `x + shift`. Only a family that has `ellipsoids` is asked."""
+        raise NotImplementedError
 
     def with_noise(self, noise: Any) -> "Family | None":
         """The model of the observed rows, under noise that has a closed form and that all rows share."""

@@ -7,19 +7,12 @@ from jaxtyping import Array, Float
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
-    float_dtype,
-    namespace,
-    nan_unless,
-    widen,
-)
+from bayes_jax._core.arrays import AnyArray, float_dtype, namespace, nan_unless, widen
 from bayes_jax._core.checks import host_value, require
-from bayes_jax._core.pytree import pytree, static
-from bayes_jax._inputs.schema import Categories, Names, as_labels
+from bayes_jax._core.pytree import pytree, static, static_names
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.names import Categories, Names, as_labels, as_names
 from bayes_jax._models.abilities import Polynomials, Quadric, Scorer
 from bayes_jax._models.discrete import Discrete, from_table
 
@@ -35,9 +28,9 @@ class Bernoulli(Discrete):
     roots: Float[Array, "classes values"]
     prior_roots: Float[Array, " classes"]
     sizes: segments.Sizes = static()
-    labels: Names = static()
-    feature_names: Names | None = static()
-    value_names: Categories | None = static()
+    labels: Names = static_names()
+    feature_names: Names | None = static_names()
+    value_names: Categories | None = static_names()
 
     @property
     def probabilities(self) -> Float[AnyArray, "... classes features"]:
@@ -59,7 +52,7 @@ class Bernoulli(Discrete):
 
 
 def bernoulli(
-    probabilities: ArrayInput, priors: PriorsInput | None = None, *, labels: Iterable[Any] | None = None
+    probabilities: ArrayInput, priors: NamedInput | None = None, *, labels: Iterable[Any] | None = None
 ) -> Bernoulli:
     """A model of independent binary features. A row with any value but 0 or 1 is `INVALID`.
 
@@ -74,7 +67,8 @@ def bernoulli(
     >>> bj.decide(bj.bernoulli([[0.9, 0.0], [0.2, 0.5]]), [[1, 0], [1, 1], [1, 2]]).tolist()
     [0, 1, -3]
     """
-    given = as_array(probabilities, "probabilities")
+    labels = None if labels is None else as_names(labels, None, "labels")
+    given = by_name(probabilities, "probabilities", labels, None)
     if given.ndim != 2 or given.size == 0:
         raise ValueError(f"probabilities must have shape (classes, features); got {given.shape}.")
     ones, names = widen(given), as_labels(labels, len(given))

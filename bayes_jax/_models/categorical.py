@@ -7,19 +7,12 @@ from jaxtyping import Array, Float
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
-    float_dtype,
-    namespace,
-    nan_unless,
-    widen,
-)
+from bayes_jax._core.arrays import AnyArray, float_dtype, namespace, nan_unless, widen
 from bayes_jax._core.checks import host_value, require
-from bayes_jax._core.pytree import pytree, static
-from bayes_jax._inputs.schema import Categories, Names, as_labels
+from bayes_jax._core.pytree import pytree, static, static_names
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import by_name, names_of
+from bayes_jax._inputs.names import Categories, Names, as_labels, as_names
 from bayes_jax._models.abilities import Quadric, Scorer
 from bayes_jax._models.discrete import Discrete, from_table
 from bayes_jax._models.priors import SUM_TOLERANCE
@@ -36,9 +29,9 @@ class Categorical(Discrete):
     roots: Float[Array, "classes values"]
     prior_roots: Float[Array, " classes"]
     sizes: segments.Sizes = static()
-    labels: Names = static()
-    feature_names: Names | None = static()
-    value_names: Categories | None = static()
+    labels: Names = static_names()
+    feature_names: Names | None = static_names()
+    value_names: Categories | None = static_names()
 
     @property
     def probabilities(self) -> tuple[Float[AnyArray, "... classes _"], ...]:
@@ -53,7 +46,7 @@ class Categorical(Discrete):
 
 def categorical(
     probabilities: Iterable[ArrayInput],
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     *,
     labels: Iterable[Any] | None = None,
 ) -> Categorical:
@@ -75,10 +68,13 @@ def categorical(
     [0, 1, -3]
     """
     expected = "probabilities must hold one table of shape (classes, values) for each feature"
+    labels = None if labels is None else as_names(labels, None, "labels")
     try:
-        tables = [as_array(table, "probabilities") for table in probabilities]
+        given = list(probabilities)
     except TypeError:
         raise ValueError(f"{expected}; got {probabilities!r}.") from None
+    classes = labels or next(filter(None, (names_of(table, -2) for table in given)), None)
+    tables = [by_name(table, "probabilities", classes, None) for table in given]
     if not tables or any(t.ndim != 2 or t.size == 0 or len(t) != len(tables[0]) for t in tables):
         raise ValueError(f"{expected}; got shapes {[table.shape for table in tables]}.")
     names, sizes = as_labels(labels, len(tables[0])), tuple(table.shape[1] for table in tables)

@@ -10,14 +10,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import PriorsInput, as_array, float_dtype, nan_unless
+from bayes_jax._core.arrays import float_dtype, nan_unless
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._core.linalg import diagonal_matrices
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import matmul
-from bayes_jax._core.pytree import pytree, static
+from bayes_jax._core.pytree import pytree, static, static_names
 from bayes_jax._covariance.dense import Dense
-from bayes_jax._inputs.schema import Names, as_labels
+from bayes_jax._inputs.arrays import NamedInput, as_leaf
+from bayes_jax._inputs.matching import by_class
+from bayes_jax._inputs.names import Names, as_labels, as_names
 from bayes_jax._kernels import Head, Rows, Scores, Summary
 from bayes_jax._models.abilities import FLAT, Proposal
 from bayes_jax._models.base import Family
@@ -43,8 +45,8 @@ class Custom(Family):
     log_prob: Callable[..., Any] = static()
     sample: Callable[..., Any] | None = static()
     width: int = static()
-    labels: Names = static()
-    feature_names: Names | None = static(default=None)
+    labels: Names = static_names()
+    feature_names: Names | None = static_names(default=None)
 
     @property
     def num_features(self) -> int:
@@ -145,7 +147,7 @@ def _evaluate_jvp(log_prob: Callable[..., Any], primals: Any, tangents: Any) -> 
 def custom(
     log_prob: Callable[..., Any],
     params: Any,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     *,
     num_features: int,
     sample: Callable[..., Any] | None = None,
@@ -178,7 +180,8 @@ def custom(
             "custom takes the function log_prob first, then its params; sample is a function too."
         )
     width = as_count(num_features, "num_features")
-    params = jax.tree.map(lambda leaf: jnp.asarray(as_array(leaf, "params")), params)
+    labels = None if labels is None else as_names(labels, None, "labels")
+    params = jax.tree.map(lambda leaf: as_leaf(by_class(leaf, "params", labels), "params"), params)
     leaves = jax.tree.leaves(params)
     if len({leaf.shape[:1] for leaf in leaves}) != 1 or leaves[0].shape[:1] in ((), (0,)):
         raise ValueError(

@@ -14,7 +14,6 @@ from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import (
     AnyArray,
-    PriorsInput,
     as_float,
     cast_floats,
     namespace,
@@ -25,7 +24,8 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._core.products import einsum
-from bayes_jax._inputs.schema import Categories, Names, pick
+from bayes_jax._inputs.arrays import NamedInput
+from bayes_jax._inputs.names import Categories, Names, pick
 from bayes_jax._kernels import Head, Rows, Scores, Summary
 from bayes_jax._models.abilities import Polynomials, Record, Scorer, Stored
 from bayes_jax._models.base import Family, is_finite
@@ -186,7 +186,7 @@ def from_table(
     family: type[D],
     table: Float[AnyArray, "classes values"],
     sizes: segments.Sizes,
-    priors: PriorsInput | None,
+    priors: NamedInput | None,
     labels: Names,
     dtype: np.dtype,
     feature_names: Names | None = None,

@@ -12,9 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_jax._core.arrays import (
     AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
     as_float,
     float_dtype,
     is_concrete,
@@ -26,11 +23,13 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import require
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import einsum, matmul
-from bayes_jax._core.pytree import pytree, static
+from bayes_jax._core.pytree import pytree, static_names
 from bayes_jax._covariance.base import Covariance
 from bayes_jax._covariance.checks import Naming, factor_covariances, invert_factors
 from bayes_jax._covariance.types import FULL, CovarianceType, covariance_type_of, sum_with_noise
-from bayes_jax._inputs.schema import Names, as_labels, pick
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import by_name, names_of
+from bayes_jax._inputs.names import Names, as_labels, as_names, pick
 from bayes_jax._kernels import LOG_SQRT_2PI, Forms
 from bayes_jax._models.abilities import Polynomials, Quadric, Record, Stored
 from bayes_jax._models.base import with_roots
@@ -53,8 +52,8 @@ class Gaussian(Elliptical):
     """What rounding took off the means. It has no gradient."""
     covariance: Covariance
     prior_roots: Float[Array, " classes"]
-    labels: Names = static()
-    feature_names: Names | None = static()
+    labels: Names = static_names()
+    feature_names: Names | None = static_names()
 
     @property
     def num_features(self) -> int:
@@ -94,6 +93,19 @@ class Gaussian(Elliptical):
         centers = self.centers()
         moved = centers.minus(centers.corner())
         return dataclasses.replace(self, means=moved, mean_remainders=jnp.zeros_like(moved))
+
+    def far_corner(self, deviations: float) -> Float[np.ndarray, " d"]:
+        """The point of the means' bounding box nearest to 0, or 0 where that is within `deviations`."""
+        wide = self.widened()
+        corner = np.clip(0, wide.means.min(axis=0), wide.means.max(axis=0))
+        scales = abs(wide.covariance.layout.diagonals(wide.covariance.factors())).max(axis=0)
+        return np.where(wide.used & (abs(corner) * scales > deviations), corner, 0)
+
+    def moved(self, shift: Float[np.ndarray, " features"]) -> "Gaussian":
+        means, dtype = self.widened().precise_means() + shift, float_dtype(self.means)
+        return dataclasses.replace(
+            self, means=narrow(means, dtype), mean_remainders=narrow(means - means.astype(dtype), dtype)
+        )
 
     def forms(self, *, with_covariances: bool = False) -> Forms:
         return Forms(self.centers(), self.covariance.scale(with_covariances=with_covariances))
@@ -188,7 +200,7 @@ class Gaussian(Elliptical):
 def gaussian(
     means: ArrayInput,
     covariances: ArrayInput,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     *,
     covariance_type: str = "full",
     labels: Iterable[Any] | None = None,
@@ -216,13 +228,13 @@ def gaussian(
     [0, 1]
     """
     kind = covariance_type_of(covariance_type)
-    means, covariances = _checked_shapes(means, covariances, kind, "covariances")
+    means, covariances, names = _checked_shapes(means, covariances, labels, kind, "covariances")
     return assemble(
         widen(means),
         kind.to_stack(widen(covariances), means.shape[1]),
         priors,
         covariance_type=kind,
-        labels=as_labels(labels, len(means)),
+        labels=names,
         dtype=float_dtype(means, covariances),
         given_dtype=covariances.dtype if covariances.dtype.kind not in "iub" else None,
     )
@@ -231,7 +243,7 @@ def gaussian(
 def gaussian_from_cholesky(
     means: ArrayInput,
     factors: ArrayInput,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     *,
     labels: Iterable[Any] | None = None,
 ) -> Gaussian:
@@ -243,26 +255,34 @@ def gaussian_from_cholesky(
     >>> bj.gaussian_from_cholesky([[0.0, 0.0]], [[[2.0, 0.0], [1.0, 1.0]]]).covariances.tolist()
     [[[4.0, 2.0], [2.0, 2.0]]]
     """
-    means, factors = _checked_shapes(means, factors, FULL, "factors")
-    naming = Naming(as_labels(labels, len(means)), None, float_dtype(means, factors))
+    means, factors, names = _checked_shapes(means, factors, labels, FULL, "factors")
+    naming = Naming(names, None, float_dtype(means, factors))
     return _narrowed(widen(means), *invert_factors(widen(means), widen(factors), naming), priors, naming)
 
 
 def assemble(
     means: Float[AnyArray, "classes d"],
     covariances: Float[AnyArray, "stack ..."],
-    priors: PriorsInput | None,
+    priors: NamedInput | None,
     *,
     covariance_type: CovarianceType,
     labels: Names,
     dtype: np.dtype,
     feature_names: Names | None = None,
     given_dtype: np.dtype | None = None,
+    may_be_constant: bool = False,
     advice: Callable[[int], str] = lambda _: "Add a small multiple of each variance to its diagonal.",
 ) -> Gaussian:
-    """Checks and factors widened parameters. See `factor_covariances`."""
+    """Checks and factors widened parameters. See `factor_covariances`.
+
+    If the classes `may_be_constant` in every column, they are then all alike, and the priors decide.
+    """
     naming = Naming(labels, feature_names, dtype)
     covariance, valid = factor_covariances(means, covariances, covariance_type, naming, given_dtype, advice)
+    valid &= require(
+        covariance.used.any() | may_be_constant,
+        lambda: f"{covariance_type.subject(labels[0])} is zero: no column varies. {advice(0)}",
+    )
     return _narrowed(means, covariance, valid, priors, naming)
 
 
@@ -270,7 +290,7 @@ def _narrowed(
     means: Float[AnyArray, "classes d"],
     covariance: Covariance,
     valid: Bool[AnyArray, ""],
-    priors: PriorsInput | None,
+    priors: NamedInput | None,
     naming: Naming,
 ) -> Gaussian:
     dtype = naming.dtype
@@ -281,10 +301,23 @@ def _narrowed(
     return Gaussian(leaves[0], leaves[1], leaves[2], roots, naming.labels, naming.feature_names)
 
 
+def class_names(means: ArrayInput, labels: Names | None) -> Names | None:
+    """The names by which the other parameters are matched to the rows of `means`."""
+    return labels or names_of(means, -2)
+
+
 def _checked_shapes(
-    means: ArrayInput, matrices: ArrayInput, covariance_type: CovarianceType, name: str
-) -> tuple[AnyArray, AnyArray]:
-    means, matrices = as_array(means, "means"), as_array(matrices, name)
+    given: ArrayInput,
+    matrices: ArrayInput,
+    labels: Iterable[Any] | None,
+    covariance_type: CovarianceType,
+    name: str,
+) -> tuple[AnyArray, AnyArray, Names]:
+    """Also puts parameters that carry names in the order of the labels, and of the columns of the means."""
+    labels = None if labels is None else as_names(labels, None, "labels")
+    means = by_name(given, "means", labels, None)
+    axes = [class_names(given, labels)] * (not covariance_type.tied)
+    matrices = by_name(matrices, name, *axes, *[names_of(given)] * covariance_type.kind.feature_axes)
     if means.ndim != 2 or means.size == 0:
         raise ValueError(f"means must have shape (classes, features); got {means.shape}.")
     expected = covariance_type.shape(*means.shape)
@@ -293,4 +326,4 @@ def _checked_shapes(
             f"With means of shape {means.shape} and covariance_type={covariance_type.name!r}, "
             f"{name} must have shape {expected}; got {matrices.shape}."
         )
-    return means, matrices
+    return means, matrices, as_labels(labels, len(means))

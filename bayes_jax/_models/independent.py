@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import PriorsInput, float_dtype, nan_unless
+from bayes_jax._core.arrays import float_dtype, nan_unless
 from bayes_jax._core.columns import join_columns
-from bayes_jax._core.pytree import pytree, static
-from bayes_jax._inputs.schema import Names, as_names, pick
+from bayes_jax._core.pytree import pytree, static, static_names
+from bayes_jax._inputs.arrays import NamedInput
+from bayes_jax._inputs.names import Names, as_names, pick
 from bayes_jax._models.base import Block, Family, Model, check_model, with_roots
 from bayes_jax._models.chernoff import ClassesMaker, JointClasses
 from bayes_jax._models.priors import prior_roots
@@ -28,8 +29,8 @@ class Independent(Model):
     """They have no priors."""
     prior_roots: Float[Array, " classes"]
     columns: tuple[tuple[int, ...], ...] = static()
-    labels: Names = static()
-    feature_names: Names | None = static()
+    labels: Names = static_names()
+    feature_names: Names | None = static_names()
 
     @property
     def num_features(self) -> int:
@@ -82,7 +83,7 @@ class Independent(Model):
         return join(blocks, roots, pick(self.feature_names, keep))
 
 
-def independent(blocks: Iterable[tuple[Any, Model]], priors: PriorsInput | None = None) -> Independent:
+def independent(blocks: Iterable[tuple[Any, Model]], priors: NamedInput | None = None) -> Independent:
     """Joins models of separate columns, which are taken to be independent within each class.
 
     Args:

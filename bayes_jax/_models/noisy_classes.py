@@ -7,9 +7,11 @@ import numpy as np
 
 from bayes_jax._core.arrays import is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.linalg import diagonal, outer
+from bayes_jax._inputs.names import pick
+from bayes_jax._inputs.rows import Header, header_of
 from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._noise.additive import gaussian_noise
-from bayes_jax._noise.base import Noise, NoiseInput, check_noise
+from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
 
 
 def add_noise(model: Model, noise: NoiseInput) -> Model:
@@ -32,8 +34,8 @@ def add_noise(model: Model, noise: NoiseInput) -> Model:
     )
 
 
-def noise_by_block(model: Model, noise: NoiseInput) -> tuple[Noise | None, ...]:
-    """One checked noise, or None, for each block."""
+def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Noise | None, ...]:
+    """One checked noise, or None, for each block. If `x` is a table, the noise may follow its columns."""
     blocks = model.blocks
     if noise is None:
         return (None,) * len(blocks)
@@ -44,10 +46,11 @@ def noise_by_block(model: Model, noise: NoiseInput) -> tuple[Noise | None, ...]:
             f"Pass a list with one noise, or None, for each of the model's {len(blocks)} blocks. "
             f"Their columns are {[list(block.columns) for block in blocks]}."
         )
-    for block, own in zip(blocks, noises, strict=True):
-        if own is not None:
-            check_noise(own, len(block.columns))
-    return noises
+    names, is_reordered = header_of(x, model.feature_names)
+    return tuple(
+        None if own is None else checked_noise(own, len(columns), Header(pick(names, columns), is_reordered))
+        for (columns, _), own in zip(blocks, noises, strict=True)
+    )
 
 
 def with_shared_noise(family: Family, noise: Noise) -> Family:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, PriorsInput, as_array, as_float, namespace, nan_unless, widen
+from bayes_jax._core.arrays import as_float, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._core.products import matmul
 from bayes_jax._covariance.types import dense_type_like
-from bayes_jax._inputs.schema import column_indices
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import by_name, column_indices
 from bayes_jax._models.base import Model, check_model, simplified
 from bayes_jax._models.gaussian import Gaussian, assemble
 from bayes_jax._models.priors import prior_roots
@@ -21,7 +22,7 @@ from bayes_jax._models.priors import prior_roots
 M = TypeVar("M", bound=Model)
 
 
-def with_priors(model: M, priors: PriorsInput) -> M:
+def with_priors(model: M, priors: NamedInput) -> M:
     """The same densities with other priors, `(C,)` or a dict by label. Nothing is recompiled.
 
     >>> model = bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical")
@@ -36,7 +37,8 @@ def with_priors(model: M, priors: PriorsInput) -> M:
 def marginalize(model: M, keep: Sequence[Any] | ArrayInput) -> M:
     """The model of the columns in `keep`, in that order, with the others integrated out.
 
-    `keep` holds positions or column names, or is a Boolean mask. It cannot be traced.
+    `keep` holds positions or column names, or is a Boolean mask. It cannot be traced. Integers are positions,
+    unless one is out of range and all are names.
 
     >>> model = bj.gaussian([[0.0, 5.0]], [[1.0, 4.0]], covariance_type="diag")
     >>> bj.marginalize(model, [1]).covariances.tolist()
@@ -57,7 +59,7 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
     ([[3.0]], [[[4.0]]])
     """
     wide = as_gaussian(model, "project").widened()
-    matrix = widen(as_array(matrix, "matrix"))
+    matrix = widen(by_name(matrix, "matrix", model.feature_names, None))
     if matrix.ndim != 2 or len(matrix) != model.num_features or not 0 < matrix.shape[1] <= len(matrix):
         raise ValueError(
             f"matrix must have shape ({model.num_features}, k), with k at most that; got {matrix.shape}."

@@ -1,22 +1,13 @@
 """Prior probabilities of the classes."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    PriorsInput,
-    as_array,
-    namespace,
-    nan_unless,
-    narrow,
-    widen,
-)
+from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, narrow, widen
 from bayes_jax._core.checks import host_value, require
-from bayes_jax._inputs.schema import Names
+from bayes_jax._inputs.arrays import NamedInput
+from bayes_jax._inputs.matching import as_prior_array
+from bayes_jax._inputs.names import Names
 
 SUM_TOLERANCE = 0.0101
 """This admits probabilities rounded to two decimals, such as three times 0.33."""
@@ -26,27 +17,7 @@ def is_distribution(probabilities: Float[AnyArray, "*batch outcomes"]) -> Bool[A
     return (probabilities >= 0).all(axis=-1) & (abs(probabilities.sum(axis=-1) - 1) <= SUM_TOLERANCE)
 
 
-def as_prior_array(priors: PriorsInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
-    """Priors in class order. A dict, Series or DataFrame that names the classes is matched by name."""
-    given: Any = priors
-    is_pandas = hasattr(given, "iloc")
-    if is_pandas or isinstance(given, Mapping):
-        names = list(given.keys())
-        if set(names) == set(labels):
-            given = (
-                given.reindex(list(labels), axis=given.ndim - 1) if is_pandas else [given[c] for c in labels]
-            )
-        elif not (is_pandas and names == list(range(len(names)))):
-            raise ValueError(f"priors names the classes {names}, but the labels are {list(labels)}.")
-    array = as_array(given, "priors")
-    if array.shape[-1:] != (len(labels),):
-        raise ValueError(
-            f"priors must have one entry for each of {len(labels)} classes; got shape {array.shape}."
-        )
-    return array
-
-
-def checked_priors(priors: PriorsInput | None, labels: Names) -> Float[AnyArray, " classes"]:
+def checked_priors(priors: NamedInput | None, labels: Names) -> Float[AnyArray, " classes"]:
     """One prior per class, scaled to sum to exactly 1. Equal by default."""
     if priors is None:
         return np.full(len(labels), 1 / len(labels))
@@ -64,7 +35,7 @@ def checked_priors(priors: PriorsInput | None, labels: Names) -> Float[AnyArray,
     return nan_unless(valid, values / values.sum())
 
 
-def prior_roots(priors: PriorsInput | None, labels: Names, dtype: np.dtype) -> Float[Array, " classes"]:
+def prior_roots(priors: NamedInput | None, labels: Names, dtype: np.dtype) -> Float[Array, " classes"]:
     return probability_roots(checked_priors(priors, labels), dtype)
 
 

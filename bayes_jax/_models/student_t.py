@@ -6,26 +6,20 @@ from typing import Any, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
-    namespace,
-    nan_unless,
-    narrow,
-    widen,
-)
+from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, narrow, widen
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree
-from bayes_jax._inputs.schema import Names
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.names import Names
 from bayes_jax._kernels import Forms
 from bayes_jax._models.abilities import Record, Stored
 from bayes_jax._models.base import with_roots
 from bayes_jax._models.elliptical import Elliptical
-from bayes_jax._models.gaussian import Gaussian, gaussian
+from bayes_jax._models.gaussian import Gaussian, class_names, gaussian
 
 
 @final
@@ -74,6 +68,9 @@ class StudentT(Elliptical):
     def ellipsoids(self) -> Gaussian:
         return with_roots(self.core, self.prior_roots)
 
+    def moved(self, shift: Float[np.ndarray, " features"]) -> "StudentT":
+        return dataclasses.replace(self, core=self.core.moved(shift))
+
     def forms(self, *, with_covariances: bool = False) -> Forms:
         return dataclasses.replace(self.core.forms(with_covariances=with_covariances), df=self.df)
 
@@ -100,7 +97,7 @@ def student_t(
     means: ArrayInput,
     scales: ArrayInput,
     df: ArrayInput,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     *,
     covariance_type: str = "full",
     labels: Iterable[Any] | None = None,
@@ -124,7 +121,7 @@ def student_t(
     0.52
     """
     core = gaussian(means, scales, priors, covariance_type=covariance_type, labels=labels)
-    df = widen(as_array(df, "df"))
+    df = widen(by_name(df, "df", class_names(means, None if labels is None else core.labels)))
     if df.shape not in ((), (core.num_classes,)):
         raise ValueError(f"df must be a scalar or have shape ({core.num_classes},); got {df.shape}.")
     return with_heavy_tails(core, namespace(df).broadcast_to(df, (core.num_classes,)))

@@ -2,17 +2,20 @@
 
 import abc
 import dataclasses
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
-from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype, is_concrete, narrow, widen
+from bayes_jax._core.arrays import float_dtype, is_concrete, narrow, widen
 from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
 from bayes_jax._core.pytree import per_row, pytree, static
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import axis_of, by_name, names_of
+from bayes_jax._inputs.names import Axis, Names
 from bayes_jax._kernels import (
     Channel,
     NoiseShape,
@@ -23,11 +26,14 @@ from bayes_jax._kernels import (
     clean_deviations,
     noise_shape,
 )
-from bayes_jax._noise.base import FeatureNoise, Noise, as_parameter
+from bayes_jax._noise.base import FeatureNoise, Noise, as_parameter, axes_of, in_feature_order
 
 
 class AdditiveNoise(Noise):
     """`observed = true + root @ u`, where the entries of `u` are independent and have one `shape`."""
+
+    rank: ClassVar[int]
+    """How many axes one row's `errors` have."""
 
     @property
     @abc.abstractmethod
@@ -57,9 +63,12 @@ class AdditiveNoise(Noise):
 @final
 @pytree
 class IndependentNoise(FeatureNoise, AdditiveNoise):
+    rank = 1
+
     scale: Float[Array, "... #features"] = per_row(1)
     df: Float[Array, "... #features"] | None = per_row(1)
     family: str = static()
+    axes: tuple[Axis | None, ...] = static(default=())
 
     @property
     def shape(self) -> NoiseShape:
@@ -98,7 +107,21 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
 @final
 @pytree
 class CorrelatedNoise(AdditiveNoise):
+    rank = 2
+
     covariance: Float[Array, "... features features"] = per_row(2)
+    axis: Axis | None = static(default=None)
+    """The names that the matrix came with."""
+
+    def in_order(self, features: Names | None) -> Noise:
+        if self.axis is None:
+            return self
+        half, _ = in_feature_order(self.covariance, self.axis, features)
+        whole, axis = in_feature_order(half.mT, self.axis, features)
+        return CorrelatedNoise(whole.mT, axis)
+
+    def goes_by_position(self, features: Names | None) -> bool:
+        return self.axis is None or self.axis.names != features
 
     @property
     def shape(self) -> NoiseShape:
@@ -132,22 +155,24 @@ class CorrelatedNoise(AdditiveNoise):
         return self.covariance
 
 
-def gaussian_noise(std: ArrayInput | None = None, *, covariance: ArrayInput | None = None) -> Noise:
+def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | None = None) -> Noise:
     """Additive Gaussian noise, which Gaussian classes handle in closed form.
 
     Args:
         std: standard deviations that broadcast against `x`: a scalar, `(d,)`, or error bars for each row.
         covariance: instead of `std`: `(d, d)`, or `(..., d, d)` for each row. It may be singular.
 
+    Here and in every sibling, a table, Series or dict that has the features' names is matched by them.
+
     >>> model = bj.gaussian([[0.0], [2.0]], [1.0, 0.25], [0.7, 0.3], covariance_type="spherical")
     >>> print(f"{bj.posterior(model, [4.0], noise=bj.gaussian_noise(1.5))[1]:.3f}")
     0.720
     """
     if std is not None and covariance is None:
-        return IndependentNoise(as_parameter(std, "std"), None, "gaussian")
+        return IndependentNoise(as_parameter(std, "std"), None, "gaussian", axes_of(std))
     if std is not None or covariance is None:
         raise ValueError("gaussian_noise takes either std or covariance.")
-    matrices = as_operand(covariance, "covariance")
+    matrices = by_name(covariance, "covariance", names_of(covariance), None)
     if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
         raise ValueError(f"The noise covariance must have shape (..., d, d); got {matrices.shape}.")
     require(~(diagonal(matrices) < 0), "The noise covariance has a negative variance.")
@@ -156,10 +181,10 @@ def gaussian_noise(std: ArrayInput | None = None, *, covariance: ArrayInput | No
             is_covariance(widen(matrices), float_dtype(matrices)),
             "The noise covariance must be symmetric and positive semidefinite.",
         )
-    return CorrelatedNoise(narrow(matrices, float_dtype(matrices)))
+    return CorrelatedNoise(narrow(matrices, float_dtype(matrices)), axis_of(covariance))
 
 
-def laplace_noise(scale: ArrayInput) -> Noise:
+def laplace_noise(scale: NamedInput) -> Noise:
     """Additive noise with density `exp(-|v| / scale) / (2 scale)` in each feature. Scoring needs a key.
 
     `scale` broadcasts against `x`.
@@ -168,21 +193,23 @@ def laplace_noise(scale: ArrayInput) -> Noise:
     >>> int(bj.decide(model, [3.0], noise=bj.laplace_noise(1.5), key=jax.random.key(0)))
     1
     """
-    return IndependentNoise(as_parameter(scale, "scale"), None, "laplace")
+    return IndependentNoise(as_parameter(scale, "scale"), None, "laplace", axes_of(scale))
 
 
-def uniform_noise(half_width: ArrayInput) -> Noise:
+def uniform_noise(half_width: NamedInput) -> Noise:
     """Additive noise that is uniform within `±half_width` in each feature, as from rounding.
 
     `half_width` broadcasts against `x`. Scoring needs a key.
     """
-    return IndependentNoise(as_parameter(half_width, "half_width"), None, "uniform")
+    return IndependentNoise(as_parameter(half_width, "half_width"), None, "uniform", axes_of(half_width))
 
 
-def student_t_noise(df: ArrayInput, scale: ArrayInput) -> Noise:
+def student_t_noise(df: NamedInput, scale: NamedInput) -> Noise:
     """Additive noise that is `scale` times an independent Student-t variable in each feature.
 
     `df` and `scale` broadcast against `x`. Scoring needs a key. With `df` of 2 or less the noise has no
     variance, and that feature adds nothing to distances or to the outlier test.
     """
-    return IndependentNoise(as_parameter(scale, "scale"), as_parameter(df, "df", positive=True), "student_t")
+    return IndependentNoise(
+        as_parameter(scale, "scale"), as_parameter(df, "df", positive=True), "student_t", axes_of(scale, df)
+    )

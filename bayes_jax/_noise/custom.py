@@ -13,6 +13,7 @@ from bayes_jax._core.arrays import safe_divide
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static
+from bayes_jax._inputs.arrays import as_leaf
 from bayes_jax._kernels import Channel, NormalShape
 from bayes_jax._noise.base import Noise
 
@@ -73,7 +74,7 @@ def custom_noise(log_prob: Callable[..., Any], sample: Callable[..., Any], param
     """
     if not (callable(log_prob) and callable(sample)):
         raise ValueError("custom_noise takes two functions, log_prob and sample, and then their params.")
-    return CustomNoise(jax.tree.map(jnp.asarray, params), log_prob, sample)
+    return CustomNoise(jax.tree.map(lambda leaf: as_leaf(leaf, "params"), params), log_prob, sample)
 
 
 def _densities(

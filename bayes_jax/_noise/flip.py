@@ -5,16 +5,19 @@ from typing import Any, NoReturn, final
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from bayes_jax._core.arrays import ArrayInput, as_operand
 from bayes_jax._core.checks import host_value, require
-from bayes_jax._core.pytree import per_row, pytree
-from bayes_jax._noise.base import FeatureNoise, Noise, as_parameter
+from bayes_jax._core.pytree import per_row, pytree, static
+from bayes_jax._inputs.arrays import NamedInput
+from bayes_jax._inputs.matching import named_array
+from bayes_jax._inputs.names import Axis
+from bayes_jax._noise.base import FeatureNoise, Noise, as_parameter, axes_of
 
 
 @final
 @pytree
 class FlipNoise(FeatureNoise):
     probability: Float[Array, "... #features"] = per_row(1)
+    axes: tuple[Axis | None, ...] = static(default=())
 
     def flip_probability(self) -> Any:
         return self.probability
@@ -28,7 +31,7 @@ class FlipNoise(FeatureNoise):
         raise ValueError("flip_noise is never sampled. It needs bernoulli or categorical columns.")
 
 
-def flip_noise(probability: ArrayInput) -> Noise:
+def flip_noise(probability: NamedInput) -> Noise:
     """Each binary feature is reported wrongly with this `probability`, which broadcasts against `x`.
 
     A categorical feature changes to one of its other values, each as likely as the next. Both have a
@@ -38,6 +41,6 @@ def flip_noise(probability: ArrayInput) -> Noise:
     >>> print(f"{bj.posterior(model, [1], noise=bj.flip_noise(0.1))[1]:.2f}")
     0.90
     """
-    values = as_operand(probability, "probability")
+    values = named_array(probability, "probability")[0]
     require(~(values > 1), lambda *at: f"probability must be at most 1; got {host_value(values)[at]}.")
-    return FlipNoise(as_parameter(values, "probability"))
+    return FlipNoise(as_parameter(values, "probability"), axes_of(probability))

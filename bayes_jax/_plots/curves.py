@@ -10,15 +10,15 @@ from matplotlib.axes import Axes
 from bayes_jax._bounds import bounds
 from bayes_jax._bounds.bayes_error import log_pair_error
 from bayes_jax._core.actions import REJECT
-from bayes_jax._core.arrays import ArrayInput
 from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._divergence.classes import checked_pair
 from bayes_jax._evaluation.curves import RejectCurve, Roc
 from bayes_jax._evaluation.performance import DECLINED, Performance
-from bayes_jax._inputs.schema import as_labels
+from bayes_jax._inputs.arrays import ArrayInput
+from bayes_jax._inputs.names import as_labels
 from bayes_jax._models.base import Model
 from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style, literal
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.losses import loss_or_zero_one
 from bayes_jax._rules.naming import action_names
 from bayes_jax._rules.two_classes import reject_interval
@@ -29,9 +29,9 @@ def risk_lines(rule: Rule, *, labels: Iterable[Any] | None = None, ax: Axes | No
 
     The lowest line is the action taken. `labels` names the two classes.
     """
-    check_rule(rule)
+    checked_rule(rule)
     names = as_labels(rule.class_labels if labels is None else labels, 2)
-    check_rule(rule, names)
+    rule = checked_rule(rule, names)
     if per_row_bytes(rule) or not rule.reads_priors:
         raise ValueError("risk_lines needs a min_risk rule whose costs all rows share.")
     loss = np.asarray(loss_or_zero_one(rule.loss, 2))

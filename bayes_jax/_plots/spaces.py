@@ -8,9 +8,10 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse, Patch
 
-from bayes_jax._core.arrays import ArrayInput
 from bayes_jax._geometry.ellipsoids import principal_axes
 from bayes_jax._geometry.regions import decision_regions_1d, shared_rule
+from bayes_jax._inputs.arrays import ArrayInput
+from bayes_jax._inputs.matching import by_name
 from bayes_jax._models.abilities import FLAT
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style, literal
@@ -83,7 +84,7 @@ def _limits(
     ranges = (
         np.c_[spans[:, 0].min(axis=1), spans[:, 1].max(axis=1)]
         if given is None
-        else np.atleast_2d(np.asarray(given, float))
+        else np.atleast_2d(np.asarray(by_name(given, "limits", model.feature_names, None), float))
     )
     if ranges.shape != (model.num_features, 2) or not (ranges[:, 0] < ranges[:, 1]).all():
         raise ValueError(

@@ -4,8 +4,11 @@ import abc
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
+import jax
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import widen
+from bayes_jax._inputs.names import Names
 from bayes_jax._kernels import Head
 
 
@@ -46,23 +49,32 @@ class Rule(abc.ABC):
         """Raises `ValueError` if the rule does not fit that many classes."""
 
     @abc.abstractmethod
+    def in_order(self, labels: Names) -> "Rule":
+        """The rule for classes with these labels, if it came with names for its own."""
+
+    def exact_costs(self) -> tuple[Any, Any]:
+        """The widened loss and reject cost, or None, with any digits that narrowing took off."""
+        return jax.tree.map(widen, (self.loss, self.reject_cost))
+
+    def common_cost(self) -> Float[Array, "... classes"] | None:
+        """What each class costs under any action, if `head` leaves that out of the risk."""
+        return None
+
+    @abc.abstractmethod
     def head(
         self, log_priors: Float[Array, "... classes"], coins: Float[Array, " rows"] | None = None
     ) -> Head:
         """Tells the kernels how to act. A randomized rule takes a coin for each row, uniform on [0, 1)."""
 
 
-def check_rule(rule: object, labels: tuple[Hashable, ...] | None = None) -> None:
-    """Raises unless this is a rule, and one that fits classes with these labels."""
+def checked_rule(rule: object, labels: Names | None = None) -> Rule:
+    """Raises unless this is a rule that fits classes with these labels, and puts it in their order."""
     if not isinstance(rule, Rule):
         raise ValueError(
             f"Expected a rule; got {type(rule).__name__}. For a loss matrix, pass min_risk(loss)."
         )
     if labels is None:
-        return
+        return rule
+    rule = rule.in_order(labels)
     rule.num_actions(len(labels))
-    if rule.class_labels not in (None, labels) and not set(labels).isdisjoint(rule.class_labels or ()):
-        raise ValueError(
-            f"The loss has columns {rule.class_labels}, but the model's classes are {labels}. "
-            "Put its columns in that order."
-        )
+    return rule

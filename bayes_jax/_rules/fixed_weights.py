@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import is_concrete
-from bayes_jax._core.pytree import pytree, static
+from bayes_jax._core.pytree import pytree, static_names
+from bayes_jax._inputs.names import Names, first_few
 from bayes_jax._kernels import Head
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk
@@ -28,8 +29,8 @@ class FixedWeights(Rule):
     log_weights: Float[Array, "parts classes"]
     shares: Float[Array, " parts"]
     loss: Float[Array, "actions classes"] | None = None
-    action_labels: tuple[Hashable, ...] | None = static(default=None)
-    class_labels: tuple[Hashable, ...] | None = static(default=None)
+    action_labels: tuple[Hashable, ...] | None = static_names(default=None)
+    class_labels: tuple[Hashable, ...] | None = static_names(default=None)
 
     @property
     def is_randomized(self) -> bool:
@@ -55,6 +56,14 @@ class FixedWeights(Rule):
         if self.log_weights.shape[1] != num_classes:
             raise ValueError(f"This rule is for {self.log_weights.shape[1]} classes, not for {num_classes}.")
         return num_classes if self.loss is None else len(self.loss)
+
+    def in_order(self, labels: Names) -> Rule:
+        if self.class_labels not in (None, labels) and not set(labels).isdisjoint(self.class_labels or ()):
+            raise ValueError(
+                f"This rule was solved for the classes {first_few(self.class_labels or ())}, in that order, "
+                f"and not for {first_few(labels)}. Solve it for this model."
+            )
+        return self
 
     def head(
         self, log_priors: Float[Array, "... classes"], coins: Float[Array, " rows"] | None = None

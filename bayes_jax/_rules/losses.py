@@ -5,20 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import (
-    AnyArray,
-    ArrayInput,
-    as_float,
-    as_operand,
-    float_dtype,
-    namespace,
-    nan_unless,
-    narrow,
-    with_rank,
-)
+from bayes_jax._core.arrays import AnyArray, as_float, float_dtype, namespace, nan_unless, narrow, with_rank
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.products import einsum
 from bayes_jax._core.rowwise import check_row_axes
+from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
+from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.tables import column_names
+from bayes_jax._rules.remainders import without_common_part
 
 
 def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
@@ -84,13 +78,14 @@ def conditional_risk(loss: ArrayInput, log_posterior: ArrayInput) -> Float[Array
     >>> bj.conditional_risk([[0.0, 8.0], [1.0, 0.0]], jnp.log(jnp.array([0.5, 0.5]))).tolist()
     [4.0, 0.5]
     """
-    loss, scores = as_loss(loss), as_operand(log_posterior, "log_posterior")
+    loss = as_loss(by_name(loss, "loss", column_names(log_posterior)))
+    scores = as_array(log_posterior, "log_posterior")
     if scores.ndim == 0:
         raise ValueError("log_posterior must have shape (..., classes); got a scalar.")
     check_loss_columns(loss, scores.shape[-1])
     if scores.ndim > 1:
         check_row_axes(loss.shape, 2, scores.shape[:-1], "loss")
-    return _conditional_risk(loss, scores)
+    return _conditional_risk(loss, as_operand(without_common_part(scores), "log_posterior"))
 
 
 @jax.jit

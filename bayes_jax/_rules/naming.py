@@ -6,7 +6,9 @@ import numpy as np
 from jaxtyping import Shaped
 
 from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
-from bayes_jax._core.arrays import ArrayInput, is_concrete
+from bayes_jax._core.arrays import is_concrete
+from bayes_jax._inputs.arrays import ArrayInput, as_array
+from bayes_jax._inputs.labels import check_unmasked
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import Rule
 
@@ -33,7 +35,8 @@ def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Sh
     """
     if not is_concrete(actions):
         raise ValueError("to_labels returns Python objects, so call it outside jit and vmap.")
-    names, codes = list(action_names(model.labels, rule)), np.asarray(actions)
+    check_unmasked(actions, "actions")
+    names, codes = list(action_names(model.labels, rule)), np.asarray(as_array(actions, "actions"))
     if codes.size and codes.dtype.kind not in "iu":
         raise ValueError(f"actions must be integers; got dtype {codes.dtype}.")
     unknown = codes[(codes < INVALID) | (codes >= len(names))]

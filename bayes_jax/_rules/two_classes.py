@@ -5,9 +5,6 @@ from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core.arrays import (
     AnyArray,
-    ArrayInput,
-    PriorsInput,
-    as_array,
     default_float,
     in_common_dtype,
     namespace,
@@ -18,6 +15,9 @@ from bayes_jax._core.arrays import (
 )
 from bayes_jax._core.checks import require
 from bayes_jax._core.pytree import pytree
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.matching import by_name, names_of
+from bayes_jax._inputs.tables import column_names
 from bayes_jax._models.priors import checked_priors
 
 
@@ -46,8 +46,8 @@ def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval
     >>> print(f"{interval.lower:.2f} to {interval.upper:.2f}, below a cost of {interval.critical_cost:.3f}")
     0.05 to 0.50, below a cost of 0.909
     """
+    cost = widen(by_name(reject_cost, "reject_cost", column_names(loss)))
     loss, valid = _two_columns(loss)
-    cost = widen(as_array(reject_cost, "reject_cost"))
     if cost.shape not in ((), (1,), (2,)):
         raise ValueError(f"reject_cost must be a scalar or have shape (2,); got {cost.shape}.")
     valid &= require(cost > -np.inf, "reject_cost must be a number, or infinity to never reject.")
@@ -72,7 +72,7 @@ def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval
     return RejectInterval(lower, upper, exists, critical)
 
 
-def likelihood_ratio_threshold(loss: ArrayInput, priors: PriorsInput) -> Float[Array, ""]:
+def likelihood_ratio_threshold(loss: ArrayInput, priors: NamedInput) -> Float[Array, ""]:
     """The least `p0(x) / p1(x)` at which choosing class 0 is as good as choosing class 1.
 
     That is `(loss[0, 1] - loss[1, 1]) P1 / ((loss[1, 0] - loss[0, 0]) P0)`, for `loss[action, true_class]`.
@@ -80,8 +80,10 @@ def likelihood_ratio_threshold(loss: ArrayInput, priors: PriorsInput) -> Float[A
     >>> float(bj.likelihood_ratio_threshold([[0, 10], [1, 0]], [0.8, 0.2]))
     2.5
     """
-    loss, valid = _two_columns(loss)
-    loss, weights = in_common_dtype(loss, checked_priors(priors, (0, 1)))
+    labels = column_names(loss)
+    loss, valid = _two_columns(by_name(loss, "loss", labels, None) if _names_its_rows(loss) else loss)
+    labels = labels if labels and set(labels) <= set(names_of(priors) or ()) else (0, 1)
+    loss, weights = in_common_dtype(loss, checked_priors(priors, labels))
     if len(loss) != 2:
         raise ValueError(f"loss must have shape (2, 2); got {loss.shape}.")
     regrets = loss[1, 0] - loss[0, 0], loss[0, 1] - loss[1, 1]
@@ -91,6 +93,10 @@ def likelihood_ratio_threshold(loss: ArrayInput, priors: PriorsInput) -> Float[A
     )
     ratio = safe_divide(regrets[1] * weights[1], regrets[0] * weights[0])
     return narrow(nan_unless(valid, namespace(ratio).where(weights[0] == 0, np.inf, ratio)), default_float())
+
+
+def _names_its_rows(loss: ArrayInput) -> bool:
+    return set(names_of(loss, -2) or ()) == set(column_names(loss) or ())
 
 
 def _two_columns(given: ArrayInput) -> tuple[Float[AnyArray, "actions 2"], Bool[AnyArray, ""]]:

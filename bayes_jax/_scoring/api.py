@@ -5,8 +5,9 @@ import json
 import jax
 from jaxtyping import Array, Float, Int32
 
-from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput
+from bayes_jax._core.arrays import Keys
 from bayes_jax._core.pytree import pytree
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._models.base import Model
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule
@@ -43,7 +44,7 @@ def decide(
     x: ArrayInput,
     rule: Rule | None = None,
     *,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -79,7 +80,7 @@ def classify(
     rule: Rule | None = None,
     *,
     posterior: bool = False,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -125,7 +126,7 @@ def log_discriminant(
     model: Model,
     x: ArrayInput,
     *,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -146,7 +147,7 @@ def log_posterior(
     model: Model,
     x: ArrayInput,
     *,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -167,7 +168,7 @@ def posterior(
     model: Model,
     x: ArrayInput,
     *,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -188,7 +189,7 @@ def log_evidence(
     model: Model,
     x: ArrayInput,
     *,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,

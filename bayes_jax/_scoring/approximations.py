@@ -4,16 +4,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import ArrayInput, Keys, PriorsInput, cast_floats, float_dtype, nan_unless
+from bayes_jax._core.arrays import Keys, cast_floats, float_dtype, nan_unless
 from bayes_jax._core.products import einsum
 from bayes_jax._core.pytree import pytree
 from bayes_jax._core.rowwise import check_row_axes
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.rows import SparseRows, header_of
 from bayes_jax._models.base import Model
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._noise.additive import AdditiveNoise
-from bayes_jax._noise.base import Noise, NoiseInput, check_noise
+from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
 from bayes_jax._scoring.api import log_posterior
-from bayes_jax._scoring.inputs import Options, as_rows, check_noise_order, run
+from bayes_jax._scoring.centering import narrowed
+from bayes_jax._scoring.inputs import Options, as_rows, run
 
 
 @pytree
@@ -33,7 +36,7 @@ def monte_carlo_posterior(
     key: Keys,
     *,
     num_samples: int = 1024,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     memory_budget: int | None = None,
 ) -> MonteCarloPosterior:
@@ -58,7 +61,7 @@ def monte_carlo_posterior(
 
 
 def probit_posterior(
-    model: Model, x: ArrayInput, noise: Noise, *, priors: PriorsInput | None = None, missing: bool = False
+    model: Model, x: ArrayInput, noise: Noise, *, priors: NamedInput | None = None, missing: bool = False
 ) -> Float[Array, "... 2"]:
     """`sigmoid(a / √(1 + π var(a) / 8))`, for two tied classes whose noise-free log-odds are `a`.
 
@@ -75,11 +78,11 @@ def probit_posterior(
         raise ValueError(
             "probit_posterior needs two classes with a tied covariance. Use posterior(..., noise=)."
         )
-    check_noise(noise, model.num_features)
-    check_noise_order(model, x, noise)
+    noise = checked_noise(noise, model.num_features, header_of(x, model.feature_names))
     if (additive := noise.additive()) is None:
         raise ValueError("probit_posterior needs additive noise. Use monte_carlo_posterior for custom noise.")
-    rows = as_rows(model, x)
+    given = as_rows(model, x)
+    model, rows = narrowed(model, given[:] if isinstance(given, SparseRows) else given)
     covariances, rank = additive.covariances()
     check_row_axes(covariances.shape, rank, rows.shape[:-1], "noise")
     rows = jnp.asarray(rows, float_dtype(rows, model.prior_roots))

@@ -9,18 +9,18 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
+from bayes_jax._core.arrays import aligned_zeros
 from bayes_jax._core.rowwise import check_row_fields, map_row_fields
+from bayes_jax._inputs.matching import as_prior_array
+from bayes_jax._inputs.rows import Encoded, as_sliceable, is_empty, is_memory_mapped, is_whole
 from bayes_jax._models.base import Model
 from bayes_jax._models.noisy_classes import noise_by_block
-from bayes_jax._models.priors import as_prior_array
-from bayes_jax._rules.base import check_rule
-from bayes_jax._scoring.driver import RowPriors, Settings
-from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, check_noise_order
+from bayes_jax._rules.base import checked_rule
+from bayes_jax._scoring.driver import RowPriors, Settings, rows_between
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows
 from bayes_jax._scoring.sharding import rows_of
 
 PAGE_BYTES = 4096
-ALIGNMENT = 64
-"""A CPU device reads an array that starts at a multiple of this in place."""
 
 
 class Chunk(NamedTuple):
@@ -31,25 +31,20 @@ class Chunk(NamedTuple):
     """Whether the source may overwrite it once the next chunk is asked for."""
 
 
-def checked_settings(model: Model, rule: Any, priors: Any, noise: Any, keys: Any) -> Settings:
+def checked_settings(model: Model, rule: Any, priors: Any, noise: Any, keys: Any, x: Any = None) -> Settings:
     """Checks the settings, and moves their per-row values to the host."""
-    rule = MAXIMUM_A_POSTERIORI if rule is None else rule
-    check_rule(rule, model.labels)
+    rule = checked_rule(MAXIMUM_A_POSTERIORI if rule is None else rule, model.labels)
     values: Any = None if priors is None else as_prior_array(priors, model.labels)
     if values is not None and values.ndim == 1:
         values = np.array(values)  # The source may use its array again.
-    settings = Settings(rule, RowPriors(values), noise_by_block(model, noise), keys)
+    settings = Settings(rule, RowPriors(values), noise_by_block(model, noise, x), keys)
     return map_row_fields(lambda value, _: np.asarray(value), settings)
-
-
-def is_table(source: Any) -> bool:
-    return hasattr(source, "shape") and hasattr(source, "__getitem__")
 
 
 def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
     """Yields the source's chunks. The per-row values of the stream's `whole` settings run across them."""
     start = 0
-    for given in [source] if is_table(source) or isinstance(source, Mapping) else source:
+    for given in [source] if is_whole(source) or isinstance(source, Mapping) else source:
         parts = dict(given) if isinstance(given, Mapping) else {"x": given}
         if "x" not in parts or not set(parts) <= {"x", "priors", "noise", "rule"}:
             raise ValueError(
@@ -57,18 +52,16 @@ def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
             )
         x = _as_table(model, parts["x"])
         rule, priors, noises = map(parts.get, ("rule", "priors", "noise"))
-        own = checked_settings(model, rule, priors, noises, None)
+        own = checked_settings(model, rule, priors, noises, None, x)
         rest = rows_between(whole, start, start + x.shape[0], strict=True)
         settings = Settings(
             rest.rule if rule is None else own.rule,
             rest.priors if priors is None else own.priors,
-            rest.noises if noises is None else own.noises,
+            noise_by_block(model, rest.noises, x) if noises is None else own.noises,
             rest.keys,
         )
         check_row_fields(settings, x.shape[:1])
-        for noise in filter(None, settings.noises):
-            check_noise_order(model, x, noise)
-        if is_table(source):
+        if is_whole(source):
             check_row_fields(whole, x.shape[:1])
         yield Chunk(x, settings, given is not source)
         start += x.shape[0]
@@ -76,28 +69,12 @@ def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
 
 
 def _as_table(model: Model, x: Any) -> Any:
-    if not is_table(x) or len(x.shape) < 2:
-        x = np.zeros((0, model.num_features)) if np.shape(x) == (0,) else as_rows(model, x)
-        # Categories are codes by now, and only a JAX array is never looked up again.
-        x = jax.numpy.asarray(np.atleast_2d(x)) if model.categories else np.atleast_2d(x)
-    if len(x.shape) != 2:
-        raise ValueError(f"A stream's rows must have shape (rows, features); got {x.shape}. Reshape them.")
-    return x
-
-
-def rows_between(settings: Settings, start: int, stop: int, *, strict: bool = False) -> Settings:
-    """Slices the per-row values. If `strict` is set, running out of them is an error."""
-
-    def cut(value: np.ndarray, rank: int) -> np.ndarray:
-        if len(value) == 1:
-            return np.broadcast_to(value, (stop - start, *value.shape[1:]))
-        if strict and len(value) < stop:
-            raise ValueError(
-                f"Priors, noise, costs or keys were given for {len(value):,} rows, but the source has more."
-            )
-        return value[start:stop]
-
-    return map_row_fields(cut, settings)
+    if (table := as_sliceable(x)) is not None:
+        return table
+    rows: Any = np.zeros((0, model.num_features)) if is_empty(x) else as_rows(model, x)
+    if rows.ndim > 2:
+        raise ValueError(f"A stream's rows must have shape (rows, features); got {rows.shape}. Reshape them.")
+    return Encoded(np.atleast_2d(rows))
 
 
 @dataclasses.dataclass
@@ -113,9 +90,7 @@ class Batch:
         """Allocates an empty, aligned batch of `size` rows."""
 
         def allocate(value: np.ndarray, _: int = 1) -> np.ndarray:
-            spare = np.zeros(size * value.itemsize * int(np.prod(value.shape[1:])) + ALIGNMENT, np.uint8)
-            skipped = -spare.ctypes.data % ALIGNMENT
-            return spare[skipped : skipped - ALIGNMENT].view(value.dtype).reshape(size, *value.shape[1:])
+            return aligned_zeros((size, *value.shape[1:]), value.dtype)
 
         return Batch(allocate(x), map_row_fields(allocate, settings), 0)
 
@@ -163,11 +138,11 @@ class Packer:
     def pack(self, chunk: Chunk) -> Iterator[Batch]:
         for start in range(0, max(1, chunk.x.shape[0]), self.longest_piece):
             given = rows_of(chunk.x, start, start + self.longest_piece)
-            x = np.asarray(as_rows(self.model, given))
+            x = np.asarray(as_rows(self.model, given)[:])
             self.lengths.append(len(x))
             settings = rows_between(chunk.settings, start, start + len(x))
             if len(x) == self.size and self.open is None and not chunk.is_borrowed:
-                if isinstance(given, np.memmap) and x.flags.c_contiguous:
+                if is_memory_mapped(given) and x.flags.c_contiguous:
                     # Touching each page reads the file now, while the device works on the last batch.
                     x.reshape(-1).view(np.uint8)[::PAGE_BYTES].max()
                 yield Batch(x, settings, len(x))

@@ -8,8 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import namespace
 from bayes_jax._core.pytree import per_row, pytree
-from bayes_jax._core.rowwise import Shape, check_row_fields, join_per_row, per_row_bytes, split_per_row
+from bayes_jax._core.rowwise import (
+    Shape,
+    check_row_fields,
+    join_per_row,
+    map_row_fields,
+    per_row_bytes,
+    split_per_row,
+)
 from bayes_jax._noise.base import Noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.keys import RowKeys
@@ -75,3 +83,18 @@ def _prepare(function: RowFunction, row_shape: Shape, shared: tuple[Any, Setting
     return lambda rows, index: function(
         parameters, rows[0], join_per_row(settings, rows[1], index, row_shape), index
     )
+
+
+def rows_between(settings: Settings, start: int, stop: int, *, strict: bool = False) -> Settings:
+    """Slices the per-row values. If `strict` is set, running out of them is an error."""
+
+    def cut(value: Any, rank: int) -> Any:
+        if len(value) == 1:
+            return namespace(value).broadcast_to(value, (stop - start, *value.shape[1:]))
+        if strict and len(value) < stop:
+            raise ValueError(
+                f"Priors, noise, costs or keys were given for {len(value):,} rows, but the source has more."
+            )
+        return value[start:stop]
+
+    return map_row_fields(cut, settings)

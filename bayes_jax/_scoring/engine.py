@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, safe_log
+from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, safe_log, with_rank
 from bayes_jax._models.base import Block, Model
 from bayes_jax._models.priors import is_distribution
 from bayes_jax._scoring.blocks import score_blocks
@@ -83,20 +83,25 @@ def _score_rows(
     log_priors = log_priors_of(model) if isinstance(model, Model) else model.log_priors
     if row_priors.priors is not None:
         log_priors = _log_priors(row_priors.priors.astype(log_priors.dtype))
+    outputs = tuple(name for name in request.outputs if name not in SAMPLING_OUTPUTS)
+    common_cost = rule.common_cost() if "risk" in outputs else None
     head = dataclasses.replace(
         rule.head(log_priors, keys.coins(index, log_priors.dtype) if keys and rule.is_randomized else None),
-        outputs=tuple(name for name in request.outputs if name not in SAMPLING_OUTPUTS),
+        outputs=outputs if common_cost is None else (*outputs, "posterior"),
         memory_budget=request.memory_budget,
     )
     if isinstance(model, Model):
         is_sampled = any(seen.num_samples for seen in request.observations)
         row_keys = keys.for_rows(index) if keys and is_sampled else None
-        with_errors = head.outputs != request.outputs
+        with_errors = outputs != request.outputs
         summary, sampling = score_blocks(
             model, request.observations, x, head, noises, row_keys, with_errors=with_errors
         )
     else:
         summary, sampling = model.scorer.score(x, head, request.observations[0].missing, noises[0]), None
+    if common_cost is not None:
+        common_cost = with_rank(common_cost, 2).astype(head.dtype)
+        summary["risk"] += (summary["posterior"] * common_cost).sum(axis=1)
     return [
         SAMPLING_OUTPUTS[name](summary["posterior"], sampling) if name in SAMPLING_OUTPUTS else summary[name]
         for name in request.outputs

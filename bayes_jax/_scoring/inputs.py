@@ -2,20 +2,24 @@
 
 from typing import Any, NamedTuple
 
-from jaxtyping import Array, Shaped
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
 
-from bayes_jax._core.arrays import AnyArray, ArrayInput, Keys, PriorsInput, as_operand
+from bayes_jax._core.arrays import Keys
 from bayes_jax._core.checks import as_count
-from bayes_jax._inputs.schema import from_arrow, select_columns
-from bayes_jax._inputs.tables import encode
+from bayes_jax._core.rowwise import check_row_fields
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_operand
+from bayes_jax._inputs.matching import as_prior_array
+from bayes_jax._inputs.rows import Encoded, Rows, SparseRows, read_rows
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.noisy_classes import noise_by_block, with_known_noise, with_shared_noise
 from bayes_jax._models.operations import with_priors
-from bayes_jax._models.priors import as_prior_array
 from bayes_jax._noise.base import Noise, NoiseInput
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
-from bayes_jax._scoring.driver import RowPriors, Settings
+from bayes_jax._scoring.centering import narrowed
+from bayes_jax._scoring.driver import RowPriors, Settings, rows_between
 from bayes_jax._scoring.engine import Request, score
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.observation import Observation
@@ -24,10 +28,9 @@ from bayes_jax._scoring.sharding import row_layout
 MAXIMUM_A_POSTERIORI = MinRisk()
 
 
-def as_rows(model: Model, x: ArrayInput) -> Shaped[AnyArray, "*rows features"]:
-    """`x` as an array with the model's columns, in its own dtype."""
-    x, categories = select_columns(x, model.feature_names), model.categories
-    rows = as_operand(x if categories is None else encode(x, categories, model.feature_names), "x")
+def as_rows(model: Model, x: ArrayInput | Encoded) -> Rows:
+    """`x` with the model's columns, in its own dtype."""
+    rows = read_rows(x, model.feature_names, model.categories)
     if rows.shape[-1:] != (model.num_features,):
         hint = " For many rows of one feature, pass x[:, None]." if model.num_features == 1 else ""
         raise ValueError(
@@ -36,20 +39,10 @@ def as_rows(model: Model, x: ArrayInput) -> Shaped[AnyArray, "*rows features"]:
     return rows
 
 
-def check_noise_order(model: Model, x: Any, noise: Noise) -> None:
-    if hasattr(x, "columns") and noise.depends_on_order:
-        x = from_arrow(x[:0])
-        wanted = list(select_columns(x, model.feature_names).columns)
-        if [column for column in x.columns if column in wanted] != wanted:
-            raise ValueError(
-                f"Noise is matched to features by position: put x and the noise in the order {wanted}."
-            )
-
-
 class Options(NamedTuple):
     """The keywords that all scoring calls take. See `decide`."""
 
-    priors: PriorsInput | None
+    priors: NamedInput | None
     missing: bool
     noise: NoiseInput
     key: Keys | None
@@ -60,13 +53,24 @@ class Options(NamedTuple):
     first_row: int = 0
     """The place of the first row in a stream, which its random numbers depend on."""
 
+    def for_rows(self, settings: Settings, first_row: int) -> "Options":
+        """The options for some of the rows, which have these settings."""
+        _, priors, noises, keys = settings
+        key = jax.random.wrap_key_data(keys.data, impl=keys.implementation) if keys else None
+        return self._replace(
+            priors=priors.priors, noise=noises, key=key, first_row=self.first_row + first_row
+        )
 
-def run(outputs: list[str], model: Model, x: ArrayInput, rule: Rule | None, options: Options) -> list[Array]:
+
+def run(
+    outputs: list[str], model: Model, x: ArrayInput | Encoded, rule: Rule | None, options: Options
+) -> list[Array]:
     check_model(model)
-    if rule is None:
-        rule = MAXIMUM_A_POSTERIORI
-    check_rule(rule, model.labels)
-    rows = as_rows(model, x)
+    rule = checked_rule(MAXIMUM_A_POSTERIORI if rule is None else rule, model.labels)
+    rows, noises = as_rows(model, x), noise_by_block(model, options.noise, x)
+    if isinstance(rows, SparseRows):
+        return _run_sparse(outputs, model, rows, rule, options._replace(noise=noises))
+    model, rows = narrowed(model, rows, noises)
     row_priors: Any = None
     if options.priors is not None:
         priors = as_prior_array(options.priors, model.labels)
@@ -78,7 +82,7 @@ def run(outputs: list[str], model: Model, x: ArrayInput, rule: Rule | None, opti
         None if options.memory_budget is None else as_count(options.memory_budget, "memory_budget")
     )
 
-    model, observations, noises = observe(model, x, options)
+    model, observations, noises = observe(model, noises, options)
     keys = None
     if any(seen.num_samples for seen in observations):
         keys = as_row_keys(options.key, "This noise has no closed form, and Monte Carlo", options.first_row)
@@ -89,18 +93,35 @@ def run(outputs: list[str], model: Model, x: ArrayInput, rule: Rule | None, opti
     return score(request, model, rows, settings)
 
 
+def _run_sparse(
+    outputs: list[str], model: Model, rows: SparseRows, rule: Rule, options: Options
+) -> list[Array]:
+    """Scores a dense tile at a time. The last tile steps back, so that all have one shape."""
+    count, size = len(rows), min(len(rows), rows.tile_rows)
+    priors: Any = None if options.priors is None else as_prior_array(options.priors, model.labels)
+    keys = None if options.key is None else as_row_keys(options.key, "")
+    whole = Settings(rule, RowPriors(priors), options.noise, keys)  # type: ignore[arg-type]
+    check_row_fields(whole, (count,))
+    parts = []
+    for done in range(0, max(1, count), max(1, size)):
+        start = min(done, count - size)
+        own = rows_between(whole, start, start + size)
+        found = run(outputs, model, rows[start : start + size], own.rule, options.for_rows(own, start))
+        parts.append([output[done - start :] for output in jax.block_until_ready(found)])
+    return [jnp.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+
+
 def observe(
-    model: Model, x: ArrayInput | None, options: Options
+    model: Model, noises: tuple[Noise | None, ...], options: Options
 ) -> tuple[Model, tuple[Observation, ...], tuple[Noise | None, ...]]:
     """Folds shared closed-form noise into the model. Also gives each observation, and the noise left."""
-    noises, missing = noise_by_block(model, options.noise), bool(options.missing)
-    if options.noise is None:
+    missing = bool(options.missing)
+    if not any(noises):
         return model, (Observation(missing),) * len(noises), noises
     parts = []
     for (_, family), noise in zip(model.blocks, noises, strict=True):
         seen = Observation(missing)
         if noise is not None:
-            check_noise_order(model, x, noise)
             if not family.has_closed_form(noise) or (options.always_sample and noise.is_gaussian):
                 seen = Observation(missing, True, as_count(options.num_samples, "num_samples", minimum=4))
             elif not noise.is_shared:

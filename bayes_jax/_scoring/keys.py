@@ -113,7 +113,23 @@ def _elementwise(function: Callable[..., Array], keys: Array, *arguments: Array)
 def as_row_keys(key: Any, reason: str, first_row: int = 0) -> RowKeys:
     if key is None:
         raise ValueError(f"{reason} needs a key: pass key=jax.random.key(0).")
-    return RowKeys(key_data(key), _words(np.asarray(first_row)), jax.random.key_impl(key))
+    data, implementation = key_data(key), jax.random.key_impl(key)
+    if str(implementation) in ("rbg", "unsafe_rbg"):
+        # Under `vmap`, these draw from the first key alone, so a row's result would depend on its neighbors.
+        data, implementation = _as_threefry(data), "threefry2x32"
+    return RowKeys(data, first_words(first_row), implementation)
+
+
+@jax.jit
+def _as_threefry(data: UInt32[Array, "*keys 4"]) -> UInt32[Array, "*keys 2"]:
+    keys = jax.random.wrap_key_data(data[..., :2], impl="threefry2x32")
+    for word in (2, 3):
+        keys = _elementwise(jax.random.fold_in, keys, data[..., word])
+    return key_data(keys)
+
+
+def first_words(first_row: int) -> UInt32[np.ndarray, " 2"]:
+    return _words(np.asarray(first_row))
 
 
 def _words(counts: Int[np.ndarray, "*shape"]) -> UInt32[np.ndarray, "*shape 2"]:

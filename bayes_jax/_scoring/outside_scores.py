@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32, PRNGKeyArray
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import ArrayInput, as_operand, float_dtype
-from bayes_jax._rules.base import Rule, check_rule
+from bayes_jax._core.arrays import float_dtype
+from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
+from bayes_jax._inputs.tables import column_names
+from bayes_jax._rules.base import Rule, checked_rule
+from bayes_jax._rules.remainders import without_common_part
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.sharding import RowLayout, row_layout
@@ -36,15 +39,17 @@ def apply_rule(
     >>> bj.apply_rule(bj.min_risk(reject_cost=0.2), [[3.0, 0.0], [0.1, 0.0]]).tolist()
     [0, -1]
     """
-    check_rule(rule)
+    checked_rule(rule)
     name, given = (
         ("log_posterior", log_posterior) if rule.reads_priors else ("log_likelihood", log_likelihood)
     )
     if given is None:
         raise ValueError(f"This rule needs {name}. Log-posteriors are log-likelihoods plus the log-priors.")
-    scores = as_operand(given, name)
+    scores = as_array(given, name)
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"{name} must have shape (..., classes); got {scores.shape}.")
+    scores = as_operand(without_common_part(scores), name)
+    rule = checked_rule(rule, column_names(given))
     rule.num_actions(scores.shape[-1])
     if rule.outlier_level is not None:
         raise ValueError("outlier_level needs a model's distances: use decide, or a rule without it.")

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from bayes_jax._core.checks import host_value
 from bayes_jax._core.rowwise import map_row_fields
+from bayes_jax._inputs.rows import slice_rows
 
 
 class RowLayout(NamedTuple):
@@ -80,18 +80,11 @@ def is_distributed(array: Any) -> bool:
     )
 
 
-def on_one_device(array: Any) -> Any:
-    """Gathers `array` for work that is not split: to the host if it is known, else to every device."""
-    if isinstance(array, jax.core.Tracer) and any(jax.typeof(array).sharding.spec):
-        return jax.sharding.reshard(array, NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec()))
-    return host_value(array) if is_distributed(array) else array
-
-
 def rows_of(table: Any, start: int, stop: int) -> Any:
     """Slices a DataFrame or any array. An explicitly sharded one gives a replicated slice of any length."""
     if is_distributed(table) and any(jax.typeof(table).sharding.spec):
         return table.at[start:stop].get(out_sharding=NamedSharding(table.sharding.mesh, PartitionSpec()))
-    return getattr(table, "iloc", table)[start:stop]
+    return slice_rows(table, start, stop)
 
 
 def map_shards(

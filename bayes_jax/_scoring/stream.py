@@ -6,7 +6,6 @@ That needs no thread of our own, and the source is read on the caller's thread.
 
 import collections
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,14 +15,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import Keys, PriorsInput, as_operand, is_concrete
+from bayes_jax._core.arrays import Keys, is_concrete
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.rowwise import map_row_fields, per_row_bytes
+from bayes_jax._inputs.arrays import NamedInput, as_operand
+from bayes_jax._inputs.rows import is_whole
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification, classification_fields
-from bayes_jax._scoring.chunks import Batch, Chunk, Packer, checked_settings, chunks_of, is_table
+from bayes_jax._scoring.centering import narrowed
+from bayes_jax._scoring.chunks import Batch, Chunk, Packer, checked_settings, chunks_of
 from bayes_jax._scoring.inputs import Options, observe, run
 from bayes_jax._scoring.keys import as_row_keys
 
@@ -41,7 +43,7 @@ def stream(
     chunk_rows: int | None = None,
     progress: Callable[[int], Any] | None = None,
     posterior: bool = False,
-    priors: PriorsInput | None = None,
+    priors: NamedInput | None = None,
     missing: bool = False,
     noise: NoiseInput = None,
     key: Keys | None = None,
@@ -51,7 +53,7 @@ def stream(
     """`classify` for more rows than fit in memory, on all local devices. It compiles once for each dtype.
 
     Args:
-        source: a `(rows, d)` array, memory map or DataFrame; or any iterable of such chunks, of any
+        source: a `(rows, d)` array, memory map or table; or any iterable of such chunks, of any
             lengths. A chunk may be a dict with `x`, and `priors`, `noise` or `rule` for its own rows.
         chunk_rows: the rows sent to the devices at a time. By default, about 32 MiB of them on a CPU.
         progress: called with the number of rows done so far, before each result.
@@ -71,7 +73,7 @@ def stream(
     check_model(model)
     if not is_concrete(model, rule, priors, noise, key) or isinstance(source, jax.core.Tracer):
         raise ValueError("stream is a Python loop, and cannot be traced. Use classify under jit.")
-    if isinstance(source, str | bytes) or not (is_table(source) or isinstance(source, Iterable)):
+    if isinstance(source, str | bytes) or not (is_whole(source) or isinstance(source, Iterable)):
         raise ValueError(
             f"source must be an array or an iterable of chunks; got {source!r}. "
             "For a file, pass np.load(path, mmap_mode='r')."
@@ -140,7 +142,7 @@ def _results(
 
 def _default_rows(model: Model, first: Chunk, fields: list[str], options: Options) -> int:
     """Chooses how many rows of a batch each device gets."""
-    _, observations, _ = observe(model, (), options._replace(noise=first.settings.noises))
+    _, observations, _ = observe(model, first.settings.noises, options)
     work = 0
     for (columns, _), seen in zip(model.blocks, observations, strict=True):
         # Each class visits each value, again for each draw, or for each column of a solve.
@@ -157,7 +159,8 @@ class _Scorer:
     def __init__(self, model: Model, devices: list[Any], fields: list[str], options: Options) -> None:
         mesh: Any = Mesh(np.array(devices), ("rows",))
         self.sharding: Any = NamedSharding(mesh, PartitionSpec("rows")) if len(devices) > 1 else None
-        self.classify: Any = functools.partial(run, fields, jax.device_put(jax.device_get(model)))
+        self.model = jax.device_put(jax.device_get(model))
+        self.fields = fields
         self.options = options
         self.sent = 0
         self.running: collections.deque[tuple[list[jax.Array], int]] = collections.deque()
@@ -173,20 +176,13 @@ class _Scorer:
             self._send(batch)
 
     def _send(self, batch: Batch) -> None:
-        rule, priors, noises, keys = map_row_fields(
+        model, x = narrowed(self.model, batch.x, batch.settings.noises)
+        settings = map_row_fields(
             lambda value, _: jax.device_put(as_operand(value, "A value for each row"), self.sharding),
             batch.settings,
         )
-        outputs = self.classify(
-            jax.device_put(batch.x, self.sharding),
-            rule,
-            self.options._replace(
-                priors=priors.priors,
-                noise=noises,
-                key=jax.random.wrap_key_data(keys.data, impl=keys.implementation) if keys else None,
-                first_row=self.sent,
-            ),
-        )
+        options = self.options.for_rows(settings, self.sent)
+        outputs = run(self.fields, model, jax.device_put(x, self.sharding), settings.rule, options)
         for output in outputs:
             output.copy_to_host_async()
         self.sent += batch.filled

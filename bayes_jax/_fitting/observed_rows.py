@@ -1,0 +1,211 @@
+"""Training rows with gaps or error bars, and sums over them in memory that does not grow with the rows."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._core.layout import Layout
+from bayes_jax._core.pytree import per_row, pytree, static
+from bayes_jax._core.rowwise import check_row_axes, map_row_fields, split_per_row
+from bayes_jax._fitting.training_set import TrainingSet
+from bayes_jax._inputs.arrays import as_operand
+from bayes_jax._inputs.names import describe_column
+from bayes_jax._inputs.rows import Header
+from bayes_jax._kernels import Members, Statistics
+from bayes_jax._noise.base import checked_noise
+from bayes_jax._scoring.sharding import RowLayout, is_distributed, map_shards, row_layout
+
+PIECE_CELLS = 2**22
+"""More cells than this are taken a piece at a time."""
+
+Source: TypeAlias = Callable[[], Iterable[TrainingSet]]
+"""Each call yields the same chunks of rows again."""
+Summarizer: TypeAlias = Callable[[Members, Any], Statistics]
+"""It takes cleaned rows and any parameters. A static argument of `jit`, so it must be hashable."""
+
+
+@pytree
+class ObservedRows:
+    x: Shaped[AnyArray, "rows features"] = per_row(1)
+    classes: Int[AnyArray, " rows"] = per_row(0)
+    weights: Float[AnyArray, " rows"] | None = per_row(0)
+    deviations: Float[AnyArray, "... #features"] | None = per_row(1)
+    covariances: Float[AnyArray, "... features features"] | None = per_row(2)
+    missing: bool = static()
+    dtype: np.dtype = static()
+    """The precision to work in."""
+
+    def cleaned(self) -> tuple[Members, Bool[Array, "#rows #features"]]:
+        """The rows as the kernels take them, and where their noise is good. Bad noise makes a value NaN."""
+        x = jnp.asarray(self.x, self.dtype)
+        weights = jnp.ones(len(x), x.dtype) if self.weights is None else jnp.asarray(self.weights, x.dtype)
+        visible = (weights != 0)[:, None] & (~jnp.isnan(x) if self.missing else jnp.ones(x.shape, bool))
+        noise, good = None, jnp.ones_like(visible)
+        if self.deviations is not None:
+            deviations, good = kernels.clean_deviations(jnp.asarray(self.deviations, x.dtype), visible)
+            noise = deviations**2
+        elif self.covariances is not None:
+            # A matrix is judged in the precision that it came in.
+            matrices = jnp.broadcast_to(self.covariances, (*x.shape, x.shape[1]))
+            matrices, good = kernels.clean_covariances(matrices, visible)
+            noise = matrices.astype(x.dtype)
+        values = jnp.where(visible, jnp.where(good, x, jnp.nan), 0)
+        return Members(values, jnp.asarray(self.classes), weights, visible, noise), good
+
+    @property
+    def row_cells(self) -> int:
+        return self.x.shape[1] ** (1 if self.covariances is None else 2)
+
+
+@pytree
+class _Shared:
+    """Values that every shard gets whole."""
+
+    value: Any
+
+
+def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer, Any, Layout], Statistics]:
+    """Returns a traceable function that merges a summarizer's statistics over all tiles and shards."""
+    tile_rows = max(1, PIECE_CELLS // rows.row_cells)
+    # Rows that are few enough are cleaned once, and not at each step of EM.
+    members = rows.cleaned()[0] if shards is None and len(rows.x) <= tile_rows else None
+
+    def total(summarize: Summarizer, parameters: Any, layout: Layout) -> Statistics:
+        def on_shard(_: None, given: tuple[ObservedRows, _Shared]) -> Statistics:
+            own = _sum_tiles(
+                lambda tile: summarize(tile.cleaned()[0], given[1].value), given[0], tile_rows, layout
+            )
+            return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
+
+        if members is not None:
+            return summarize(members, parameters)
+        return map_shards(on_shard, shards, None, (rows, _Shared(parameters)), reduces=True)
+
+    return total
+
+
+def _sum_tiles(
+    summarize: Callable[[ObservedRows], Statistics], rows: ObservedRows, size: int, layout: Layout
+) -> Statistics:
+    if len(rows.x) <= size:
+        return summarize(rows)
+    shared, own = split_per_row(rows, (len(rows.x),))
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(summarize, rows))
+    return kernels.fold_rows(
+        lambda total, tile: total.merge(summarize(dataclasses.replace(shared, **tile)), layout),
+        zeros,
+        own,
+        size,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sum_piece(
+    summarize: Summarizer, layout: Layout, shards: RowLayout | None, rows: ObservedRows, parameters: Any
+) -> Statistics:
+    return summer(rows, shards)(summarize, parameters, layout)
+
+
+class Pieces:
+    """The rows of a source, as pieces that each go through one compiled call."""
+
+    def __init__(self, source: Source, dtype: np.dtype, *, is_eager: bool) -> None:
+        self.source = source
+        self.dtype = dtype
+        self.is_eager = is_eager
+        first = list(itertools.islice(self._split(), 2))
+        self.only = first[0][1] if len(first) == 1 else None
+        """The one piece, if there are no more."""
+        self.has_noise = first[0][0].noise is not None
+
+    def sum(self, summarize: Summarizer, parameters: Any, layout: Layout) -> Statistics:
+        """The merged statistics of all pieces, in NumPy unless they are traced."""
+        total = None
+        for rows in [self.only] if self.only else (rows for _, rows in self._split()):
+            found = _sum_piece(summarize, layout, row_layout(rows.x), rows, parameters)
+            found = jax.tree.map(host_value, found) if is_concrete(found) else found
+            with np.errstate(invalid="ignore"):
+                total = found if total is None else total.merge(found, layout)
+        assert total is not None
+        return total
+
+    def explain_bad_values(self) -> None:
+        """Raises an error that names the first bad value."""
+        for data, rows in self._split():
+            _check_values(data, jax.tree.map(host_value, rows))
+
+    def _split(self) -> Iterator[tuple[TrainingSet, ObservedRows]]:
+        for data in self.source():
+            errors = _errors(data)
+            count = len(data.x)
+            is_split = self.is_eager and not is_distributed(data.x) and kernels.is_on_host(data[1:3])
+            cells = data.x.shape[1] ** (1 if errors[1] is None else 2)
+            size = max(1, PIECE_CELLS // cells if is_split else count)
+            for start in range(0, max(1, count), size):
+                piece = data.between(start, start + size)
+                deviations, covariances = (
+                    value
+                    if value is None or value.ndim == rank or size >= count
+                    else value[start : start + size]
+                    for rank, value in enumerate(errors, 1)
+                )
+                x = as_operand(piece.x, "x")
+                rows = ObservedRows(
+                    x, piece.classes, piece.weights, deviations, covariances, data.missing, self.dtype
+                )
+                is_padded = is_split and kernels.is_on_host(rows)
+                yield piece, _padded(rows, size) if is_padded else rows
+
+
+def _errors(data: TrainingSet) -> tuple[Any, Any]:
+    """The deviations and the covariances of the noise, of which one at most is given, with flat rows."""
+    if data.noise is None:
+        return None, None
+    noise = checked_noise(data.noise, data.x.shape[1], Header(data.feature_names))
+    if not noise.is_gaussian:
+        raise ValueError("Only Gaussian noise can be taken out of a fit.")
+    errors, rank = noise.additive().errors(), noise.additive().rank
+    check_row_axes(errors.shape, rank, data.row_shape, "noise")
+    if kernels.is_on_host(errors):
+        errors = np.asarray(errors)
+    if errors.ndim > rank:
+        core = errors.shape[-rank:]
+        errors = namespace(errors).broadcast_to(errors, data.row_shape + core).reshape(len(data.x), *core)
+    return (errors, None) if rank == 1 else (None, errors)
+
+
+def _padded(rows: ObservedRows, most: int) -> ObservedRows:
+    """Adds rows of weight 0, an eighth more at most, so that fits of similar size share a compilation."""
+    count = len(rows.x)
+    step = max(64, 1 << max(0, count.bit_length() - 4))
+    extra = min(most, max(1, -(-count // step)) * step) - count
+    weights = np.ones(count) if rows.weights is None else rows.weights
+    return map_row_fields(
+        lambda value, _: np.pad(value, [(0, extra)] + [(0, 0)] * (value.ndim - 1)) if extra else value,
+        dataclasses.replace(rows, weights=weights),
+    )
+
+
+def _check_values(data: TrainingSet, rows: ObservedRows) -> None:
+    members, good = rows.cleaned()
+    require(
+        np.isfinite(rows.x) | ~np.asarray(members.visible),
+        lambda row, column: (
+            f"x is {rows.x[row, column]} in row {data.first_row + row}, "
+            f"{describe_column(column, data.feature_names)}. "
+            "Only NaN counts as missing, and only with missing=True."
+        ),
+    )
+    require(
+        good, lambda row, _: f"The noise of row {data.first_row + row} is not finite, or is no covariance."
+    )

@@ -1,0 +1,123 @@
+"""The true classes of rows, as indices."""
+
+import numbers
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
+from bayes_jax._core.checks import host_value, require
+from bayes_jax._inputs import frames
+from bayes_jax._inputs.arrays import ArrayInput, as_array, is_sparse, is_tensor
+from bayes_jax._inputs.columns import Coded, from_values
+from bayes_jax._inputs.names import Names, as_names
+from bayes_jax._inputs.tables import with_masks
+
+NO_LABEL = "y has missing labels, or labels of mixed types. Drop or relabel those rows."
+
+
+class Labels(NamedTuple):
+    cells: Shaped[AnyArray, "*rows"]
+    """The labels themselves, or their places among the `values`."""
+    values: Sequence[Hashable] | None = None
+    """They are given for labels that are not numbers, if those are quicker to compare so."""
+
+    @property
+    def are_numbers(self) -> bool:
+        return self.values is None and self.cells.dtype.kind not in "USTMm"
+
+    def on_host(self) -> "Labels":
+        """Gathers sharded labels, unless they are traced."""
+        return self._replace(cells=host_value(self.cells)) if is_concrete(self.cells) else self
+
+
+def read_labels(y: ArrayInput) -> Labels:
+    if isinstance(y, jax.Array):
+        return Labels(np.asarray(y) if is_concrete(y) and y.is_fully_replicated else y)
+    if is_tensor(y) or is_sparse(y) or (isinstance(y, list | tuple) and not is_concrete(y)):
+        array = as_array(y, "y")
+        return read_labels(array) if isinstance(array, jax.Array) else Labels(array)
+    if frames.is_series(y):
+        column = frames.read_series(y)
+        return _from_coded(column, column.places.shape) if isinstance(column, Coded) else Labels(column)
+    cells = with_masks(y)
+    check_unmasked(cells, "y")
+    # NumPy would turn a NaN among words into the word "nan".
+    if cells.dtype.kind in "OT" or (cells.dtype.kind == "U" and not isinstance(y, np.ndarray)):
+        return _from_coded(from_values(np.asarray(y, object).ravel().tolist()), cells.shape)
+    return Labels(np.asarray(cells))
+
+
+def check_unmasked(value: Any, name: str) -> None:
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        row = np.flatnonzero(np.ma.getmaskarray(value))[0]
+        raise ValueError(f"{name} is masked in row {row}. Drop the masked rows, or fill them in.")
+
+
+def _from_coded(column: Coded, shape: tuple[int, ...]) -> Labels:
+    if (column.places < 0).any():
+        raise ValueError(NO_LABEL)
+    places = column.places.reshape(shape)
+    if all(isinstance(value, numbers.Real) for value in column.values):
+        array = np.array(column.values)
+        if array.dtype != object:
+            return Labels(np.asarray(array[places]))
+    return Labels(places, column.values)
+
+
+def encode_labels(y: Labels, labels: Iterable[Any] | None) -> tuple[Int[np.ndarray, " rows"], Names]:
+    """Returns each row's class index, and the labels: those given, or else the sorted values of `y`."""
+    cells = host_value(y.cells).ravel()
+    if cells.size == 0:
+        raise ValueError("There are no rows to fit.")
+    distinct, indices = _distinct(cells)
+    if (distinct != distinct).any():
+        raise ValueError(NO_LABEL)
+    found = as_names(
+        distinct if y.values is None else [y.values[place] for place in distinct], None, "labels"
+    )
+    try:
+        names = tuple(sorted(found)) if labels is None else as_names(labels, None, "labels")  # type: ignore[type-var]
+    except TypeError:
+        raise ValueError(NO_LABEL) from None
+    if names == found:
+        return indices, names
+    index_of = {label: index for index, label in enumerate(names)}
+    for label in found:
+        if label not in index_of:
+            raise ValueError(
+                f"y has {label!r}, which labels lacks. If y holds class indices, pass num_classes."
+            )
+    return np.array([index_of[label] for label in found], np.int32)[indices], names
+
+
+def _distinct(
+    y: Shaped[np.ndarray, " rows"],
+) -> tuple[Shaped[np.ndarray, " labels"], Int[np.ndarray, " rows"]]:
+    """The sorted distinct values, and each row's place among them. Small counts need no sorting."""
+    if y.dtype.kind == "i" and y.min() >= 0 and y.max() < len(y):
+        is_present = np.bincount(y) > 0
+        places = np.cumsum(is_present, dtype=np.int32) - 1
+        return np.flatnonzero(is_present), y if is_present.all() else places[y]
+    distinct = np.unique(y)
+    return distinct, np.searchsorted(distinct, y)
+
+
+def as_indices(labels: Labels, count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:
+    """Returns flat class indices, and which of them are valid. A bad traced index becomes 0."""
+    if not labels.are_numbers:
+        raise ValueError("y must hold class indices here, as it must with num_classes; got labels.")
+    y = labels.cells.reshape(-1)
+    xp = namespace(y)
+    if xp is np and y.dtype.kind in "iu" and y.size and y.min() >= 0 and y.max() < count:
+        return y.astype(np.int32, copy=False), np.asarray(True)
+    if y.dtype.itemsize < 4:
+        y = y.astype(np.int32 if y.dtype.kind in "iub" else np.float32)  # `count` may not fit in its type.
+    known = (y >= 0) & (y < count) & (y.dtype.kind in "iu" or y == xp.floor(y))
+    require(
+        known, lambda row: f"y[{row}] is {host_value(y)[row]:g}, but class indices run from 0 to {count - 1}."
+    )
+    return xp.where(known, y, 0).astype(np.int32), known

@@ -1,0 +1,123 @@
+"""Puts arguments that carry names, such as priors, costs and error bars, in the model's order."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Shaped
+
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
+from bayes_jax._inputs import frames
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.names import Axis, Names, as_names, find_names, first_few, is_numbered, plain
+from bayes_jax._inputs.tables import named_table
+
+
+def axis_of(value: Any, axis: int = -1) -> Axis | None:
+    """The names along the last axis, or with -2 along a data frame's rows."""
+    if isinstance(value, Mapping):
+        return Axis(tuple(map(plain, value)), True) if axis == -1 else None
+    if frames.is_pandas(value):
+        index = value.axes[axis] if value.ndim >= -axis else None
+        if index is None:
+            return None
+        names = tuple(index.tolist())
+        is_default = hasattr(index, "step") and index.name is None and is_numbered(names)
+        return None if is_default else Axis(names)
+    table = named_table(value) if axis == -1 else None
+    return None if table is None else Axis(table.keys)
+
+
+def named_array(value: NamedInput, what: str) -> tuple[Shaped[AnyArray, "..."], Axis | None]:
+    """The array, and the names along its last axis. A dict holds the entries of that axis."""
+    if not isinstance(value, Mapping):
+        return as_array(value, what), axis_of(value)
+    entries = [as_array(entry, what) for entry in value.values()]
+    if len({entry.shape for entry in entries if entry.ndim}) > 1 or not entries:
+        raise ValueError(f"{what} must have values that are numbers, or arrays of one shape.")
+    xp = namespace(entries)
+    return xp.stack(xp.broadcast_arrays(*entries), axis=-1), axis_of(value)
+
+
+def reordered(array: Shaped[AnyArray, "..."], places: Any, axis: int = -1) -> Shaped[AnyArray, "..."]:
+    """Applies what `find_names` found."""
+    if places is None or places == tuple(range(array.shape[axis])):
+        return array
+    return array.take(np.array(places), axis=axis)
+
+
+def by_name(value: NamedInput, what: str, *axes: Names | None) -> Shaped[AnyArray, "..."]:
+    """`as_array`, with each of the last axes in the order of its wanted names, if it carries them."""
+    if isinstance(value, list | tuple) and len(axes) > 1 and any(map(axis_of, value[:1])):
+        return as_array([by_name(entry, what, *axes[1:]) for entry in value], what)
+    array = named_array(value, what)[0] if len(axes) == 1 else as_array(value, what)  # type: ignore[arg-type]
+    for axis in range(-min(len(axes), array.ndim, 2), 0):
+        if axes[axis] is not None:
+            array = reordered(array, find_names(axis_of(value, axis), axes[axis], what), axis)
+    return array
+
+
+def by_class(value: ArrayInput, what: str, labels: Names | None) -> Shaped[AnyArray, "..."]:
+    """`by_name` for an array of any rank whose first axis runs over the classes."""
+    return by_name(value, what, labels, None) if frames.is_frame(value) else by_name(value, what, labels)
+
+
+def names_of(value: Any, axis: int = -1) -> Names | None:
+    found = axis_of(value, axis)
+    return found and found.names
+
+
+def as_prior_array(priors: NamedInput, labels: Names) -> Shaped[AnyArray, "... classes"]:
+    """Priors in class order. Their names must be the labels, apart from any whose prior is 0."""
+    array, axis = named_array(priors, "priors")
+    if axis is None and frames.is_pandas(priors):
+        axis = Axis(tuple(range(array.shape[-1])))
+    if axis is not None:
+        known = set(labels)
+        others = np.array([j for j, name in enumerate(axis.names) if name not in known], int)
+        if known <= set(axis.names) and not (others.size and _has_mass(array[..., others])):
+            array = reordered(array, find_names(axis, labels, "priors", among_more=True))
+        elif axis.is_binding or not is_numbered(axis.names):
+            raise ValueError(
+                f"priors names the classes {first_few(axis.names)}, but the labels are {first_few(labels)}."
+            )
+    if array.shape[-1:] != (len(labels),):
+        raise ValueError(
+            f"priors must have one entry for each of {len(labels)} classes; got shape {array.shape}."
+        )
+    return array
+
+
+def _has_mass(priors: Shaped[AnyArray, "..."]) -> bool:
+    """Traced priors may have."""
+    return not is_concrete(priors) or bool(np.asarray(priors).any())
+
+
+def column_indices(
+    columns: ArrayInput, count: int, names: Names | None, what: str, *, minimum: int = 1
+) -> tuple[int, ...]:
+    """Finds the columns given by position, by name or by a Boolean mask.
+
+    Integers are positions, unless one of them is out of range and all are names.
+    """
+    if not is_concrete(columns):
+        raise ValueError(f"{what} decides shapes, so it cannot be traced.")
+    listed: Any = columns if isinstance(columns, list | tuple) else np.atleast_1d(np.asanyarray(columns))
+    is_mask = len(listed) > 0 and all(isinstance(plain(entry), bool) for entry in listed[:count])
+    if is_mask and len(listed) == count:
+        listed = np.flatnonzero(by_name(columns, what, names) == 1)
+    elif is_mask or any(isinstance(entry, list | np.ndarray) and np.ndim(entry) for entry in listed):
+        listed, minimum = (), 1
+    chosen = as_names(listed, None, what)
+    if len(chosen) < minimum:
+        raise ValueError(f"{what} must list at least one column, or be a mask of length {count}.")
+    if all(type(column) is int and 0 <= column < count for column in chosen):
+        return chosen  # type: ignore[return-value]
+    place = {name: j for j, name in enumerate(names or ())}
+    for column in chosen:
+        if column not in place and not (type(column) is int and 0 <= column < count):
+            known = first_few(names) if names else f"0 to {count - 1}"
+            raise ValueError(f"{what} has {column!r}, but the columns are {known}.")
+    if not all(column in place for column in chosen):
+        raise ValueError(f"{what} must be all positions or all names; got {first_few(chosen)}.")
+    return tuple(place[column] for column in chosen)

@@ -1,0 +1,190 @@
+"""Users' rows as an array of features: with a new schema for a fit, or with a model's for scoring."""
+
+import dataclasses
+import functools
+import numbers
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Shaped
+
+from bayes_jax._core.arrays import AnyArray, is_concrete
+from bayes_jax._inputs import frames
+from bayes_jax._inputs.arrays import ArrayInput, as_array, is_sparse, is_tensor
+from bayes_jax._inputs.names import (
+    Axis,
+    Categories,
+    Names,
+    describe_column,
+    find_names,
+    first_few,
+    is_numbered,
+)
+from bayes_jax._inputs.schema import encode, infer_categories
+from bayes_jax._inputs.tables import Table, any_table, named_table
+
+TILE_CELLS = 2**22
+"""Sparse rows are made dense this many cells at a time."""
+
+
+class SparseRows:
+    """Rows of a SciPy sparse array. A slice of them is a dense array."""
+
+    ndim = 2
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix.tocsr()
+        self.shape: tuple[int, int] = matrix.shape
+        self.dtype: np.dtype = self[:0].dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Shaped[np.ndarray, "rows features"]:
+        return np.asarray(as_array(self.matrix[rows], "x"))
+
+    @property
+    def tile_rows(self) -> int:
+        return max(1, TILE_CELLS // self.shape[1])
+
+    def take_columns(self, columns: tuple[int, ...]) -> "SparseRows":
+        return SparseRows(self.matrix[:, list(columns)])
+
+
+class Encoded:
+    """Rows that have been read already, so that their codes are not taken for values."""
+
+    def __init__(self, array: Shaped[AnyArray, "rows features"]) -> None:
+        self.array = array
+        self.shape = array.shape
+
+    def __getitem__(self, rows: slice) -> "Encoded":
+        return Encoded(self.array[rows])
+
+
+Rows: TypeAlias = Shaped[AnyArray, "..."] | SparseRows
+
+
+class Features(NamedTuple):
+    x: Rows
+    names: Names | None
+    categories: Categories | None
+
+
+def read_features(x: ArrayInput, weights: ArrayInput | None = None, *, with_text: bool = False) -> Features:
+    """Reads the rows of a fit. `with_text`, a column of anything but numbers becomes codes.
+
+    A row of weight 0 adds no category.
+    """
+    table = any_table(x) if with_text else named_table(x)
+    if table is None:
+        return Features(_as_rows(x), None, None)
+    names = table.names
+    if not with_text:
+        return Features(table.numbers("x"), names, None)
+    is_read = None
+    if weights is not None and is_concrete(weights):
+        given = np.asarray(as_array(weights, "weights"))
+        is_read = given.ravel() != 0 if given.shape == table.row_shape else None
+    table = dataclasses.replace(table, column=functools.cache(table.column))
+    categories = tuple(infer_categories(table.column(j), key, is_read) for j, key in enumerate(table.keys))
+    if not any(categories):
+        return Features(table.numbers("x"), names, None)
+    return Features(encode(table, categories), names, categories)
+
+
+def read_rows(x: ArrayInput | Encoded, names: Names | None, categories: Categories | None) -> Rows:
+    """Reads rows for a model with these column names and categories. An array of numbers holds codes."""
+    if isinstance(x, Encoded):
+        return x.array
+    if isinstance(x, jax.Array) or (type(x) is np.ndarray and x.dtype.kind == "f" and categories is None):
+        return as_array(x, "x")
+    if isinstance(x, list | tuple) and x and frames.is_pandas(x[0]):
+        return np.stack([as_array(read_rows(row, names, categories), "x") for row in x])  # type: ignore[arg-type]
+    table = any_table(x) if categories is not None or frames.is_pandas(x) else named_table(x)
+    if table is None:
+        if categories is not None and is_concrete(x):
+            _check_codes_are_not_values(categories, names)
+        return _as_rows(x)
+    if named_table(x) is not None or (frames.is_pandas(x) and not set(table.keys).isdisjoint(names or ())):
+        table = table.select(find_columns(table, names))
+    if categories is None:
+        return table.numbers("x")
+    if len(table.keys) != len(categories):
+        raise ValueError(
+            f"x must have shape (..., {len(categories)}); got {(*table.row_shape, len(table.keys))}."
+        )
+    return encode(table, categories)
+
+
+def _as_rows(x: Any) -> Rows:
+    return SparseRows(x) if is_sparse(x) and x.ndim == 2 else as_array(x, "x")
+
+
+def find_columns(table: Table, names: Names | None) -> tuple[int, ...]:
+    """Where the model's features lie among a table's columns."""
+    keys, present = table.keys, set(table.keys)
+    in_order = tuple(range(len(keys)))
+    if names is None:
+        return find_names(Axis(keys), in_order, "x") if present == set(in_order) else in_order
+    if is_numbered(keys) and len(keys) == len(names) and present != set(names):
+        return in_order
+    if absent := [name for name in names if name not in present]:
+        raise ValueError(
+            f"x lacks the model's columns {first_few(absent)}. Pass an array to match columns by position."
+        )
+    return find_names(Axis(keys), names, "x", among_more=True)
+
+
+def _check_codes_are_not_values(categories: Categories, names: Names | None) -> None:
+    for j, values in enumerate(categories):
+        if any(isinstance(value, numbers.Real) and value != code for code, value in enumerate(values or ())):
+            raise ValueError(
+                f"The categories of {describe_column(j, names)} are numbers, so a bare number could be a "
+                "value or a code. Pass values in a DataFrame, or codes in a jax.Array."
+            )
+
+
+class Header(NamedTuple):
+    """What a table's column names mean for values that come beside it, such as error bars."""
+
+    names: Names | None = None
+    """The features' names: the model's, or else the table's."""
+    is_reordered: bool = False
+    """Whether the table has the features in another order than the model."""
+
+
+def header_of(x: Any, names: Names | None) -> Header:
+    table = named_table(x)
+    if table is None:
+        return Header(names)
+    found = find_columns(table, names)
+    return Header(names or table.select(found).names, list(found) != sorted(found))
+
+
+def is_whole(x: Any) -> bool:
+    """Whether `x` is one array or table, and not an iterable of them."""
+    return (hasattr(x, "shape") and hasattr(x, "__getitem__")) or is_sparse(x) or is_tensor(x)
+
+
+def as_sliceable(x: Any) -> Any:
+    """`x` as rows that `slice_rows` takes and that are read only then; or None if it must be read whole."""
+    if is_sparse(x) and x.ndim == 2:
+        return x.tocsr()
+    if not (hasattr(x, "shape") and hasattr(x, "__getitem__")):
+        return None
+    return x if len(x.shape) + bool(getattr(getattr(x, "dtype", None), "names", None)) == 2 else None
+
+
+def slice_rows(x: Any, start: int, stop: int) -> Any:
+    return (x.iloc if frames.is_pandas(x) else x)[start:stop]
+
+
+def is_empty(x: Any) -> bool:
+    """Whether it has neither rows nor columns, as an empty list."""
+    return len(x) == 0 if isinstance(x, list | tuple) else getattr(x, "shape", None) == (0,)
+
+
+def is_memory_mapped(x: Any) -> bool:
+    return isinstance(x, np.memmap)

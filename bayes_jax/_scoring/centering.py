@@ -1,0 +1,70 @@
+"""Centers wide rows before they are narrowed, so that values such as timestamps keep their last digits."""
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from bayes_jax._core.arrays import AnyArray, aligned_zeros, default_float, is_concrete
+from bayes_jax._inputs.arrays import as_operand
+from bayes_jax._models.base import Model
+from bayes_jax._noise.base import Noise
+
+MAX_DEVIATIONS = 256
+"""Within this many deviations of 0, float32 rounds a value by under 2e-5 of one."""
+
+
+class _Centered(NamedTuple):
+    model: Model
+    origin: Float[np.ndarray, " features"]
+
+
+_kept: weakref.WeakKeyDictionary[Model, _Centered | None] = weakref.WeakKeyDictionary()
+
+
+def narrowed(
+    model: Model, x: Shaped[AnyArray, "*rows features"], noises: Sequence[Noise | None] = ()
+) -> tuple[Model, Shaped[AnyArray, "*rows features"]]:
+    """The rows in a dtype that JAX takes, and the model that gives them the same scores."""
+    is_wide = isinstance(x, np.ndarray) and x.dtype.itemsize >= 4 and x.dtype != np.float32
+    # Custom noise is a function of the values as they were given.
+    is_custom = any(
+        own is not None and own.additive() is None and own.flip_probability() is None for own in noises
+    )
+    centered = _centered(model) if is_wide and not is_custom and default_float() == np.float32 else None
+    if centered is None:
+        return model, as_operand(x, "x")
+    with np.errstate(over="ignore"):  # Too large for float32: infinite, and so a bad row.
+        return centered.model, np.subtract(x, centered.origin, out=aligned_zeros(x.shape, default_float()))
+
+
+def needs_wide_rows(model: Model) -> bool:
+    """Whether rows that are yet to be parsed should have float64."""
+    return model.dtype == np.float64 or _centered(model) is not None
+
+
+def _centered(model: Model) -> _Centered | None:
+    if model in _kept:
+        return _kept[model]
+    if not is_concrete(model):
+        return None
+    found = _center(model)
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):  # NumPy's could be written to.
+        _kept[model] = found
+    return found
+
+
+def _center(model: Model) -> _Centered | None:
+    origin = np.zeros(model.num_features)
+    families = []
+    for columns, family in model.blocks:
+        if (gaussian := family.ellipsoids()) is not None:
+            own = gaussian.far_corner(MAX_DEVIATIONS)
+            origin[list(columns)] = own
+            with jax.core.eval_context():  # The result is kept, so it must not belong to a caller's trace.
+                family = family.moved(-own) if own.any() else family
+        families.append(family)
+    return _Centered(model.with_blocks(families), origin) if origin.any() else None
