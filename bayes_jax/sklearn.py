@@ -1,6 +1,6 @@
-"""A scikit-learn estimator for Gaussian classes. It needs the extra `sklearn`."""
+"""A scikit-learn estimator for Gaussian and categorical features. It needs the extra `sklearn`."""
 
-import dataclasses
+import copy
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
@@ -10,56 +10,62 @@ from jaxtyping import Float, Shaped
 
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.extras import needing
-from bayes_jax._core.rowwise import per_row_bytes
+from bayes_jax._estimator import validation
+from bayes_jax._estimator.batches import score_in_batches
+from bayes_jax._estimator.coefficients import hyperplanes
+from bayes_jax._estimator.decisions import class_rule, own_priors, predictions
+from bayes_jax._estimator.running_fit import Options, RunningFit
 from bayes_jax._fitting.accumulator import warn_unless_converged
-from bayes_jax._fitting.estimates import overall_mean
-from bayes_jax._fitting.gaussian import GaussianAccumulator
-from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.training_set import training_set
+from bayes_jax._fitting.independent import split_columns
+from bayes_jax._fitting.training_set import labeled
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
-from bayes_jax._inputs.names import as_names
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._rules.min_risk import MinRisk, min_risk
+from bayes_jax._inputs.labels import check_unmasked
+from bayes_jax._inputs.matching import names_of
+from bayes_jax._inputs.names import Names, as_names, first_few
+from bayes_jax._inputs.rows import Features
 from bayes_jax._scoring.api import decide, log_posterior
 
 with needing("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.utils import assert_all_finite
     from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
+    from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 __all__ = ["BayesClassifier"]
 
 Data: TypeAlias = Any
-"""Rows, labels or weights. scikit-learn's own validation decides what is accepted, and words the errors."""
-
-BATCH_ROWS = (64, 2048, 65536)
-"""Rows are padded to one of these, so that few shapes are ever compiled."""
-MAX_PADDING_FACTOR = 4
-VARIANCE_FLOOR = 1e-9
-"""The share of a column's between-class variance that stands in for a within-class variance of 0."""
+"""Rows, labels or weights, in any container that the rest of the library takes."""
 
 
 class BayesClassifier(ClassifierMixin, BaseEstimator):
     """Quadratic, linear or naive Gaussian discriminant analysis, with costs and a reject option.
 
-    NaN in `X` is a missing feature, in fitting and in prediction. It works in float64 whatever JAX's setting.
+    NaN, a null or a masked cell in `X` is a missing feature, in fitting and in prediction. A table with text
+    gets the model of `fit_independent`. One whose every cell is a number, a Boolean or a numeral gets a
+    Gaussian, unless `categorical` is given. It works in float64 whatever JAX's setting.
 
     Args:
         covariance_type: as in `gaussian`.
         shrinkage: as in `fit_gaussian`.
         ddof: as in `fit_gaussian`. 0 is maximum likelihood, as in scikit-learn.
         priors: in the order of `classes_`, or a dict by label. The class frequencies by default.
-        loss: `loss[predicted, true]` in the order of `classes_`. Zero-one by default.
+        loss: `loss[predicted, true]` in the order of `classes_`, or a DataFrame by label. Zero-one by
+            default.
         reject_cost: as in `min_risk`.
         min_margin: as in `min_risk`.
         outlier_level: as in `min_risk`.
         reject_label: what `predict` gives for a rejected row or an outlier. By default -1 among numbers, and
             `"reject"` among anything else. It must not be a class.
+        categorical: as in `fit_independent`.
+        smoothing: as in `fit_categorical`.
 
     Attributes:
         classes_: the sorted labels.
         model_: the fitted model, with float64 NumPy leaves, for the rest of the library.
         rule_: the rule that `predict` applies.
+        coef_, intercept_: `X @ coef_.T + intercept_` gives the log-posteriors up to a constant, or with two
+            classes the log-odds of the second. They need a tied `covariance_type` and no categorical column.
+            Costs leave them as they are, and move the threshold instead.
 
     >>> from bayes_jax.sklearn import BayesClassifier
     >>> classifier = BayesClassifier(reject_cost=0.1).fit([[0], [2], [5], [7]], ["a", "a", "b", "b"])
@@ -77,10 +83,12 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         ddof: float = 0,
         priors: NamedInput | None = None,
         loss: ArrayInput | None = None,
-        reject_cost: ArrayInput | None = None,
+        reject_cost: NamedInput | None = None,
         min_margin: float | None = None,
         outlier_level: float | None = None,
         reject_label: Any = None,
+        categorical: Any = None,
+        smoothing: float = 1.0,
     ) -> None:
         self.covariance_type = covariance_type
         self.shrinkage = shrinkage
@@ -91,10 +99,12 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         self.min_margin = min_margin
         self.outlier_level = outlier_level
         self.reject_label = reject_label
+        self.categorical = categorical
+        self.smoothing = smoothing
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
 
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
@@ -112,149 +122,122 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
     ) -> Self:
         """Adds rows to the fit. The first call needs all the `classes`.
 
-        Without NaN, any chunks give the fit of all their rows. With NaN, EM runs on each chunk by itself,
-        which must then show each feature in each of its classes.
+        Without gaps, or with a diagonal or spherical covariance, any chunks give the fit of all their rows.
+        Otherwise rows with gaps are held for EM, which is exact too until they have a million cells. Then
+        they are replaced by the statistics that the fit so far expects of them, which are not revised.
         """
         is_first = not hasattr(self, "classes_")
         if is_first and classes is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         if not is_first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(f"classes is not the same as on the first call to partial_fit: {self.classes_}.")
+        check_unmasked(classes, "classes")
         self._add(X, y, sample_weight, classes, reset=is_first)
         return self
 
     def _add(self, X: Data, y: Data, weights: Data | None, classes: Any, *, reset: bool) -> None:
-        x, y = validate_data(self, X, y, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
+        if reset:  # If this fit fails, the earlier one must not answer for its columns.
+            self.__dict__.pop("classes_", None)
+        features = self._read_features(X, y, weights, reset=reset)
+        y = validation.read_targets(y, warn=True)
+        assert_all_finite(y, input_name="y")
+        check_consistent_length(np.empty(len(features.x), bool), y)
         check_classification_targets(y)
         known = np.unique(y if classes is None else classes) if reset else self.classes_
         labels = as_names(known, None, "classes")
+        if (classes is not None or not reset) and (
+            others := set(np.unique(y).tolist()) - set(known.tolist())
+        ):
+            raise ValueError(f"y has {first_few(others)}, but classes has only {first_few(labels)}.")
         with jax.enable_x64(True):
-            data = training_set(x, y, weights, None, labels, missing=bool(np.isnan(x).any()))
-            chunk = GaussianAccumulator(self.covariance_type, self.shrinkage)
+            data = labeled(features, y, weights, None, labels)
             if data.weights is not None and not data.weights.any():
                 raise ValueError("Every sample weight is zero.")
-            chunk = chunk.update(data)
-            warn_unless_converged(chunk.info)
-            rule = jax.device_get(self._rule(labels))
-        self._by_action = self._predictions(known)
-        self.rule_ = rule
-        if hasattr(self, "feature_names_in_"):
-            named = dataclasses.replace(chunk.moments, feature_names=tuple(self.feature_names_in_))
-            chunk = dataclasses.replace(chunk, statistics=named)
-        self._accumulator: GaussianAccumulator = chunk if reset else self._accumulator.merge(chunk)
-        rows = len(x) if data.weights is None else int(np.count_nonzero(data.weights))
-        self._rows: int = rows if reset else self._rows + rows
-        self.classes_ = known
+            priors = None if self.priors is None else own_priors(self.priors, labels)
+            declines = {name: getattr(self, name) for name in ("reject_cost", "min_margin", "outlier_level")}
+            rule = jax.device_get(class_rule(self.loss, labels, **declines))
+            by_action = predictions(known, rule, self.reject_label)
+            fit = RunningFit(*split_columns(data, self.categorical), features.names) if reset else self._fit
+            options = copy.deepcopy(Options(self.covariance_type, self.shrinkage, self.ddof, self.smoothing))
+            self._fit: RunningFit = fit.update(data, options, is_whole=reset and classes is None)
+        self._priors, self._by_action, self.rule_, self.classes_ = priors, by_action, rule, known
         # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.
-        self._fitted: list[Gaussian] = []
+        self._fitted: list[Any] = []
 
-    def _rule(self, labels: tuple[Any, ...]) -> MinRisk:
-        rule = min_risk(
-            self.loss,
-            reject_cost=self.reject_cost,
-            min_margin=self.min_margin,
-            outlier_level=self.outlier_level,
-        )
-        if rule.loss is not None and (
-            rule.loss.shape != (len(labels),) * 2 or rule.action_labels not in (None, labels)
-        ):
-            raise ValueError(f"loss must be loss[predicted, true], with the classes {labels} on both axes.")
-        if per_row_bytes(rule):
-            raise ValueError("The estimator takes no costs for each row. Use decide on its model_.")
-        rule.num_actions(len(labels))
-        return rule
-
-    def _predictions(self, classes: np.ndarray) -> np.ndarray:
-        """Returns what `predict` gives for each action. The last entry is for declining, if the rule can."""
-        if all(option is None for option in (self.reject_cost, self.min_margin, self.outlier_level)):
-            return classes
-        default = -1 if classes.dtype.kind in "iufb" else "reject"
-        label = np.array([default if self.reject_label is None else self.reject_label])
-        if label[0] in classes.tolist():
-            raise ValueError("reject_label, which is -1 or 'reject' by default, must not be a class.")
-        kinds = {classes.dtype.kind, label.dtype.kind}
-        return np.concatenate(
-            [classes, label], dtype=None if kinds <= set("iufb") or len(kinds) == 1 else object
-        )
+    def _read_features(self, X: Data, y: Data, weights: Data | None, *, reset: bool) -> Features:
+        validation.check_names(self, X, y, reset=reset)
+        table = validation.open_table(X, None if reset else self._keys)
+        if reset:
+            self._keys: Names | None = names_of(X) if table else None
+            self._is_mixed = self.categorical is not None or validation.has_words(table)
+        if self._is_mixed:
+            features = validation.read_mixed(self, X, table, weights)
+        else:
+            is_named = self._keys and all(isinstance(key, str) for key in self._keys)
+            features = Features(
+                validation.read_numbers(self, X, table), self._keys if is_named else None, None
+            )
+        if reset:
+            self.n_features_in_ = features.x.shape[1]
+        validation.check_width(self, features.x.shape[1])
+        return features
 
     @property
-    def model_(self) -> Gaussian:
+    def model_(self) -> Any:
         """The model is built on first use, because the first chunks of `partial_fit` may be too few."""
         check_is_fitted(self, "classes_")
         if not self._fitted:
-            moments = _scale_up_weights(self._accumulator.moments, self._rows)
-            counts = moments.counts
-            if counts.sum() == 1 and np.count_nonzero(counts) == 1:
-                raise ValueError("There is 1 sample, and a covariance needs more.")
             with jax.enable_x64(True):
-                priors = counts / counts.sum() if self.priors is None else self.priors
-                model = dataclasses.replace(
-                    self._accumulator,
-                    statistics=_floor_variances(moments),
-                    shrinkage=self.shrinkage,
-                    ddof=self.ddof,
-                ).finish(priors)
-            self._fitted.append(jax.device_get(model))
+                accumulator = self._fit.accumulator()
+                frequencies = self._fit.class_weights / self._fit.class_weights.sum()
+                priors = frequencies if self._priors is None else self._priors
+                self._fitted.append(jax.device_get(accumulator.finish(priors)))
+            warn_unless_converged(accumulator.info)
         return self._fitted[0]
+
+    @property
+    def coef_(self) -> Float[np.ndarray, "planes features"]:
+        return hyperplanes(self.model_)[0]
+
+    @property
+    def intercept_(self) -> Float[np.ndarray, " planes"]:
+        return hyperplanes(self.model_)[1]
 
     def _score(self, function: Callable[..., Any], X: Data, *arguments: Any) -> np.ndarray:
         model = self.model_
-        x = validate_data(self, X, reset=False, dtype=np.float64, ensure_all_finite="allow-nan")
-        size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], MAX_PADDING_FACTOR * len(x)))
-        missing = bool(np.isnan(x).any())
-        parts = []
-        with jax.enable_x64(True):
-            model, arguments = jax.device_put((model, arguments))
-            for start in range(0, len(x), size):
-                rows = x[start : start + size]
-                padded = rows if len(rows) == size else np.pad(rows, ((0, size - len(rows)), (0, 0)))
-                parts.append(function(model, padded, *arguments, missing=missing))
-        return np.concatenate(parts)[: len(x)]
-
-    def _actions(self, X: Data) -> np.ndarray:
-        check_is_fitted(self, "classes_")
-        actions = self._score(decide, X, self.rule_)
-        if (actions == INVALID).any():
-            raise ValueError(f"Row {np.argmax(actions == INVALID)} of X is too large to be scored.")
-        return actions
+        validation.check_names(self, X, reset=False)
+        table = validation.open_table(X, self._keys)
+        if model.categories is None:
+            x = validation.read_numbers(self, X, table)
+        else:
+            x = validation.read_coded(self, X, table, model.categories)
+        validation.check_width(self, x.shape[1])
+        return score_in_batches(function, model, x, *arguments)
 
     def predict(self, X: Data) -> Shaped[np.ndarray, " rows"]:
         """The class of least risk, or `reject_label`."""
-        actions = self._actions(X)
+        check_is_fitted(self, "classes_")
+        actions = self._score(decide, X, self.rule_)
+        if (actions == INVALID).any():
+            raise ValueError(
+                f"Row {np.argmax(actions == INVALID)} of X is too large to be scored, or has a code that the "
+                "fit did not see. If such a value stands for no data, replace it by NaN."
+            )
         return self._by_action[np.maximum(actions, -1)]
 
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """The accuracy. A rejected row counts as wrong."""
-        predicted = self.predict(X)
-        y = column_or_1d(y)
+        predicted, y = self.predict(X), validation.read_targets(y, warn=False)
         check_consistent_length(predicted, y, sample_weight)
+        assert_all_finite(y, input_name="y")
+        validation.check_same_kind(y, self.classes_)
+        check_unmasked(sample_weight, "sample_weight")
         return float(np.average(predicted == y, weights=sample_weight))
 
     def predict_log_proba(self, X: Data) -> Float[np.ndarray, "rows classes"]:
-        """The log-posteriors, which the loss and the reject options do not change."""
+        """The log-posteriors, which costs do not change. They are NaN for a row that cannot be scored."""
         return self._score(log_posterior, X)
 
     def predict_proba(self, X: Data) -> Float[np.ndarray, "rows classes"]:
         """The posteriors."""
         return np.exp(self.predict_log_proba(X))
-
-
-def _scale_up_weights(moments: Moments, rows: int) -> Moments:
-    """Scales the weights to an average of at least 1.
-
-    Boosting passes weights that sum to 1, which shrinkage would take for a single row.
-    """
-    scale = max(1, rows / moments.counts.sum())
-    return dataclasses.replace(moments, counts=moments.counts * scale, scatter=moments.scatter * scale)
-
-
-def _floor_variances(moments: Moments) -> Moments:
-    """A column that varies only between the classes gets a tiny share of that variance within them."""
-    layout = moments.layout
-    offsets = moments.means - overall_mean(moments)
-    between = np.average(offsets**2, axis=0, weights=moments.counts)
-    lacking = between * (layout.diagonals(moments.scatter) == 0).all(axis=0)
-    counts = layout.pool(moments.counts)
-    return dataclasses.replace(
-        moments, scatter=moments.scatter + layout.from_diagonals(VARIANCE_FLOOR * np.outer(counts, lacking))
-    )

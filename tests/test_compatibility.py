@@ -11,6 +11,9 @@ from tests.released import record
 
 RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/interface.json"))
 
+CORRECTED = {("0.1.0", "fit_gaussian with gaps"): ["/0/covariances", "/1/steps"]}
+"""Answers that were wrong. With gaps, each column loses `ddof` from its own count, and no EM is needed."""
+
 
 def read(release, name):
     return json.loads((release / f"{name}.json").read_text())
@@ -69,7 +72,8 @@ def test_names_arguments_and_flags_stay(release):
 )
 def test_files_fields_and_answers_stay(release, question):
     answer = record.describe(record.QUESTIONS[question](release))
-    assert not changes(read(release, "answers")[question], answer)
+    changed = changes(read(release, "answers")[question], answer)
+    assert [own.split()[0] for own in changed] == CORRECTED.get((release.name, question), []), changed
 
 
 @pytest.mark.parametrize(

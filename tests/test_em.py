@@ -114,13 +114,13 @@ def test_fits_by_em_merge_with_each_other_and_with_direct_fits(rng):
     x, y = TRUTH.rows(rng, 100)
     gappy = np.where(rng.random(x.shape) < 0.2, np.nan, x)
     complete, incomplete = (training_set(rows, y, None, 2, None, missing=True) for rows in (x, gappy))
-    empty = GaussianAccumulator(ddof=0)
+    empty = GaussianAccumulator(ddof=0, tolerance=1e-9)
     direct, once = empty.update(complete._replace(missing=False)), empty.update(incomplete)
     for merged, rows in ((once.update(incomplete), gappy), (direct.update(complete), x)):
         assert merged.info.converged
         assert merged.moments.counts.sum() == 200
         # Two copies of the rows have the same maximum of the likelihood as one.
-        expected = bj.fit_gaussian(rows, y, missing=True, ddof=0)
+        expected = bj.fit_gaussian(rows, y, missing=True, ddof=0, tolerance=1e-9)
         assert_allclose(merged.finish().covariances, expected.covariances, rtol=1e-6)
     assert direct.info is None
     stopped = GaussianAccumulator(max_steps=2).update(incomplete)

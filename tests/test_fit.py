@@ -178,13 +178,19 @@ def test_accumulators_merge_under_jit(rng):
     assert_same_leaves(jax.jit(fit)(x, y), ACCUMULATORS["independent"][1](x, y), 1e-5)
 
 
-def test_accumulators_of_other_tables_do_not_merge():
-    def counted(rows):
-        return CountAccumulator(Categorical).update(training_set(rows, [0], None, 1, None, encode_text=True))
+def counted(rows):
+    return CountAccumulator(Categorical).update(training_set(rows, [0], None, 1, None, encode_text=True))
 
+
+def test_counts_of_other_values_merge_into_wider_tables():
+    model = counted([[1, "red"]]).merge(counted([[2, "blue"]])).finish()
+    assert model.categories == (None, ("blue", "red"))
+    assert_allclose(np.exp(bj.log_likelihood(model, [[0, "red"], [2, "blue"]])), [[0.1], [0.2]], rtol=1e-6)
+
+
+def test_accumulators_of_other_tables_do_not_merge():
     for left, right, message in (
-        (counted([[1, 2]]), counted([[2, 1]]), "numbers of categories"),
-        (counted([["red"]]), counted([["blue"]]), "different categories"),
+        (counted([["red"]]), counted([[1]]), "numbers in one chunk and text in another"),
         (counted(pd.DataFrame({"u": [1]})), counted(pd.DataFrame({"v": [1]})), "different columns"),
         (MIXED, IndependentAccumulator(MIXED.blocks[:1]), "different blocks"),
     ):
@@ -436,7 +442,7 @@ def test_pandas_names_are_never_silently_ignored():
     with pytest.raises(ValueError, match="labels are"):
         bj.with_priors(model, pd.Series({"c": 0.8, "b": 0.1, "A": 0.1}))
     loss = pd.DataFrame(1 - np.eye(3), index=list("cba"), columns=list("cba"))
-    with pytest.raises(ValueError, match="columns in that order"):
-        bj.decide(model, x, bj.min_risk(loss))
-    rule = bj.min_risk(loss[list("abc")])
-    assert bj.to_labels(model, bj.decide(model, x[[0, 149]], rule), rule).tolist() == ["a", "c"]
+    for rule in (bj.min_risk(loss), bj.min_risk(loss[list("abc")])):
+        assert bj.to_labels(model, bj.decide(model, x[[0, 149]], rule), rule).tolist() == ["a", "c"]
+    with pytest.raises(ValueError, match="order is unclear"):
+        bj.decide(model, x, bj.min_risk(loss.reset_index(drop=True)))

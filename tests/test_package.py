@@ -27,6 +27,7 @@ LAYERS = [
     "_design",
     "_files",
     "_plots",
+    "_estimator",
     "_cli",
 ]
 

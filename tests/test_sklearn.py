@@ -3,13 +3,17 @@
 import pickle
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 from sklearn import datasets, model_selection, naive_bayes, pipeline, preprocessing
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bayes_jax as bj
+from bayes_jax._fitting import online
 from bayes_jax._scoring import engine
 from bayes_jax.sklearn import BayesClassifier
 
@@ -75,3 +79,162 @@ def test_varying_batch_sizes_share_their_compilations(monkeypatch, rng):
     for rows in (1, 2, 63, 65, 300, 700, 2049, 5000):
         assert classifier.predict(rng.normal(size=(rows, 7))).shape == (rows,)
     assert len(traces) == 2
+
+
+def mixed_table(rng):
+    """Two measurements, a column of text and one of Booleans, which all depend on the class."""
+    y = np.arange(120) % 2
+    table = pd.DataFrame(
+        {
+            "size": rng.normal(y),
+            "color": np.array(["red", "blue", "none"], object)[rng.binomial(2, 0.3 + 0.4 * y)],
+            "age": rng.normal(-y, 2),
+            "is_new": rng.random(120) < 0.3 + 0.3 * y,
+        }
+    )
+    return table, y
+
+
+def test_a_raw_table_is_naive_bayes_over_its_blocks(rng):
+    table, y = mixed_table(rng)
+    measured, codes = (
+        table[["size", "age"]],
+        preprocessing.OrdinalEncoder().fit_transform(table.iloc[:, 1::2]),
+    )
+    joint = naive_bayes.GaussianNB(var_smoothing=0).fit(measured, y).predict_joint_log_proba(measured)
+    joint += naive_bayes.CategoricalNB(alpha=0.5).fit(codes, y).predict_joint_log_proba(codes)
+    classifier = BayesClassifier(covariance_type="diag", shrinkage=0, smoothing=0.5)
+    for x in (table, pl.from_pandas(table), table.to_numpy(), table.to_records(index=False)):
+        assert_allclose(classifier.fit(x, y).predict_proba(x), special.softmax(joint, axis=1), atol=1e-9)
+    x = np.c_[measured, codes]
+    classifier.set_params(categorical=[2, 3]).fit(x, y, np.full(120, 1e-3))
+    assert_allclose(classifier.predict_proba(x), special.softmax(joint, axis=1), atol=1e-9)
+
+
+def test_a_raw_table_with_gaps_whole_and_in_chunks(rng, x64):
+    table, y = mixed_table(rng)
+    table = table.astype({"is_new": "boolean"}).mask(rng.random(table.shape) < 0.15).sort_values("color")
+    y = y[table.index]
+    options = {"covariance_type": "tied", "shrinkage": 0, "ddof": 0}
+    expected = bj.posterior(bj.fit_independent(table, y, missing=True, **options), table, missing=True)
+    whole, chunked = BayesClassifier(**options).fit(table, y), BayesClassifier(**options)
+    for rows in np.split(np.arange(120), [20, 21, 119]):
+        chunked.partial_fit(table.iloc[rows], y[rows], classes=[0, 1])
+    for classifier in (whole, chunked):
+        assert_allclose(classifier.predict_proba(table), expected, atol=1e-5)
+    with pytest.raises(ValueError, match=r"Row 0 of X has 'green' in column 'color'.*category type"):
+        whole.predict_proba(table.assign(color="green"))
+    with pytest.raises(ValueError, match=r"'age' has categories here.*categorical"):
+        chunked.partial_fit(table.assign(age="old"), y)
+
+
+def test_a_table_that_converts_to_numbers_stays_gaussian(rng):
+    table, y = mixed_table(rng)
+    table = table.assign(color=pd.Categorical(rng.choice([2, 7, 9], 120)), age=table["age"].astype(str))
+    means = table.astype(float).groupby(y).mean()
+    assert_allclose(BayesClassifier().fit(table, y).model_.means, means)
+    assert BayesClassifier(categorical=[]).fit(table.astype({"age": float}), y).model_.num_categories == (
+        None,
+        3,
+        None,
+        2,
+    )
+    durations = pd.DataFrame({"wait": pd.to_timedelta([1, 3, None, 6, 8], "ns")})
+    assert_allclose(BayesClassifier().fit(durations, [0, 0, 0, 1, 1]).model_.means, [[2], [7]], atol=1e-4)
+
+
+def test_columns_are_matched_by_names_that_scikit_learn_overlooks():
+    expected = BayesClassifier().fit(X, Y).predict_proba(X)
+    for convert in (lambda x: x.to_records(index=False), lambda x: x.rename(columns=X.columns.get_loc)):
+        classifier = BayesClassifier().fit(convert(X), Y)
+        assert_allclose(classifier.predict_proba(convert(X.iloc[:, ::-1])), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("covariance_type", ["tied", "tied_diag"])
+@pytest.mark.parametrize("rows", [130, 178], ids=["two classes", "three classes"])
+def test_coefficients_give_the_posteriors(covariance_type, rows):
+    x, y = X[:rows].assign(ash=1.0), Y[:rows]
+    classifier = BayesClassifier(covariance_type=covariance_type, shrinkage=0).fit(x, y)
+    scores = x.to_numpy() @ classifier.coef_.T + classifier.intercept_
+    scores = np.c_[np.zeros(rows), scores] if rows == 130 else scores
+    assert_allclose(special.softmax(scores, axis=1), classifier.predict_proba(x), atol=1e-9)
+    if covariance_type == "tied":
+        peer = LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)
+        assert_allclose(classifier.coef_, peer.coef_, atol=1e-6)
+        assert_allclose(classifier.intercept_, peer.intercept_, atol=1e-6)
+    assert not hasattr(classifier, "decision_function")
+
+
+def test_a_curved_or_mixed_rule_has_no_coefficients(rng):
+    assert not hasattr(BayesClassifier().fit(X, Y), "coef_")
+    assert not hasattr(BayesClassifier(covariance_type="tied").fit(*mixed_table(rng)), "intercept_")
+    assert not hasattr(BayesClassifier(covariance_type="tied"), "coef_")
+
+
+def test_diagonal_chunks_with_gaps_are_exact(rng):
+    x, y = rng.normal(size=(1000, 2)), np.arange(1000) % 2
+    x[505:, 1] = np.nan
+    x[500:505, 1] += 10
+    classifier = BayesClassifier(covariance_type="diag", shrinkage=0)
+    for rows in np.split(np.arange(1000), [500, 999]):
+        classifier.partial_fit(x[rows], y[rows], classes=[0, 1])
+    assert_allclose(classifier.model_.means, [np.nanmean(x[y == c], axis=0) for c in (0, 1)])
+    assert_allclose(classifier.model_.covariances, [np.nanvar(x[y == c], axis=0) for c in (0, 1)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("held", "tolerance"), [(2**20, 1e-4), (64, 0.05)], ids=["held", "settled"])
+def test_correlated_chunks_with_gaps_approach_the_whole_fit(monkeypatch, rng, held, tolerance):
+    monkeypatch.setattr(online, "MAX_HELD_CELLS", held)
+    y = np.arange(600) % 2
+    x = rng.normal(size=(600, 2)) @ [[1, 0.8], [0, 0.6]] + y[:, None]
+    x[60:, 1][x[60:, 0] > 1] = np.nan
+    x[60, 0] = np.nan
+    whole, chunked = BayesClassifier(shrinkage=0).fit(x, y), BayesClassifier(shrinkage=0)
+    for rows in np.split(np.arange(600), [60, 61, 200, 400]):
+        chunked.partial_fit(x[rows], y[rows], classes=[0, 1])
+    assert_allclose(chunked.model_.means, whole.model_.means, atol=tolerance)
+    assert abs(np.nanmean(x[y == 1, 1]) - whole.model_.means[1, 1]) > 0.3
+    with pytest.raises(ValueError, match=r"y has \[2\], but classes has only \[0, 1\]"):
+        chunked.partial_fit(x[:2], [0, 2])
+
+
+@pytest.mark.parametrize("marker", [np.finfo(np.float32).min, np.finfo(np.float32).max, 9.96921e36])
+def test_a_no_data_row_gets_no_class(marker):
+    classifier, x = BayesClassifier().fit(X.to_numpy(), Y), X.to_numpy(np.float32)[:3].copy()
+    x[1] = marker
+    assert np.isnan(classifier.predict_proba(x)).all(axis=1).tolist() == [False, True, False]
+    with pytest.raises(ValueError, match=r"Row 1 .* no data"):
+        classifier.predict(x)
+    assert BayesClassifier().fit(X * 1e36, Y).score(X * 1e36, Y) > 0.98
+
+
+def test_score_refuses_labels_of_another_kind():
+    for y, other in ((Y, Y.astype(str)), (Y.astype(str), Y)):
+        with pytest.raises(ValueError, match="Mix of label input types"):
+            BayesClassifier().fit(X, y).score(X, other)
+    with pytest.raises(ValueError, match="y is masked"):
+        BayesClassifier().fit(X, np.ma.masked_equal(Y, 2))
+
+
+def test_named_costs_are_matched_on_both_axes_and_kept():
+    x, y, names = X.iloc[:, :2], Y.map({0: "a", 1: "b", 2: "c"}), list("abc")
+    loss, priors = np.array([[0.0, 1, 2], [3, 0, 1], [9, 7, 0]]), np.array([0.2, 0.3, 0.5])
+    classifier = BayesClassifier(loss=loss, priors=priors, reject_cost=[0.3, 2, 1]).partial_fit(x, y, names)
+    named = pd.DataFrame(loss, names, names, copy=True)
+    loss[:], priors[:] = 0, [1, 0, 0]
+    expected = classifier.predict(x)
+    assert set(expected) == {*names, "reject"}
+    options = {"priors": {"c": 0.5, "a": 0.2, "b": 0.3}, "reject_cost": {"b": 2, "a": 0.3, "c": 1}}
+    for rows, columns in (("cab", "abc"), ("abc", "bca"), ("cab", "cba")):
+        ours = BayesClassifier(loss=named.loc[list(rows), list(columns)], **options)
+        assert_array_equal(ours.fit(x, y).predict(x), expected)
+    with pytest.raises(ValueError, match="order is unclear"):
+        BayesClassifier(loss=pd.DataFrame(named.to_numpy(), index=list("cab"))).fit(x, y)
+    for option in ({"priors": options["priors"]}, {"loss": named}):
+        with pytest.raises(ValueError, match=r"cross_val_predict replaces the labels.*as an array"):
+            model_selection.cross_val_predict(BayesClassifier(**option), x, y, method="predict_proba")
+
+
+def test_rows_that_are_all_equal_give_the_priors():
+    x = np.ones((8, 2))
+    assert_allclose(BayesClassifier().fit(x, [0, 0, 0, 1] * 2).predict_proba(x), [[0.75, 0.25]] * 8)

@@ -44,7 +44,10 @@ def unmasked(cells: Shaped[np.ndarray, "*shape"]) -> Shaped[np.ndarray, "*shape"
 def from_values(cells: Sequence[Any]) -> Coded:
     seen: dict[Hashable, int] = {}
     places = (-1 if is_null(cell) else seen.setdefault(cell, len(seen)) for cell in cells)
-    return Coded(np.fromiter(places, np.intp, len(cells)), list(map(plain, seen)))
+    try:
+        return Coded(np.fromiter(places, np.intp, len(cells)), list(map(plain, seen)))
+    except TypeError as error:
+        raise ValueError(f"A cell must hold one number or category: {error}.") from None
 
 
 def is_null(cell: Any) -> bool:

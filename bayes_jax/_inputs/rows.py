@@ -62,8 +62,15 @@ class Encoded:
     def __getitem__(self, rows: slice) -> "Encoded":
         return Encoded(self.array[rows])
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype, copy=copy)
+
 
 Rows: TypeAlias = Shaped[AnyArray, "..."] | SparseRows
+
+
+def has_nan(x: Rows) -> bool:
+    return bool(np.isnan(x.matrix.data if isinstance(x, SparseRows) else x).any())
 
 
 class Features(NamedTuple):
@@ -72,7 +79,9 @@ class Features(NamedTuple):
     categories: Categories | None
 
 
-def read_features(x: ArrayInput, weights: ArrayInput | None = None, *, with_text: bool = False) -> Features:
+def read_features(
+    x: ArrayInput | Table, weights: ArrayInput | None = None, *, with_text: bool = False
+) -> Features:
     """Reads the rows of a fit. `with_text`, a column of anything but numbers becomes codes.
 
     A row of weight 0 adds no category.

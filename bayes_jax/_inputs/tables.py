@@ -39,6 +39,12 @@ class Table:
             pick(self.keys, positions) or (), self.row_shape, lambda j: self.column(positions[j]), pandas
         )
 
+    def maybe_text(self) -> Sequence[int]:
+        """The positions of the columns, less any that are known to hold numbers without reading them."""
+        if self.pandas is None:
+            return range(len(self.keys))
+        return [j for j, kind in enumerate(self.pandas.dtypes) if kind.kind not in "iufb"]
+
     def numbers(self, what: str) -> Shaped[np.ndarray, "*rows columns"]:
         kinds = () if self.pandas is None else set(self.pandas.dtypes)
         if kinds and all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
@@ -56,6 +62,8 @@ class Table:
 
 def named_table(x: Any) -> Table | None:
     """Opens a data frame or a record array, and gives None for anything else."""
+    if isinstance(x, Table):
+        return x
     if isinstance(x, np.ndarray | np.void):
         fields = x.dtype.names
         return Table(fields, x.shape, lambda j: _field(x, fields[j])) if fields else None

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
 from bayes_jax._core.arrays import float_dtype, is_concrete, narrow, widen
 from bayes_jax._core.checks import require
-from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
+from bayes_jax._core.linalg import is_covariance, semidefinite_root
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.matching import axis_of, by_name, names_of
@@ -175,7 +175,7 @@ def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | No
     matrices = by_name(covariance, "covariance", names_of(covariance), None)
     if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
         raise ValueError(f"The noise covariance must have shape (..., d, d); got {matrices.shape}.")
-    require(~(diagonal(matrices) < 0), "The noise covariance has a negative variance.")
+    require(~(matrices.diagonal(axis1=-2, axis2=-1) < 0), "The noise covariance has a negative variance.")
     if matrices.ndim == 2 and is_concrete(matrices) and np.isfinite(matrices).all():
         require(
             is_covariance(widen(matrices), float_dtype(matrices)),

@@ -1,0 +1,105 @@
+"""The estimator's fit of the rows that it has seen so far."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayes_jax._fitting.accumulator import Accumulator
+from bayes_jax._fitting.counts import CountAccumulator
+from bayes_jax._fitting.estimates import overall_mean
+from bayes_jax._fitting.gaussian import GaussianAccumulator
+from bayes_jax._fitting.independent import IndependentAccumulator
+from bayes_jax._fitting.moments import Moments
+from bayes_jax._fitting.online import OnlineGaussian
+from bayes_jax._fitting.training_set import TrainingSet
+from bayes_jax._inputs.names import Names, describe_column
+from bayes_jax._inputs.rows import has_nan
+from bayes_jax._models.categorical import Categorical
+
+VARIANCE_FLOOR = 1e-9
+"""The share of a column's between-class variance that stands in for a within-class variance of 0."""
+
+
+class Options(NamedTuple):
+    covariance_type: str
+    shrinkage: Any
+    ddof: Any
+    smoothing: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RunningFit:
+    measured: tuple[int, ...]
+    coded: tuple[int, ...]
+    feature_names: Names | None
+    gaussian: OnlineGaussian = dataclasses.field(
+        default_factory=lambda: OnlineGaussian(GaussianAccumulator())
+    )
+    counts: CountAccumulator[Categorical] = dataclasses.field(
+        default_factory=lambda: CountAccumulator(Categorical)
+    )
+    rows: int = 0
+    """How many rows have a weight."""
+    class_weights: Any = 0.0
+
+    def update(self, data: TrainingSet, options: Options, *, is_whole: bool) -> "RunningFit":
+        """If `data` `is_whole`, EM runs on all of it at once."""
+        data = data._replace(feature_names=self.feature_names)
+        self._check_kinds(data)
+        settled = dataclasses.replace(
+            self.gaussian.settled,
+            covariance_type=options.covariance_type,
+            shrinkage=options.shrinkage,
+            ddof=options.ddof,
+        )
+        gaussian = dataclasses.replace(self.gaussian, settled=settled)
+        counts = dataclasses.replace(self.counts, smoothing=options.smoothing)
+        if self.measured:
+            block = data.select(self.measured) if self.coded else data
+            block = block._replace(missing=has_nan(block.x))
+            gaussian = OnlineGaussian(settled.update(block)) if is_whole else gaussian.update(block)
+        if self.coded:
+            counts = counts.update(data.select(self.coded)._replace(missing=True))
+        weights = np.ones(len(data.x)) if data.weights is None else data.weights
+        rows = self.rows + int(np.count_nonzero(weights))
+        totals = self.class_weights + np.bincount(data.classes, weights, len(data.labels))
+        return dataclasses.replace(self, gaussian=gaussian, counts=counts, rows=rows, class_weights=totals)
+
+    def _check_kinds(self, data: TrainingSet) -> None:
+        for j in self.measured:
+            if data.categories and data.categories[j]:
+                raise ValueError(
+                    f"The {describe_column(j, self.feature_names)} has categories here, but had none in the "
+                    "first chunk. List it in categorical."
+                )
+
+    def accumulator(self) -> Accumulator[Any]:
+        """Weights are scaled to an average of at least 1.
+
+        Boosting passes weights that sum to 1, which shrinkage and smoothing would take for a single row.
+        """
+        weight = float(self.class_weights.sum())
+        scale = max(1.0, self.rows / weight)
+        blocks: list[tuple[tuple[int, ...], Accumulator[Any]]] = []
+        if self.measured:
+            if self.rows == 1 and weight <= 1:
+                raise ValueError("There is 1 sample, and a covariance needs more.")
+            fit = self.gaussian.result().scaled(scale)
+            floored = dataclasses.replace(fit, statistics=_floor_variances(fit.moments), columns=None)
+            blocks.append((self.measured, floored))
+        if not self.coded:
+            return blocks[0][1]
+        return IndependentAccumulator((*blocks, (self.coded, self.counts.scaled(scale))), self.feature_names)
+
+
+def _floor_variances(moments: Moments) -> Moments:
+    """A column that varies only between the classes gets a tiny share of that variance within them."""
+    layout = moments.layout
+    offsets = moments.means - overall_mean(moments)
+    between = np.average(offsets**2, axis=0, weights=moments.counts)
+    lacking = between * (layout.diagonals(moments.scatter) == 0).all(axis=0)
+    counts = layout.pool(moments.counts)
+    return dataclasses.replace(
+        moments, scatter=moments.scatter + layout.from_diagonals(VARIANCE_FLOOR * np.outer(counts, lacking))
+    )
