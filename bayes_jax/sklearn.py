@@ -18,7 +18,7 @@ from bayes_jax._estimator.running_fit import Options, RunningFit
 from bayes_jax._fitting.accumulator import warn_unless_converged
 from bayes_jax._fitting.independent import split_columns
 from bayes_jax._fitting.training_set import labeled
-from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._inputs.labels import check_unmasked
 from bayes_jax._inputs.matching import names_of
 from bayes_jax._inputs.names import Names, as_names, first_few
@@ -228,11 +228,12 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """The accuracy. A rejected row counts as wrong."""
         predicted, y = self.predict(X), validation.read_targets(y, warn=False)
-        check_consistent_length(predicted, y, sample_weight)
+        check_unmasked(sample_weight, "sample_weight")
+        weights = None if sample_weight is None else np.asarray(as_array(sample_weight, "sample_weight"))
+        check_consistent_length(predicted, y, weights)
         assert_all_finite(y, input_name="y")
         validation.check_same_kind(y, self.classes_)
-        check_unmasked(sample_weight, "sample_weight")
-        return float(np.average(predicted == y, weights=sample_weight))
+        return float(np.average(predicted == y, weights=weights))
 
     def predict_log_proba(self, X: Data) -> Float[np.ndarray, "rows classes"]:
         """The log-posteriors, which costs do not change. They are NaN for a row that cannot be scored."""

@@ -200,15 +200,36 @@ def test_moments_reduce_across_shards(covariance_type, kind, rng):
         bj.moments(*sharded[:2], 2)
 
 
-def test_em_and_counting_gather_their_rows_under_jit(kind, rng):
+def test_em_and_counting_reduce_across_shards(kind, rng):
     mesh, (x, y) = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng, features=2).rows(rng, 400)
     x = with_gaps(rng, np.c_[x, rng.integers(0, 3, 400)])
 
     def fit(x, y):
         return bj.fit_independent(x, y, categorical=[2], num_categories=3, num_classes=3, missing=True)
 
-    model = jax.jit(fit)(put(x, mesh, "rows"), put(y, mesh, "rows"))
-    assert_allclose(*(bj.posterior(own, x, missing=True) for own in (model, fit(x, y))), atol=1e-4)
+    sharded = put(x, mesh, "rows"), put(y, mesh, "rows")
+    assert collectives(fit, *sharded) == {"all-reduce"}
+    expected = bj.posterior(fit(x, y), x, missing=True)
+    for model in (jax.jit(fit)(*sharded), fit(*sharded), fit(sharded[0], y), fit(x, sharded[1])):
+        assert_allclose(bj.posterior(model, x, missing=True), expected, atol=1e-4)
+
+
+def test_an_eager_fit_leaves_sharded_rows_on_their_devices(kind, rng):
+    mesh, (x, y) = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng, features=2).rows(rng, 400)
+    x, deviations = with_gaps(rng, x), np.float32(rng.uniform(0, 0.2, x.shape))
+    noises = (bj.gaussian_noise(own) for own in (put(deviations, mesh, "rows"), deviations))
+    assert_allclose(*(bj.fit_gaussian(x, y, missing=True, noise=own).means for own in noises))
+    for covariance_type, std in (("diag", None), ("full", deviations)):
+        rows = put(x, mesh, "rows")
+        found, expected = (
+            bj.fit_gaussian(own, y, covariance_type=covariance_type, missing=True, noise=noise)
+            for own, noise in (
+                (rows, None if std is None else bj.gaussian_noise(put(std, mesh, "rows"))),
+                (x, None if std is None else bj.gaussian_noise(std)),
+            )
+        )
+        assert_allclose(found.covariances, expected.covariances, atol=1e-4)
+        assert rows._npy_value is None, "JAX keeps the host's copy of an array that was gathered."
 
 
 def test_sharded_priors_that_broadcast_and_a_sharded_source(kind, rng):

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 
 import bayes_jax as bj
+from bayes_jax._fitting import observed_rows
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.training_set import training_set
 from tests.oracles import Truth, all_finite, densify, random_truth, with_gaps
@@ -170,3 +171,72 @@ def test_ddof_and_shrinkage_do_not_compound(rng):
     counts = np.bincount(y)[:, None, None]
     shrunk = bj.fit_gaussian(x, y, noise=noise, ddof=20, shrinkage=0.3).covariances
     assert_allclose(np.asarray(shrunk)[:, 0, 1], (0.7 * best * counts / (counts - 20))[:, 0, 1], rtol=0.02)
+
+
+def chunks(x, y, stops, deviations=None):
+    """A source that yields the rows again at each call."""
+    parts = np.split(np.arange(len(x)), stops)
+    noises = [None if deviations is None else bj.gaussian_noise(deviations[own]) for own in parts]
+    return lambda: (
+        training_set(x[own], y[own], None, 2, None, missing=True, noise=noise)
+        for own, noise in zip(parts, noises, strict=True)
+    )
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+def test_em_over_chunks_is_the_fit_of_the_whole(covariance_type, monkeypatch, rng):
+    """With gaps in the last column only, the maximum of the likelihood is a regression (Anderson, 1957)."""
+    x, y = TRUTH.rows(rng, 100)
+    order = np.argsort(x[:, 0])
+    x, y = x[order], y[order]
+    x[70:, 2] = np.nan
+    design = np.c_[np.eye(2)[y], x[:, :2]]
+    groups = [np.ones(100, bool)] if covariance_type == "tied" else [y == 0, y == 1]
+    filled = x[:, 2].copy()
+    for own in groups:
+        seen = own & ~np.isnan(x[:, 2])
+        filled[own] = design[own] @ np.linalg.lstsq(design[seen], x[seen, 2])[0]
+    expected = [filled[y == c].mean() for c in (0, 1)]
+    accumulator = GaussianAccumulator(covariance_type, ddof=0, tolerance=1e-7)
+    # The last chunk has no value in that column, so EM could not run on it alone.
+    chunked = accumulator.update_from(chunks(x, y, [1, 40, 70])).finish()
+    assert_allclose(chunked.means[:, 2], expected, atol=1e-5)
+    monkeypatch.setattr(observed_rows, "PIECE_CELLS", 64 * 3)
+    options = {"covariance_type": covariance_type, "ddof": 0, "tolerance": 1e-7}
+    pieces = bj.fit_gaussian(x, y, missing=True, **options)
+    assert_allclose(pieces.means[:, 2], expected, atol=1e-5)
+    assert_allclose(pieces.covariances, chunked.covariances, atol=1e-5)
+
+
+def test_error_bars_over_chunks(rng):
+    x, y = TRUTH.rows(rng, 100)
+    deviations = rng.uniform(0, 0.2, x.shape).astype(np.float32)
+    chunked = GaussianAccumulator().update_from(chunks(x, y, [40, 70], deviations)).finish()
+    whole = bj.fit_gaussian(x, y, noise=bj.gaussian_noise(deviations))
+    assert_allclose(chunked.covariances, whole.covariances, atol=1e-6)
+
+
+@pytest.mark.parametrize("ddof", [0, 1])
+def test_each_column_of_a_diagonal_fit_has_the_variance_of_its_own_values(ddof, rng):
+    x, y = TRUTH.rows(rng, 100)
+    x[np.flatnonzero(y == 1)[3:], 1] = np.nan
+    whole = bj.fit_gaussian(x, y, covariance_type="diag", missing=True, ddof=ddof)
+    merged = GaussianAccumulator("diag", ddof=ddof)
+    for chunk in chunks(x, y, [40, 70])():
+        merged = merged.update(chunk)
+    for model in (whole, merged.finish()):
+        assert_allclose(model.means, [np.nanmean(x[y == c], axis=0) for c in (0, 1)], rtol=1e-6)
+        assert_allclose(
+            model.covariances, [np.nanvar(x[y == c], axis=0, ddof=ddof) for c in (0, 1)], rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "diag"])
+def test_error_bars_wider_than_the_rows_are_named(covariance_type, rng):
+    x, y = TRUTH.rows(rng, 100)
+    options = {"covariance_type": covariance_type, "noise": bj.gaussian_noise([0.1, 5, 0.1])}
+    with pytest.warns(RuntimeWarning, match="error bars are too large.* column 1"):
+        bj.fit_gaussian(x, y, **options)
+    info = bj.fit_gaussian(x, y, return_info=True, **options)[1]
+    assert not info.converged
+    assert "too large" in info.cause

@@ -39,9 +39,15 @@ def test_it_matches_scikit_learn_whole_and_in_chunks(covariance_type, peer):
         whole.predict(X.iloc[:, ::-1])
 
 
-def test_weights_that_sum_to_one_are_not_a_single_row():
-    weighted = BayesClassifier().fit(X, Y, np.full(len(X), 1 / len(X)))
-    assert_allclose(weighted.predict_proba(X), BayesClassifier().fit(X, Y).predict_proba(X), atol=1e-9)
+@pytest.mark.parametrize("share_of_gaps", [0, 0.1])
+def test_weights_that_sum_to_one_are_not_a_single_row(share_of_gaps, rng):
+    x = X.iloc[:, :4].mask(rng.random((178, 4)) < share_of_gaps)
+    weighted, chunked = BayesClassifier().fit(x, Y, np.full(178, 1 / 178)), BayesClassifier()
+    for rows in np.split(np.arange(178), [100]):
+        chunked.partial_fit(x.iloc[rows], Y[rows], [0, 1, 2], np.full(len(rows), 1 / 178))
+    expected = BayesClassifier().fit(x, Y).predict_proba(x)
+    assert_allclose(weighted.predict_proba(x), expected, atol=1e-9)
+    assert_allclose(chunked.predict_proba(x), expected, atol=1e-4 if share_of_gaps else 1e-9)
 
 
 def test_a_grid_search_over_a_pipeline_with_gaps(rng):

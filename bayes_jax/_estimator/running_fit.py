@@ -43,28 +43,42 @@ class RunningFit:
     """How many rows have a weight."""
     class_weights: Any = 0.0
 
+    @property
+    def scale(self) -> float:
+        """The factor that brings the weights to an average of at least 1. The statistics include it.
+
+        Boosting passes weights that sum to 1, which shrinkage and smoothing would take for a single row.
+        """
+        return max(1.0, self.rows / float(self.class_weights.sum())) if self.rows else 1.0
+
     def update(self, data: TrainingSet, options: Options, *, is_whole: bool) -> "RunningFit":
         """If `data` `is_whole`, EM runs on all of it at once."""
         data = data._replace(feature_names=self.feature_names)
         self._check_kinds(data)
+        weights = np.ones(len(data.x)) if data.weights is None else data.weights
+        fit = dataclasses.replace(
+            self,
+            rows=self.rows + int(np.count_nonzero(weights)),
+            class_weights=self.class_weights + np.bincount(data.classes, weights, len(data.labels)),
+        )
+        data = data if fit.scale == 1 else data._replace(weights=weights * fit.scale)
+        factor = fit.scale / self.scale
+        gaussian, counts = self.gaussian.scaled(factor), self.counts.scaled(factor)
         settled = dataclasses.replace(
-            self.gaussian.settled,
+            gaussian.settled,
             covariance_type=options.covariance_type,
             shrinkage=options.shrinkage,
             ddof=options.ddof,
         )
-        gaussian = dataclasses.replace(self.gaussian, settled=settled)
-        counts = dataclasses.replace(self.counts, smoothing=options.smoothing)
+        gaussian = dataclasses.replace(gaussian, settled=settled)
+        counts = dataclasses.replace(counts, smoothing=options.smoothing)
         if self.measured:
             block = data.select(self.measured) if self.coded else data
             block = block._replace(missing=has_nan(block.x))
             gaussian = OnlineGaussian(settled.update(block)) if is_whole else gaussian.update(block)
         if self.coded:
             counts = counts.update(data.select(self.coded)._replace(missing=True))
-        weights = np.ones(len(data.x)) if data.weights is None else data.weights
-        rows = self.rows + int(np.count_nonzero(weights))
-        totals = self.class_weights + np.bincount(data.classes, weights, len(data.labels))
-        return dataclasses.replace(self, gaussian=gaussian, counts=counts, rows=rows, class_weights=totals)
+        return dataclasses.replace(fit, gaussian=gaussian, counts=counts)
 
     def _check_kinds(self, data: TrainingSet) -> None:
         for j in self.measured:
@@ -75,22 +89,16 @@ class RunningFit:
                 )
 
     def accumulator(self) -> Accumulator[Any]:
-        """Weights are scaled to an average of at least 1.
-
-        Boosting passes weights that sum to 1, which shrinkage and smoothing would take for a single row.
-        """
-        weight = float(self.class_weights.sum())
-        scale = max(1.0, self.rows / weight)
         blocks: list[tuple[tuple[int, ...], Accumulator[Any]]] = []
         if self.measured:
-            if self.rows == 1 and weight <= 1:
+            if self.rows == 1 and self.class_weights.sum() <= 1:
                 raise ValueError("There is 1 sample, and a covariance needs more.")
-            fit = self.gaussian.result().scaled(scale)
+            fit = self.gaussian.result()
             floored = dataclasses.replace(fit, statistics=_floor_variances(fit.moments), columns=None)
             blocks.append((self.measured, floored))
         if not self.coded:
             return blocks[0][1]
-        return IndependentAccumulator((*blocks, (self.coded, self.counts.scaled(scale))), self.feature_names)
+        return IndependentAccumulator((*blocks, (self.coded, self.counts)), self.feature_names)
 
 
 def _floor_variances(moments: Moments) -> Moments:

@@ -12,7 +12,6 @@ from bayes_jax._core import segments
 from bayes_jax._core.arrays import (
     AnyArray,
     default_float,
-    float_dtype,
     in_common_dtype,
     is_concrete,
     namespace,
@@ -62,7 +61,7 @@ class CountAccumulator(Accumulator[D]):
         sizes = _table_sizes(data, self.num_categories)
         parts = (count_values(piece, sizes, self.family.missing_code) for piece in data.dense_pieces())
         rows, values = functools.reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), parts)
-        dtype = float_dtype(data.x) if data.categories is None else default_float()
+        dtype = data.dtype if data.categories is None else default_float()
         counts = _Counts(rows, values, sizes, data.labels, data.feature_names, data.categories, dtype)
         return self.merge(dataclasses.replace(self, statistics=counts))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import default_float, float_dtype, is_concrete, namespace, nan_unless, widen
+from bayes_jax._core.arrays import default_float, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import (
@@ -55,7 +55,7 @@ def fit_gaussian(  # type: ignore[misc]
     y: ArrayInput,
     *,
     covariance_type: str = "full",
-    shrinkage: ArrayInput | str = 0.0,
+    shrinkage: NamedInput | str = 0.0,
     ddof: ArrayInput = 1,
     priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
@@ -113,7 +113,7 @@ class GaussianAccumulator(Accumulator[Gaussian]):
     """
 
     covariance_type: str = "full"
-    shrinkage: ArrayInput | str = 0.0
+    shrinkage: NamedInput | str = 0.0
     ddof: ArrayInput = 1
     max_steps: int = MAX_STEPS
     tolerance: ArrayInput = TOLERANCE
@@ -151,7 +151,7 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         kind, data = covariance_type_of(self.covariance_type), next(iter(source()))
         shrinkage = _by_class(self.shrinkage, data.labels)
         schedule = Schedule(shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance)
-        given, is_eager = float_dtype(data.x), is_concrete(data[:3], data.noise, schedule, jnp.zeros(()))
+        given, is_eager = data.dtype, is_concrete(data[:3], data.noise, schedule, jnp.zeros(()))
         # Outside any trace, and on hardware that has it, work in float64 as the direct fit does.
         dtype = np.dtype(np.float64) if is_eager and kernels.has_float64() else given
         classes, features = len(data.labels), data.x.shape[1]
@@ -200,14 +200,14 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         )
 
 
-def _by_class(shrinkage: ArrayInput | str, labels: Names) -> ArrayInput | str:
+def _by_class(shrinkage: NamedInput | str, labels: Names) -> ArrayInput | str:
     return shrinkage if isinstance(shrinkage, str) else by_name(shrinkage, "shrinkage", labels)
 
 
 def gaussian_from_moments(
     moments: Moments,
     *,
-    shrinkage: ArrayInput | str = 0.0,
+    shrinkage: NamedInput | str = 0.0,
     ddof: ArrayInput = 1,
     priors: NamedInput | None = None,
     labels: Iterable[Any] | None = None,

@@ -30,7 +30,7 @@ def fit_independent(
     *,
     categorical: Sequence[Any] | ArrayInput | None = None,
     covariance_type: str = "full",
-    shrinkage: ArrayInput | str = 0.0,
+    shrinkage: NamedInput | str = 0.0,
     ddof: ArrayInput = 1,
     smoothing: ArrayInput = 1.0,
     num_categories: int | NamedInput | None = None,

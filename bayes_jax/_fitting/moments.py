@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray, float_dtype
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
 from bayes_jax._core.pytree import pytree, static, static_names
@@ -93,7 +93,7 @@ def _summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
         x = as_operand(data.x, "x")
         found = _summarize_shards(Members(x, data.classes, data.weights), count, layout, row_layout(x))
     counts, means, scatter = found
-    return Moments(counts, means, scatter, covariance_type.name, float_dtype(data.x), data.feature_names)
+    return Moments(counts, means, scatter, covariance_type.name, data.dtype, data.feature_names)
 
 
 def _check_finite(data: TrainingSet) -> None:

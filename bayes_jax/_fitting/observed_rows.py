@@ -176,8 +176,8 @@ def _errors(data: TrainingSet) -> tuple[Any, Any]:
         raise ValueError("Only Gaussian noise can be taken out of a fit.")
     errors, rank = noise.additive().errors(), noise.additive().rank
     check_row_axes(errors.shape, rank, data.row_shape, "noise")
-    if kernels.is_on_host(errors):
-        errors = np.asarray(errors)
+    if kernels.is_on_host(errors) or (is_distributed(errors) and kernels.is_on_host(data.x)):
+        errors = host_value(errors)
     if errors.ndim > rank:
         core = errors.shape[-rank:]
         errors = namespace(errors).broadcast_to(errors, data.row_shape + core).reshape(len(data.x), *core)

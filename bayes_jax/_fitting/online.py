@@ -33,6 +33,11 @@ class OnlineGaussian:
             fit = fit._hold(piece)
         return fit
 
+    def scaled(self, factor: float) -> "OnlineGaussian":
+        """The fit of the same rows with `factor` times the weights."""
+        held = self.held and self.held._replace(weights=np.asarray(self.held.weights) * factor)
+        return OnlineGaussian(self.settled.scaled(factor), held)
+
     def result(self) -> GaussianAccumulator:
         """The fit of all the rows so far."""
         return self.settled if self.held is None else self.settled.update(self.held)

@@ -38,6 +38,11 @@ class TrainingSet(NamedTuple):
     first_row: int = 0
     """Where these rows start among all, for error messages."""
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of a model of these rows."""
+        return float_dtype(np.empty(0, self.x.dtype))
+
     def between(self, start: int, stop: int) -> "TrainingSet":
         """Some of the rows, as a dense array. The noise is left as it is."""
         if start == 0 and stop >= len(self.x) and not isinstance(self.x, SparseRows):
@@ -91,6 +96,8 @@ def labeled(
     if x.ndim == 0 or x.shape[-1] == 0 or shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {shape}.")
     weights = None if weights is None else checked_weights(weights, shape)
+    if is_concrete(x) and not is_distributed(x):  # The smaller arrays come to where the rows are.
+        truth, weights = truth.on_host(), widen(host_value(weights)) if is_distributed(weights) else weights
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
     elif is_concrete(truth.cells):

@@ -87,6 +87,8 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
         return array
     cells = np.asarray(array, object)
     is_gap = np.ma.getmaskarray(array) | np.vectorize(is_null, [bool])(cells)
+    if not is_gap.any() and all(type(cell) is int and abs(cell) < 2**63 for cell in cells.flat):
+        return cells.astype(np.int64)
     return np.where(is_gap, np.nan, cells).astype(np.float64)
 
 

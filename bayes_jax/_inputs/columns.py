@@ -69,6 +69,11 @@ def as_coded(column: Column) -> Coded:
 def as_numbers(column: Column, what: str) -> Shaped[np.ndarray, "rows ..."]:
     """Text that spells numbers counts as those numbers."""
     if isinstance(column, Coded):
+        if (
+            all(type(value) is int and abs(value) < 2**63 for value in column.values)
+            and (column.places >= 0).all()
+        ):
+            return np.array(column.values, np.int64)[column.places]
         try:
             return np.array([*map(float, column.values), np.nan])[column.places]  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:

@@ -1,0 +1,292 @@
+"""Masks, names, ownership and narrowing: inputs that could give a plausible wrong answer."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse, special
+
+import bayes_jax as bj
+from bayes_jax._core.arrays import aligned_zeros
+from bayes_jax._inputs import rows
+from bayes_jax.sklearn import BayesClassifier
+from tests.containers import Tensor
+from tests.oracles import Truth, random_truth
+
+KEY, NAMES, LABELS = jax.random.key(0), list("abcd"), list("npq")
+TRUTH = random_truth(np.random.default_rng(0))
+X, Y = TRUTH.rows(np.random.default_rng(1), 100)
+FRAME = pd.DataFrame(X, columns=NAMES)
+MODEL = bj.fit_gaussian(FRAME, np.array(LABELS)[Y])
+
+
+def hide_one(values):
+    values = np.ma.array(values, copy=True)
+    values[(1,) * values.ndim] = np.ma.masked
+    return values
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y: bj.fit_gaussian(X, y),
+        lambda y: bj.fit_independent(X, y),
+        lambda y: bj.fit_predictive(X, y),
+        lambda y: bj.fit_bernoulli(X > 0, y),
+        lambda y: bj.moments(X, y, 3),
+        lambda y: bj.evaluate(Y, y, num_classes=3),
+        lambda actions: bj.evaluate(actions, Y, num_classes=3),
+        lambda actions: bj.to_labels(MODEL, actions),
+        lambda y: bj.reject_curve(np.log(TRUTH.posterior(X)), y),
+        lambda y: bj.empirical_roc(X[:, 0], y % 2),
+        lambda y: BayesClassifier().fit(X, y),
+        lambda y: BayesClassifier().fit(X, Y).score(X, y),
+    ],
+)
+def test_masked_labels_are_refused(call):
+    with pytest.raises(ValueError, match="masked in row 1"):
+        call(hide_one(Y))
+
+
+@pytest.mark.parametrize(
+    ("call", "values"),
+    [
+        (lambda own: bj.fit_gaussian(X, Y, weights=own), np.ones(100)),
+        (lambda own: bj.with_priors(MODEL, own), TRUTH.priors),
+        (lambda own: bj.gaussian(own, TRUTH.covariances), TRUTH.means),
+        (lambda own: bj.gaussian(TRUTH.means, own), TRUTH.covariances),
+        (lambda own: bj.bernoulli(own), np.full((3, 4), 0.5)),
+        (lambda own: bj.min_risk(own), 1 - np.eye(3)),
+        (lambda own: bj.min_risk(reject_cost=own), np.ones(3)),
+        (lambda own: bj.project(MODEL, own), np.eye(4)),
+        (lambda own: bj.marginalize(MODEL, own), np.arange(3)),
+        (lambda own: bj.marginalize(MODEL, own), np.ones(4, bool)),
+        (lambda own: bj.gaussian(*TRUTH[:2], labels=own), np.arange(3)),
+        (lambda own: bj.d_prime(MODEL, pair=own), np.arange(2)),
+    ],
+)
+def test_a_value_under_a_mask_is_never_used(call, values):
+    call(np.ma.array(values))
+    with pytest.raises(ValueError, match=r"."):
+        call(hide_one(values))
+
+
+@pytest.mark.parametrize("as_named", [dict, pd.Series, lambda own: pd.DataFrame([own] * 100)])
+@pytest.mark.parametrize("noise", [bj.gaussian_noise, bj.laplace_noise, bj.uniform_noise])
+def test_noise_is_matched_by_name(noise, as_named):
+    scales = {"d": 3.0, "a": 0.1, "c": 1.0, "b": 0.5}
+    found, expected = (
+        bj.posterior(MODEL, FRAME[list("badc")] if is_named else X, noise=noise(own), key=KEY, num_samples=16)
+        for is_named, own in ((True, as_named(scales)), (False, [scales[name] for name in NAMES]))
+    )
+    assert_allclose(found, expected, atol=1e-5)
+
+
+def test_names_on_the_features_axes(rng):
+    order, matrix = list("dacb"), rng.normal(size=(4, 2))
+    named = pd.DataFrame(TRUTH.covariances[0], NAMES, NAMES).loc[order, order[::-1]]
+    noises = [bj.gaussian_noise(covariance=own) for own in (named, TRUTH.covariances[0])]
+    assert_allclose(*(bj.posterior(MODEL, X, noise=own) for own in noises), atol=1e-6)
+    assert_allclose(*(bj.add_noise(MODEL, own).covariances for own in noises), atol=1e-6)
+    scales = pd.Series([0.1, 0.2, 0.3, 0], NAMES)
+    fits = (
+        bj.fit_gaussian(FRAME, Y, noise=bj.gaussian_noise(own)) for own in (scales[order], scales.to_numpy())
+    )
+    assert_allclose(*(own.covariances for own in fits))
+    assert_allclose(
+        bj.project(MODEL, pd.DataFrame(matrix, NAMES).loc[order]).means, MODEL.means @ matrix, atol=1e-5
+    )
+    tied = bj.gaussian(pd.DataFrame(TRUTH.means, columns=NAMES), named, covariance_type="tied")
+    assert_allclose(tied.covariances, TRUTH.covariances[0], atol=1e-5)
+    assert bj.marginalize(MODEL, pd.Series([True, False, False, True], order)).feature_names == ("b", "d")
+    with pytest.raises(ValueError, match="has the names"):
+        bj.posterior(MODEL, X, noise=bj.gaussian_noise(scales.rename({"a": "A"})))
+    with pytest.raises(ValueError, match="matched by position"):
+        bj.posterior(MODEL, FRAME[order], noise=bj.gaussian_noise(scales.to_numpy()))
+
+
+@pytest.mark.parametrize("as_named", [dict, pd.Series])
+def test_names_on_the_classes_axis(as_named):
+    named, plain = as_named({"q": 0.7, "n": 0.05, "p": 0.25}), [0.05, 0.25, 0.7]
+    for call in (
+        lambda own: bj.decide(MODEL, X, bj.min_risk(reject_cost=own)),
+        lambda own: (
+            bj.evaluate(
+                Y - 1, np.array(LABELS)[Y], rule=bj.min_risk(reject_cost=own), labels=LABELS
+            ).expected_cost
+        ),
+        lambda own: bj.posterior(MODEL, X, priors=own),
+        lambda own: bj.fit_gaussian(X, np.array(LABELS)[Y], shrinkage=own).covariances,
+        lambda own: bj.student_t(*TRUTH[:2], own, labels=LABELS).df,
+    ):
+        assert_allclose(call(named), call(plain), rtol=1e-6)
+        assert not np.allclose(call([0.7, 0.05, 0.25]), call(plain))
+
+
+def test_an_unused_level_among_the_priors_is_passed_over():
+    y = pd.Series(pd.Categorical(np.array(LABELS)[Y], [*LABELS, "unused"]))
+    model = bj.fit_gaussian(X, y, priors=y.value_counts(normalize=True))
+    assert_allclose(model.priors, np.bincount(Y) / 100, rtol=1e-6)
+    with pytest.raises(ValueError, match="labels are"):
+        bj.with_priors(model, {"n": 0.2, "p": 0.2, "q": 0.2, "unused": 0.4})
+
+
+def test_columns_named_by_numbers():
+    model = bj.fit_gaussian(pd.DataFrame(X, columns=[10, 20, 30, 1]), Y)
+    assert bj.marginalize(model, [30, 1]).feature_names == (30, 1)
+    assert bj.marginalize(model, [1]).feature_names == (20,)
+
+
+@pytest.mark.parametrize(
+    ("build", "values"),
+    [
+        (bj.min_risk, 1 - np.eye(3)),
+        (lambda own: bj.min_risk(reject_cost=own), np.ones(3)),
+        (lambda own: bj.min_risk(min_margin=own), np.ones(100)),
+        (bj.gaussian_noise, np.ones((100, 4))),
+        (lambda own: bj.gaussian_noise(covariance=own), np.eye(4)),
+        (lambda own: bj.student_t_noise(own, own), np.ones(4)),
+        (bj.flip_noise, np.full(4, 0.1)),
+        (lambda own: bj.custom_noise(print, print, own), np.ones(4)),
+        (lambda own: bj.custom(lambda own, x: (own * x).sum(), own, num_features=4), TRUTH.means),
+        (lambda own: bj.gaussian(own, TRUTH.covariances), TRUTH.means),
+        (bj.bernoulli, np.full((3, 4), 0.5)),
+        (lambda own: bj.with_priors(MODEL, own), TRUTH.priors),
+    ],
+)
+def test_parameters_are_copied(build, values):
+    """JAX may share an array that is aligned to 64 bytes."""
+    given = aligned_zeros(values.shape, np.dtype(np.float32))
+    given[:] = values
+    built = jax.block_until_ready(build(given))
+    before = jax.tree.map(np.array, jax.tree.leaves(built))
+    given[:] = 0.25
+    for leaf, kept in zip(jax.tree.leaves(built), before, strict=True):
+        assert_array_equal(leaf, kept)
+
+
+@pytest.mark.parametrize("choice", ["reference", "auto"])
+def test_wide_values_are_centered_before_they_are_narrowed(choice, rng):
+    truth = Truth(1.7e9 + 500 * TRUTH.means, 500**2 * TRUTH.covariances, TRUTH.priors)
+    x, model = np.round(1.7e9 + 500 * X), truth.model()
+    expected, gappy = truth.posterior(x), np.where(rng.random(x.shape) < 0.2, np.nan, x)
+    with bj.kernels(choice):
+        for given in (
+            x,
+            x.astype(np.int64),
+            x.astype(np.int32),
+            x.tolist(),
+            pl.DataFrame(x),
+            sparse.csr_array(x),
+        ):
+            assert_allclose(bj.posterior(model, given), expected, atol=1e-5)
+        assert_allclose(np.exp(next(bj.stream(model, x, posterior=True)).log_posterior), expected, atol=1e-5)
+        found = bj.posterior(model, gappy, missing=True, noise=bj.gaussian_noise(100.0))
+        assert_allclose(found, truth.partial_posterior(gappy, 1e4 * np.eye(4)), atol=1e-5)
+        for fit in (bj.fit_gaussian, bj.fit_predictive, bj.fit_independent):
+            assert_allclose(*(bj.posterior(fit(own, Y), own) for own in (x, x - 1.7e9)), atol=1e-4)
+
+
+def test_a_cost_that_all_actions_share_changes_no_decision(rng):
+    loss, posterior = rng.uniform(size=(3, 3)) - np.eye(3), TRUTH.posterior(X)
+    risks = np.c_[posterior @ loss.T, np.full(100, -0.1)]
+    expected = np.array([0, 1, 2, bj.REJECT])[risks.argmin(axis=1)]
+    assert len(set(expected)) == 4
+    rule = bj.min_risk(loss + 1e8, reject_cost=1e8 - 0.1)
+    result = bj.classify(TRUTH.model(), X, rule)
+    assert_array_equal(result.action, expected)
+    assert_allclose(result.risk, 1e8, rtol=1e-6)
+    assert_array_equal(bj.apply_rule(rule, np.log(posterior)), expected)
+    with pytest.raises(ValueError, match="Subtract the part that they all share"):
+        bj.minimax(TRUTH.model(), loss + 1e8, key=KEY)
+
+
+def test_a_jitted_function_tells_equal_labels_of_other_types_apart():
+    same = jax.jit(lambda model: model)
+    for labels in ((0, 1), (False, True), (0.0, 1.0)):
+        model = bj.gaussian(TRUTH.means[:2], TRUTH.covariances[:2], labels=labels)
+        assert repr(same(model).labels) == repr(labels)
+
+
+@pytest.mark.parametrize("implementation", ["rbg", "unsafe_rbg"])
+def test_a_rows_own_key_gives_its_result_under_vmap(implementation):
+    keys = jax.random.split(jax.random.key(0, impl=implementation), 5)
+
+    def posterior(x, key):
+        return bj.posterior(MODEL, x, noise=bj.laplace_noise(1.0), key=key, num_samples=16)
+
+    assert_allclose(jax.vmap(posterior)(X[:5], keys)[3], posterior(X[3], keys[3]), atol=1e-5)
+    assert not np.allclose(posterior(X[3], keys[3]), posterior(X[3], keys[0]), atol=1e-3)
+
+
+@pytest.mark.parametrize("choice", ["reference", "xla", "auto"])
+def test_rows_that_are_all_equal_give_the_priors(choice):
+    model = bj.fit_gaussian(np.ones_like(X), Y, shrinkage="auto")
+    with bj.kernels(choice):
+        assert_allclose(bj.posterior(model, X), np.tile(np.bincount(Y) / 100, (100, 1)), atol=1e-6)
+
+
+def test_sparse_rows_are_never_dense_all_at_once(monkeypatch, rng):
+    monkeypatch.setattr(rows, "TILE_CELLS", 2**16)
+    x, y = sparse.random_array((4096, 1024), density=0.002, rng=rng, format="csr").sign(), np.arange(4096) % 2
+
+    def posterior():
+        model = bj.fit_bernoulli(x, y)
+        return model, np.asarray(bj.posterior(model, x))
+
+    posterior()
+    tracemalloc.start()
+    model, found = posterior()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < np.prod(x.shape) * 8 / 4
+    chances = (np.stack([x[y == c].sum(axis=0) for c in (0, 1)]) + 1) / 2050
+    assert_allclose(model.probabilities, chances, rtol=1e-5)
+    joint = x @ special.logit(chances).T + np.log1p(-chances).sum(axis=1)
+    assert_allclose(found, special.softmax(joint, axis=1), atol=1e-4)
+
+
+def test_a_tensor_that_numpy_cannot_hold():
+    x = jax.numpy.asarray(X, jax.numpy.bfloat16)
+    assert_array_equal(bj.posterior(MODEL, Tensor(x)), bj.posterior(MODEL, x))
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (FRAME.assign(b=pd.Timestamp("2024-03-01")), "'b' holds dates"),
+        (pl.from_pandas(FRAME.assign(b=pd.Timestamp("2024-03-01"))), "'b' holds dates"),
+        (FRAME.assign(b=[1, "one"] * 50), "'b' mixes kinds"),
+        (FRAME.assign(b=[[1, 2]] * 100), "'b' holds lists"),
+        (pl.from_pandas(FRAME.assign(b=[[1, 2]] * 100)), "'b' holds lists"),
+        (FRAME.rename(columns={"b": "a"}), "'a' occurs more than once"),
+        (X * 1j, "must be real"),
+        ([[1.0, {}]] * 100, "one number or category"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_that_cannot_be_read_is_told_why(x, message):
+    with pytest.raises(ValueError, match=message):
+        bj.fit_independent(x, Y)
+
+
+def test_a_lazy_table_is_told_to_collect():
+    with pytest.raises(ValueError, match="collect"):
+        BayesClassifier().fit(pl.from_pandas(FRAME).lazy(), Y)
+
+
+def test_polars_needs_neither_pandas_nor_pyarrow():
+    program = """
+import sys
+sys.modules["pandas"] = sys.modules["pyarrow"] = None
+import polars as pl, bayes_jax as bj
+x = pl.DataFrame({"color": ["red", None, "blue", "blue"]})
+assert bj.fit_categorical(x, pl.Series(list("aabb")), missing=True).categories == (("blue", "red"),)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
