@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for the environment, such as PINS='jax==0.11.*'.
 PINS ?=
+# lowest-direct installs the lower bound of each dependency.
+RESOLUTION ?= highest
 BIN := $(VENV)/bin
 CPP := $(wildcard $(addprefix bayes_jax/_kernels/*/src/*.,cc h))
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 10
@@ -65,5 +67,6 @@ $(BIN)/uv:
 
 # Installing builds the native kernels, so it is done again when their source changes.
 $(VENV)/.has-%: pyproject.toml $(CPP) | $(BIN)/uv
-	$(BIN)/python .ci/run_uv.py pip install --quiet --reinstall-package bayes-jax --editable '.[$*]' $(foreach pin,$(PINS),'$(pin)')
+	$(BIN)/python .ci/run_uv.py pip install --quiet --resolution $(RESOLUTION) --reinstall-package bayes-jax \
+		--editable '.[$*]' $(foreach pin,$(PINS),'$(pin)')
 	touch $@

@@ -165,7 +165,8 @@ def test_labels_weights_and_scores_in_every_container(container):
             bj.reject_curve(log_posterior, y, weights=weights),
             bj.empirical_roc(convert(X[:, 0]), convert(Y % 2), weights=weights),
             bj.neyman_pearson_threshold(convert(X[:, 0]), 0.2),
-            BayesClassifier().fit(X, y, weights).score(X, y, weights),
+            # scikit-learn's conventions refuse integer labels that are held as objects.
+            BayesClassifier().fit(X, Y if container == "objects" else y, weights).score(X, y, weights),
         )
 
     for ours, theirs in zip(

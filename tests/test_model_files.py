@@ -139,3 +139,24 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         bj.save(path, jax.jit(bj.bernoulli)(np.array([[2.0]])))
     assert_identical(bj.load(path), COINS)
     assert os.listdir(tmp_path) == ["model.npz"]
+
+
+def test_a_flipped_bit_in_the_header_of_a_large_array(tmp_path, rng):
+    """The array is longer than one read of the archive, so its checksum comes after its header is parsed."""
+    path = tmp_path / ("m" * 246 + ".npz")
+    bj.save(path, bj.bernoulli(rng.uniform(size=(3, 1000))))
+    whole = path.read_bytes()
+    start = whole.index(b"\x93NUMPY", whole.index(b"block0.roots"))
+    for place in range(start, start + 80):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(ValueError, match="damaged"):
+            bj.load(path)
+
+
+def test_costs_that_need_more_than_float32_are_saved_whole(tmp_path):
+    model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical", labels=["n", "p"])
+    rule = bj.min_risk(1e8 + 1 - np.eye(2), reject_cost={"p": 1e8 + 0.5, "n": 1e8 + 0.1})
+    bj.save(tmp_path / "model.npz", model, rule=rule)
+    loaded = bj.load_rule(tmp_path / "model.npz")
+    # Rejecting is best where the second class's posterior is between 1/6 and 9/14.
+    assert bj.decide(model, [[0.1], [0.3], [1.2], [1.4]], loaded).tolist() == [0, bj.REJECT, bj.REJECT, 1]

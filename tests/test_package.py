@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -32,23 +33,69 @@ LAYERS = [
 ]
 
 
+def imports_of(file):
+    return [
+        f"{getattr(node, 'module', '')}.{own.name}".strip(".")
+        for node in ast.walk(ast.parse(file.read_text("utf-8")))
+        if isinstance(node, ast.ImportFrom | ast.Import)
+        for own in node.names
+    ]
+
+
 def test_imports_go_one_way():
-    imports = set()
-    for rank, layer in enumerate(LAYERS):
-        for file in (ROOT / "bayes_jax" / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-                if isinstance(node, ast.ImportFrom | ast.Import):
-                    for name in (
-                        f"{getattr(node, 'module', '')}.{own.name}".strip(".") for own in node.names
-                    ):
-                        if name.startswith("bayes_jax") and name != "bayes_jax.__version__":
-                            imports.add((file.name, rank, [*name.split("."), "public"][1]))
+    imports = {
+        (file.name, rank, [*name.split("."), "public"][1])
+        for rank, layer in enumerate(LAYERS)
+        for file in (ROOT / "bayes_jax" / layer).rglob("*.py")
+        for name in imports_of(file)
+        if name.startswith("bayes_jax") and name != "bayes_jax.__version__"
+    }
     assert len(imports) > 200
     # The demo is a user's program, and takes the public names.
     assert {own for own in imports if own[2] not in LAYERS[: own[1] + 1]} == {
         ("demo.py", len(LAYERS) - 1, "public")
     }
     assert {folder.parent.name for folder in ROOT.glob("bayes_jax/*/__init__.py")} == set(LAYERS)
+
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+DISTRIBUTIONS = {"sklearn": "scikit-learn"}
+
+
+def requirements(*extras):
+    """The project's own, and those of these extras."""
+    found = list(PROJECT["dependencies"])
+    for requirement in (own for extra in extras for own in PROJECT["optional-dependencies"][extra]):
+        nested = re.fullmatch(r"bayes-jax\[(.*)]", requirement)
+        found += requirements(*nested[1].split(",")) if nested else [requirement]
+    return found
+
+
+def test_every_dependency_has_a_lower_bound():
+    assert [own for own in requirements(*PROJECT["optional-dependencies"]) if ">=" not in own] == []
+
+
+@pytest.mark.parametrize(
+    ("paths", "extras"),
+    [
+        ([f"bayes_jax/{layer}" for layer in LAYERS[:-3]], []),
+        (["bayes_jax/_plots", "bayes_jax/plot.py"], ["plot"]),
+        (["bayes_jax/_estimator", "bayes_jax/sklearn.py"], ["sklearn"]),
+        (["bayes_jax/_cli"], ["cli"]),
+        (["tests", "conftest.py", "examples", "docs"], ["test"]),
+        (["benchmarks"], ["bench"]),
+    ],
+    ids=["core", "plot", "sklearn", "cli", "test", "bench"],
+)
+def test_whatever_is_imported_is_declared(paths, extras):
+    files = [
+        file for path in paths for file in ([ROOT / path] if ".py" in path else (ROOT / path).rglob("*.py"))
+    ]
+    imported = {name.split(".")[0] for file in files for name in imports_of(file)}
+    others = imported - sys.stdlib_module_names - {"bayes_jax", "tests", "benchmarks", "examples"}
+    declared = {re.match(r"[\w-]+", own)[0] for own in requirements(*extras)}
+    assert others
+    assert {DISTRIBUTIONS.get(name, name) for name in others} <= declared
 
 
 def test_the_reference_is_up_to_date():

@@ -96,7 +96,7 @@ class StudentT(Elliptical):
 def student_t(
     means: ArrayInput,
     scales: ArrayInput,
-    df: ArrayInput,
+    df: NamedInput,
     priors: NamedInput | None = None,
     *,
     covariance_type: str = "full",
