@@ -102,7 +102,7 @@ def test_the_plain_array_gives_the_right_answer():
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_numbers_in_every_container(entry, subtests, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "TILE_CELLS", 64 * 4)
+    monkeypatch.setattr(rows, "BATCH_CELLS", 64 * 4)
     values, call = ENTRIES[entry]
     expected, frame = call(values), pd.DataFrame(values, columns=NAMES)
     containers = NAMED | UNNAMED | NUMERIC | {"memory map": functools.partial(memory_map, folder=tmp_path)}

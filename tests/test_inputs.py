@@ -233,7 +233,7 @@ def test_rows_that_are_all_equal_give_the_priors(choice):
 
 
 def test_sparse_rows_are_never_dense_all_at_once(monkeypatch, rng):
-    monkeypatch.setattr(rows, "TILE_CELLS", 2**16)
+    monkeypatch.setattr(rows, "BATCH_CELLS", 2**16)
     x, y = sparse.random_array((4096, 1024), density=0.002, rng=rng, format="csr").sign(), np.arange(4096) % 2
 
     def posterior():

@@ -219,7 +219,7 @@ def test_score_refuses_labels_of_another_kind():
         with pytest.raises(ValueError, match="Mix of label input types"):
             BayesClassifier().fit(X, y).score(X, other)
     with pytest.raises(ValueError, match="y is masked"):
-        BayesClassifier().fit(X, np.ma.masked_equal(Y, 2))
+        BayesClassifier().fit(X, np.ma.masked_equal(Y.to_numpy(), 2))
 
 
 def test_named_costs_are_matched_on_both_axes_and_kept():

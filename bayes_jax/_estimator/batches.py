@@ -18,7 +18,7 @@ MAX_DEVIATIONS = float(np.finfo(np.float32).max) ** 0.5
 
 
 def score_in_batches(function: Callable[..., Any], model: Model, x: Rows, *arguments: Any) -> np.ndarray:
-    most = min(MAX_PADDING_FACTOR * len(x), x.tile_rows if isinstance(x, SparseRows) else np.inf)
+    most = min(MAX_PADDING_FACTOR * len(x), x.batch_rows if isinstance(x, SparseRows) else np.inf)
     size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], most))
     missing, parts = has_nan(x), []
     with jax.enable_x64(True):

@@ -75,15 +75,15 @@ class _Shared:
 
 
 def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer, Any, Layout], Statistics]:
-    """Returns a traceable function that merges a summarizer's statistics over all tiles and shards."""
-    tile_rows = max(1, PIECE_CELLS // rows.row_cells)
+    """Returns a traceable function that merges a summarizer's statistics over all batches and shards."""
+    batch_rows = max(1, PIECE_CELLS // rows.row_cells)
     # Rows that are few enough are cleaned once, and not at each step of EM.
-    members = rows.cleaned()[0] if shards is None and len(rows.x) <= tile_rows else None
+    members = rows.cleaned()[0] if shards is None and len(rows.x) <= batch_rows else None
 
     def total(summarize: Summarizer, parameters: Any, layout: Layout) -> Statistics:
         def on_shard(_: None, given: tuple[ObservedRows, _Shared]) -> Statistics:
-            own = _sum_tiles(
-                lambda tile: summarize(tile.cleaned()[0], given[1].value), given[0], tile_rows, layout
+            own = _sum_batches(
+                lambda batch: summarize(batch.cleaned()[0], given[1].value), given[0], batch_rows, layout
             )
             return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
 
@@ -94,7 +94,7 @@ def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer
     return total
 
 
-def _sum_tiles(
+def _sum_batches(
     summarize: Callable[[ObservedRows], Statistics], rows: ObservedRows, size: int, layout: Layout
 ) -> Statistics:
     if len(rows.x) <= size:
@@ -102,7 +102,7 @@ def _sum_tiles(
     shared, own = split_per_row(rows, (len(rows.x),))
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(summarize, rows))
     return kernels.fold_rows(
-        lambda total, tile: total.merge(summarize(dataclasses.replace(shared, **tile)), layout),
+        lambda total, batch: total.merge(summarize(dataclasses.replace(shared, **batch)), layout),
         zeros,
         own,
         size,

@@ -52,8 +52,8 @@ class TrainingSet(NamedTuple):
         return self._replace(x=x, classes=classes, weights=weights, first_row=self.first_row + start)
 
     def dense_pieces(self) -> Iterator["TrainingSet"]:
-        """Yields sparse rows a tile at a time, and any others whole."""
-        size = self.x.tile_rows if isinstance(self.x, SparseRows) else max(1, len(self.x))
+        """Yields sparse rows a batch at a time, and any others whole."""
+        size = self.x.batch_rows if isinstance(self.x, SparseRows) else max(1, len(self.x))
         return (self.between(start, start + size) for start in range(0, max(1, len(self.x)), size))
 
     def select(self, columns: tuple[int, ...]) -> "TrainingSet":

@@ -24,7 +24,7 @@ from bayes_jax._inputs.names import (
 from bayes_jax._inputs.schema import encode, infer_categories
 from bayes_jax._inputs.tables import Table, any_table, named_table
 
-TILE_CELLS = 2**22
+BATCH_CELLS = 2**22
 """Sparse rows are made dense this many cells at a time."""
 
 
@@ -45,8 +45,8 @@ class SparseRows:
         return np.asarray(as_array(self.matrix[rows], "x"))
 
     @property
-    def tile_rows(self) -> int:
-        return max(1, TILE_CELLS // self.shape[1])
+    def batch_rows(self) -> int:
+        return max(1, BATCH_CELLS // self.shape[1])
 
     def take_columns(self, columns: tuple[int, ...]) -> "SparseRows":
         return SparseRows(self.matrix[:, list(columns)])

@@ -96,8 +96,8 @@ def run(
 def _run_sparse(
     outputs: list[str], model: Model, rows: SparseRows, rule: Rule, options: Options
 ) -> list[Array]:
-    """Scores a dense tile at a time. The last tile steps back, so that all have one shape."""
-    count, size = len(rows), min(len(rows), rows.tile_rows)
+    """Scores a dense batch at a time. The last batch steps back, so that all have one shape."""
+    count, size = len(rows), min(len(rows), rows.batch_rows)
     priors: Any = None if options.priors is None else as_prior_array(options.priors, model.labels)
     keys = None if options.key is None else as_row_keys(options.key, "")
     whole = Settings(rule, RowPriors(priors), options.noise, keys)  # type: ignore[arg-type]
