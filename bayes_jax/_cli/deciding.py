@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_jax._cli.options import (
+    data_columns,
     error_bar_columns,
     listed,
     open_cells,
@@ -29,6 +30,7 @@ from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification
+from bayes_jax._scoring.centering import needs_wide_rows
 from bayes_jax._scoring.stream import stream
 
 CHUNK_CELLS = 2**22
@@ -76,6 +78,12 @@ class Decider:
             for k, own in enumerate(model.categories or ())
             if own not in (None, (False, True))
         }
+        self.dtype = np.dtype(np.float64) if needs_wide_rows(model) else model.dtype
+        self.cells.sizes = {self.features[k]: size for k, size in _usual_sizes(model).items()}
+        # Where a row has an ID or the like too, a line of empty cells is a spreadsheet's spacing.
+        self.reader.keeps_blank_rows = {*self.features, *bars.values()}.issuperset(
+            j for j, name in enumerate(self.reader.names) if name or not j
+        )
         self.unseen: collections.Counter[str] = collections.Counter()
         self.rows_with_gaps = 0
 
@@ -86,7 +94,7 @@ class Decider:
         count = self.model.num_features
         if names is not None and reader.has_header:
             return list(map(reader.find, names))
-        columns = [j for j, name in enumerate(reader.names) if name and j not in reserved]
+        columns = [j for j in data_columns(reader) if j not in reserved]
         if len(columns) != count:
             raise ValueError(
                 f"{'The model' if names is None else reader.path} has no column names, so columns are "
@@ -98,8 +106,8 @@ class Decider:
     def _features(self, batch: dict[int, Any], start: int) -> Float[np.ndarray, "features rows"]:
         measured = {j: batch[j] for k, j in enumerate(self.features) if k not in self.tables}
         if not self.tables:
-            return self.cells.numbers(measured, start, self.model.dtype)
-        numbers = iter(self.cells.numbers(measured, start, self.model.dtype) if measured else ())
+            return self.cells.numbers(measured, start, self.dtype)
+        numbers = iter(self.cells.numbers(measured, start, self.dtype) if measured else ())
         columns = []
         for k, j in enumerate(self.features):
             if k in self.tables:
@@ -108,7 +116,7 @@ class Decider:
                 columns.append(np.where(codes < 0, np.nan, codes))
             else:
                 columns.append(next(numbers))
-        return np.array(columns, self.model.dtype)
+        return np.array(columns, self.dtype)
 
     def _noise(self, batch: dict[int, Any], start: int, x: np.ndarray) -> list[Any]:
         bars = read_error_bars(self.cells, self.bars, batch, start, x)
@@ -174,6 +182,18 @@ class Decider:
         for name, count in self.unseen.items():
             counts[f"a category of {name!r} unseen in fitting, and taken as missing"] = count
         return [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
+
+
+def _usual_sizes(model: Model) -> dict[int, float]:
+    """The root mean square of each measurement, in the class where it is largest."""
+    sizes: dict[int, float] = {}
+    for columns, family in model.blocks:
+        if (gaussian := family.ellipsoids()) is not None:
+            wide = gaussian.widened()
+            variances = np.where(wide.used[None], wide.covariance.variances(), 0)
+            largest = np.hypot(wide.means, np.sqrt(variances)).max(axis=0)
+            sizes.update(pair for pair in zip(columns, largest.tolist(), strict=True) if pair[1])
+    return sizes
 
 
 def without_categories(model: Model) -> Model:

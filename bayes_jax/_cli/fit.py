@@ -1,56 +1,74 @@
 """`bayes-jax fit`: surveys the table, and then reads it again to gather its statistics."""
 
 import dataclasses
+import functools
 import tempfile
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from bayes_jax._cli.options import check_output, error_bar_columns, find_columns, open_cells
-from bayes_jax._cli.survey import survey
-from bayes_jax._cli.table_fit import TableFit
+from bayes_jax._cli.options import data_columns, error_bar_columns, find_columns, open_cells
+from bayes_jax._cli.outputs import check_holds_no_data, check_output, writing
+from bayes_jax._cli.survey import Column, survey
+from bayes_jax._cli.table_fit import TableFit, check_model_size
+from bayes_jax._cli.tables.cells import category_key
+from bayes_jax._cli.tables.spellings import MISSING
 from bayes_jax._evaluation.performance import aligned
 from bayes_jax._files.model_files import save
 
 
 def run(arguments: Namespace) -> None:
     check_output(arguments.output, arguments.table)
+    check_holds_no_data(arguments.output)
     cells = open_cells(arguments, [arguments.label])
     reader = cells.reader
     label = reader.find(arguments.label)
     dropped, categorical, numeric = (
-        find_columns(reader, own) for own in (arguments.drop, arguments.categorical, arguments.numeric)
+        set(find_columns(reader, own)) for own in (arguments.drop, arguments.categorical, arguments.numeric)
     )
-    if clash := set(categorical) & set(numeric):
+    if clash := categorical & numeric:
         raise ValueError(f"Column {reader.names[min(clash)]!r} is given as both --categorical and --numeric.")
-    # A nameless column is a saved row index, or what follows a last delimiter.
-    named = [j for j, name in enumerate(reader.names) if name and not name.startswith("__index_level_")]
-    bars = error_bar_columns(arguments, reader)
-    features = [reader.find(reader.names[j]) for j in named if j not in (label, *dropped, *bars.values())]
-    labels, surveyed = survey(cells, label, features, categorical, numeric)
+    reserved = {label, *dropped, *error_bar_columns(arguments, reader).values()}
+    offered = {*data_columns(reader), *categorical, *numeric} - reserved
+    features = [reader.find(reader.names[j]) for j in sorted(offered)]
+    check_size = functools.partial(check_model_size, arguments.covariance_type)
+    classes, surveyed = survey(cells, label, features, categorical, numeric, check_size)
+    labels = classes.categories if len(classes.values) > 1 else tuple(classes.values)
     columns = {j: column for j, column in surveyed.items() if column.is_categorical is not None}
     if not columns:
         raise ValueError(f"{reader.path} has no column of features beside {reader.names[label]!r}.")
-    with jax.enable_x64(arguments.float64), tempfile.TemporaryFile() as spool:
-        fit = TableFit(arguments, cells, labels, columns, spool)
-        fit.read(label)
-        model: Any = fit.model()
+    with jax.enable_x64(arguments.float64):
+        temporary = f"A temporary file in {tempfile.gettempdir()}"
+        with writing(temporary, "set TMPDIR to another folder"), tempfile.TemporaryFile() as spool:
+            fit = TableFit(arguments, cells, labels, columns, spool)
+            fit.read(label)
+            model: Any = fit.model()
         if not reader.has_header:
             model = dataclasses.replace(model, feature_names=None)
-        save(arguments.output, model)
+        with writing(arguments.output):
+            save(arguments.output, model)
         priors = np.asarray(model.priors)
 
     print(f"Fitted {fit.rows.sum():,} rows of {reader.path}; wrote {arguments.output}.")
-    if cells.gap_words:
-        words = ", ".join(map(repr, sorted(cells.gap_words)))
-        print(f"Took {words} to mean missing; --missing sets those words.")
+    _describe_gaps(classes, columns.values(), arguments.no_data)
     if fit.unlabeled:
         print(f"Left out {fit.unlabeled:,} rows with no label.")
     print(aligned([[], ["class", "rows", "prior"], *zip(labels, fit.rows, priors, strict=True), []]))
     print(_describe_columns(fit, label, surveyed))
+
+
+def _describe_gaps(classes: Column, features: Iterable[Column], no_data: Iterable[float]) -> None:
+    """Says how the fit took each word that could be either a gap or a value."""
+    columns = [classes, *(column for column in features if column.is_categorical)]
+    gaps = {word for column in columns for word in column.gap_words if word.lower() not in ("", "nan")}
+    values = {word for column in columns for word in column.values if word.lower() in MISSING}
+    values |= classes.values.intersection(map(category_key, no_data))
+    for words, meaning in ((gaps, "to mean missing"), (values, "for classes or categories")):
+        if words:
+            print(f"Took {', '.join(map(repr, sorted(words)))} {meaning}; --missing sets the words for gaps.")
 
 
 def _describe_columns(fit: TableFit, label: int, surveyed: Collection[int]) -> str:

@@ -1,6 +1,5 @@
 """What the options name: tables, columns, priors, and the rule."""
 
-import os
 import re
 import warnings
 from argparse import Namespace
@@ -20,14 +19,16 @@ from bayes_jax._rules.min_risk import MinRisk, min_risk
 
 TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)(es|s)?(?![a-z])"
 """A corner cell like this says that the rows are the classes."""
+NAMELESS = r"|__index_level_\d+__|Unnamed: 0(\.\d+)?"
+"""These are the names that a column gets from pandas if it has none."""
 
 
 def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> Cells:
     """Opens the table. A number among `columns` may be a position, so it is not looked for in the header."""
     wanted = [*map(str, feature_names or ()), *_without_numbers(columns)]
-    options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line)
-    reader = open_table(arguments.table, wanted, options)
     missing = None if arguments.missing is None else listed(arguments.missing)
+    options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line, missing or ())
+    reader = open_table(arguments.table, wanted, options)
     return Cells(reader, arguments.decimal, missing, arguments.no_data)
 
 
@@ -49,14 +50,11 @@ def find_columns(reader: Reader, values: Iterable[str]) -> list[int]:
     return list(dict.fromkeys(map(reader.find, listed(values, reader.names))))
 
 
-def check_output(output: str | None, *inputs: str | None) -> None:
-    if output is None:
-        return
-    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
-        raise ValueError(f"The output {output} must be a file in a folder that exists.")
-    for path in filter(None, inputs):
-        if os.path.exists(output) and os.path.samefile(output, path):
-            raise ValueError(f"The output {output} is also an input. Choose another name.")
+def data_columns(reader: Reader) -> list[int]:
+    """The columns that are neither a saved row index, nor the nameless one after a last delimiter."""
+    return [
+        j for j, name in enumerate(reader.names) if not (name in reader.index or re.fullmatch(NAMELESS, name))
+    ]
 
 
 def progress_bar(reader: Reader, title: str) -> Any:
@@ -73,7 +71,8 @@ def class_order(names: Sequence[str], labels: Names, subject: str) -> list[int]:
         raise ValueError(
             f"{subject} must name each class once: {_first_few(labels)}. It has {_first_few(names)}."
         )
-    return [keys[0].index(key) for key in keys[1]]
+    place = {key: k for k, key in enumerate(keys[0])}
+    return [place[key] for key in keys[1]]
 
 
 def _first_few(names: Sequence[Any]) -> str:
@@ -125,7 +124,7 @@ def _read_loss(path: str, labels: Names) -> dict[str, Any]:
         [reader.names[j] for j in columns], labels, f"After its first cell, the header of {path}"
     )
     actions: list[str] = []
-    cells = Cells(reader)
+    cells = Cells(reader, None, None, ())
     parts = [np.zeros((0, len(labels)))]
     for batch in reader.batches([0, *columns]):
         parts.append(cells.numbers({columns[k]: batch[columns[k]] for k in order}, len(actions), float).T)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from bayes_jax._cli.deciding import Decider, model_and_rule
-from bayes_jax._cli.options import check_output
+from bayes_jax._cli.outputs import check_output
 from bayes_jax._cli.tables.spellings import header_key
 from bayes_jax._cli.tables.writers import table_writer
 from bayes_jax._evaluation.performance import DECLINED, aligned, confusion_rows

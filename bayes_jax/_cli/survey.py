@@ -3,22 +3,42 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayes_jax._cli.options import progress_bar
-from bayes_jax._cli.tables.cells import Cells, is_number, is_text
-from bayes_jax._cli.tables.spellings import header_key
+from bayes_jax._cli.tables.cells import Cells, category_key, is_number, is_text
+from bayes_jax._cli.tables.spellings import NUMBER, header_key
 from bayes_jax._inputs.names import Names
+from bayes_jax._inputs.schema import MAX_CATEGORIES, categories_of
 
-MAX_CLASSES = 1_000
-MAX_CATEGORIES = 10_000
+MAX_CLASSES = 2**16
 WORDS_PER_NUMBER = 4
 """A column with fewer words for each number is taken to hold numbers, and its words to be mistakes."""
 MIN_ROWS_FOR_AN_ID = 20
+MAX_LEVELS = 12
+"""So few dates or amounts may well be meant as categories, such as the doses of a trial."""
+
+_MONTH = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zA-Z]*\.?"
+_DIGITS = r"[-+−]?\.?\d[\d.,'’ ]*"
+_CURRENCY = r"([A-Z]{0,2}[$¢£¥€₹₩₽₺₪₫₴₦₱฿]|(CHF|EUR|USD|GBP|JPY|Fr\.|kr\.?|Rs\.?) ?)"
+_DATE = (
+    r"(\d{1,4}[-./] ?\d\d?[-./] ?\d{1,4}|\d\d?:\d\d|"
+    rf"(\d\d?\.?[- ])?{_MONTH}[- ](\d\d?,? )?\d{{2,4}})([ ,:T].*|[ap]m)?"
+)
+_AMOUNT = (
+    rf"[-+−(]?{_CURRENCY} ?\(?{_DIGITS}\)?|\({_DIGITS}\)|\d\d?(,\d\d)+,\d{{3}}(\.\d+)?|"
+    rf"{_DIGITS}([%‰°]|{_CURRENCY}|\s\D{{1,7}}|[kmcµ]?[gmlsW])[CF]?"
+)
+DISGUISES = (
+    (_DATE, "dates or times", "Convert it to numbers"),
+    (_AMOUNT, "numbers with a currency or a unit", "Save it as plain numbers"),
+    (r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?", "numbers that are stored as text", "Name it in --numeric"),
+)
+"""Measurements that are written so would turn into categories, each seen once or twice."""
 
 
 @dataclasses.dataclass
@@ -31,22 +51,37 @@ class Column:
     words: int = 0
     first_word: tuple[str, int] | None = None
     values: set[str] = dataclasses.field(default_factory=set)
+    gap_words: set[str] = dataclasses.field(default_factory=set)
+    lacks_values: bool = False
+    """Whether any batch went by before the column was known to hold categories."""
 
     @property
     def categories(self) -> Names:
         """Booleans and whole numbers get their type back, so that the model matches typed tables too."""
         if self.values <= {"false", "true"}:
-            return (False, True)
+            return categories_of([value == "true" for value in self.values], self.name)
         is_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) for value in self.values)
-        return tuple(sorted(map(int, self.values))) if is_whole else tuple(sorted(self.values))
+        return categories_of(list(map(int, self.values)) if is_whole else self.values, self.name)
+
+    def drop_gaps(self, words: Collection[str]) -> None:
+        self.gap_words |= {value for value in self.values if value.lower() in words}
+        self.values -= self.gap_words
 
 
 def survey(
-    cells: Cells, label: int, features: Sequence[int], categorical: Collection[int], numeric: Collection[int]
-) -> tuple[Names, dict[int, Column]]:
-    """Finds the labels and the kind of each feature. An empty column keeps `is_categorical` at None."""
+    cells: Cells,
+    label: int,
+    features: Sequence[int],
+    categorical: Collection[int],
+    numeric: Collection[int],
+    check_size: Callable[[int, int, int], None],
+) -> tuple[Column, dict[int, Column]]:
+    """Finds the classes and the kind of each feature. An empty column keeps `is_categorical` at None.
+
+    `check_size` gets the numbers of classes, measurements and categories so far, so that it can refuse early.
+    """
     reader = cells.reader
-    classes = Column(cells.reader.names[label], True)
+    classes = Column(reader.names[label], True)
     columns = {
         j: Column(reader.names[j], True if j in categorical else False if j in numeric else None)
         for j in features
@@ -54,40 +89,30 @@ def survey(
     start = 0
     with progress_bar(reader, "reading") as bar:
         for batch in reader.batches([label, *features]):
-            classes.values.update(filter(None, cells.distinct(batch[label], labels=True)[1]))
-            start += len(batch[label])
+            classes.values.update(cells.distinct(batch[label])[1])
+            classes.drop_gaps(cells.never_a_value)
             _check_classes(classes, None)
             for j, column in columns.items():
-                _survey_batch(cells, j, column, batch[j], start - len(batch[j]))
+                _survey_batch(cells, j, column, batch[j], start)
+            measured = sum(bool(own.numbers and not own.values) for own in columns.values())
+            check_size(len(classes.values), measured, 0)
+            start += len(batch[label])
             bar.update(len(batch[label]))
     if not classes.values:
         raise ValueError(f"{reader.path} has no row with a value in {classes.name!r}.")
     _check_classes(classes, start)
     for j, column in columns.items():
         if column.is_categorical is None and (column.words or column.is_typed_text):
-            _check_stray_word(cells, j, column)
-            if len(column.values) == column.words + column.numbers >= MIN_ROWS_FOR_AN_ID:
-                raise ValueError(
-                    f"Column {column.name!r} differs in every row, like an ID. Pass --drop, or "
-                    "--numeric if it is a measurement."
-                )
-        if not (column.numbers or column.values):
-            column.is_categorical = None
-        elif column.is_categorical is None:
-            column.is_categorical = bool(column.words) or column.is_typed_text
-    # A column whose first words came late had its earlier values passed over.
-    if late := [
-        j
-        for j, column in columns.items()
-        if column.is_categorical and column.first_word and column.first_word[1] and column.numbers
-    ]:
+            _check_guess(cells, j, column)
+    if late := [j for j, column in columns.items() if column.values and column.lacks_values]:
         for batch in reader.batches(late):
             for j in late:
-                columns[j].values.update(filter(None, cells.distinct(batch[j])[1]))
+                _add_values(cells, j, columns[j], batch[j])
+    for column in columns.values():
+        _settle(cells, column)
     for column in (classes, *columns.values()):
         _warn_of_letter_case(column)
-    labels = classes.categories
-    return labels if len(classes.values) > 1 else tuple(classes.values), columns
+    return classes, columns
 
 
 def _check_classes(classes: Column, rows: int | None) -> None:
@@ -102,38 +127,87 @@ def _check_classes(classes: Column, rows: int | None) -> None:
 
 def _survey_batch(cells: Cells, j: int, column: Column, values: Any, start: int) -> None:
     if is_number(values) or values.type == pa.null():
-        column.numbers += pc.sum(pc.invert(pc.is_null(values, nan_is_null=True))).as_py() or 0
+        column.numbers += _count_present(values)
     elif is_text(values):
         column.is_typed_text = cells.reader.delimiter is None
-        words = cells.words(values)
-        count = pc.sum(words).as_py() or 0
-        column.numbers += len(words) - words.null_count - count
-        if count:
-            row = pc.index(words, True).as_py()
-            column.words += count
-            column.first_word = column.first_word or (values[row].as_py(), start + row)
+        _survey_text(cells, column, values, start)
+        if column.is_categorical is False and column.first_word:
+            raise ValueError(cells.stray_word(j, *column.first_word))
     elif values.type == pa.bool_() or column.is_categorical:
         column.words += len(values) - values.null_count
     else:
         raise ValueError(
-            f"Column {column.name!r} holds {values.type}. Pass --drop {column.name!r}, or convert it."
+            f"Column {column.name!r} of {cells.reader.path} holds {values.type}. "
+            f"Pass --drop {column.name!r}, or convert it to numbers."
         )
     if column.is_categorical or (column.is_categorical is None and (column.is_typed_text or column.words)):
-        column.values.update(filter(None, cells.distinct(values)[1]))
+        _add_values(cells, j, column, values)
+    else:
+        column.lacks_values = True
+
+
+def _count_present(numbers: Any) -> int:
+    return pc.sum(pc.invert(pc.is_null(numbers, nan_is_null=True))).as_py() or 0
+
+
+def _survey_text(cells: Cells, column: Column, values: Any, start: int) -> None:
+    if not column.words and cells.decimal != "," and (numbers := cells.plain_numbers(values)) is not None:
+        column.numbers += _count_present(numbers)
+        return
+    words = pc.invert(pc.match_substring_regex(cells.trimmed(values), NUMBER))
+    count = pc.sum(words).as_py() or 0
+    column.numbers += len(words) - words.null_count - count
+    if count:
+        row = pc.index(words, True).as_py()
+        column.words += count
+        column.first_word = column.first_word or (values[row].as_py(), start + row)
+
+
+def _add_values(cells: Cells, j: int, column: Column, values: Any) -> None:
+    column.values.update(cells.distinct(values)[1])
+    column.drop_gaps({*cells.never_a_value, *map(category_key, cells.no_data)})
     if len(column.values) > MAX_CATEGORIES:
         if column.is_categorical is None:
-            _check_stray_word(cells, j, column)
+            _check_guess(cells, j, column)
         raise ValueError(
             f"Column {column.name!r} has more than {MAX_CATEGORIES:,} categories, which is the limit. "
             f"If it is an ID or a date, pass --drop {column.name!r}."
         )
 
 
-def _check_stray_word(cells: Cells, j: int, column: Column) -> None:
+def _check_guess(cells: Cells, j: int, column: Column) -> None:
+    """Refuses to take a column of text for categories, if it looks like something else."""
+    name = column.name
     if column.first_word and column.words < WORDS_PER_NUMBER * column.numbers:
         raise ValueError(
-            f"{cells.stray_word(j, *column.first_word)} For categories, pass --categorical {column.name!r}."
+            f"{cells.stray_word(j, *column.first_word)} For categories, pass --categorical {name!r}."
         )
+    for pattern, kind, remedy in DISGUISES:
+        found = sorted(filter(re.compile(pattern).fullmatch, column.values))
+        if 2 * len(found) > len(column.values):
+            message = (
+                f"Column {name!r} of {cells.reader.path} holds {kind}, such as {found[0]!r}. "
+                f"{remedy}, or pass --drop {name!r}, or --categorical {name!r}."
+            )
+            if len(found) > MAX_LEVELS:
+                raise ValueError(message)
+            warnings.warn(f"{message} It was taken as categories.", stacklevel=1)
+    if len(column.values) == column.words + column.numbers >= MIN_ROWS_FOR_AN_ID:
+        raise ValueError(
+            f"Column {name!r} differs in every row, like an ID. Pass --drop, or --numeric if it is a "
+            "measurement."
+        )
+
+
+def _settle(cells: Cells, column: Column) -> None:
+    """Only now is it known whether a word such as "none" stands among other words, or marks a gap."""
+    others = (value for value in column.values if value.lower() not in cells.missing)
+    if all(value in ("true", "false") or re.match(NUMBER, value) for value in others):
+        column.drop_gaps(cells.missing)
+    if not (column.values or (column.numbers and not column.is_categorical)):
+        column.is_categorical = None
+    elif column.is_categorical is None:
+        column.is_categorical = bool(column.values)
 
 
 def _warn_of_letter_case(column: Column) -> None:

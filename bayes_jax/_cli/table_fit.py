@@ -1,6 +1,7 @@
 """Feeds a surveyed table to the fit's accumulators, a batch at a time."""
 
 import math
+import os
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
@@ -29,15 +30,15 @@ from bayes_jax._models.categorical import Categorical
 from bayes_jax._noise.additive import gaussian_noise
 
 MAX_PARAMETERS = 2**26
-EM_CELLS = 2**23
-"""EM holds this many cells at a time. More rows are dealt into even parts, whose moments are merged."""
+EM_CELLS = 2**22
+"""EM reads this many cells at a time."""
 
 
 class TableFit:
     """Fits a Gaussian block to the measured columns, and a categorical block to the coded ones.
 
-    The first gap may come at any row, and EM then needs all of them. So the measurements are also written
-    to the temporary file `spool`.
+    Complete rows merge exactly. Each step of EM needs the others again, so they go to the temporary file
+    `spool`.
     """
 
     def __init__(
@@ -59,9 +60,8 @@ class TableFit:
         self.gaps = dict.fromkeys(columns, 0)
 
         sizes = tuple(map(len, self.categories))
-        _check_model_size(arguments.covariance_type, len(labels), len(self.measured), sum(sizes))
-        self.empty_gaussian = GaussianAccumulator(arguments.covariance_type, arguments.shrinkage)
-        self.gaussian = self.empty_gaussian
+        check_model_size(arguments.covariance_type, len(labels), len(self.measured), sum(sizes))
+        self.gaussian = GaussianAccumulator(arguments.covariance_type, arguments.shrinkage)
         self.counts = CountAccumulator(Categorical, sizes, arguments.smoothing)
 
     def read(self, label: int) -> None:
@@ -84,18 +84,15 @@ class TableFit:
         """Builds the model. A table with one kind of column gives that family's own model."""
         blocks: list[tuple[list[int], Accumulator[Any]]] = []
         if self.measured:
-            blocks.append((self.measured, self._run_em() if self._needs_em else self.gaussian))
+            blocks.append((self.measured, self._run_em() if self.spool.tell() else self.gaussian))
         if self.coded:
             blocks.append((self.coded, self.counts))
         if len(blocks) == 1:
             return blocks[0][1].finish(self.priors)
         order = list(self.columns)
-        placed = tuple((tuple(map(order.index, columns)), part) for columns, part in blocks)
+        place = {j: k for k, j in enumerate(order)}
+        placed = tuple((tuple(place[j] for j in columns), part) for columns, part in blocks)
         return IndependentAccumulator(placed, self._names(order)).finish(self.priors)
-
-    @property
-    def _needs_em(self) -> bool:
-        return bool(self.bars) or any(self.gaps[j] for j in self.measured)
 
     def _names(self, columns: list[int]) -> Names:
         return tuple(self.columns[j].name for j in columns)
@@ -130,33 +127,35 @@ class TableFit:
             self.gaps[j] += count
 
     def _add_measurements(self, x: np.ndarray, classes: np.ndarray, bars: np.ndarray) -> None:
-        self._count_gaps(self.measured, np.isnan(x))
-        self.spool.write(np.c_[classes, x, bars[:, list(self.bars)]].tobytes())
-        if not self._needs_em:
+        gaps = np.isnan(x)
+        self._count_gaps(self.measured, gaps)
+        needs_em = gaps.any(axis=1) | bool(self.bars)
+        if needs_em.any():
+            self.spool.write(np.c_[classes, x, bars[:, list(self.bars)]][needs_em].tobytes())
+            x, classes = x[~needs_em], classes[~needs_em]
+        if len(x):
             self.gaussian = self.gaussian.update(self._training_set(self.measured, x, classes))
 
-    def _spooled_parts(self) -> Iterator[TrainingSet]:
-        """Deals the rows out in turn, so that each part of a sorted table still has every class."""
-        self.spool.flush()
-        rows = np.memmap(self.spool, float, "r").reshape(-1, 1 + len(self.measured) + len(self.bars))
-        parts = -(-rows.size // EM_CELLS)
-        for part in (np.array(rows[k::parts]) for k in range(parts)):
-            classes, x, given = np.split(part, [1, 1 + len(self.measured)], axis=1)
-            bars = np.zeros_like(x)
-            bars[:, list(self.bars)] = given
+    def _spooled_chunks(self) -> Iterator[TrainingSet]:
+        width = 1 + len(self.measured) + len(self.bars)
+        size = max(1, EM_CELLS // width) * width * np.dtype(float).itemsize
+        for offset in range(0, self.spool.seek(0, os.SEEK_END), size):
+            self.spool.seek(offset)
+            rows = np.frombuffer(self.spool.read(size)).reshape(-1, width)
+            classes, x, given = np.split(rows, [1, 1 + len(self.measured)], axis=1)
             data = self._training_set(self.measured, x, classes[:, 0].astype(np.int32))
+            bars = np.zeros(x.shape)
+            bars[:, list(self.bars)] = given
             yield data._replace(missing=True, noise=gaussian_noise(bars) if self.bars else None)
 
     def _run_em(self) -> GaussianAccumulator:
-        gaussian = self.empty_gaussian
-        for data in self._spooled_parts():
-            gaussian = gaussian.update(data)
+        gaussian = self.gaussian.update_from(self._spooled_chunks)
         if gaussian.info is not None and not gaussian.info.converged:
-            warnings.warn("EM did not settle. Try --shrinkage auto.", stacklevel=1)
+            warnings.warn(gaussian.info.cause or "EM did not settle. Try --shrinkage auto.", stacklevel=1)
         return gaussian
 
 
-def _check_model_size(covariance_type: str, classes: int, measurements: int, categories: int) -> None:
+def check_model_size(covariance_type: str, classes: int, measurements: int, categories: int) -> None:
     size = math.prod(covariance_type_of(covariance_type).shape(classes, measurements)) + classes * categories
     if size > MAX_PARAMETERS:
         raise ValueError(

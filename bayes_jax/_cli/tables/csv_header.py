@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bayes_jax._cli.tables.spellings import INFINITY, MISSING, NUMBER_LIKE, header_key
+from bayes_jax._cli.tables.spellings import MISSING, NUMBER, header_key
 
 MAX_CHANCE_COUNT = 3
 """A row of whole numbers may count 0, 1, 2 by chance. A longer count is the header that pandas writes."""
@@ -48,10 +48,8 @@ def find_top(found: Sequence[Record], keys: set[str], header_line: int | None) -
     if header_line == 0:
         return Top(found[0], False)
     if header_line is not None:
-        given = (record for record in found if record.first_line == header_line)
-        return next(
-            (Top(own, True, len(keys.intersection(map(header_key, own.cells)))) for own in given), None
-        )
+        given = [own for own in found if own.first_line == header_line]
+        return Top(given[0], True, len(keys & set(map(header_key, given[0].cells)))) if given else None
     widths = Counter(len(record.cells) for record in found)
     usual = max(widths, key=lambda width: (widths[width], width))
     opening = next((record for record in found if _is_full(record, usual)), found[0])
@@ -95,7 +93,8 @@ def _with_wanted_names(found: Sequence[Record], opening: Record, keys: set[str])
 
 
 def _is_number(cell: str) -> bool:
-    return bool(re.match(NUMBER_LIKE, cell.strip()) or re.match(INFINITY, cell.strip()))
+    """A date such as 01.03.2024 counts too, since it is no name."""
+    return bool(re.match(rf"{NUMBER}|\d[\d., ]*$", cell.strip()))
 
 
 def _is_full(record: Record, usual: int) -> bool:

@@ -12,11 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from bayes_jax._cli.outputs import writing
 from bayes_jax._cli.tables.cells import is_number
-from bayes_jax._cli.tables.spellings import NUMBER_LIKE
 from bayes_jax._files.atomic import atomic_write
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+FORMULA = r"^(\s*[-=+@＝＋－＠]|[\t\r])"
+SIGNED_NUMBER = r"^([-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|-\d{1,3}((,\d{3})+(\.\d*)?|(\.\d{3})+(,\d*)?))$"
+"""These start as a formula does, but a spreadsheet reads them as numbers. A telephone number is none."""
 
 
 @contextlib.contextmanager
@@ -30,7 +33,7 @@ def table_writer(path: str | None) -> Iterator[Callable[[Any], None]]:
     suffix = Path(name.removesuffix(".gz")).suffix
     if suffix not in DELIMITERS and not name.endswith(".parquet"):
         raise ValueError(f"The output {path} must end in .csv, .tsv, .csv.gz, .tsv.gz or .parquet.")
-    with contextlib.ExitStack() as stack:
+    with writing(path), contextlib.ExitStack() as stack:
         file: Any = stack.enter_context(atomic_write(path))
         if name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 1, file))
@@ -47,7 +50,12 @@ def _parquet_writer(file: Any, stack: contextlib.ExitStack) -> Callable[[Any], N
             writer = stack.enter_context(
                 pyarrow.parquet.ParquetWriter(file, batch.schema, use_dictionary=repetitive)
             )
-        writer.write_batch(batch)
+        try:
+            # The parts of a folder may store a kept column with different types.
+            same = batch if batch.schema == writer.schema else batch.cast(writer.schema)
+        except pa.ArrowException as error:
+            raise ValueError(f"A kept column changes its type ({error}). Write CSV instead.") from None
+        writer.write_batch(same)
 
     return write
 
@@ -82,9 +90,7 @@ def _safe_text(cells: Any, delimiter: str) -> Any:
         ) from None
     if is_number(cells):
         return text
-    formula = pc.and_not(
-        pc.match_substring_regex(text, r"^(\s*[-=+@]|[\t\r])"), pc.match_substring_regex(text, NUMBER_LIKE)
-    )
+    formula = pc.and_not(*(pc.match_substring_regex(text, pattern) for pattern in (FORMULA, SIGNED_NUMBER)))
     text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(pc.match_substring_regex(text, f'[{delimiter};\t"\r\n]'), quoted, text)

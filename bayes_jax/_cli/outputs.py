@@ -1,0 +1,50 @@
+"""Keeps a command from writing over what it should not, and says where a disk is full."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from bayes_jax._files.model_files import load_rule
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def check_output(output: str | None, *inputs: str | None) -> None:
+    if output is None:
+        return
+    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
+        raise ValueError(f"The output {output} must be a file in a folder that exists.")
+    for path in filter(None, inputs):
+        if os.path.exists(output) and os.path.samefile(output, path):
+            raise ValueError(f"The output {output} is also an input. Choose another name.")
+        if Path(path).resolve() in Path(output).resolve().parents:
+            raise ValueError(f"The output {output} would become a part of {path}. Choose another folder.")
+
+
+def check_holds_no_data(output: str) -> None:
+    """A model may take the place of another model, or of an empty file."""
+    if os.path.isfile(output) and os.path.getsize(output):
+        try:
+            with jax.enable_x64(True):
+                load_rule(output)
+        except ValueError:
+            raise ValueError(
+                f"The output {output} exists, and is not a model file. Choose another name, or delete it."
+            ) from None
+
+
+@contextlib.contextmanager
+def writing(place: str, remedy: str = "choose another output") -> Iterator[None]:
+    """The system's error for a full disk has no file name, so this gives it one, and a remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in FULL_DISK:
+            raise
+        raise ValueError(
+            f"{place} cannot be written: {error.strerror}. Free some space, or {remedy}."
+        ) from None
