@@ -86,6 +86,7 @@ class Decider:
         )
         self.unseen: collections.Counter[str] = collections.Counter()
         self.rows_with_gaps = 0
+        self.rows_without_values = 0
 
     def _match(self, reserved: set[int]) -> list[int]:
         """Finds the column of each feature: by name, or else by position among those not `reserved`."""
@@ -132,8 +133,10 @@ class Decider:
             for offset in range(0, len(whole[self.features[0]]), size):
                 batch = {j: cells[offset : offset + size] for j, cells in whole.items()}
                 columns = self._features(batch, start)
-                incomplete = int(np.isnan(columns).any(axis=0).sum())
+                gaps = np.isnan(columns)
+                incomplete = int(gaps.any(axis=0).sum())
                 self.rows_with_gaps += incomplete
+                self.rows_without_values += int(gaps.all(axis=0).sum()) if incomplete else 0
                 # Scoring with gaps is slower and compiles separately, so it starts only at the first gap.
                 has_gaps = has_gaps or incomplete > 0
                 rows = {"x": columns.T, "noise": self._noise(batch, start, columns.T) if self.bars else None}
@@ -177,6 +180,7 @@ class Decider:
     def remarks(self) -> list[str]:
         counts = {
             "missing features": self.rows_with_gaps,
+            "every feature missing, which the priors decided": self.rows_without_values,
             "no value at all, which were left out": self.reader.blank_rows,
         }
         for name, count in self.unseen.items():

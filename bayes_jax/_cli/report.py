@@ -27,12 +27,19 @@ from bayes_jax._models.chernoff import all_pairs
 from bayes_jax._rules.base import Rule
 
 MAX_PAIRS = 20
+MAX_CLASSES = 2**12
+"""The distances and the confusion matrix have a cell for each pair of classes."""
 
 
 def run(arguments: Namespace) -> None:
     if (arguments.table is None) != (arguments.label is None):
         raise ValueError("A test table and --label go together.")
     with model_and_rule(arguments) as (model, rule):
+        if model.num_classes > MAX_CLASSES:
+            raise ValueError(
+                f"The model has {model.num_classes:,} classes; the limit of a report is {MAX_CLASSES:,}. "
+                "Use score with --keep for the label, and compare the two columns."
+            )
         tested = None if arguments.table is None else _test(arguments, model, rule)
         report: dict[str, Any] = {
             "classes": list(model.labels),
@@ -98,9 +105,10 @@ def _as_text(report: dict[str, Any], tested: Performance | None) -> str:
         parts.append("Student-t classes have no separability or error bounds in closed form.")
     else:
         distances = np.asarray(report["bhattacharyya_distance"])
-        pairs = sorted(all_pairs(len(labels)).tolist(), key=lambda pair: distances[*pair])
+        pairs = np.asarray(all_pairs(len(labels)))
+        closest = pairs[np.argsort(distances[*pairs.T], kind="stable")[:MAX_PAIRS]]
         title = "pair" if len(pairs) <= MAX_PAIRS else f"the {MAX_PAIRS} closest pairs"
-        lines = ([f"{labels[i]} / {labels[j]}", distances[i, j]] for i, j in pairs[:MAX_PAIRS])
+        lines = ([f"{labels[i]} / {labels[j]}", distances[i, j]] for i, j in closest)
         parts.append(aligned([[title, "separability (Bhattacharyya distance)"], *lines]))
         lower, upper = map(float, report["error_bounds"].values())
         parts.append(

@@ -110,7 +110,9 @@ def test_gaps_in_a_file_of_one_column(cli, tmp_path):
 
 def test_a_row_of_empty_features_has_its_output_row(cli, two_features):
     write("u,v\n0,0\n,\n\n0,0\n")
-    assert table(cli("score model.npz rows.csv")[0]).decision.tolist() == [0, 1, 0]
+    out, err = cli("score model.npz rows.csv")
+    assert table(out).decision.tolist() == [0, 1, 0]
+    assert "which the priors decided: 1." in err
     write("u,v\n0,0\n,\n\n0,oops\n")
     assert "line 5:" in cli("score model.npz rows.csv", status=1)[1]
     write("id,u,v\n1,0,0\n,,\n2,,\n")

@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from bayes_jax._cli.shutdown import awaited
 from bayes_jax._cli.tables.csv_header import Record
 from bayes_jax._cli.tables.csv_layout import TextOptions, check_records, find_layout, records
 from bayes_jax._cli.tables.spellings import header_key
@@ -194,7 +195,7 @@ class _Text(Reader):
             self.encoding = options.encoding or json.detect_encoding(start)
             self.errors = "strict" if options.encoding or "utf-8" not in self.encoding else ascii(path)
             if "\0" in start.decode(self.encoding, "replace"):
-                raise ValueError(f"{path} is not a text, Parquet or .npy file. Save a spreadsheet as CSV.")
+                raise ValueError(f"{path} has NUL bytes, so it is not text. Save a spreadsheet as CSV.")
             with self._lines() as text:
                 sample = text.read(SAMPLE_BYTES) + "".join(text.readline(TEXT_BLOCK_BYTES) for _ in range(2))
         self.layout = find_layout(path, sample.removeprefix("\ufeff"), wanted, options)
@@ -212,7 +213,7 @@ class _Text(Reader):
                 delimiter=self.delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=len(names) > 1,  # In one column they may be gaps, so they get counted.
-                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+                invalid_row_handler=awaited(lambda row: "error" if row.text.strip(blank) else "skip"),
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
@@ -223,9 +224,10 @@ class _Text(Reader):
             ),
         )
         decode = codecs.getincrementaldecoder(self.encoding)(self.errors).decode
-        utf8 = pa.TransformInputStream(self.bytes(), lambda data: decode(bytes(data), not data).encode())
+        recode = awaited(lambda data: decode(bytes(data), not data).encode())
+        utf8 = pa.TransformInputStream(self.bytes(), recode)
         check = functools.cache(lambda: check_records(self.path, self._lines(), self.layout, size))
-        count, last = 0, []
+        count, last = 0, list[Any]()
         with _reading(self.path):
             try:
                 for batch in pyarrow.csv.open_csv(utf8, *options) if any(self._records()) else ():
