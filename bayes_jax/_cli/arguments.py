@@ -26,7 +26,7 @@ A loss file has a row for each action and a column for each true class:
   action,well,ill
   discharge,0,10
   treat,1,0"""
-TABLE = "a CSV or TSV file (gzipped too), or a Parquet or .npy file"
+TABLE = "a CSV or TSV file (gzipped too), a Parquet file or folder, or a .npy file"
 COVARIANCE_TYPES = ("full", "tied", "diag", "tied_diag", "spherical", "tied_spherical")
 
 
@@ -145,7 +145,7 @@ def _add_reading_options(group: Any) -> None:
         action="append",
         default=[],
         metavar="NUMBER",
-        help="a number that means missing, such as -999",
+        help="a number that means missing in a feature, such as -999",
     )
     group.add_argument(
         "--missing",

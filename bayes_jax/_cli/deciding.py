@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -79,7 +80,7 @@ class Decider:
             if own not in (None, (False, True))
         }
         self.dtype = np.dtype(np.float64) if needs_wide_rows(model) else model.dtype
-        self.cells.sizes = {self.features[k]: size for k, size in _usual_sizes(model).items()}
+        self.cells.sizes = functools.cache(functools.partial(_usual_sizes, model, self.features))
         # Where a row has an ID or the like too, a line of empty cells is a spreadsheet's spacing.
         self.reader.keeps_blank_rows = {*self.features, *bars.values()}.issuperset(
             j for j, name in enumerate(self.reader.names) if name or not j
@@ -188,15 +189,15 @@ class Decider:
         return [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
 
 
-def _usual_sizes(model: Model) -> dict[int, float]:
-    """The root mean square of each measurement, in the class where it is largest."""
+def _usual_sizes(model: Model, features: Sequence[int]) -> dict[int, float]:
+    """The root mean square of each measurement, in the class where it is largest, by the table's column."""
     sizes: dict[int, float] = {}
     for columns, family in model.blocks:
         if (gaussian := family.ellipsoids()) is not None:
             wide = gaussian.widened()
             variances = np.where(wide.used[None], wide.covariance.variances(), 0)
             largest = np.hypot(wide.means, np.sqrt(variances)).max(axis=0)
-            sizes.update(pair for pair in zip(columns, largest.tolist(), strict=True) if pair[1])
+            sizes |= {features[k]: size for k, size in zip(columns, largest.tolist(), strict=True) if size}
     return sizes
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -52,8 +52,8 @@ class Cells:
         self.no_data = list(no_data)
         self.missing = MISSING if missing is None else ("", *(word.strip().lower() for word in missing))
         self.never_a_value = NEVER_A_VALUE if missing is None else self.missing
-        self.sizes: dict[int, float] = {}
-        """The usual size of each column's values, if a model gives it."""
+        self.sizes: Callable[[], dict[int, float]] = dict
+        """Gives the usual size of each column's values, if a model knows it. Few files need that."""
         self._doubts: dict[int, tuple[str, int, float]] = {}
         """A column's smallest cell such as 1.234, its row, and its size if that mark is for thousands."""
         self._with_whole_numbers: set[int] = set()
@@ -112,7 +112,7 @@ class Cells:
             if len(rows := np.flatnonzero(point & pc.match_substring_regex(text, "[.,]").to_numpy(False))):
                 sizes = pc.replace_substring_regex(text.take(rows), r"\D", "").cast(pa.float64()).to_numpy()
                 row = int(rows[sizes.argmin()])
-                doubts[j] = text[row].as_py(), start + row, sizes.min() / self.sizes.get(j, np.nan)
+                doubts[j] = text[row].as_py(), start + row, sizes.min() / self.sizes().get(j, np.nan)
         self._doubts |= doubts
         for j, (word, row, size) in self._doubts.items():
             is_mixed = j in self._with_whole_numbers and not size > POSSIBLE_SIZE
