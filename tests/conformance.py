@@ -81,7 +81,7 @@ RULES = {
 def _scoring(case, rng):
     """Draws what the trials of a case share, and returns the function that scores one model and its rows."""
     rule, features = RULES[case.rule](rng, case.classes), case.features
-    priors = noise = None
+    priors = std = matrices = None
     if case.rule == "costs by row":
         priors = np.roll(_spoiled(rng.dirichlet(np.ones(case.classes), ROWS)), 3, axis=0)
         priors[:2] = np.eye(case.classes)[-1], np.ones(case.classes)
@@ -89,21 +89,23 @@ def _scoring(case, rng):
     if "error bars" in case.observed:
         std = _spoiled(rng.uniform(-0.1, 1, (ROWS, features)).clip(0))
         std[11, -1], hidden[11] = 1e20, False  # Its square overflows.
-        noise = bj.gaussian_noise(std)
     if "error covariances" in case.observed:
         roots = rng.normal(size=(ROWS, features, features - 1)) / features
         matrices = _spoiled(roots @ roots.mT)
         matrices[7, 0, 1] = matrices[7, 1, 0] = 9
-        noise = bj.gaussian_noise(covariance=matrices)
     budget = 1000 * case.classes * features * (1 if case.observed == "whole" else features)
-    options = Options(priors, "gaps" in case.observed, noise, jax.random.key(0), 4, budget)
+    options = Options(priors, "gaps" in case.observed, None, jax.random.key(0), 4, budget)
     outputs = OUTPUTS + ["squared_mahalanobis"] * (case.trials is not _discrete)
 
-    def score(model, x):
+    def score(model, x, units=1.0):
+        noise = None if std is None else bj.gaussian_noise(np.minimum(std * units, 1e38))
+        if matrices is not None:
+            noise = bj.gaussian_noise(covariance=matrices * np.outer(units, units))
         x = np.where(hidden, np.nan, x) if options.missing else x
         with np.errstate(over="ignore"):
             rows = x.astype(case.rows_dtype or case.dtype)
-        return lambda: dict(zip(outputs, run(outputs, model, rows, rule, options), strict=True))
+        seen = options._replace(noise=noise)
+        return lambda: dict(zip(outputs, run(outputs, model, rows, rule, seen), strict=True))
 
     return score
 
@@ -120,15 +122,22 @@ def _elliptical(case, rng, df=None):
     is_far = (np.arange(classes) % 2)[:, None]
 
     def trial(
-        name, means=means, roots=roots, priors=priors, tolerance=3e-5, edit=lambda model, x: (model, x)
+        name,
+        means=means,
+        roots=roots,
+        priors=priors,
+        tolerance=3e-5,
+        edit=lambda model, x: (model, x),
+        units=None,
     ):
-        means = means.astype(case.dtype).astype(float)
+        units = np.ones(features) if units is None else units
+        means, roots = (means * units).astype(case.dtype).astype(float), roots * units[:, None]
         covariances = roots @ roots.mT if is_dense else (roots**2).sum(axis=-1)
         covariances = covariances.max(axis=1) if "spherical" in case.kind else covariances
         arguments = (means, covariances[0] if is_tied else covariances, *([] if df is None else [df]), priors)
         model = (bj.gaussian if df is None else bj.student_t)(*arguments, covariance_type=case.kind)
         model, x = edit(model, means[y] + np.einsum("nij,nj->ni", roots[y], white))
-        return Trial(name, score(model, x), tolerance)
+        return Trial(name, score(model, x, units), tolerance)
 
     def with_bad_rows(model, x):
         x[[0, 700, 701, -1], [0, -1, 0, -1]] = (
@@ -164,6 +173,10 @@ def _elliptical(case, rng, df=None):
         )
     if case.rows_dtype is not None:
         return
+    # A float32 error covariance cannot have the units that error bars can.
+    extremes = [1e-13, 1e18] if "error covariances" in case.observed else [2e-19, 3e19, 1e-27, 1e27]
+    units = np.append(extremes, np.ones(features))[:features]
+    yield trial("extreme units", units=units[[0] * features] if "spherical" in case.kind else units)
     yield trial("an offset", means + 1e4, tolerance=2e-3)
     yield trial("distant classes", means + 1e4 * is_far, tolerance=2e-3)
     if is_tied and df is None and case.rule == "most probable":
@@ -270,11 +283,12 @@ def _sampled(case, rng):
     scales = np.float32(rng.uniform(-0.2, 2, x.shape).clip(0))
     x[3, 0], scales[5, -1], x[7] = np.inf, np.nan, 6
     noise_df = (np.float32(rng.uniform(1, 9, features)),) * (case.observed == "student_t")
-    noise = getattr(bj, f"{case.observed}_noise")(*noise_df, scales)
-    options = Options(None, False, noise, jax.random.key(0), 400, None, always_sample=True)
     outputs = ["log_likelihood", "posterior", "stderr", "ess"]
 
-    def trial(name, used, edit=lambda leaf: leaf):
+    def trial(name, used, edit=lambda leaf: leaf, units=1.0):
+        noise = getattr(bj, f"{case.observed}_noise")(*noise_df, np.float32(scales * units))
+        options = Options(None, False, noise, jax.random.key(0), 400, None, always_sample=True)
+        rows, used = np.float32(x * units), used * units
         covariances = (roots * used[:, None]) @ (roots * used[:, None]).mT
         covariances = {"full": covariances, "tied_diag": np.diag(covariances[0])}[case.kind]
         df = (np.linspace(3, 9, classes),) * (case.observed == "laplace")
@@ -283,11 +297,12 @@ def _sampled(case, rng):
         )
         model = jax.tree.map(edit, model)
         return Trial(
-            name, lambda: dict(zip(outputs, run(outputs, model, x, None, options), strict=True)), 1e-3
+            name, lambda: dict(zip(outputs, run(outputs, model, rows, None, options), strict=True)), 1e-3
         )
 
     yield trial("bad rows", np.ones(features))
     yield trial("a constant column", np.arange(features) > 0)
+    yield trial("extreme units", np.ones(features), units=np.resize([2e-19, 3e19, 1e-27, 1e27], features))
     yield trial("an invalid model", np.ones(features), lambda leaf: leaf * np.nan)
 
 

@@ -1,13 +1,15 @@
 """The exact and the sampled Bayes error, and the derivatives of errors and bounds."""
 
 import functools
+import itertools
+from decimal import Decimal, localcontext
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 from scipy.spatial.distance import mahalanobis
 
 import bayes_jax as bj
@@ -64,6 +66,65 @@ def test_many_classes_on_a_line(covariance_type, dtype, rng):
 def test_a_line_far_into_the_tails(x64):
     model = bj.gaussian([[0.0], [100.0], [200.0]], 1.0, covariance_type="tied_spherical")
     assert_allclose(bj.bayes_error(model).log_value, np.log(4 / 3) + stats.norm.logsf(50), rtol=1e-13)
+
+
+def log_line_error_from_crossings(truth):
+    """The regions are found to 80 digits. Thin ones are integrated by Gauss-Legendre, and others by tails."""
+    nodes, weights = np.polynomial.legendre.leggauss(20)
+
+    def log_mass(low, high):
+        if (high - low) * max(abs(low), abs(high), 1) < 1:
+            half = float(high - low) / 2
+            return special.logsumexp(stats.norm.logpdf(float(low) + half * (1 + nodes)), b=half * weights)
+        far, near = special.log_ndtr(sorted(map(float, (low, high) if low + high < 0 else (-low, -high))))
+        return near + np.log1p(-np.exp(far - near)) if near > -1e12 else -np.inf
+
+    with localcontext(prec=80):
+        classes = [
+            (Decimal(mean), Decimal(variance), Decimal(prior).ln() - Decimal(variance).ln() / 2)
+            for mean, variance, prior in zip(
+                truth.means[:, 0], truth.dense.ravel(), truth.priors, strict=True
+            )
+        ]
+        cuts = [Decimal("-1e60"), Decimal("1e60")]
+        for (m0, v0, peak0), (m1, v1, peak1) in itertools.combinations(classes, 2):
+            a, b, c = 1 / v1 - 1 / v0, m0 / v0 - m1 / v1, m1**2 / v1 - m0**2 / v0 + 2 * (peak0 - peak1)
+            cuts += [(sign * (b * b - a * c).sqrt() - b) / a for sign in (1, -1) if b * b > a * c]
+        terms = []
+        for low, high in itertools.pairwise(sorted(cuts)):
+            winner = np.argmax([peak - ((low + high) / 2 - m) ** 2 / v / 2 for m, v, peak in classes])
+            terms += [
+                np.log(truth.priors[c]) + log_mass((low - m) / v.sqrt(), (high - m) / v.sqrt())
+                for c, (m, v, _) in enumerate(classes)
+                if c != winner
+            ]
+    return special.logsumexp(terms)
+
+
+@pytest.mark.parametrize(("decades", "unit"), [(3, 1), (6, 1), (12, 1), (3, 2e-19), (3, 3e19)])
+def test_many_classes_on_a_line_at_extreme_variances(decades, unit, rng):
+    for _ in range(10):
+        deviations = unit * 10 ** rng.uniform(-decades, decades, 7)
+        means = rng.normal(size=7) * np.minimum(1e5 * deviations, unit * 10.0 ** rng.integers(decades + 1))
+        truth = Truth(means[:, None], deviations[:, None, None] ** 2, rng.dirichlet(np.ones(7)))
+        result = bj.bayes_error(truth.model())
+        assert result.converged
+        assert_allclose(result.log_value, log_line_error_from_crossings(truth), rtol=1e-6, atol=1e-5)
+
+
+def test_near_classes_on_a_line_beside_a_very_distant_one():
+    model = bj.gaussian([[0.0], [0.1], [8e6]], 1.0, covariance_type="tied_spherical")
+    assert_allclose(bj.bayes_error(model).value, 2 / 3 * stats.norm.sf(0.05), rtol=1e-5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_classes_at_extreme_variances_are_right_or_flagged(order):
+    for variance in 1e-10, 1e-20, 1e-32, 1e-40:
+        truth = Truth(np.array([[5.0], [0]])[::order], np.array([[[1]], [[variance]]])[::order], [0.4, 0.6])
+        result = bj.bayes_error(padded(truth).model())
+        assert result.converged == (variance > 1e-38)
+        if result.converged:
+            assert_allclose(result.log_value, log_line_error_from_crossings(truth), atol=1e-4, rtol=0)
 
 
 def along(function, covariance_type):

@@ -241,3 +241,35 @@ def test_tables_are_built_in_batches(rng):
     shapes = jax.ShapeDtypeStruct((100, 256), np.float32), jax.ShapeDtypeStruct((100, 256, 256), np.float32)
     compiled = jax.jit(bj.chernoff_information).lower(jax.eval_shape(bj.gaussian, *shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**28
+
+
+@pytest.mark.parametrize("family", ["full", "diag", "tables"])
+def test_equal_classes_are_no_less_than_0_apart(family, rng):
+    for _ in range(20):
+        if family == "tables":
+            model = bj.categorical([rng.dirichlet(np.ones(size), 1)[[0, 0, 0]] for size in (3, 2, 5, 4)])
+        else:
+            truth = random_truth(rng, family)
+            model = bj.gaussian(*(part[[0, 0, 0]] for part in truth[:2]), covariance_type=family)
+        for distances in (
+            bj.bhattacharyya_distance(model),
+            bj.chernoff_information(model),
+            bj.chernoff_k(model, np.linspace(0, 1, 11), pair=(0, 1)),
+            bj.bhattacharyya_bound(model, pair=(0, 1)).k,
+        ):
+            assert 0 <= distances.min() <= distances.max() < 1e-5
+        bounds = bj.error_bounds(model)
+        assert bounds.lower <= bounds.upper
+
+
+def test_a_distance_of_0_keeps_its_curvature(rng):
+    """The distance is `gap' Σ⁻¹ gap / 8`, also where it had rounded to less than 0."""
+
+    @jax.jit
+    @jax.hessian
+    def curvature(gap, covariance):
+        model = bj.gaussian(jnp.stack([0 * gap, gap]), jnp.stack([covariance] * 2))
+        return bj.bhattacharyya_distance(model)[0, 1]
+
+    for covariance in (random_covariance(rng, 4) for _ in range(10)):
+        assert_allclose(curvature(np.zeros(4), covariance), np.linalg.inv(covariance) / 4, atol=1e-5)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import bayes_jax as bj
+from bayes_jax._kernels.sampling import groups
 from tests.oracles import (
     Truth,
     all_finite,
@@ -203,6 +204,43 @@ def test_memory_is_bounded_whatever_the_rows_and_samples(rng):
     x = jax.ShapeDtypeStruct((10**6, 10), np.float32)
     decide = jax.jit(lambda x: bj.decide(model, x, noise=bj.laplace_noise(1.0), key=KEY, num_samples=10**6))
     assert decide.lower(x).compile().memory_analysis().temp_size_in_bytes < 2**26
+
+
+@pytest.mark.parametrize(("function", "missing"), [(bj.posterior, False), (bj.squared_mahalanobis, True)])
+def test_memory_is_bounded_whatever_the_classes(function, missing, rng):
+    model, budget = (
+        bj.gaussian(rng.normal(size=(1000, 256)), np.ones((1000, 256)), covariance_type="diag"),
+        2**24,
+    )
+    options = {"noise": bj.laplace_noise(1.0), "key": KEY, "missing": missing, "memory_budget": budget}
+    compiled = jax.jit(lambda *given: function(*given, **options)).lower(model, model.means[:1]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < budget
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_classes_in_groups_get_the_results_of_all_at_once(missing, monkeypatch, rng):
+    """Three classes make two groups and three chunks make two rounds, so that both are filled up."""
+    truth, (build, distribution) = random_truth(rng, "diag"), FAMILIES["laplace"]
+    x, samples = truth.rows(rng, 4)[0], 3000
+    x = with_gaps(rng, x) if missing else x
+
+    def results(budget):
+        options = {"missing": missing, "num_samples": samples, "memory_budget": budget}
+        return (
+            bj.monte_carlo_posterior(truth.model(), x, build(0.7), KEY, **options),
+            bj.squared_mahalanobis(truth.model(), x, noise=build(0.7), key=KEY, **options),
+        )
+
+    whole, (chunks, size) = results(None), groups.chunk_draws(3, 4, samples)
+    budget = 2 * 4 * (groups.MATRICES_PER_CLASS * 4 + groups.CHUNKS_PER_CLASS * size) * 4
+    monkeypatch.setattr(groups, "MIN_GROUP_BYTES", 1)
+    monkeypatch.setattr(groups, "ROUND_WEIGHTS", 2 * 3 * size)
+    assert (groups.group_size(3, 4, samples, np.dtype(np.float32), budget), chunks) == (2, 3)
+    grouped = results(budget)
+    for found, expected in zip(jax.tree.leaves(grouped), jax.tree.leaves(whole), strict=True):
+        assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+    joint = convolved(truth, x, 0.7, distribution) + np.log(truth.priors)
+    assert_within_error(grouped[0], special.softmax(joint, axis=1))
 
 
 def test_custom_noise_that_leaves_a_feature_exact():

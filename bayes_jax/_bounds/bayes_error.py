@@ -11,9 +11,10 @@ from bayes_jax._bounds.d_prime import log_tied_error
 from bayes_jax._bounds.one_dimension import log_line_error
 from bayes_jax._bounds.outcomes import count_outcomes, map_outcomes
 from bayes_jax._bounds.sampled_error import log_error_density, log_sampled_error
-from bayes_jax._core.arrays import Scalar, nan_unless, safe_log
+from bayes_jax._core.arrays import Scalar, cast_floats, nan_unless, safe_log
 from bayes_jax._core.checks import as_count, one_key
 from bayes_jax._core.logspace import log_sum_exp
+from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import classes_of
 from bayes_jax._divergence.contour import log_contour_error
@@ -75,14 +76,18 @@ def has_exact_error(num_classes: int, num_features: int) -> bool:
     return num_classes <= 2 or num_features == 1
 
 
-def log_exact_error(classes: GaussianClasses) -> tuple[Scalar, Bool[Array, ""]]:
-    """Returns the logarithm of the error, and whether its method converged."""
+def log_exact_error(classes: GaussianClasses, means: Points | None = None) -> tuple[Scalar, Bool[Array, ""]]:
+    """Returns the logarithm of the error, and whether its method converged.
+
+    On a line it takes the `means` in place of the classes' own, which have been rounded.
+    """
     converged = jnp.asarray(True)
     if classes.count == 1:
         return jnp.full_like(classes.log_priors[0], -jnp.inf), converged
     if classes.count > 2:
         scales = jnp.broadcast_to(jnp.abs(classes.covariance.factors()).ravel(), classes.count)
-        return log_line_error(classes.means[:, 0], scales, classes.log_priors), converged
+        means = Points(classes.means, jnp.zeros_like(classes.means)) if means is None else means
+        return log_line_error(means, scales, classes.log_priors), converged
     pair = classes.pair(np.arange(2))
     absent = classes.log_priors == -jnp.inf
     log_priors = jnp.where(absent, 0, classes.log_priors)
@@ -103,7 +108,9 @@ def _result(
 
 @jax.jit
 def _exact(model: Gaussian, index: PairIndex | None = None) -> BayesError:
-    log_error, converged = log_exact_error(classes_of(model, index))
+    log_error, converged = log_exact_error(
+        classes_of(model, index), cast_floats(model, model.dtype).centers()
+    )
     return _result(model, log_error, 0.0, converged)
 
 

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from bayes_jax._core.arrays import Scalar
+from bayes_jax._core.arrays import Scalar, variation
 from bayes_jax._core.chernoff import Pair
 from bayes_jax._core.roots import newton
 
@@ -18,6 +19,13 @@ class PairBound(NamedTuple):
     converged: Bool[Array, ""]
 
 
+def at_least(value: Float[Array, "*shape"], least: Float[Array, "*shape"] | float) -> Float[Array, "*shape"]:
+    """Puts back what rounding took below a value's known limit, and leaves its derivatives as they are."""
+    return jnp.where(
+        value < least, lax.stop_gradient(least) + variation(jnp.where(value < least, value, 0)), value
+    )
+
+
 @jax.jit  # Bounds, tables and sampling then share one trace.
 def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) -> PairBound:
     """Returns the bound at `beta`, or at the best β if that is None. A zero prior makes the bound 0."""
@@ -26,11 +34,11 @@ def pair_bound(pair: Pair, log_priors: Float[Array, " 2"], beta: Scalar | None) 
     if beta is None:
         beta, converged, expected_k = _best_beta(pair, log_priors[0] - log_priors[1])
         beta = jnp.where(absent.any(), absent[0].astype(beta.dtype), beta)
-        k = pair.k(beta)
+        k = at_least(pair.k(beta), 0)
         # The search and `pair.k` use different formulas. If they disagree, precision has run out.
         converged &= absent.any() | (k == expected_k) | (abs(k - expected_k) <= 1e-3 * (1 + k))
     else:
-        k = pair.k(beta)
+        k = at_least(pair.k(beta), 0)
         converged = jnp.asarray(True)
     exponents = jnp.stack([beta, 1 - beta])
     log_bound = (exponents * log_priors).sum() - k

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from bayes_jax._bounds.best_beta import pair_bound
+from bayes_jax._bounds.best_beta import at_least, pair_bound
 from bayes_jax._core.arrays import Scalar, nan_unless, narrow
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.chernoff import Pair
@@ -147,7 +147,7 @@ def _half(dtype: jnp.dtype) -> Scalar:
 
 @jax.jit
 def _chernoff_k(model: Model, index: PairIndex, beta: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return jnp.vectorize(pair_of(model, index)[0].k)(beta)
+    return at_least(jnp.vectorize(pair_of(model, index)[0].k)(beta), 0)
 
 
 @functools.partial(jax.jit, static_argnames="optimize")
@@ -184,5 +184,6 @@ def _error_bounds(model: Model, beta: Scalar | None) -> ErrorBounds:
     upper = jnp.where(log_guessing_error < union, log_guessing_error, union)
     lowers = classes.map_pairs(_log_lower_bound)
     lower = jnp.where(jnp.isnan(lowers).any(), jnp.nan, lowers.max(initial=-jnp.inf))
+    lower = -at_least(-lower, -upper)
     lower, upper, union = (nan_unless(valid, value) for value in (lower, upper, union))
     return ErrorBounds(jnp.exp(lower), jnp.exp(upper), lower, upper, union, converged & valid)

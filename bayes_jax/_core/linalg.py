@@ -24,10 +24,15 @@ def is_symmetric(matrices: Float[SameArray, "*batch d d"]) -> Bool[SameArray, " 
     return (abs(matrices - matrices.mT) <= allowed).all(axis=(-2, -1))
 
 
+def symmetric_part(matrices: Float[SameArray, "*batch d d"]) -> Float[SameArray, "*batch d d"]:
+    """The sum of an entry and its mirror image might overflow, and their difference does not."""
+    return cast(SameArray, matrices + (matrices.mT - matrices) / 2)
+
+
 def cholesky(matrices: Float[SameArray, "*batch d d"]) -> Float[SameArray, "*batch d d"]:
     """Lower factors of the symmetric parts; NaN for each matrix that is not positive definite."""
     if namespace(matrices) is jnp:
-        return cast(SameArray, lapack.cholesky(jnp.asarray(matrices + matrices.mT) / 2))
+        return cast(SameArray, lapack.cholesky(jnp.asarray(symmetric_part(matrices))))
     factors = np.full_like(matrices, np.nan)
     for index in np.ndindex(matrices.shape[:-2]):
         with contextlib.suppress(np.linalg.LinAlgError):

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Int32
 
 from bayes_jax._core.arrays import AnyArray, as_float, namespace
 from bayes_jax._core.layout import Layout
+from bayes_jax._core.points import Points
 from bayes_jax._covariance.pairs import GaussianPair, TiedPair
-from bayes_jax._kernels import Scale
+from bayes_jax._kernels import Forms, Scale, column_exponents, forms_in_units, scale_columns
 
 PairMaker = Callable[[Any, Array], GaussianPair]
 """It takes two class indices, and the second class's mean less the first's."""
@@ -138,6 +139,14 @@ class Covariance(abc.ABC):
     def with_leaves(self, inverse_factors: Any, column_mask: Any) -> Self:
         return dataclasses.replace(self, inverse_factors=inverse_factors, column_mask=column_mask)  # type: ignore[type-var]
 
+    def unit_exponents(self) -> Int32[AnyArray, " d"]:
+        """In units of 2 to these powers, the covariances and the precisions are within the dtype's range."""
+        return column_exponents(self.factors(), self.layout)
+
+    def in_units(self, exponents: Int32[AnyArray, " d"]) -> Self:
+        """The covariances of the columns over `2 ** exponents`. Spherical ones must stay spherical."""
+        return self.from_factors(scale_columns(self.factors(), exponents), self.used, tied=self.tied)
+
     def color(self, white: Float[Array, "rows d"], classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
         """Gives each standard normal row the covariance of its class."""
         colorings, multiply = self.colorings(), self.layout.multiply
@@ -147,9 +156,14 @@ class Covariance(abc.ABC):
         one_row = jax.checkpoint(lambda row: multiply(colorings[row[0]], row[1]))
         return lax.map(one_row, (classes, white), batch_size=max(1, 2**20 // colorings[0].size))
 
-    def scale(self, *, with_covariances: bool = False) -> Scale:
-        """The form that the kernels take."""
-        return Scale(self.factors(), self.matrices() if with_covariances else None, self.used, self.layout)
+    def forms(self, means: Points, *, with_covariances: bool = False) -> Forms:
+        """Gaussians about the `means`, as the kernels take them. Covariances come in the columns' units."""
+        forms = Forms(means, Scale(self.factors(), None, self.used, self.layout))
+        if not with_covariances:
+            return forms
+        forms = forms_in_units(forms)
+        matrices = self.in_units(self.unit_exponents()).matrices()
+        return dataclasses.replace(forms, scale=dataclasses.replace(forms.scale, covariances=matrices))
 
     def pairs(self) -> PairMaker:
         """Does the work that all pairs of classes share, and returns the function that makes each."""

@@ -48,7 +48,9 @@ class Dense(Covariance):
         return (self.factors() ** 2).sum(axis=-2)
 
     def marginal(self, columns: Int[np.ndarray, " kept"]) -> "Dense":
-        return self.like(self.layout.take(self.matrices(), columns), self.used[columns])
+        exponents = self.unit_exponents()
+        matrices = self.layout.take(self.in_units(exponents).matrices(), columns)
+        return self.like(matrices, self.used[columns]).in_units(-exponents[columns])
 
     def unequal_pairs(self) -> PairMaker:
         factors, colorings = self.factors(), self.colorings()

@@ -13,11 +13,12 @@ from jaxtyping import Array, Complex, Float, Inexact
 from bayes_jax._core import lapack
 from bayes_jax._core.arrays import Scalar, as_float, variation
 from bayes_jax._core.chernoff import Pair
-from bayes_jax._core.layout import Layout
+from bayes_jax._core.layout import DENSE, Layout
 from bayes_jax._core.linalg import cholesky, diagonal
 from bayes_jax._core.logspace import safe_sqrt
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static
+from bayes_jax._kernels import column_exponents, scale_columns
 
 ComplexChernoff: TypeAlias = Callable[[Complex[Array, ""], Complex[Array, ""]], Complex[Array, ""]]
 
@@ -192,9 +193,10 @@ class DensePair(GaussianPair):
     def tilt(self, beta: Scalar, white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
         # The QR factor of the stacked roots is the precision's root, without squaring its condition number.
         weighted = jnp.sqrt(jnp.stack([beta, 1 - beta]))[:, None, None] * self.factors
-        rotation, root = lapack.qr(jnp.concatenate(weighted))
+        exponents = column_exponents(self.factors, DENSE)
+        rotation, root = lapack.qr(scale_columns(jnp.concatenate(weighted), exponents))
         center = matmul(matmul(weighted[1], self.gap), rotation[len(root) :])
-        return matmul(center[None] + white, lapack.invert_lower(root.T))
+        return scale_columns(matmul(center[None] + white, lapack.invert_lower(root.T)), exponents)
 
 
 @jax.custom_jvp

@@ -3,13 +3,16 @@
 import dataclasses
 from typing import Any
 
-from jaxtyping import Bool
+import jax.numpy as jnp
+from jaxtyping import Bool, Int32
 
-from bayes_jax._core.arrays import AnyArray, as_float
+from bayes_jax._core.arrays import AnyArray, as_float, in_common_dtype, is_concrete
 from bayes_jax._core.layout import Layout
+from bayes_jax._core.linalg import diagonal
 from bayes_jax._covariance.base import Covariance
 from bayes_jax._covariance.dense import Dense
 from bayes_jax._covariance.diagonal import Diagonal, Spherical
+from bayes_jax._kernels import exponents_of, powers_of_two, scale_covariances, unit_exponents
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,14 +72,42 @@ def dense_type_like(covariance: Covariance) -> CovarianceType:
     return CovarianceType(Dense, covariance.tied)
 
 
-def sum_with_noise(covariance: Covariance, noise: Any, *, is_isotropic: bool) -> tuple[CovarianceType, Any]:
-    """Adds variances or a matrix to every class, and gives the simplest type that can hold the sums."""
+def sum_with_noise(
+    covariance: Covariance, errors: Any, *, is_isotropic: bool
+) -> tuple[CovarianceType, Any, Any]:
+    """Adds noise of these deviations, or of this matrix, to every class.
+
+    It gives the simplest type that can hold the sums, the sums, and the exponents of their columns' units.
+    Those are None if all values are known, because float64 then has room for any sum.
+    """
+    if is_concrete(covariance, errors):
+        matrices, exponents = covariance.matrices(), None
+    else:
+        matrices, errors, exponents = _in_common_units(covariance, errors)
+    noise = errors if errors.ndim == 2 else errors**2
     of_noise = Spherical if is_isotropic else Dense if noise.ndim == 2 else Diagonal
     kind = max(type(covariance), of_noise, key=lambda kind: kind.feature_axes)
     total = CovarianceType(kind, covariance.tied)
-    matrices, layout = covariance.matrices(), total.layout
+    layout = total.layout
     if layout.dense:
         matrices = covariance.layout.to_dense(matrices)
     if noise.ndim == 1:
         noise = layout.from_diagonals(noise * as_float(covariance.used, noise))
-    return total, layout.isolate(matrices + noise[None], covariance.used, 0.0)
+    return total, layout.isolate(matrices + noise[None], covariance.used, 0.0), exponents
+
+
+def _in_common_units(covariance: Covariance, errors: Any) -> tuple[Any, Any, Int32[AnyArray, " d"]]:
+    """The covariances and the errors, in units that suit the wider of the two; and those units' exponents."""
+    own = covariance.unit_exponents()
+    matrices, errors = map(jnp.asarray, in_common_dtype(covariance.in_units(own).matrices(), errors))
+    dtype, is_matrix = matrices.dtype, errors.ndim == 2
+    of_noise = exponents_of(diagonal(errors)) >> 1 if is_matrix else exponents_of(errors)
+    exponents = unit_exponents(jnp.where(covariance.used, jnp.maximum(own, of_noise), 0), dtype)
+    # What underflows here is nothing beside the noise.
+    shrink = powers_of_two(jnp.maximum(own - exponents, jnp.finfo(dtype).minexp), dtype)[None]
+    scales = powers_of_two(-exponents, dtype)
+    return (
+        scale_covariances(matrices, shrink) if covariance.layout.dense else matrices * shrink * shrink,
+        scale_covariances(errors, scales) if is_matrix else jnp.where(covariance.used, errors * scales, 0),
+        exponents,
+    )

@@ -13,6 +13,7 @@ from bayes_jax._core.checks import as_count
 from bayes_jax._core.pytree import pytree
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
 from bayes_jax._divergence.classes import classes_of
+from bayes_jax._kernels import scale_columns
 from bayes_jax._models.base import Model, is_finite
 from bayes_jax._models.chernoff import BATCH_VALUES, GaussianClasses
 from bayes_jax._models.gaussian import Gaussian
@@ -51,7 +52,8 @@ def select_features(model: Model, count: int, *, objective: str = "bhattacharyya
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _select(model: Gaussian, count: int, objective: str) -> Selection:
     classes = classes_of(model)
-    covariance = classes.covariance
+    exponents = classes.covariance.unit_exponents()
+    covariance, all_means = classes.covariance.in_units(exponents), scale_columns(classes.means, -exponents)
     covariances = covariance.matrices()
     columns = jnp.arange(model.num_features, dtype=jnp.int32)
     slots = jnp.arange(count)
@@ -62,7 +64,7 @@ def _select(model: Gaussian, count: int, objective: str) -> Selection:
             trial = chosen.at[slot].set(column)
             filled = slots <= slot
             of_trial = covariance.like(covariance.layout.take(covariances, trial), filled)
-            means = classes.means[:, trial] * as_float(filled, classes.means)[None]
+            means = all_means[:, trial] * as_float(filled, all_means)[None]
             marginal = GaussianClasses(means, of_trial, classes.log_priors)
             return objective_and_surrogate(marginal, objective)
 

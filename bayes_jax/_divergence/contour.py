@@ -24,7 +24,8 @@ def _saddle_at(spectrum: Spectrum, log_odds: Scalar, logit: Scalar) -> Saddle:
     ratios = spectrum.ratios
     blended = complement + point * spectrum.ratios
     rates = (ratios - 1) / blended
-    mean_terms = spectrum.squared_gaps * ((complement / blended) ** 2 - (point / blended) ** 2 * ratios)
+    # A ratio may be so large that the square of `blended` is out of range.
+    mean_terms = spectrum.squared_gaps / blended * (complement**2 / blended - point**2 * (ratios / blended))
     cumulant_slope = log_odds - (mean_terms + rates - jnp.log(ratios)).sum() / 2
     pole_weights = spectrum.squared_gaps / blended * (ratios / blended) / blended / 2
     return Saddle(point, complement, cumulant_slope, rates, pole_weights)

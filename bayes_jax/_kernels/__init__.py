@@ -35,15 +35,27 @@ from bayes_jax._kernels.operations import (
 )
 from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
 from bayes_jax._kernels.sampling.channel import Channel, additive_channel
-from bayes_jax._kernels.sampling.importance import Sampling, average, chunk_draws, integrate
+from bayes_jax._kernels.sampling.groups import ClassIndex, group_size, integrate, map_classes
+from bayes_jax._kernels.sampling.importance import ChunkWeigher, Sampling, average, chunk_draws, chunk_weigher
 from bayes_jax._kernels.sampling.shapes import NoiseShape, NormalShape, noise_shape
 from bayes_jax._kernels.statistics import Statistics, center_by_class
 from bayes_jax._kernels.tiling import fold_rows, map_rows
+from bayes_jax._kernels.units import (
+    column_exponents,
+    exponents_of,
+    forms_in_units,
+    powers_of_two,
+    scale_columns,
+    scale_covariances,
+    unit_exponents,
+)
 
 __all__ = [
     "LOG_SQRT_2PI",
     "MISSING_CODE",
     "Channel",
+    "ChunkWeigher",
+    "ClassIndex",
     "Forms",
     "Head",
     "Members",
@@ -66,10 +78,15 @@ __all__ = [
     "batch_bytes",
     "center_by_class",
     "chunk_draws",
+    "chunk_weigher",
     "clean_covariances",
     "clean_deviations",
+    "column_exponents",
+    "exponents_of",
     "fold_rows",
+    "forms_in_units",
     "forms_rounding_error",
+    "group_size",
     "has_float64",
     "integrate",
     "is_on_host",
@@ -78,13 +95,18 @@ __all__ = [
     "kernels",
     "linear",
     "lookup",
+    "map_classes",
     "map_rows",
     "moments",
     "noise_shape",
+    "powers_of_two",
     "quadratic",
     "quadratic_observed",
     "quadratic_sampled",
     "reduce",
+    "scale_columns",
+    "scale_covariances",
+    "unit_exponents",
     "weights_rounding_error",
     "without_copy",
 ]

@@ -6,11 +6,11 @@ from typing import Any, Literal, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, Int32, Shaped, UInt32
 
 from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.layout import Layout
-from bayes_jax._core.linalg import is_covariance, outer
+from bayes_jax._core.linalg import is_covariance, outer, symmetric_part
 from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._core.segments import Sizes
@@ -40,16 +40,14 @@ class Rows:
         """Replaces gaps and bad values by 0, so that no NaN can reach a gradient."""
         x = self.x.astype(dtype)
         visible = is_visible(x, missing_code) if self.missing else jnp.ones(x.shape, bool)
-        # Values near the largest float, which often stand for "no data", would overflow in a gradient.
-        usable = visible & (abs(x) < float(jnp.finfo(dtype).max) * float(jnp.finfo(dtype).eps))
+        usable = visible & is_usable(x)
         good = usable == visible
-        noise = None
+        errors = None
         if self.errors is not None:
             clean = clean_covariances if self.has_correlated_errors else clean_deviations
             errors, errors_are_good = clean(self.errors.astype(dtype), visible)
-            noise = errors if self.has_correlated_errors else errors**2
             good &= errors_are_good
-        return CleanRows(jnp.where(usable, x, 0), visible, good, noise)
+        return CleanRows(jnp.where(usable, x, 0), visible, good, errors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +56,22 @@ class CleanRows:
     visible: Bool[Array, "*rows features"]
     good: Bool[Array, "*rows features"]
     """False for a value that spoils its row."""
-    noise: Float[Array, "..."] | None
-    """Variances or covariance matrices, which are 0 where a feature is hidden."""
+    errors: Float[Array, "..."] | None
+    """Standard deviations or covariance matrices, which are 0 where a feature is hidden."""
+
+    @property
+    def noise(self) -> Float[Array, "..."] | None:
+        """Variances or covariance matrices."""
+        return self.errors if self.errors is None or self.errors.ndim > self.x.ndim else self.errors**2
 
     def nan_if_bad(self) -> Float[Array, " *rows"]:
         """0 for a good row and NaN for a bad one, to be added to its scores."""
         return jnp.where(self.good.all(axis=-1), jnp.zeros((), self.x.dtype), jnp.nan)
+
+
+def is_usable(x: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
+    """Values near the largest float, which often stand for "no data", would overflow in a gradient."""
+    return abs(x) < float(jnp.finfo(x.dtype).max) * float(jnp.finfo(x.dtype).eps)
 
 
 def is_visible(x: Shaped[AnyArray, "*shape"], missing_code: int | None) -> Any:
@@ -86,7 +94,7 @@ def clean_covariances(
     """Zeroes hidden entries and bad matrices, and tells which matrices are good."""
     matrices = jnp.where(outer(visible), matrices, 0)
     good = is_covariance(lax.stop_gradient(matrices), matrices.dtype)[..., None]
-    return jnp.where(good[..., None], (matrices + matrices.mT) / 2, 0), good
+    return jnp.where(good[..., None], symmetric_part(matrices), 0), good
 
 
 @pytree
@@ -113,6 +121,8 @@ class Scale:
     """`(W' W)⁻¹`, which only `quadratic_observed` needs."""
     used: Bool[Array, " features"]
     layout: Layout = static()
+    unit_exponents: Int32[Array, " features"] | None = None
+    """The means and matrices are in units of 2 to these powers, which only `quadratic_observed` takes."""
 
     def log_dets(self) -> Float[Array, " stack"]:
         """`ln |W|`. Training may flip the sign of a row of `W`, to no effect."""
@@ -134,6 +144,15 @@ class Forms:
     """Degrees of freedom, or None for Gaussians."""
     log_proportions: Float[Array, "mixtures components"] | None = None
     """If given, each class mixes this many forms, side by side. Minus infinity pads a smaller class."""
+
+    def of_classes(self, index: Int[Array, " kept"] | slice) -> "Forms":
+        """Each class must have one form, and there must be no covariances."""
+        scale = self.scale
+        return Forms(
+            Points(*(part[index] for part in self.means)),
+            scale if scale.layout.tied else dataclasses.replace(scale, factors=scale.factors[index]),
+            None if self.df is None else self.df[index],
+        )
 
     def nan_if_invalid(self) -> Float[Array, ""]:
         """0, or NaN if a parameter is. A row with nothing visible would not otherwise meet any."""

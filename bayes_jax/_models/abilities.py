@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
 from bayes_jax._core.points import Points
@@ -29,6 +30,8 @@ class Proposal(NamedTuple):
     """It takes `(rows, classes)` squared distances, each row's number of features, and the outlier level."""
     forms: Forms | None = None
     """The true densities, if the kernels know them."""
+    of_classes: Callable[[Any], "Proposal"] | None = None
+    """It gives the proposal of some of the classes. Without it, all are sampled at once."""
 
 
 class Polynomials(NamedTuple):
@@ -79,6 +82,8 @@ class Scorer:
     operands: Any
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
-        return self.operation(
-            Rows(x, None if noise is None else noise.errors(), missing), self.operands, head
-        )
+        errors = None if noise is None else noise.errors()
+        if errors is not None and errors.ndim == 1:
+            # These error bars are shared, and too wide for a model to hold.
+            errors = jnp.broadcast_to(errors, x.shape)
+        return self.operation(Rows(x, errors, missing), self.operands, head)

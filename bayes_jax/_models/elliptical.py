@@ -6,7 +6,8 @@ from typing import Any
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._kernels import Forms, Head, RadialDensity, Summary
+from bayes_jax._covariance.base import Covariance
+from bayes_jax._kernels import ClassIndex, Forms, Head, RadialDensity, Summary
 from bayes_jax._models.abilities import Proposal, Scorer
 from bayes_jax._models.base import Family, is_finite
 from bayes_jax._noise.base import Noise
@@ -31,22 +32,7 @@ class Elliptical(Family):
         return True
 
     def proposal(self) -> Proposal:
-        forms = self.forms()
-        density = RadialDensity(forms, partial=True)
-
-        def outlying(
-            squared: Float[Array, "rows classes"], count: Int[Array, " rows"], level: Array
-        ) -> Bool[Array, "rows classes"]:
-            tails: Any = RadialDensity(forms, level, partial=True).outlying(squared.T, count)
-            return tails.T
-
-        return Proposal(
-            forms.means,
-            self.ellipsoids().covariance,
-            lambda _, *rest: density.log_density(*rest),
-            outlying,
-            forms,
-        )
+        return _proposal(self.forms(), self.ellipsoids().covariance)
 
     def rounding_error(self) -> Float[Array, ""] | float:
         return kernels.forms_rounding_error(self.forms())
@@ -56,3 +42,20 @@ class Elliptical(Family):
 
     def is_valid(self) -> Bool[Array, ""]:
         return is_finite(self)
+
+
+def _proposal(forms: Forms, covariance: Covariance) -> Proposal:
+    def log_density(_: Array, *rest: Array) -> Float[Array, "classes draws"]:
+        return density.log_density(*rest)
+
+    def outlying(
+        squared: Float[Array, "rows classes"], count: Int[Array, " rows"], level: Array
+    ) -> Bool[Array, "rows classes"]:
+        tails: Any = RadialDensity(forms, level, partial=True).outlying(squared.T, count)
+        return tails.T
+
+    def of_classes(index: ClassIndex) -> Proposal:
+        return _proposal(forms.of_classes(index), covariance.of_classes(index))
+
+    density = RadialDensity(forms, partial=True)
+    return Proposal(forms.means, covariance, log_density, outlying, forms, of_classes)

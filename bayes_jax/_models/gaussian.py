@@ -108,7 +108,7 @@ class Gaussian(Elliptical):
         )
 
     def forms(self, *, with_covariances: bool = False) -> Forms:
-        return Forms(self.centers(), self.covariance.scale(with_covariances=with_covariances))
+        return self.covariance.forms(self.centers(), with_covariances=with_covariances)
 
     def as_gaussian(self) -> "Gaussian":
         return self
@@ -140,16 +140,16 @@ class Gaussian(Elliptical):
 
     def with_noise(self, noise: AdditiveNoise) -> "Gaussian":
         """The result has the simplest covariance type that can hold the sum."""
-        extra, _ = jax.tree.map(widen, noise).covariances()
+        extra = widen(noise.errors())
         valid = require(namespace(extra).isfinite(extra), "The noise has NaN or infinity.")
         if not is_concrete(noise):
             valid &= noise.cleaned(jnp.asarray(self.used))[1].all()
         wide = self.widened()
-        covariance_type, matrices = sum_with_noise(
+        covariance_type, matrices, exponents = sum_with_noise(
             wide.covariance, extra, is_isotropic=not noise.depends_on_order
         )
         noisy = assemble(
-            nan_unless(valid, wide.precise_means()),
+            nan_unless(valid, wide.precise_means() * (1 if exponents is None else 0)),
             matrices,
             None,
             covariance_type=covariance_type,
@@ -158,7 +158,12 @@ class Gaussian(Elliptical):
             feature_names=self.feature_names,
             advice=lambda _: "The noise swamps the classes along some directions and not along others.",
         )
-        return with_roots(noisy, self.prior_roots)
+        if exponents is None:
+            return with_roots(noisy, self.prior_roots)
+        # The sums were factored in other units, about means of 0 that are NaN if a check failed.
+        covariance = noisy.covariance.in_units(-exponents)
+        means = nan_unless(jnp.isfinite(covariance.log_dets()).all(), self.means + noisy.means)
+        return dataclasses.replace(self, means=means, covariance=covariance)
 
     def chernoff_classes(self) -> ClassesMaker:
         return lambda index, log_priors, valid: GaussianClasses(

@@ -53,6 +53,16 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
     )
 
 
+def fits_in_model(family: Family, noise: Noise) -> bool:
+    """Whether all rows share the noise, and it is not known to be wider than a model's factors can hold."""
+    additive = noise.additive()
+    if not noise.is_shared or additive is None or not is_concrete(noise):
+        return noise.is_shared
+    errors, kind = widen(additive.errors()), np.finfo(family.dtype)
+    is_too_wide = (errors > float(kind.eps) / float(kind.tiny) / 16) & (errors < np.inf)
+    return errors.ndim == 2 or not is_too_wide.any()
+
+
 def with_shared_noise(family: Family, noise: Noise) -> Family:
     noisy = family.with_noise(noise) if family.has_closed_form(noise) and noise.is_shared else None
     if noisy is None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from bayes_jax._core.arrays import as_float, namespace, nan_unless, widen
+from bayes_jax._core.arrays import as_float, in_common_dtype, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._core.products import matmul
 from bayes_jax._covariance.types import dense_type_like
@@ -65,7 +65,8 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
             f"matrix must have shape ({model.num_features}, k), with k at most that; got {matrix.shape}."
         )
     require(namespace(matrix).isfinite(matrix), "matrix has NaN or infinity.")
-    roots = matmul(matrix.T * as_float(wide.used, matrix)[None], wide.covariance.dense_colorings())
+    matrix, colorings = in_common_dtype(matrix, wide.covariance.dense_colorings())
+    roots = matmul(matrix.T * as_float(wide.used, matrix)[None], colorings)
     projected = assemble(
         matmul(wide.precise_means(), matrix),
         matmul(roots, roots.mT),

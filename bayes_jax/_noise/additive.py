@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
-from bayes_jax._core.arrays import float_dtype, is_concrete, narrow, widen
+from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, narrow, widen
 from bayes_jax._core.checks import require
-from bayes_jax._core.linalg import is_covariance, semidefinite_root
+from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.matching import axis_of, by_name, names_of
@@ -44,11 +44,7 @@ class AdditiveNoise(Noise):
         """It is defined for one cleaned row."""
 
     @abc.abstractmethod
-    def covariances(self) -> tuple[Any, int]:
-        """`root @ root'`, as matrices (rank 2) or as their diagonals (rank 1), and that rank."""
-
-    @abc.abstractmethod
-    def errors(self) -> Float[Array, "..."]:
+    def errors(self) -> Float[AnyArray, "..."]:
         """The standard deviations or the covariance matrices, as the kernels take them."""
 
     def additive(self) -> "AdditiveNoise":
@@ -97,10 +93,7 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
     def root(self) -> Float[Array, "features features"]:
         return jnp.diag(self.scale)
 
-    def covariances(self) -> tuple[Any, int]:
-        return self.scale**2, 1
-
-    def errors(self) -> Float[Array, "... #features"]:
+    def errors(self) -> Float[AnyArray, "... #features"]:
         return self.scale
 
 
@@ -148,10 +141,7 @@ class CorrelatedNoise(AdditiveNoise):
     def root(self) -> Float[Array, "features features"]:
         return semidefinite_root(self.covariance, self.covariance.dtype)
 
-    def covariances(self) -> tuple[Any, int]:
-        return self.covariance, 2
-
-    def errors(self) -> Float[Array, "... features features"]:
+    def errors(self) -> Float[AnyArray, "... features features"]:
         return self.covariance
 
 
@@ -181,7 +171,24 @@ def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | No
             is_covariance(widen(matrices), float_dtype(matrices)),
             "The noise covariance must be symmetric and positive semidefinite.",
         )
-    return CorrelatedNoise(narrow(matrices, float_dtype(matrices)), axis_of(covariance))
+    dtype = float_dtype(matrices)
+    if isinstance(matrices, np.ndarray) and matrices.dtype.kind == "f" and dtype == np.float32:
+        _check_single_range(diagonal(matrices).reshape(-1, matrices.shape[-1]))
+    return CorrelatedNoise(narrow(matrices, dtype), axis_of(covariance))
+
+
+def _check_single_range(variances: Float[np.ndarray, "rows features"]) -> None:
+    """A variance that underflows would be no noise. That is harmless only beside far larger ones."""
+    kind = np.finfo(np.float32)
+    largest = variances.max(axis=0, where=np.isfinite(variances), initial=0).astype(float)
+    vanishes = ((variances > 0) & (variances < kind.tiny)).any(axis=0) & (largest < kind.tiny / kind.eps)
+    require(
+        ~vanishes & (largest <= kind.max),
+        lambda j: (
+            f"The noise's variance in column {j} is beyond the range of float32. "
+            "Pass standard deviations as std, change that column's unit, or turn on x64."
+        ),
+    )
 
 
 def laplace_noise(scale: NamedInput) -> Noise:

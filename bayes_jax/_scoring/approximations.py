@@ -83,8 +83,7 @@ def probit_posterior(
         raise ValueError("probit_posterior needs additive noise. Use monte_carlo_posterior for custom noise.")
     given = as_rows(model, x)
     model, rows = narrowed(model, given[:] if isinstance(given, SparseRows) else given)
-    covariances, rank = additive.covariances()
-    check_row_axes(covariances.shape, rank, rows.shape[:-1], "noise")
+    check_row_axes(additive.errors().shape, additive.rank, rows.shape[:-1], "noise")
     rows = jnp.asarray(rows, float_dtype(rows, model.prior_roots))
 
     def log_odds(rows: Array) -> Array:
@@ -104,13 +103,14 @@ def _probit(
     noise: AdditiveNoise,
 ) -> Float[Array, "*rows 2"]:
     noise, good = cast_floats(noise, weights.dtype).cleaned(visible)
-    covariances, rank = noise.covariances()
-    if rank == 2:
-        variance = einsum("...i,...ij,...j->...", weights, covariances, weights)
+    errors = noise.errors()
+    # Only the product of a weight and an error has no unit, so nothing is squared before that is formed.
+    if noise.rank == 2:
+        variance = (einsum("...ij,...j->...i", errors, weights) * weights).sum(axis=-1)
+        is_defined = good.all(axis=-1)
     else:
-        terms = weights**2 * covariances
-        variance = (terms * jnp.where(terms == 0, 0, noise.shape.variance())).sum(axis=-1)
-    softened = nan_unless(
-        good.all(axis=-1) & (variance < jnp.inf), odds / jnp.sqrt(1 + jnp.pi / 8 * variance)
-    )
+        terms = (weights * errors) ** 2
+        variances = jnp.where(terms == 0, 0, noise.shape.variance())
+        variance, is_defined = (terms * variances).sum(axis=-1), (good & (variances < jnp.inf)).all(axis=-1)
+    softened = nan_unless(is_defined, odds / jnp.sqrt(1 + jnp.pi / 8 * variance))
     return jax.nn.sigmoid(jnp.stack([-softened, softened], axis=-1))

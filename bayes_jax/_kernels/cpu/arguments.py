@@ -51,6 +51,7 @@ def _forms(call: Call) -> tuple[dict[str, Any], dict[str, bool]]:
         "mean_remainders": forms.means.low,
         "factors": scale.factors,
         "covariances": scale.covariances,
+        "unit_exponents": scale.unit_exponents,
         "used": scale.used,
         "df": forms.df,
         "log_proportions": forms.log_proportions,

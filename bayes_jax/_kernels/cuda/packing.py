@@ -60,6 +60,7 @@ def observed_forms(forms: Forms, *, has_errors: bool) -> Operands:
         "records": _sections(_fields(forms), *forms.means, *own),
         "matrices": matrices if scale.layout.tied else None,
         "used": feature_set(scale.used),
+        "unit_exponents": scale.unit_exponents,
     }
 
 

@@ -11,10 +11,11 @@ from bayes_jax._core.linalg import diagonal_matrices
 from bayes_jax._kernels.cuda import packing
 from bayes_jax._kernels.cuda.program import THREADS, Program
 from bayes_jax._kernels.cuda.scoring import MAX_FACTORED_FEATURES
-from bayes_jax._kernels.operands import Call, Forms, NoisyRows, Summary
+from bayes_jax._kernels.operands import Call, NoisyRows, Summary
 from bayes_jax._kernels.radial import RadialDensity
 from bayes_jax._kernels.sampling import importance
 from bayes_jax._kernels.sampling.shapes import StudentTShape, noise_shape
+from bayes_jax._kernels.units import forms_in_units, log_volume, scale_columns
 
 FAMILIES = ("gaussian", "laplace", "uniform", "student_t")
 """They are in the order of `Family` in `noise.cuh`."""
@@ -37,8 +38,11 @@ def supports(call: Call) -> bool:
 
 def program(call: Call) -> Program:
     rows: NoisyRows = call.rows
-    forms: Forms = call.parameters
-    (classes, features), used = forms.means.high.shape, forms.scale.used
+    # The kernel reads the precisions, which would overflow in some units.
+    forms = forms_in_units(call.parameters)
+    classes, features = forms.means.high.shape
+    used, exponents = forms.scale.used, forms.scale.unit_exponents
+    assert exponents is not None
     chunks, size = importance.chunk_draws(classes, features, rows.num_samples)
     shape, fitted_df = noise_shape(rows.family, rows.df), importance.fitted_df(features)
     fitted_peak = StudentTShape(jnp.full(1, fitted_df, call.dtype)).log_density(jnp.zeros(1, call.dtype))
@@ -55,15 +59,16 @@ def program(call: Call) -> Program:
         "kRecordLength": records.shape[1],
     }
     inputs = {
-        "x": rows.x,
-        "scales": rows.scales,
+        "x": scale_columns(rows.x, -exponents),
+        "scales": scale_columns(rows.scales, -exponents),
         "df": rows.df,
         "keys": rows.keys,
         # XLA would take a minute to fold a sum over plain zeros.
         "noise_peaks": jnp.where(used[None], shape.log_density(0 * rows.x), 0).sum(axis=1),
         "fitted_peak": fitted_peak,
         "records": records,
-        "log_peaks": RadialDensity(forms, partial=False).log_peaks,
+        "log_peaks": RadialDensity(forms, partial=False).log_peaks
+        - log_volume(exponents.sum(dtype=jnp.int32), call.dtype),
         "used": packing.feature_set(used),
     }
     by_class = jax.ShapeDtypeStruct((call.num_rows, classes), call.dtype)

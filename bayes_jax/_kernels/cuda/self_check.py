@@ -151,6 +151,7 @@ def _forms(given: Forms, rng: np.random.Generator, distance: float) -> Forms:
             _like(scale.covariances, covariances),
             _like(scale.used, np.ones(features)),
             scale.layout,
+            _like(scale.unit_exponents, np.arange(features) % 2),
         ),
         _like(given.df, rng.uniform(3, 9, forms)),
         None if log_proportions is None else _like(log_proportions, -rng.random(log_proportions.shape)),

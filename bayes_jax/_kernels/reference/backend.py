@@ -61,7 +61,7 @@ def _run(call: Call, loop: Callable[..., Any]) -> Any:
     if call.operation == "moments":
         return moments(call.rows, call.parameters)
     if call.operation == "quadratic_sampled":
-        prepare_sampling = functools.partial(sampled.prepare, call.head.outputs)
+        prepare_sampling = functools.partial(sampled.prepare, call.head.outputs, call.head.memory_budget)
         return loop(prepare_sampling, call.head.memory_budget, call.parameters, call.rows)
     head, per_row = split_per_row(call.head, (call.num_rows,))
     prepare = functools.partial(_prepare, call.operation, call.head.dtype)

@@ -14,6 +14,7 @@ from bayes_jax._core.linalg import diagonal, outer
 from bayes_jax._core.products import einsum, matmul
 from bayes_jax._kernels.operands import Forms, Rows, Scale, Scores
 from bayes_jax._kernels.radial import RadialDensity
+from bayes_jax._kernels.units import log_volume, rows_in_units
 
 Vectors: TypeAlias = Float[Array, "classes rows _"]
 Visible: TypeAlias = Bool[Array, "rows d"]
@@ -36,10 +37,10 @@ def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callab
     nan_if_invalid = forms.nan_if_invalid()
 
     def score(rows: Rows) -> Scores:
-        clean = rows.cleaned(dtype)
+        clean, exponents = rows_in_units(rows.cleaned(dtype), scale)
         # An unused column is a standard normal held at 0. Hiding it instead would make every solve larger.
         x, visible = clean.x * used, clean.visible
-        if clean.noise is None and whitening_of_gaps is not None:
+        if clean.errors is None and whitening_of_gaps is not None:
             whitening = whitening_of_gaps(visible)
         else:
             whitening = _noisy_whitening(scale, clean.noise, visible)
@@ -57,7 +58,8 @@ def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callab
             to_row = jnp.take_along_axis(steps - whitened, nearest[None, :, None], axis=0)
             linear = (steps * (to_row - steps / 2)).sum(axis=-1)
         count = (visible & scale.used[None]).sum(axis=-1)
-        scores = density.scores(squared, whitening.log_dets, count, linear)
+        log_dets = whitening.log_dets - log_volume(exponents.sum(axis=-1, dtype=jnp.int32), dtype)[None]
+        scores = density.scores(squared, log_dets, count, linear)
         return scores.plus(clean.nan_if_bad()[None] + nan_if_invalid)
 
     return score
@@ -72,7 +74,6 @@ def _noisy_whitening(scale: Scale, noise: Float[Array, "rows d ..."] | None, vis
         inverse_deviations = lax.rsqrt(variances)
         log_dets = jnp.where(visible[None], jnp.log(inverse_deviations), 0).sum(axis=-1)
         return _Whitening(lambda residuals: residuals * inverse_deviations, log_dets)
-    # A variance that has overflowed must meet no zero.
     kept = outer(scale.used[None]) & (noise.ndim == 3 or jnp.eye(len(scale.used), dtype=bool)[None])
     noise = jnp.where(kept, noise if noise.ndim == 3 else noise[:, None], 0)
     factors = _factor_block(scale.layout.to_dense(scale.covariances)[:, None] + noise[None], visible)

@@ -11,12 +11,12 @@ Derivatives hold `u` fixed. That is unbiased even for uniform noise, whose densi
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Key, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from bayes_jax._core.arrays import as_float, nan_unless, safe_divide, safe_log
 from bayes_jax._core.linalg import cholesky, diagonal, diagonal_matrices, invert_lower, outer
@@ -32,6 +32,9 @@ from bayes_jax._kernels.sampling.small_arrays import (
 )
 
 CHUNK_VALUES = 2**16
+
+ChunkWeigher: TypeAlias = Callable[[Any], tuple[Array, Array]]
+"""It takes a chunk's key, and gives the `(classes, pairs)` log-weights of the two draws of each pair."""
 
 
 class Sampling(NamedTuple):
@@ -66,19 +69,18 @@ def as_summary(
     return {name: found[name] for name in outputs}
 
 
-def integrate(
+def chunk_weigher(
     channel: Channel,
     factors: Float[Array, "classes features features"],
     residuals: Float[Array, "classes features"],
     log_class_density: Callable[[Array, Array], Array],
-    key: PRNGKeyArray,
-    num_samples: int,
-) -> tuple[Float[Array, " classes"], Sampling]:
-    """The logarithm of each class's mean density over the noise.
+    size: int,
+) -> ChunkWeigher:
+    """Fits a proposal to each class, for chunks of `size` pairs.
 
     `log_class_density` takes true rows and their distances `|factors (residuals + root u)|²`.
     """
-    classes, features = residuals.shape
+    features = residuals.shape[1]
     dtype = residuals.dtype
     free = as_float(channel.free, residuals)
     offsets = einsum("cij,cj->ci", factors, residuals)[..., None]
@@ -90,7 +92,6 @@ def integrate(
     heavy_tailed = StudentTShape(jnp.full(1, df, dtype))
     log_peak += free.sum() * heavy_tailed.log_density(jnp.zeros((1, 1), dtype))
     mode = (mode * free[None])[..., None]
-    chunks, size = chunk_draws(classes, features, num_samples)
 
     def log_weights(
         u: Array, white: Float[Array, "#classes features draws"], own_density: Array | None
@@ -114,23 +115,20 @@ def integrate(
         from_fit = log_weights(stored(mode + times_draws(coloring, white)), white, None)
         return stored(from_noise), stored(from_fit)
 
-    return average(weigh_chunk, jax.random.split(key, chunks), size, jnp.zeros_like(offsets[:, 0, 0]))
+    return weigh_chunk
 
 
 def average(
-    weigh_chunk: Callable[[PRNGKeyArray], tuple[Array, Array]],
-    keys: Key[Array, " chunks"],
-    size: int,
-    zeros: Float[Array, " classes"],
+    weigh_chunk: ChunkWeigher, keys: Shaped[Array, "chunks ..."], pairs: int, zeros: Float[Array, " classes"]
 ) -> tuple[Float[Array, " classes"], Sampling]:
-    """The logarithm of the mean sum of a pair of weights. A chunk gives the log-weights of `size` pairs."""
+    """The logarithm of the mean sum of a pair of weights. The chunks have so many `pairs` in all."""
 
-    def add_chunk(sums: Sums, key: PRNGKeyArray) -> tuple[Sums, None]:
+    def add_chunk(sums: Sums, key: Array) -> tuple[Sums, None]:
         return sums.plus(*weigh_chunk(key)), None
 
     start = Sums(zeros - jnp.inf, zeros, zeros, outer(zeros))
     sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, keys)
-    return sums.estimate(len(keys) * size)
+    return sums.estimate(pairs)
 
 
 class Sums(NamedTuple):

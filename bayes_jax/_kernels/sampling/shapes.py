@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple, final
 
 import jax
@@ -41,6 +42,12 @@ class NoiseShape(abc.ABC):
         self, site: Site, mean: Float[Array, "... features"], variance: Float[Array, "... features"]
     ) -> Site:
         """A better stand-in, given the posterior moments of `u` that the last one led to."""
+
+    def narrow_offset(
+        self, offset: Float[Array, " d"], scale: Float[Array, " d"], shrink: Callable[[Array], Array]
+    ) -> Float[Array, " d"]:
+        """The offset at which noise of the scale `shrink(scale)` looks as this does around `offset`."""
+        return shrink(offset)
 
 
 @final
@@ -126,6 +133,12 @@ class UniformShape(NoiseShape):
 
     def variance(self) -> float:
         return 1 / 3
+
+    def narrow_offset(
+        self, offset: Float[Array, " d"], scale: Float[Array, " d"], shrink: Callable[[Array], Array]
+    ) -> Float[Array, " d"]:
+        """Only the distance to the nearer end matters, and that end may cut through the classes."""
+        return jnp.sign(offset) * jnp.maximum(shrink(scale) - (scale - abs(offset)), 0)
 
     def refine(
         self, site: Site, mean: Float[Array, "... features"], variance: Float[Array, "... features"]

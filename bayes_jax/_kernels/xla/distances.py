@@ -12,8 +12,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import safe_divide
+from bayes_jax._core.layout import DENSE
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.units import column_exponents, scale_columns
 from bayes_jax._kernels.xla.plans import Plan
 
 Tile: TypeAlias = Float[Array, "blocks lanes features"]
@@ -53,17 +55,18 @@ def triangular_rounding_error(
     """
     if _unrolls_triangle(means.high.shape[1], plan):
         return None
-    center, sensitivity = _common_center(factors, means)
-    distance = jnp.sqrt((sensitivity * jnp.square(means.minus(center))).sum(axis=1).max())
-    return 8 * distance * float(jnp.finfo(means.high.dtype).eps)
+    return 8 * _common_center(factors, means)[1] * float(jnp.finfo(means.high.dtype).eps)
 
 
 def _common_center(
     factors: Float[Array, "classes features features"], means: Points
-) -> tuple[Float[Array, " features"], Float[Array, "classes features"]]:
-    """The mean of the means, weighted toward narrow classes, and those weights."""
-    sensitivity = jnp.square(factors).sum(axis=1)
-    return safe_divide((sensitivity * means.high).sum(axis=0), sensitivity.sum(axis=0)), sensitivity
+) -> tuple[Float[Array, " features"], Float[Array, ""]]:
+    """The mean of the means, weighted toward narrow classes, and how far out any class finds it."""
+    exponents = column_exponents(factors, DENSE)
+    sensitivity = jnp.square(scale_columns(factors, exponents)).sum(axis=1)
+    center = (safe_divide(sensitivity, sensitivity.sum(axis=0, keepdims=True)) * means.high).sum(axis=0)
+    squares = sensitivity * jnp.square(scale_columns(means.minus(center), -exponents))
+    return center, jnp.sqrt(squares.sum(axis=1).max())
 
 
 def triangular_row_values(classes: int, features: int, plan: Plan) -> int:

@@ -13,6 +13,7 @@ from bayes_jax._core.arrays import as_float, nan_unless
 from bayes_jax._core.linalg import outer
 from bayes_jax._kernels.operands import Call, Forms, Rows, Scores
 from bayes_jax._kernels.radial import RadialDensity
+from bayes_jax._kernels.units import log_volume, rows_in_units
 from bayes_jax._kernels.xla import row_whitening
 from bayes_jax._kernels.xla.fused_rows import FusedDistances
 from bayes_jax._kernels.xla.grouping import GROUPS, map_by_size
@@ -32,15 +33,18 @@ def scorer(call: Call, plan: Plan) -> Scorer:
         if plan == GPU and not plan.fuses(features):
             # Without this barrier, the transposes below make XLA copy all the rows to another layout.
             rows = dataclasses.replace(rows, x=lax.optimization_barrier(rows.x.ravel()).reshape(rows.x.shape))
-        clean, row_shape = rows.cleaned(call.head.dtype), rows.x.shape[:2]
+        clean, exponents = rows_in_units(rows.cleaned(call.head.dtype), forms.scale)
+        row_shape = rows.x.shape[:2]
         x, visible = (plan.fence(part.reshape(-1, features).T) for part in (clean.x, clean.visible))
         noise = None if clean.noise is None else lax.collapse(clean.noise, 0, 2)
         found = jax.tree.map(lambda part: part.reshape(len(part), *row_shape), measure(x, visible, noise))
-        count = plan.fence(plan.count_features(clean.visible & forms.scale.used[None, None]))
-        scores = density.scores(found.squared, found.log_dets, count, found.linear)
+        counted = clean.visible & forms.scale.used[None, None]
+        count, exponent, faults = plan.sum_features(counted, exponents, ~clean.good)
+        log_dets = found.log_dets - log_volume(exponent, call.head.dtype)[None]
+        scores = density.scores(found.squared, log_dets, count, found.linear)
         if forms.df is not None:
             scores = dataclasses.replace(scores, relative=plan.fence_scores(scores.relative))
-        return scores.plus(nan_unless(plan.all_features(clean.good), nan_if_invalid)[None])
+        return scores.plus(nan_unless(faults == 0, nan_if_invalid)[None])
 
     return Scorer(score, _row_values(forms, call.rows.errors, plan))
 

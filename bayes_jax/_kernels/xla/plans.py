@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32, Shaped
+from jaxtyping import Array, Float, Int32, Shaped
 
 from bayes_jax._core.products import einsum
 from bayes_jax._kernels.devices import MIB
@@ -94,15 +94,15 @@ class Plan:
             return functools.reduce(lax.add, map(jnp.multiply, factors, values))
         return (factors * values).sum(axis=0)
 
-    def all_features(self, flags: Bool[Array, "blocks lanes features"]) -> Bool[Array, "blocks lanes"]:
-        if self.fuses(flags.shape[-1]):
-            return functools.reduce(jnp.logical_and, jnp.unstack(flags, axis=-1))
-        return flags.all(axis=-1)
-
-    def count_features(self, flags: Bool[Array, "blocks lanes features"]) -> Int32[Array, "blocks lanes"]:
-        if self.fuses(flags.shape[-1]):
-            return functools.reduce(lax.add, jnp.unstack(flags.astype(jnp.int32), axis=-1))
-        return flags.sum(axis=-1, dtype=jnp.int32)
+    def sum_features(
+        self, *counts: Shaped[Array, "blocks lanes features"]
+    ) -> list[Int32[Array, "blocks lanes"]]:
+        """Sums each array of integers or flags, in one pass over them all."""
+        terms = [part.astype(jnp.int32) for part in counts]
+        if self.fuses(terms[0].shape[-1]):
+            return [functools.reduce(lax.add, jnp.unstack(part, axis=-1)) for part in terms]
+        sums = lax.reduce(terms, [np.int32(0)] * len(terms), lambda a, b: list(map(lax.add, a, b)), (2,))
+        return list(map(self.fence, sums))
 
     def argmax(
         self, values: Float[Array, "classes blocks lanes"], tolerance: float = 0.0

@@ -39,7 +39,10 @@ def scorer(call: Call, plan: Plan) -> Scorer:
             linear = products((x - rule.center[None, None]) / eps) + rule.bias[:, None, None]
             return scores(rule.distances(x, linear, plan.argmax(linear)), linear)
 
-        return Scorer(score_linearly, features + 8 + extra_values, rule.rounding_error())
+        # In a column of enormous spread, that scaling would make the weights underflow.
+        has_room = abs(scale.layout.diagonals(scale.factors)).min() > float(jnp.finfo(dtype).tiny) / eps**2
+        error = jnp.where(has_room, rule.rounding_error(), jnp.inf)
+        return Scorer(score_linearly, features + 8 + extra_values, error)
 
     factors = scale.used_factors()
     if scale.layout.dense:

@@ -13,10 +13,14 @@ from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import as_float, cast_floats, nan_unless
+from bayes_jax._core.logspace import safe_sqrt
 from bayes_jax._core.products import einsum, matmul
+from bayes_jax._covariance.base import Covariance
 from bayes_jax._covariance.dense import Dense
 from bayes_jax._kernels import (
     Channel,
+    ChunkWeigher,
+    ClassIndex,
     Forms,
     Head,
     NoisyRows,
@@ -25,17 +29,34 @@ from bayes_jax._kernels import (
     Scores,
     average,
     chunk_draws,
+    chunk_weigher,
+    group_size,
     integrate,
+    map_classes,
+    scale_columns,
 )
 from bayes_jax._models.abilities import Proposal
 from bayes_jax._models.base import Family
 from bayes_jax._noise.base import Noise
+from bayes_jax._scoring.monte_carlo.wide_noise import Extent, extent_of, narrowed
 from bayes_jax._scoring.observation import Observation
 
 
 class _Estimate(NamedTuple):
     log_likelihood: Float[Array, "... classes"]
     sampling: Sampling | None
+
+
+class _Observed(NamedTuple):
+    """One row, as the classes' proposals see it."""
+
+    channel: Channel
+    residuals: Float[Array, "classes features"]
+    """They are those of the channel's center."""
+    visible: Bool[Array, " features"]
+    """The features that count."""
+    log_narrowing: Float[Array, ""]
+    """It turns log-likelihoods under the channel into those under the noise."""
 
 
 _RowScorer: TypeAlias = Callable[[Array, Array, Any, Array], _Estimate]
@@ -65,13 +86,30 @@ def sampled_scores(
     if proposal is None:
         found = each_row(_from_guesses(family, seen.num_samples, seen.missing))
     else:
-        rows = noise.noisy_rows(clean.x, jax.vmap(jax.random.split)(keys)[:, 1], seen.num_samples)
-        if proposal.forms is None or rows is None or seen.missing:
-            found = each_row(_from_proposal(proposal, seen.num_samples, seen.missing))
-        else:
-            found = _from_kernels(rows, proposal.forms, head, with_errors)
-        if is_elliptical and (head.outlier_level is not None or "squared_mahalanobis" in head.outputs):
-            squared, counted = each_row(functools.partial(_matched_distances, proposal))
+        group = family.num_classes
+        if proposal.of_classes is not None:
+            group = group_size(group, family.num_features, seen.num_samples, family.dtype, head.memory_budget)
+        extent = extent_of(proposal, group) if is_additive else None
+        found = None
+        if proposal.forms is not None and extent is not None and not seen.missing:
+            rows = noise.noisy_rows(clean.x, jax.vmap(jax.random.split)(keys)[:, 1], seen.num_samples)
+            found = None if rows is None else _from_kernels(rows, proposal.forms, extent, head, with_errors)
+        needs_estimate = found is None
+        needs_distances = is_elliptical and (
+            head.outlier_level is not None or "squared_mahalanobis" in head.outputs
+        )
+
+        def one_row(x: Array, visible: Array, noise: Noise, key: PRNGKeyArray) -> tuple[Any, Any]:
+            channel_key, draw_key = jax.random.split(key)
+            row = _observed(proposal, extent, x, visible, noise, channel_key)
+            return (
+                _from_proposal(proposal, group, row, draw_key, seen) if needs_estimate else None,
+                _matched_distances(proposal, group, row) if needs_distances else (None, None),
+            )
+
+        if needs_estimate or needs_distances:
+            estimate, (squared, counted) = each_row(one_row)
+            found = found or estimate
             if head.outlier_level is not None and proposal.outlying is not None:
                 outlying = proposal.outlying(squared, counted, head.outlier_level)
     # Reduced by itself, constant noise would be folded by XLA, which takes a minute for a large batch.
@@ -80,67 +118,94 @@ def sampled_scores(
     return scores, found.sampling if with_errors else None
 
 
-def _from_kernels(rows: NoisyRows, forms: Forms, head: Head, with_errors: bool) -> _Estimate:
+def _from_kernels(rows: NoisyRows, forms: Forms, extent: Extent, head: Head, with_errors: bool) -> _Estimate:
+    shape = kernels.noise_shape(rows.family, rows.df)
+    x, roots, log_narrowing = jax.vmap(functools.partial(narrowed, extent, shape))(
+        rows.x, rows.scales[..., None]
+    )
     errors = ("error_covariance", "ess") if with_errors else ()
-    found = kernels.quadratic_sampled(rows, forms, head.for_scores("log_likelihood", *errors))
-    return _Estimate(found["log_likelihood"], Sampling(*(found[name] for name in errors)) if errors else None)
+    found = kernels.quadratic_sampled(
+        dataclasses.replace(rows, x=x, scales=roots[..., 0]),
+        forms,
+        head.for_scores("log_likelihood", *errors),
+    )
+    sampling = Sampling(*(found[name] for name in errors)) if errors else None
+    return _Estimate(found["log_likelihood"] + log_narrowing[:, None], sampling)
 
 
 def _observed(
     proposal: Proposal,
+    extent: Extent | None,
     x: Float[Array, " features"],
     seen: Bool[Array, " features"],
     noise: Noise,
     key: PRNGKeyArray,
-) -> tuple[Channel, Float[Array, "classes features"], Bool[Array, " features"]]:
-    """A row's noise, its center's residuals, and the features that count."""
+) -> _Observed:
+    """The `extent` is None unless the noise is additive."""
     visible = seen & proposal.covariance.used
-    channel = noise.channel(x, visible, jax.random.split(key)[0])
-    return channel, -proposal.means.minus(channel.center) * as_float(visible, x)[None], visible
+    channel, log_narrowing = noise.channel(x, visible, key), jnp.zeros((), x.dtype)
+    if extent is not None:
+        center, root, log_narrowing = narrowed(extent, channel.shape, channel.center, channel.root)
+        channel = channel._replace(center=center, root=root)
+    residuals = -proposal.means.minus(channel.center) * as_float(visible, x)[None]
+    return _Observed(channel, residuals, visible, log_narrowing)
 
 
-def _from_proposal(proposal: Proposal, num_samples: int, missing: bool) -> _RowScorer:
+def _from_proposal(
+    proposal: Proposal, group: int, row: _Observed, key: PRNGKeyArray, seen: Observation
+) -> _Estimate:
     """Draws true rows from the noise, and from a fit to each class's posterior of them."""
-    means, covariance = proposal.means, proposal.covariance
-    matrices = covariance.layout.to_dense(covariance.matrices())
-    whole = covariance.layout.to_dense(covariance.factors()), jnp.asarray(covariance.log_dets())
-    shape = (*means.high.shape, means.high.shape[1])
 
-    def one_row(
-        x: Float[Array, " features"], seen: Bool[Array, " features"], noise: Noise, key: PRNGKeyArray
-    ) -> _Estimate:
-        channel, residuals, visible = _observed(proposal, x, seen, noise, key)
-        factors, log_dets = whole
-        if missing:
-            marginal = Dense.from_matrices(matrices, visible)
-            factors, log_dets = marginal.factors(), jnp.asarray(marginal.log_dets())
+    def weigher_of(index: ClassIndex, size: int) -> ChunkWeigher:
+        own = proposal if proposal.of_classes is None else proposal.of_classes(index)
+        covariance = _marginal(own.covariance, row.visible) if seen.missing else own.covariance
+        residuals, log_dets = row.residuals[index], jnp.asarray(covariance.log_dets())[:, None]
 
         def log_density(draws: Array, squared: Array) -> Array:
-            return proposal.log_density(draws, squared, log_dets[:, None], visible.sum()[None])
+            return own.log_density(draws, squared, log_dets, row.visible.sum()[None])
 
-        factors, key = jnp.broadcast_to(factors, shape), jax.random.split(key)[1]
-        return _Estimate(*integrate(channel, factors, residuals, log_density, key, num_samples))
+        return chunk_weigher(
+            row.channel, _each_factor(covariance, len(residuals)), residuals, log_density, size
+        )
 
-    return one_row
+    log_likelihood, sampling = integrate(weigher_of, row.residuals, key, seen.num_samples, group)
+    return _Estimate(log_likelihood + row.log_narrowing, sampling)
 
 
 def _matched_distances(
-    proposal: Proposal,
-    x: Float[Array, " features"],
-    seen: Bool[Array, " features"],
-    noise: Noise,
-    key: PRNGKeyArray,
+    proposal: Proposal, group: int, row: _Observed
 ) -> tuple[Float[Array, " classes"], Int[Array, ""]]:
     """The distances under Gaussian noise with the same moments. A feature with no moments does not count."""
-    channel, residuals, visible = _observed(proposal, x, seen, noise, key)
-    covariances = proposal.covariance.layout.to_dense(proposal.covariance.matrices())
-    variance = jnp.broadcast_to(jnp.asarray(channel.shape.variance(), residuals.dtype), visible.shape)
-    counted = visible & ((variance < jnp.inf) | ~channel.root.any(axis=0))
-    added = matmul(channel.root * jnp.where(variance < jnp.inf, variance, 0)[None], channel.root.T)
-    factors = Dense.from_matrices(covariances + added[None], counted).factors()
-    factors = jnp.broadcast_to(factors, (len(residuals), *factors.shape[1:]))
-    whitened = einsum("cij,cj->ci", factors, residuals * as_float(counted, residuals)[None])
-    return jnp.square(whitened).sum(axis=-1), counted.sum()
+    channel, dtype = row.channel, row.residuals.dtype
+    variance = jnp.broadcast_to(jnp.asarray(channel.shape.variance(), dtype), row.visible.shape)
+    counted = row.visible & ((variance < jnp.inf) | ~channel.root.any(axis=0))
+    root = channel.root * safe_sqrt(jnp.where(variance < jnp.inf, variance, 0))[None]
+
+    def distances(index: ClassIndex) -> Float[Array, " group"]:
+        residuals = row.residuals[index] * as_float(counted, variance)[None]
+        noisy = _marginal(proposal.covariance.of_classes(index), counted, root)
+        return jnp.square(einsum("cij,cj->ci", _each_factor(noisy, len(residuals)), residuals)).sum(axis=-1)
+
+    return map_classes(distances, len(row.residuals), group), counted.sum()
+
+
+def _marginal(
+    covariance: Covariance,
+    kept: Bool[Array, " features"],
+    root: Float[Array, "features features"] | None = None,
+) -> Dense:
+    """The covariances of the `kept` features, plus `root @ root'`."""
+    exponents = covariance.unit_exponents()
+    matrices = covariance.layout.to_dense(covariance.in_units(exponents).matrices())
+    if root is not None:
+        scaled = scale_columns(root.T, -exponents)
+        matrices += matmul(scaled.T, scaled)[None]
+    return Dense.from_matrices(matrices, kept).in_units(-exponents)
+
+
+def _each_factor(covariance: Covariance, classes: int) -> Float[Array, "classes features features"]:
+    factors = covariance.layout.to_dense(covariance.factors())
+    return jnp.broadcast_to(factors, (classes, *factors.shape[1:]))
 
 
 def _from_guesses(family: Family, num_samples: int, missing: bool) -> _RowScorer:
@@ -166,7 +231,9 @@ def _from_guesses(family: Family, num_samples: int, missing: bool) -> _RowScorer
             log_weights = log_class + jax.vmap(log_prob)(true)[None] - log_proposal[None] - math.log(2)
             return log_weights[:, :size], log_weights[:, size:]
 
-        log_likelihood, sampling = average(weigh_chunk, jax.random.split(key, chunks), size, zeros * x[0])
+        log_likelihood, sampling = average(
+            weigh_chunk, jax.random.split(key, chunks), chunks * size, zeros * x[0]
+        )
         return _Estimate(log_likelihood + nan_if_invalid, sampling)
 
     return one_row

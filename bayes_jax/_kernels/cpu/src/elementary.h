@@ -46,6 +46,24 @@ BJ_INLINE Lanes<T, N> ExpOfNegative(const Lanes<T, N>& x) {
   return Where(x > kLowest, ExpSeries<0>(rest) * scale, T(0));
 }
 
+// The whole part of log2 x, for an `x` with no sign. For 0 it is below that of every normal number.
+template <class T, int N>
+BJ_INLINE Lanes<T, N> ExponentOf(const Lanes<T, N>& x) {
+  const auto rounder = (Bits<T>)Lanes<T, N>(kRounder<T>).v[0];
+  Lanes<T, N> biased;
+  BJ_UNROLL for (int i = 0; i < N; i++) biased.v[i] = (Vector<T>)(((Bits<T>)x.v[i] >> kMantissaBits<T>)+rounder);
+  return biased - (kRounder<T> + T(std::numeric_limits<T>::max_exponent - 1));
+}
+
+// The exponent must be whole, and the result a normal number.
+template <class T, int N>
+BJ_INLINE Lanes<T, N> PowerOfTwo(const Lanes<T, N>& exponent) {
+  const auto rounder = (Bits<T>)Lanes<T, N>(kRounder<T>).v[0];
+  Lanes<T, N> power = exponent + (kRounder<T> + T(std::numeric_limits<T>::max_exponent - 1));
+  BJ_UNROLL for (int i = 0; i < N; i++) power.v[i] = (Vector<T>)(((Bits<T>)power.v[i] - rounder) << kMantissaBits<T>);
+  return power;
+}
+
 // A product of positive numbers, held as `mantissa * 2^exponent` so that it neither overflows nor underflows.
 template <class L>
 class Product {

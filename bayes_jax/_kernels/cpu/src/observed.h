@@ -9,6 +9,8 @@ template <class T, class Whitening>
 class Observed : public ObservedForms<T> {
   using L = Lanes<T>;
   using V = Pair<T>;
+  // `ERROR_HEADROOM` in `units.py` sets it.
+  static constexpr T kMaxErrorExponent = T(std::numeric_limits<T>::max_exponent) / 2 - 4;
 
  public:
   explicit Observed(const Call& call) : ObservedForms<T>(call), shared_(*this) {
@@ -31,6 +33,7 @@ class Observed : public ObservedForms<T> {
           x_(size_),
           visible_(size_),
           noise_(forms.correlated ? size_ * (size_ + 1) / 2 : size_),
+          scales_(size_),
           residuals_(size_),
           to_row_(size_),
           anchor_(size_),
@@ -43,7 +46,8 @@ class Observed : public ObservedForms<T> {
       L nan_if_bad;
       for (vector_ = 0; vector_ < kTileVectors; vector_ += V::kVectors) {
         const V nan_if_bad_value = ReadRows(x);
-        Put(nan_if_bad, nan_if_bad_value + ReadNoise(errors));
+        const V nan_if_bad_noise = ReadNoise(errors);
+        Put(nan_if_bad, nan_if_bad_value + nan_if_bad_noise + ChangeUnits());
         // Lanes past the last row need only hold defined values.
         if (int64_t{vector_} * kWidth<T> < count) {
           Measure();
@@ -81,6 +85,7 @@ class Observed : public ObservedForms<T> {
       return nan_if_bad;
     }
 
+    // Error bars stay deviations until `ChangeUnits` has made room for their squares.
     V ReadNoise(const L* errors) {
       if (forms_.correlated) return ReadNoiseMatrices(errors);
       V nan_if_bad = T(0);
@@ -88,7 +93,7 @@ class Observed : public ObservedForms<T> {
         const V deviation = Where(visible_[j] > T(0), Get(errors[forms_.has_error_for_each ? j : 0]), T(0));
         const auto good = (deviation >= T(0)) & (deviation < kInfinity<T>);
         nan_if_bad = NanUnless(good, nan_if_bad);
-        noise_[j] = forms_.used[j] ? Where(good, deviation * deviation, T(0)) : T(0);
+        noise_[j] = forms_.used[j] ? Where(good, deviation, T(0)) : T(0);
       }
       return nan_if_bad;
     }
@@ -104,7 +109,7 @@ class Observed : public ObservedForms<T> {
         const V variance = entry(i, i);
         deviations[i] = SquareRoot(Abs(variance));
         for (int64_t j = 0; j <= i; j++) {
-          const V below = entry(i, j), above = entry(j, i), mean = (below + above) * T(0.5);
+          const V below = entry(i, j), above = entry(j, i), mean = MultiplyAdd(above - below, T(0.5), below);
           const V limit = T(1e-3) * deviations[i] * deviations[j];
           good = good & (Abs(below - above) <= limit) & ((limit > T(0)) | (below == T(0)));
           noise_check_.Row(i)[j] = mean;
@@ -114,6 +119,45 @@ class Observed : public ObservedForms<T> {
             Where(variance == T(0), T(1), MultiplyAdd(variance, 4 * T(size_) * kEpsilon<T>, variance));
       }
       return NanUnless(good & IsNumber(noise_check_.Factor(size_)), V(T(0)));
+    }
+
+    // Such error bars keep their units, so skipping the change gives the same bits.
+    bool HasOrdinaryErrorBars() {
+      V total = T(0);
+      for (int64_t j = 0; j < size_; j++) total = total + noise_[j];
+      bool ordinary = true;
+      for (int row = 0; row < V::kVectors * kWidth<T>; row++) ordinary &= total[row] < T(1e15);
+      return ordinary;
+    }
+
+    // This is `rows_in_units`. It returns NaN for a row that is too far out in those units, and 0 for the others.
+    V ChangeUnits() {
+      log_volume_ = T(0);
+      if (!forms_.has_units && (!forms_.errors || (!forms_.correlated && HasOrdinaryErrorBars()))) {
+        for (int64_t j = 0; forms_.errors && j < size_; j++) noise_[j] = noise_[j] * noise_[j];
+        return T(0);
+      }
+      V total = T(0), nan_if_bad = T(0), *noise = noise_.data();
+      for (int64_t j = 0; j < size_; j++) {
+        V exponent = T(forms_.unit_exponents[j]);
+        if (forms_.errors) {
+          const V deviation = forms_.correlated ? SquareRoot(noise[j]) : *noise;
+          exponent = Max(ExponentOf(Abs(deviation)) - kMaxErrorExponent, exponent);
+        }
+        const V scale = scales_[j] = PowerOfTwo(-exponent), value = x_[j] * scale;
+        const auto usable = Abs(value) < kLargestUsable<T>;
+        nan_if_bad = NanUnless(usable, nan_if_bad);
+        x_[j] = Where(usable, value, T(0));
+        total = MultiplyAdd(exponent, visible_[j], total);
+        if (forms_.correlated) {
+          for (int64_t k = 0; k <= j; k++, noise++) *noise = *noise * scale * scales_[k];
+        } else if (forms_.errors) {
+          const V deviation = *noise * scale;
+          *noise++ = deviation * deviation;
+        }
+      }
+      log_volume_ = total * T(0.6931471805599453);
+      return nan_if_bad;
     }
 
     // Gives the whitened mean of a form less the origins.
@@ -128,7 +172,7 @@ class Observed : public ObservedForms<T> {
     void Measure() {
       whitening_.Observe({visible_.data(), noise_.data()});
       for (int64_t k = 0; k < forms_.forms; k++) {
-        if (k < forms_.Stack()) Put(scores_.log_dets[k], whitening_.Prepare(k));
+        if (k < forms_.Stack()) Put(scores_.log_dets[k], whitening_.Prepare(k) - log_volume_);
         squared_[k] = SumOfSquares(WhitenFrom(x_.data(), k), size_);
         if (scores_.needs_distances) Put(scores_.squared[k], squared_[k]);
       }
@@ -167,7 +211,8 @@ class Observed : public ObservedForms<T> {
     typename Forms<T>::Scores scores_;
     Whitening whitening_;
     LaneCholesky<T> noise_check_;
-    Scratch<V> x_, visible_, noise_, residuals_, to_row_, anchor_, squared_;
+    Scratch<V> x_, visible_, noise_, scales_, residuals_, to_row_, anchor_, squared_;
+    V log_volume_;
     // The first of the tile's vectors that are being worked on.
     int vector_ = 0;
   };

@@ -13,7 +13,11 @@ namespace bayes_jax {
 template <class T>
 struct ObservedForms : Forms<T> {
   explicit ObservedForms(const Call& call)
-      : Forms<T>(call, true), missing(call.Has("missing")), covariances(this->ReadStack(call.Required("covariances"))) {
+      : Forms<T>(call, true),
+        missing(call.Has("missing")),
+        covariances(this->ReadStack(call.Required("covariances"))),
+        unit_exponents(call.Required("unit_exponents").As<int32_t>({this->features})),
+        has_units(std::count(unit_exponents, unit_exponents + this->features, 0) < this->features) {
     const Operand* given = call.Input("errors");
     if (!given) return;
     const int64_t rows = this->rows(), size = this->features;
@@ -27,6 +31,9 @@ struct ObservedForms : Forms<T> {
 
   bool missing, correlated = false, has_error_for_each = false;
   const T* covariances;
+  const int32_t* unit_exponents;
+  // Whether any column's unit differs from that of the rows.
+  bool has_units;
   std::optional<Matrix> errors;
 };
 

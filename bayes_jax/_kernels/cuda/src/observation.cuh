@@ -1,4 +1,4 @@
-// A thread's row with its gaps and errors, checked as `Rows.cleaned` does it.
+// A thread's row with its gaps and errors, checked as `Rows.cleaned` does it, in the units of `rows_in_units`.
 #pragma once
 
 #include "cholesky.cuh"
@@ -7,6 +7,8 @@
 static_assert(kRowsPerThread == 1 && kFeatures <= 32);
 
 class Observation {
+  // `ERROR_HEADROOM` in `units.py` sets it.
+  static constexpr int kMaxErrorExponent = 60;
   using ErrorReader = RowReader<ErrorValue, kErrorsPerRow == kFeatures ? kFeatures : 1>;
 
  public:
@@ -27,6 +29,9 @@ class Observation {
     if constexpr (kCorrelated) {
       matrix_ = operands.errors + RowToRead(operands, PlaceInBlock(0)) * kErrorsPerRow;
       CheckMatrix();
+      BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
+        scales_[j] = ChangeUnit(operands, j, sqrtf(Entry(j, j, visible & used_)));
+      }
     } else if constexpr (has::errors) {
       float deviations[kErrorsPerRow == kFeatures ? kFeatures : 1];
       ErrorReader::Read(operands, operands.errors, shared.errors, 0, 0, deviations);
@@ -34,16 +39,23 @@ class Observation {
         const float deviation = deviations[kErrorsPerRow == kFeatures ? j : 0];
         const bool is_deviation = deviation >= 0 && deviation < Infinity();
         is_good &= is_deviation || !Contains(visible, j);
-        variances_[j] = is_deviation && Contains(visible & used_, j) ? deviation * deviation : 0;
+        const float kept = is_deviation && Contains(visible & used_, j) ? deviation : 0;
+        const float scaled = kept * ChangeUnit(operands, j, kept);
+        variances_[j] = scaled * scaled;
       }
+    } else {
+      BJ_UNROLL for (int j = 0; j < kFeatures; j++) ChangeUnit(operands, j, 0);
     }
   }
 
   BJ_DEVICE int Count() const { return __popc(visible & used_); }
 
+  // What a log-density gains in the row's units.
+  BJ_DEVICE float LogVolume() const { return float(total_exponent_) * kLn2; }
+
   // Adds the noise to an entry of a covariance.
   BJ_DEVICE float WithNoise(float entry, int i, int j) const {
-    if constexpr (kCorrelated) return entry + Symmetric(i, j, visible & used_);
+    if constexpr (kCorrelated) return entry + Symmetric(i, j, visible & used_) * scales_[i] * scales_[j];
     return has::errors && i == j ? entry + variances_[j] : entry;
   }
 
@@ -52,13 +64,25 @@ class Observation {
   bool is_good = true;
 
  private:
+  // Gives a value the unit of its column, or a larger one if its error bar needs that. It returns the unit's inverse.
+  BJ_DEVICE float ChangeUnit(const Operands& operands, int j, float deviation) {
+    const int own = int(__float_as_uint(deviation) >> 23 & 0xffU) - 127 - kMaxErrorExponent;
+    const int exponent = has::errors ? Max(operands.unit_exponents[j], own) : operands.unit_exponents[j];
+    const float scale = __uint_as_float(unsigned(127 - exponent) << 23), value = x[j] * scale;
+    is_good &= IsUsable(value);
+    x[j] = IsUsable(value) ? value : 0;
+    total_exponent_ += Contains(visible, j) ? exponent : 0;
+    return scale;
+  }
+
   // A row's error covariance is too large for the registers, so it is read again from the cache for each class.
   BJ_DEVICE float Entry(int i, int j, FeatureSet among) const {
     return Contains(among, i) && Contains(among, j) ? Widen(matrix_[i * kFeatures + j]) : 0;
   }
 
   BJ_DEVICE float Symmetric(int i, int j, FeatureSet among) const {
-    return i == j ? Entry(i, i, among) : (Entry(i, j, among) + Entry(j, i, among)) / 2;
+    const float entry = Entry(i, j, among);
+    return i == j ? entry : fmaf(Entry(j, i, among) - entry, 0.5F, entry);
   }
 
   // This is `is_covariance`: the matrix must be symmetric and positive semidefinite, to the precision of a float.
@@ -79,6 +103,8 @@ class Observation {
   }
 
   const FeatureSet used_;
-  Features variances_ = {};
+  // Error bars need the first, and error covariances the second.
+  Features variances_ = {}, scales_ = {};
+  int total_exponent_ = 0;
   const ErrorValue* matrix_ = nullptr;
 };

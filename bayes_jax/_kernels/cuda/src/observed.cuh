@@ -130,7 +130,7 @@ class ObservedDistances {
         whitened[j] -= to_row_[j];
       }
     }
-    measured[0] = {SumOfSquares(whitened), linear, log_det_};
+    measured[0] = {SumOfSquares(whitened), linear, log_det_ - row_.LogVolume()};
   }
 
   float nan_if_bad[1];
