@@ -11,10 +11,10 @@ from jaxtyping import Float, Shaped
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.extras import needing
 from bayes_jax._estimator import validation
-from bayes_jax._estimator.batches import score_in_batches
+from bayes_jax._estimator.batches import score_in_batches, value_limits
 from bayes_jax._estimator.coefficients import hyperplanes
 from bayes_jax._estimator.decisions import class_rule, own_priors, predictions
-from bayes_jax._estimator.running_fit import Options, RunningFit
+from bayes_jax._estimator.running_fit import Options, RunningFit, upgraded
 from bayes_jax._fitting.accumulator import warn_unless_converged
 from bayes_jax._fitting.independent import split_columns
 from bayes_jax._fitting.training_set import labeled
@@ -107,6 +107,11 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later parameters."""
+        defaults = BayesClassifier().get_params()
+        super().__setstate__(defaults | (upgraded(state) if "_moments" in state else state))
+
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """Weights count as repeated rows. If they average less than 1, they are scaled up to that."""
         self._add(X, y, sample_weight, None, reset=True)
@@ -157,7 +162,11 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
             declines = {name: getattr(self, name) for name in ("reject_cost", "min_margin", "outlier_level")}
             rule = jax.device_get(class_rule(self.loss, labels, **declines))
             by_action = predictions(known, rule, self.reject_label)
-            fit = RunningFit(*split_columns(data, self.categorical), features.names) if reset else self._fit
+            fit = (
+                RunningFit(*split_columns(data, self.categorical, strict=True), features.names)
+                if reset
+                else self._fit
+            )
             options = copy.deepcopy(Options(self.covariance_type, self.shrinkage, self.ddof, self.smoothing))
             self._fit: RunningFit = fit.update(data, options, is_whole=reset and classes is None)
         self._priors, self._by_action, self.rule_, self.classes_ = priors, by_action, rule, known
@@ -191,7 +200,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
                 accumulator = self._fit.accumulator()
                 frequencies = self._fit.class_weights / self._fit.class_weights.sum()
                 priors = frequencies if self._priors is None else self._priors
-                self._fitted.append(jax.device_get(accumulator.finish(priors)))
+                model = jax.device_get(accumulator.finish(priors))
+                self._fitted[:] = model, value_limits(model)
             warn_unless_converged(accumulator.info)
         return self._fitted[0]
 
@@ -212,7 +222,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         else:
             x = validation.read_coded(self, X, table, model.categories)
         validation.check_width(self, x.shape[1])
-        return score_in_batches(function, model, x, *arguments)
+        return score_in_batches(function, model, self._fitted[1], x, *arguments)
 
     def predict(self, X: Data) -> Shaped[np.ndarray, " rows"]:
         """The class of least risk, or `reject_label`."""
@@ -231,6 +241,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         check_unmasked(sample_weight, "sample_weight")
         weights = None if sample_weight is None else np.asarray(as_array(sample_weight, "sample_weight"))
         check_consistent_length(predicted, y, weights)
+        assert_all_finite(0 if weights is None else weights, input_name="sample_weight")
         assert_all_finite(y, input_name="y")
         validation.check_same_kind(y, self.classes_)
         return float(np.average(predicted == y, weights=weights))

@@ -1,5 +1,7 @@
 """Masks, names, ownership and narrowing: inputs that could give a plausible wrong answer."""
 
+import collections
+import datetime
 import subprocess
 import sys
 import tracemalloc
@@ -266,6 +268,9 @@ def test_a_tensor_that_numpy_cannot_hold():
         (FRAME.assign(b=[[1, 2]] * 100), "'b' holds lists"),
         (pl.from_pandas(FRAME.assign(b=[[1, 2]] * 100)), "'b' holds lists"),
         (FRAME.rename(columns={"b": "a"}), "'a' occurs more than once"),
+        (FRAME.assign(b=pd.Timestamp("2024-03-01", tz="UTC")), "'b' holds dates"),
+        (pl.from_pandas(FRAME.assign(b=datetime.time(9))), "'b' holds times"),
+        (pl.from_pandas(FRAME.assign(b=[[1], [1, 2]] * 50)), "'b' holds lists"),
         (X * 1j, "must be real"),
         ([[1.0, {}]] * 100, "one number or category"),
     ],
@@ -290,3 +295,66 @@ x = pl.DataFrame({"color": ["red", None, "blue", "blue"]})
 assert bj.fit_categorical(x, pl.Series(list("aabb")), missing=True).categories == (("blue", "red"),)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_masks_deep_in_lists_are_gaps():
+    row, expected = hide_one(X[0]), bj.posterior(MODEL, hide_one(X[0]).filled(np.nan), missing=True)
+    for x in ([[row]], collections.deque([row])):
+        assert_allclose(np.ravel(bj.posterior(MODEL, x, missing=True)), expected, atol=1e-6)
+
+
+def test_lists_of_named_rows_are_matched_by_name():
+    shuffled = FRAME[list("dacb")]
+    series = [(FRAME if row % 2 else shuffled).iloc[row] for row in range(100)]
+    classifier = BayesClassifier().fit(FRAME, Y)
+    for x in (series, list(shuffled.itertuples(index=False))):
+        assert_allclose(bj.posterior(MODEL, x), bj.posterior(MODEL, X), atol=1e-6)
+        with pytest.warns(UserWarning, match="valid feature names"):
+            assert_allclose(classifier.predict_proba(x), classifier.predict_proba(FRAME))
+        with pytest.raises(ValueError, match="matched by position"):
+            bj.posterior(MODEL, x, noise=bj.gaussian_noise([1, 2, 3, 4]))
+    assert_allclose(bj.fit_gaussian(series, Y).means, MODEL.means[:, [3, 0, 2, 1]])
+    priors, matrix = (
+        pd.Series({"q": 0.7, "n": 0.05, "p": 0.25}),
+        pd.DataFrame(TRUTH.covariances[0], NAMES, NAMES),
+    )
+    for named, plain in (
+        ({"priors": [priors] * 100}, {"priors": [0.05, 0.25, 0.7]}),
+        ({"noise": bj.gaussian_noise([abs(row) for row in series])}, {"noise": bj.gaussian_noise(abs(X))}),
+        (
+            {"noise": bj.gaussian_noise(covariance=[matrix.loc[list("badc"), list("dacb")], matrix] * 50)},
+            {"noise": bj.gaussian_noise(covariance=matrix.to_numpy())},
+        ),
+    ):
+        assert_allclose(bj.posterior(MODEL, X, **named), bj.posterior(MODEL, X, **plain), atol=1e-5)
+
+
+def test_a_dict_never_goes_by_position():
+    scores, loss = np.log(TRUTH.posterior(X)), [[0, 1], [5, 0]]
+    found = bj.apply_rule(bj.min_risk(reject_cost={2: 0.7, 0: 0.05, 1: 0.25}), scores)
+    assert_array_equal(found, bj.apply_rule(bj.min_risk(reject_cost=[0.05, 0.25, 0.7]), scores))
+    assert bj.reject_interval(loss, {1: 0.3, 0: 0.1}).lower == bj.reject_interval(loss, [0.1, 0.3]).lower
+    with pytest.raises(ValueError, match="has the names"):
+        bj.apply_rule(bj.min_risk(reject_cost={"q": 0.7, "n": 0.05, "p": 0.25}), scores)
+    with pytest.raises(ValueError, match="has the names"):
+        bj.reject_interval(loss, {"p": 0.3, "n": 0.1})
+    assert bj.marginalize(MODEL, {"d": True, "a": False, "b": True, "c": False}).feature_names == ("b", "d")
+
+
+def test_a_stray_word_among_numerals_is_named():
+    x = FRAME.assign(b=["?", *map(str, X[1:, 1])])
+    with pytest.warns(UserWarning, match=r"'b' holds numbers, but also \['\?'\]"):
+        bj.fit_independent(x, Y)
+    with pytest.raises(ValueError, match="'b' holds numbers, but also"):
+        BayesClassifier().fit(x, Y)
+    assert bj.fit_independent(x, Y, categorical=["b"]).num_categories[1] == 100
+
+
+def test_a_missing_label_among_words_is_no_class():
+    with pytest.raises(ValueError, match="missing labels"):
+        BayesClassifier().fit(X, [np.nan, *np.array(LABELS)[Y[1:]]])
+
+
+def test_costs_that_would_round_to_zero_are_refused():
+    with pytest.raises(ValueError, match="too small for float32"):
+        bj.min_risk(1e-50 * (1 - np.eye(3)))

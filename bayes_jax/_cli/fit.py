@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import tempfile
+import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -37,6 +38,12 @@ def run(arguments: Namespace) -> None:
     check_size = functools.partial(check_model_size, arguments.covariance_type)
     classes, surveyed = survey(cells, label, features, categorical, numeric, check_size)
     labels = classes.categories if len(classes.values) > 1 else tuple(classes.values)
+    for value in classes.values.intersection(map(category_key, arguments.no_data)) - {"0", "1"}:
+        warnings.warn(
+            f"--no-data leaves labels alone, so {value} is a class. "
+            f"To leave its rows out, pass --missing={value}.",
+            stacklevel=1,
+        )
     columns = {j: column for j, column in surveyed.items() if column.is_categorical is not None}
     if not columns:
         raise ValueError(f"{reader.path} has no column of features beside {reader.names[label]!r}.")

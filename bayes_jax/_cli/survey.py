@@ -13,14 +13,14 @@ from bayes_jax._cli.options import progress_bar
 from bayes_jax._cli.tables.cells import Cells, category_key, is_number, is_text
 from bayes_jax._cli.tables.spellings import NUMBER, header_key
 from bayes_jax._inputs.names import Names
-from bayes_jax._inputs.schema import MAX_CATEGORIES, categories_of
+from bayes_jax._inputs.schema import MAX_CATEGORIES, MAX_LEVELS, categories_of
 
 MAX_CLASSES = 2**16
 WORDS_PER_NUMBER = 4
 """A column with fewer words for each number is taken to hold numbers, and its words to be mistakes."""
 MIN_ROWS_FOR_AN_ID = 20
-MAX_LEVELS = 12
-"""So few dates or amounts may well be meant as categories, such as the doses of a trial."""
+MIN_ROWS_PER_VALUE = 5
+"""Categories with digits in them are doubtful if they have fewer rows each."""
 
 _MONTH = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zA-Z]*\.?"
 _DIGITS = r"[-+−]?\.?\d[\d.,'’ ]*"
@@ -196,6 +196,15 @@ def _check_guess(cells: Cells, j: int, column: Column) -> None:
         raise ValueError(
             f"Column {name!r} differs in every row, like an ID. Pass --drop, or --numeric if it is a "
             "measurement."
+        )
+    with_digits = sorted(filter(re.compile(r"\d").search, column.values))
+    rows = column.words + column.numbers
+    if len(with_digits) > max(MAX_LEVELS, len(column.values) / 2, rows / MIN_ROWS_PER_VALUE):
+        warnings.warn(
+            f"Column {name!r} has {len(with_digits):,} values such as {with_digits[0]!r}, taken as "
+            "categories. If they are amounts or dates, convert them to numbers; "
+            f"if not, pass --categorical {name!r}.",
+            stacklevel=1,
         )
 
 

@@ -30,7 +30,11 @@ def class_rule(loss: Any, labels: Names, **options: Any) -> MinRisk:
     """`min_risk`, whose actions are the classes."""
     rows = names_of(loss, -2)
     rows = None if rows and is_numbered(rows) and set(rows) != set(labels) else rows
-    rule = min_risk(loss, action_labels=rows, **options).in_order(labels)
+    rule = min_risk(loss, action_labels=rows, **options)
+    try:
+        rule = rule.in_order(labels)
+    except ValueError as error:
+        raise ValueError(f"{error}{RENUMBERED.format('the costs') * is_numbered(labels)}") from None
     if rule.loss is not None and (
         rule.loss.shape != (len(labels),) * 2 or set(rows or labels) != set(labels)
     ):

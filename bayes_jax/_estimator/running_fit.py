@@ -13,7 +13,7 @@ from bayes_jax._fitting.independent import IndependentAccumulator
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.online import OnlineGaussian
 from bayes_jax._fitting.training_set import TrainingSet
-from bayes_jax._inputs.names import Names, describe_column
+from bayes_jax._inputs.names import Names, as_names, describe_column
 from bayes_jax._inputs.rows import has_nan
 from bayes_jax._models.categorical import Categorical
 
@@ -99,6 +99,24 @@ class RunningFit:
         if not self.coded:
             return blocks[0][1]
         return IndependentAccumulator((*blocks, (self.coded, self.counts)), self.feature_names)
+
+
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of an estimator that version 0.1.0 pickled, which held the moments of its rows."""
+    state = dict(state)
+    moments, rows = state.pop("_moments"), state.pop("_rows")
+    labels, names = as_names(state["classes_"], None, "classes"), moments.feature_names
+    fit = RunningFit(tuple(range(moments.means.shape[1])), (), names, rows=rows, class_weights=moments.counts)
+    options = moments.covariance_type, state["shrinkage"], state["ddof"]
+    settled = GaussianAccumulator(*options, statistics=moments, labels=labels).scaled(fit.scale)
+    fit = dataclasses.replace(fit, gaussian=OnlineGaussian(settled))
+    return state | {
+        "_fit": fit,
+        "_fitted": [],
+        "_priors": state["priors"],
+        "_keys": names,
+        "_is_mixed": False,
+    }
 
 
 def _floor_variances(moments: Moments) -> Moments:

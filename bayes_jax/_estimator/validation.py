@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Shaped
 
 from bayes_jax._core.extras import needing
-from bayes_jax._inputs.arrays import as_array, is_sparse, is_tensor
+from bayes_jax._inputs.arrays import as_array, is_sparse
 from bayes_jax._inputs.columns import as_coded, holds_words
-from bayes_jax._inputs.labels import check_unmasked
+from bayes_jax._inputs.labels import as_label_array
 from bayes_jax._inputs.matching import axis_of
 from bayes_jax._inputs.names import Categories, Names, find_names, first_few
 from bayes_jax._inputs.rows import Features, Rows, SparseRows, read_features, read_rows
@@ -25,7 +25,7 @@ def open_table(X: Any, keys: Names | None) -> Table | None:
     if table is None or len(table.row_shape) != 1:
         return None
     places = find_names(axis_of(X), keys, "X")
-    return table if places is None else table.select(places)
+    return (table if places is None else table.select(places)).cached()
 
 
 def check_names(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool) -> None:
@@ -101,8 +101,7 @@ def check_width(estimator: Any, width: int) -> None:
 
 
 def read_targets(y: Any, *, warn: bool) -> Shaped[np.ndarray, " rows"]:
-    check_unmasked(y, "y")
-    return column_or_1d(np.asarray(as_array(y, "y")) if is_tensor(y) else y, warn=warn)
+    return column_or_1d(as_label_array(y), warn=warn)
 
 
 def check_same_kind(y: Shaped[np.ndarray, " rows"], classes: Shaped[np.ndarray, " classes"]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, final
 
@@ -19,7 +20,8 @@ from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.training_set import TrainingSet, training_set
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.matching import column_indices
-from bayes_jax._inputs.names import Names, pick
+from bayes_jax._inputs.names import Names, describe_column, first_few, pick
+from bayes_jax._inputs.schema import stray_words
 from bayes_jax._models.categorical import Categorical
 from bayes_jax._models.independent import Independent, join
 
@@ -112,8 +114,13 @@ class IndependentAccumulator(Accumulator[Independent]):
         return join(models, models[0][1].prior_roots, self.feature_names)
 
 
-def split_columns(data: TrainingSet, categorical: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The positions of the measurements, and of the columns that are `categorical` or have categories."""
+def split_columns(
+    data: TrainingSet, categorical: Any, *, strict: bool = False
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The positions of the measurements, and of the columns that are `categorical` or have categories.
+
+    Numerals with a stray word among them get a warning, or if `strict` is set an error.
+    """
     count = data.x.shape[1]
     named = (
         ()
@@ -121,4 +128,13 @@ def split_columns(data: TrainingSet, categorical: Any) -> tuple[tuple[int, ...],
         else column_indices(categorical, count, data.feature_names, "categorical", minimum=0)
     )
     coded = dict.fromkeys([*named, *(j for j, values in enumerate(data.categories or ()) if values)])
+    for j, values in enumerate(data.categories or ()):
+        if values and j not in named and (words := stray_words(values)):
+            message = (
+                f"The {describe_column(j, data.feature_names)} holds numbers, but also {first_few(words)}. "
+                "Convert it to numbers, with NaN for a gap; or, for categories, list it in categorical."
+            )
+            if strict:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=3)
     return tuple(j for j in range(count) if j not in coded), tuple(coded)

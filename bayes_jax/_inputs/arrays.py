@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Shaped
 from bayes_jax._core.arrays import AnyArray, default_float, nan_unless, narrow, widen
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._inputs import frames
-from bayes_jax._inputs.columns import as_numbers, is_null, unmasked
+from bayes_jax._inputs.columns import PLAIN_NUMBERS, as_numbers, is_null, unmasked
 from bayes_jax._inputs.tables import named_table, with_masks
 
 
@@ -86,9 +86,11 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
     if array.dtype != object and not (array.dtype.kind in "UST" and np.ma.isMaskedArray(array)):
         return array
     cells = np.asarray(array, object)
+    kinds = set(map(type, cells.ravel().tolist()))
+    if kinds <= PLAIN_NUMBERS and not np.ma.is_masked(array):
+        floats = cells.astype(np.float64)
+        return cells.astype(np.int64) if kinds == {int} and abs(floats).max() < 2**63 else floats
     is_gap = np.ma.getmaskarray(array) | np.vectorize(is_null, [bool])(cells)
-    if not is_gap.any() and all(type(cell) is int and abs(cell) < 2**63 for cell in cells.flat):
-        return cells.astype(np.int64)
     return np.where(is_gap, np.nan, cells).astype(np.float64)
 
 

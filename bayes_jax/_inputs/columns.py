@@ -77,7 +77,7 @@ def as_numbers(column: Column, what: str) -> Shaped[np.ndarray, "rows ..."]:
         try:
             return np.array([*map(float, column.values), np.nan])[column.places]  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{what} must hold numbers: {error}. For text, use fit_independent.") from None
+            raise ValueError(f"{what} must hold numbers: {error}.") from None
     if column.dtype.kind in "Mm":
         raise ValueError(f"{what} must hold numbers, but has dtype {column.dtype}.")
     return column

@@ -1,7 +1,7 @@
 """Columns of pandas, polars and Arrow. None of them is imported, and narwhals only once it is needed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,14 +27,37 @@ def is_series(value: Any) -> bool:
     return (is_pandas(value) or _is_arrow(value)) and not is_frame(value)
 
 
+def row_names(value: Any) -> Names | None:
+    """The names of the entries of a pandas Series or of a named tuple, either of which may be a row."""
+    if is_pandas(value) and value.ndim == 1:
+        return tuple(value.index.tolist())
+    return getattr(value, "_fields", None) if isinstance(value, tuple) else None
+
+
 def _is_arrow(value: Any) -> bool:
     return hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
 
 
-def open_frame(frame: Any) -> tuple[Names, int, Callable[[int], Column]]:
-    """The names of the columns, the number of rows, and the function that reads a column by position."""
+class Frame(NamedTuple):
+    names: Names
+    rows: int
+    column: Callable[[int], Column]
+    """It reads a column by position."""
+    are_numbers: Callable[[], list[bool]]
+    """It tells, without reading them, which columns have one of NumPy's types of numbers."""
+    block: Callable[[list[int] | slice], np.ndarray]
+    """It reads such columns all at once."""
+
+
+def open_frame(frame: Any) -> Frame:
     if is_pandas(frame):
-        return tuple(frame.columns.tolist()), len(frame), lambda j: _from_pandas(frame.iloc[:, j])
+        return Frame(
+            tuple(frame.columns.tolist()),
+            len(frame),
+            lambda j: _from_pandas(frame.iloc[:, j]),
+            lambda: [isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in frame.dtypes],
+            lambda kept: (frame if kept == slice(None) else frame.iloc[:, kept]).to_numpy(),
+        )
     import narwhals.stable.v2 as nw
 
     table = nw.from_native(frame, pass_through=True)
@@ -42,8 +65,25 @@ def open_frame(frame: Any) -> tuple[Names, int, Callable[[int], Column]]:
         table = nw.from_arrow(frame, backend="pyarrow")
     index = saved_index(frame.schema)
     fields = [name for name in table.columns if name not in index]
-    names = _saved_names(frame.schema, fields)
-    return names, len(table), lambda j: _from_narwhals(table.get_column(fields[j]))
+    table = table.select(fields) if index else table
+    plain_numbers = (
+        nw.Float32,
+        nw.Float64,
+        nw.Int8,
+        nw.Int16,
+        nw.Int32,
+        nw.Int64,
+        nw.UInt8,
+        nw.UInt16,
+        nw.UInt32,
+    )
+    return Frame(
+        _saved_names(frame.schema, fields),
+        len(table),
+        lambda j: _from_narwhals(table.get_column(fields[j])),
+        lambda: [type(kind) in plain_numbers for kind in table.schema.values()],
+        lambda kept: (table if kept == slice(None) else table[:, kept]).to_numpy(),
+    )
 
 
 def saved_index(schema: Any) -> list[str]:
@@ -81,6 +121,8 @@ def _from_pandas(series: Any) -> Column:
         return series.to_numpy(
             f"f{max(4, series.dtype.itemsize)}" if series.dtype.kind == "f" else float, na_value=np.nan
         )
+    if getattr(series.dtype, "tz", None) is not None:
+        return series.dt.tz_convert(None).to_numpy()
     if series.dtype.kind in "iufcbMm" and (array := np.asarray(series)).dtype != object:
         return array
     try:
@@ -96,10 +138,18 @@ def _from_narwhals(series: Any) -> Column:
     import narwhals.stable.v2 as nw
 
     kind = series.dtype
+    if kind == nw.Time:
+        raise ValueError(
+            f"Column {series.name!r} holds times of day. Convert it to numbers, or leave it out."
+        )
     if kind.is_numeric() or kind.is_temporal():
-        return (series.cast(nw.Float64) if kind.is_decimal() else series).to_numpy()
-    if kind in (nw.List, nw.Array):
-        return np.array(series.to_list(), np.float64)
+        return (series.cast(nw.Float64) if kind in (nw.Decimal, nw.Int128, nw.UInt128) else series).to_numpy()
+    if kind in (nw.List, nw.Array, nw.Struct):
+        cells = series.to_list()
+        try:
+            return np.array([list(own.values()) for own in cells] if kind == nw.Struct else cells, np.float64)
+        except (AttributeError, TypeError, ValueError):
+            raise ValueError(f"Column {series.name!r} holds lists. Give each entry a column.") from None
     if kind == nw.Boolean and not series.null_count():
         return series.to_numpy()
     # The categories of a polars Categorical are those of every column in the process, so they are not used.

@@ -51,6 +51,14 @@ def read_labels(y: ArrayInput) -> Labels:
     return Labels(np.asarray(cells))
 
 
+def as_label_array(y: Any) -> Any:
+    """What NumPy can read with no loss. It would turn a missing label among words into a word."""
+    check_unmasked(y, "y")
+    if isinstance(y, list | tuple):
+        read_labels(y)
+    return np.asarray(as_array(y, "y")) if is_tensor(y) else y
+
+
 def check_unmasked(value: Any, name: str) -> None:
     if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         row = np.flatnonzero(np.ma.getmaskarray(value))[0]

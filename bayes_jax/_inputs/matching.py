@@ -10,7 +10,7 @@ from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._inputs import frames
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._inputs.names import Axis, Names, as_names, find_names, first_few, is_numbered, plain
-from bayes_jax._inputs.tables import named_table
+from bayes_jax._inputs.tables import named_table, names_of_rows
 
 
 def axis_of(value: Any, axis: int = -1) -> Axis | None:
@@ -24,6 +24,8 @@ def axis_of(value: Any, axis: int = -1) -> Axis | None:
         names = tuple(index.tolist())
         is_default = hasattr(index, "step") and index.name is None and is_numbered(names)
         return None if is_default else Axis(names)
+    if axis == -1 and names_of_rows(value):
+        return Axis(value._fields) if hasattr(value, "_fields") else axis_of(value[0])
     table = named_table(value) if axis == -1 else None
     return None if table is None else Axis(table.keys)
 
@@ -55,6 +57,14 @@ def by_name(value: NamedInput, what: str, *axes: Names | None) -> Shaped[AnyArra
         if axes[axis] is not None:
             array = reordered(array, find_names(axis_of(value, axis), axes[axis], what), axis)
     return array
+
+
+def as_matrices(value: ArrayInput, what: str) -> tuple[Shaped[AnyArray, "..."], Axis | None]:
+    """Square matrices with both axes in the order of the first one's columns, and those columns' names."""
+    is_list = isinstance(value, list | tuple) and len(value) > 0 and frames.is_frame(value[0])
+    axis = axis_of(value[0] if is_list else value)  # type: ignore[index]
+    names = axis and axis.names
+    return by_name(value, what, *[None] * is_list, names, names), axis
 
 
 def by_class(value: ArrayInput, what: str, labels: Names | None) -> Shaped[AnyArray, "..."]:
@@ -94,7 +104,7 @@ def _has_mass(priors: Shaped[AnyArray, "..."]) -> bool:
 
 
 def column_indices(
-    columns: ArrayInput, count: int, names: Names | None, what: str, *, minimum: int = 1
+    columns: NamedInput, count: int, names: Names | None, what: str, *, minimum: int = 1
 ) -> tuple[int, ...]:
     """Finds the columns given by position, by name or by a Boolean mask.
 
@@ -102,7 +112,8 @@ def column_indices(
     """
     if not is_concrete(columns):
         raise ValueError(f"{what} decides shapes, so it cannot be traced.")
-    listed: Any = columns if isinstance(columns, list | tuple) else np.atleast_1d(np.asanyarray(columns))
+    listed: Any = list(columns.values()) if isinstance(columns, Mapping) else columns
+    listed = listed if isinstance(listed, list | tuple) else np.atleast_1d(np.asanyarray(listed))
     is_mask = len(listed) > 0 and all(isinstance(plain(entry), bool) for entry in listed[:count])
     if is_mask and len(listed) == count:
         listed = np.flatnonzero(by_name(columns, what, names) == 1)

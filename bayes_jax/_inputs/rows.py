@@ -1,7 +1,5 @@
 """Users' rows as an array of features: with a new schema for a fit, or with a model's for scoring."""
 
-import dataclasses
-import functools
 import numbers
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +10,7 @@ from jaxtyping import Shaped
 from bayes_jax._core.arrays import AnyArray, is_concrete
 from bayes_jax._inputs import frames
 from bayes_jax._inputs.arrays import ArrayInput, as_array, is_sparse, is_tensor
+from bayes_jax._inputs.columns import holds_words
 from bayes_jax._inputs.names import (
     Axis,
     Categories,
@@ -22,7 +21,7 @@ from bayes_jax._inputs.names import (
     is_numbered,
 )
 from bayes_jax._inputs.schema import encode, infer_categories
-from bayes_jax._inputs.tables import Table, any_table, named_table
+from bayes_jax._inputs.tables import Table, any_table, named_table, names_of_rows
 
 BATCH_CELLS = 2**22
 """Sparse rows are made dense this many cells at a time."""
@@ -91,12 +90,16 @@ def read_features(
         return Features(_as_rows(x), None, None)
     names = table.names
     if not with_text:
-        return Features(table.numbers("x"), names, None)
+        try:
+            return Features(table.numbers("x"), names, None)
+        except ValueError as error:
+            has_text = any(holds_words(table.column(j)) for j in table.maybe_text())
+            raise ValueError(f"{error}{' For text, use fit_independent.' * has_text}") from None
     is_read = None
     if weights is not None and is_concrete(weights):
         given = np.asarray(as_array(weights, "weights"))
         is_read = given.ravel() != 0 if given.shape == table.row_shape else None
-    table = dataclasses.replace(table, column=functools.cache(table.column))
+    table = table.cached()
     categories = tuple(infer_categories(table.column(j), key, is_read) for j, key in enumerate(table.keys))
     if not any(categories):
         return Features(table.numbers("x"), names, None)
@@ -109,14 +112,13 @@ def read_rows(x: ArrayInput | Encoded, names: Names | None, categories: Categori
         return x.array
     if isinstance(x, jax.Array) or (type(x) is np.ndarray and x.dtype.kind == "f" and categories is None):
         return as_array(x, "x")
-    if isinstance(x, list | tuple) and x and frames.is_pandas(x[0]):
-        return np.stack([as_array(read_rows(row, names, categories), "x") for row in x])  # type: ignore[arg-type]
-    table = any_table(x) if categories is not None or frames.is_pandas(x) else named_table(x)
+    is_named = not set(names_of_rows(x) or ()).isdisjoint(names or ())
+    table = any_table(x) if categories is not None or is_named else named_table(x)
     if table is None:
         if categories is not None and is_concrete(x):
             _check_codes_are_not_values(categories, names)
         return _as_rows(x)
-    if named_table(x) is not None or (frames.is_pandas(x) and not set(table.keys).isdisjoint(names or ())):
+    if is_named or table.frame is not None or named_table(x) is not None:
         table = table.select(find_columns(table, names))
     if categories is None:
         return table.numbers("x")
@@ -165,7 +167,7 @@ class Header(NamedTuple):
 
 
 def header_of(x: Any, names: Names | None) -> Header:
-    table = named_table(x)
+    table = named_table(x) if set(names_of_rows(x) or ()).isdisjoint(names or ()) else any_table(x)
     if table is None:
         return Header(names)
     found = find_columns(table, names)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayes_jax._inputs.columns import Column, as_coded, as_numbers
+from bayes_jax._inputs.columns import Coded, Column, as_coded, as_numbers, holds_words
 from bayes_jax._inputs.names import Categories, Names, as_names
 from bayes_jax._inputs.tables import Table
 
 MAX_CATEGORIES = 2**16
 """The most values that one feature may have. A feature with more is usually an ID or a measurement."""
+MAX_LEVELS = 12
+"""So few numerals, dates or amounts may well be meant as categories, such as the doses of a trial."""
 
 
 def categories_of(values: Collection[Hashable], name: Hashable) -> Names:
@@ -26,6 +28,12 @@ def categories_of(values: Collection[Hashable], name: Hashable) -> Names:
         raise ValueError(
             f"The column {name!r} mixes kinds of values, such as {list(kinds.values())}."
         ) from None
+
+
+def stray_words(categories: Names) -> list[Any]:
+    """The few words, such as "?", that keep a column of many numerals from being one of numbers."""
+    words = [value for value in categories if holds_words(Coded(np.zeros(0, int), [value]))]
+    return words if len(categories) - len(words) > MAX_LEVELS * len(words) else []
 
 
 def infer_categories(

@@ -1,6 +1,9 @@
 """Whatever has columns of their own types: data frames, record arrays, and arrays or lists of objects."""
 
+import collections
 import dataclasses
+import functools
+import itertools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +15,7 @@ from jaxtyping import Shaped
 from bayes_jax._core.arrays import is_concrete
 from bayes_jax._inputs import frames
 from bayes_jax._inputs.columns import Column, as_numbers, from_array
-from bayes_jax._inputs.names import Names, as_names, is_numbered, pick
+from bayes_jax._inputs.names import Axis, Names, as_names, find_names, is_numbered, pick
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +27,10 @@ class Table:
     row_shape: tuple[int, ...]
     column: Callable[[int], Column]
     """It takes a position, and gives the cells with the row axes flattened."""
-    pandas: Any = None
-    """The frame itself, if it may hold its numbers in one block already."""
+    frame: frames.Frame | None = None
+    """The data frame, which may read its numbers in one go."""
+    kept: list[int] | None = None
+    """The positions of these columns in that frame, unless they are all of them."""
 
     @property
     def names(self) -> Names | None:
@@ -34,21 +39,23 @@ class Table:
     def select(self, positions: Sequence[int]) -> "Table":
         if tuple(positions) == tuple(range(len(self.keys))):
             return self
-        pandas = None if self.pandas is None else self.pandas.iloc[:, list(positions)]
-        return Table(
-            pick(self.keys, positions) or (), self.row_shape, lambda j: self.column(positions[j]), pandas
-        )
+        kept = [j if self.kept is None else self.kept[j] for j in positions]
+        keys = pick(self.keys, positions) or ()
+        return Table(keys, self.row_shape, lambda j: self.column(positions[j]), self.frame, kept)
+
+    def cached(self) -> "Table":
+        return dataclasses.replace(self, column=functools.cache(self.column))
 
     def maybe_text(self) -> Sequence[int]:
         """The positions of the columns, less any that are known to hold numbers without reading them."""
-        if self.pandas is None:
+        if self.frame is None:
             return range(len(self.keys))
-        return [j for j, kind in enumerate(self.pandas.dtypes) if kind.kind not in "iufb"]
+        flags = self.frame.are_numbers()
+        return [j for j, place in enumerate(self.kept or range(len(self.keys))) if not flags[place]]
 
     def numbers(self, what: str) -> Shaped[np.ndarray, "*rows columns"]:
-        kinds = () if self.pandas is None else set(self.pandas.dtypes)
-        if kinds and all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
-            return self.pandas.to_numpy()
+        if self.frame is not None and self.keys and not self.maybe_text():
+            return self.frame.block(self.kept or slice(None))
         return self.stack(lambda j: as_numbers(self.column(j), f"Column {self.keys[j]!r} of {what}"))
 
     def stack(self, read: Callable[[int], np.ndarray]) -> Shaped[np.ndarray, "*rows columns"]:
@@ -69,8 +76,8 @@ def named_table(x: Any) -> Table | None:
         return Table(fields, x.shape, lambda j: _field(x, fields[j])) if fields else None
     if isinstance(x, jax.Array | list | tuple) or not frames.is_frame(x):
         return None
-    keys, rows, column = frames.open_frame(x)
-    return Table(keys, (rows,), column, x if frames.is_pandas(x) else None)
+    frame = frames.open_frame(x)
+    return Table(frame.names, (frame.rows,), frame.column, frame)
 
 
 def _field(records: Any, name: str) -> Column:
@@ -80,40 +87,68 @@ def _field(records: Any, name: str) -> Column:
 
 
 def any_table(x: Any) -> Table | None:
-    """Also opens a Series, as one row, and arrays and lists that hold anything but numbers."""
+    """Also opens named rows, one or a list of them, and arrays and lists that hold anything but numbers."""
     if (table := named_table(x)) is not None:
         return table
-    if frames.is_pandas(x):
-        cells = x.to_numpy(object)
-        return Table(tuple(x.index.tolist()), (), lambda j: from_array(cells[j : j + 1]))
-    is_list = isinstance(x, list | tuple)
-    if not (is_list or frames.is_series(x) or getattr(getattr(x, "dtype", None), "kind", "f") in "OUST"):
-        return None
-    if not is_concrete(x):
+    names, is_list = names_of_rows(x), isinstance(x, list | tuple)
+    is_other = frames.is_series(x) or getattr(getattr(x, "dtype", None), "kind", "f") in "OUST"
+    if not (is_list or is_other) or (is_list and (_is_plain_matrix(x) or not is_concrete(x))):
         return None
     cells = with_masks(x, object)
-    if cells.ndim == 0 or cells.shape[-1] == 0 or (is_list and all(map(_is_numeric, np.asarray(cells).flat))):
+    if cells.ndim == 0 or cells.shape[-1] == 0:
+        return None
+    if is_list and not names and all(map(_is_numeric, set(map(type, np.asarray(cells).ravel().tolist())))):
         return None
     columns = cells.reshape(-1, cells.shape[-1]).T
-    return Table(tuple(range(len(columns))), cells.shape[:-1], lambda j: from_array(columns[j]))
+    return Table(names or tuple(range(len(columns))), cells.shape[:-1], lambda j: from_array(columns[j]))
+
+
+def _is_plain_matrix(rows: Any) -> bool:
+    """A quick test for the commonest list."""
+    return set(map(type, rows)) <= {list, tuple} and set(map(type, itertools.chain(*rows))) <= {float, int}
+
+
+def names_of_rows(x: Any) -> Names | None:
+    """The names of a row's entries, or of those of the first row in a list."""
+    if (names := frames.row_names(x)) is not None:
+        return names
+    return frames.row_names(x[0]) if isinstance(x, list | tuple) and x else None
 
 
 def with_masks(value: Any, dtype: Any = None) -> np.ndarray:
-    """`np.asarray`, except that it keeps a mask, and those of the rows in a list."""
-    is_list = isinstance(value, list | tuple)
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value if is_list else [value]))):
-        return (
-            np.ma.stack([np.ma.asarray(row, dtype) for row in value])
-            if is_list
-            else np.ma.asarray(value, dtype)
-        )
-    return np.asarray(value, dtype)
+    """`np.asarray`, except that it keeps masks, and puts a list's named rows in the order of the first."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.asarray(value, dtype)
+    if not isinstance(value, list | tuple | collections.deque) or not value:
+        return np.asarray(value, dtype)
+    if frames.is_pandas(value[0]) and (names := frames.row_names(value[0])):
+        value = [_in_order(row, names) for row in value]
+    return (
+        np.ma.stack([with_masks(row, dtype) for row in value])
+        if _has_mask(value)
+        else np.asarray(value, dtype)
+    )
 
 
-def _is_numeric(value: Any) -> bool:
+def _in_order(row: Any, names: Names) -> Any:
+    own = frames.row_names(row)
+    places = None if own in (None, names) else find_names(Axis(own), names, "A row")
+    return row if places is None else [list(row)[place] for place in places]
+
+
+def _has_mask(rows: Any) -> bool:
+    """The cells of a list of plain rows are not searched."""
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, rows))):
+        return True
+    first = rows[0] if len(rows) else None
+    is_deep = isinstance(first, list | tuple) and first and isinstance(first[0], list | tuple | np.ndarray)
+    return bool(is_deep) and any(_has_mask(row) for row in rows if isinstance(row, list | tuple))
+
+
+def _is_numeric(kind: type) -> bool:
     """A ragged row counts as numeric, so that it gets the error for ragged numbers."""
-    is_number = isinstance(value, numbers.Real | list | tuple | np.ndarray | jax.Array)
-    return is_number and not isinstance(value, bool) and value is not np.ma.masked
+    is_number = issubclass(kind, numbers.Real | list | tuple | np.ndarray | jax.Array)
+    return is_number and kind not in (bool, type(np.ma.masked))
 
 
 def column_names(x: Any) -> Names | None:

@@ -96,10 +96,13 @@ class Gaussian(Elliptical):
 
     def far_corner(self, deviations: float) -> Float[np.ndarray, " d"]:
         """The point of the means' bounding box nearest to 0, or 0 where that is within `deviations`."""
-        wide = self.widened()
-        corner = np.clip(0, wide.means.min(axis=0), wide.means.max(axis=0))
-        scales = abs(wide.covariance.layout.diagonals(wide.covariance.factors())).max(axis=0)
-        return np.where(wide.used & (abs(corner) * scales > deviations), corner, 0)
+        means, covariance = np.asarray(self.means), self.covariance
+        if float(abs(means).max()) * float(abs(np.asarray(covariance.inverse_factors)).max()) <= deviations:
+            return np.zeros(self.num_features)
+        covariance = jax.tree.map(np.asarray, covariance)
+        corner = np.clip(0, means.min(axis=0), means.max(axis=0)).astype(np.float64)
+        scales = abs(covariance.layout.diagonals(covariance.factors())).max(axis=0)
+        return np.where(covariance.used & (abs(corner) * scales > deviations), corner, 0)
 
     def moved(self, shift: Float[np.ndarray, " features"]) -> "Gaussian":
         means, dtype = self.widened().precise_means() + shift, float_dtype(self.means)

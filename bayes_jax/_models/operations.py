@@ -34,7 +34,7 @@ def with_priors(model: M, priors: NamedInput) -> M:
     return dataclasses.replace(model, prior_roots=roots)  # type: ignore[type-var]
 
 
-def marginalize(model: M, keep: Sequence[Any] | ArrayInput) -> M:
+def marginalize(model: M, keep: Sequence[Any] | NamedInput) -> M:
     """The model of the columns in `keep`, in that order, with the others integrated out.
 
     `keep` holds positions or column names, or is a Boolean mask. It cannot be traced. Integers are positions,

@@ -14,7 +14,7 @@ from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
-from bayes_jax._inputs.matching import axis_of, by_name, names_of
+from bayes_jax._inputs.matching import as_matrices
 from bayes_jax._inputs.names import Axis, Names
 from bayes_jax._kernels import (
     Channel,
@@ -162,7 +162,7 @@ def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | No
         return IndependentNoise(as_parameter(std, "std"), None, "gaussian", axes_of(std))
     if std is not None or covariance is None:
         raise ValueError("gaussian_noise takes either std or covariance.")
-    matrices = by_name(covariance, "covariance", names_of(covariance), None)
+    matrices, axis = as_matrices(covariance, "covariance")
     if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
         raise ValueError(f"The noise covariance must have shape (..., d, d); got {matrices.shape}.")
     require(~(matrices.diagonal(axis1=-2, axis2=-1) < 0), "The noise covariance has a negative variance.")
@@ -174,7 +174,7 @@ def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | No
     dtype = float_dtype(matrices)
     if isinstance(matrices, np.ndarray) and matrices.dtype.kind == "f" and dtype == np.float32:
         _check_single_range(diagonal(matrices).reshape(-1, matrices.shape[-1]))
-    return CorrelatedNoise(narrow(matrices, dtype), axis_of(covariance))
+    return CorrelatedNoise(narrow(matrices, dtype), axis)
 
 
 def _check_single_range(variances: Float[np.ndarray, "rows features"]) -> None:

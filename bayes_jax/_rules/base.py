@@ -56,6 +56,10 @@ class Rule(abc.ABC):
         """The widened loss and reject cost, or None, with any digits that narrowing took off."""
         return jax.tree.map(widen, (self.loss, self.reject_cost))
 
+    def by_position(self) -> "Rule":
+        """The rule for classes that have no labels, and are known by their indices."""
+        return self
+
     def common_cost(self) -> Float[Array, "... classes"] | None:
         """What each class costs under any action, if `head` leaves that out of the risk."""
         return None
@@ -74,7 +78,7 @@ def checked_rule(rule: object, labels: Names | None = None) -> Rule:
             f"Expected a rule; got {type(rule).__name__}. For a loss matrix, pass min_risk(loss)."
         )
     if labels is None:
-        return rule
+        return rule.by_position()
     rule = rule.in_order(labels)
     rule.num_actions(len(labels))
     return rule

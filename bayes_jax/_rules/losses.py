@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import AnyArray, as_float, float_dtype, namespace, nan_unless, narrow, with_rank
+from bayes_jax._core.arrays import (
+    AnyArray,
+    as_float,
+    float_dtype,
+    namespace,
+    nan_unless,
+    narrow,
+    widen,
+    with_rank,
+)
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.products import einsum
 from bayes_jax._core.rowwise import check_row_axes
@@ -17,7 +26,8 @@ from bayes_jax._rules.remainders import without_common_part
 
 def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
     """A checked loss. With a loss per row, a bad value makes a bad row and no error."""
-    loss = as_operand(loss, "loss")
+    given = as_array(loss, "loss")
+    loss = as_operand(given, "loss")
     if loss.ndim < 2 or 0 in loss.shape[-2:]:
         raise ValueError(f"loss must have shape (actions, classes); got {loss.shape}.")
     if loss.ndim == 2:
@@ -28,6 +38,10 @@ def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
                 "use a large one to forbid an action."
             ),
         )
+    if isinstance(given, np.ndarray) and loss.ndim == 2:
+        kind, largest = np.finfo(float_dtype(loss)), np.abs(widen(given)).max()
+        if 0 < largest < kind.tiny / kind.eps:
+            raise ValueError(f"The costs are too small for {kind.dtype}. Multiply them all by one number.")
     return narrow(loss, float_dtype(loss))
 
 

@@ -60,6 +60,12 @@ class MinRisk(Rule):
             fields += ("reject_cost", "reject_remainder")  # type: ignore[assignment]
         return rule if places is None else rule._reordered(places, fields, class_labels=labels)
 
+    def by_position(self) -> "MinRisk":
+        if self.reject_axis is None or not self.reject_axis.is_binding:
+            return self
+        places = find_names(self.reject_axis, tuple(range(len(self.reject_axis.names))), "reject_cost")
+        return self._reordered(places, ("reject_cost", "reject_remainder"), reject_axis=None)
+
     def _reordered(self, places: Any, fields: tuple[str, ...], **changes: Any) -> "MinRisk":
         for name in fields:
             if (value := getattr(self, name)) is not None and value.shape[-1] == len(places or ()):

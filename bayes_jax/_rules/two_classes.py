@@ -16,7 +16,7 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import require
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
-from bayes_jax._inputs.matching import by_name, names_of
+from bayes_jax._inputs.matching import axis_of, by_name, names_of
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._models.priors import checked_priors
 
@@ -31,7 +31,7 @@ class RejectInterval:
     critical_cost: Float[Array, ""]
 
 
-def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval:
+def reject_interval(loss: ArrayInput, reject_cost: NamedInput) -> RejectInterval:
     """The values of `P(class 0 | x)` at which rejecting is strictly less risky than every action.
 
     Args:
@@ -46,7 +46,9 @@ def reject_interval(loss: ArrayInput, reject_cost: ArrayInput) -> RejectInterval
     >>> print(f"{interval.lower:.2f} to {interval.upper:.2f}, below a cost of {interval.critical_cost:.3f}")
     0.05 to 0.50, below a cost of 0.909
     """
-    cost = widen(by_name(reject_cost, "reject_cost", column_names(loss)))
+    axis = axis_of(reject_cost)
+    names = column_names(loss) or ((0, 1) if axis and axis.is_binding else None)
+    cost = widen(by_name(reject_cost, "reject_cost", names))
     loss, valid = _two_columns(loss)
     if cost.shape not in ((), (1,), (2,)):
         raise ValueError(f"reject_cost must be a scalar or have shape (2,); got {cost.shape}.")

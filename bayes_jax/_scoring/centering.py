@@ -64,7 +64,10 @@ def _center(model: Model) -> _Centered | None:
         if (gaussian := family.ellipsoids()) is not None:
             own = gaussian.far_corner(MAX_DEVIATIONS)
             origin[list(columns)] = own
-            with jax.core.eval_context():  # The result is kept, so it must not belong to a caller's trace.
-                family = family.moved(-own) if own.any() else family
+            if own.any():
+                with (
+                    jax.core.eval_context()
+                ):  # The result is kept, so it must not belong to a caller's trace.
+                    family = family.moved(-own)
         families.append(family)
     return _Centered(model.with_blocks(families), origin) if origin.any() else None

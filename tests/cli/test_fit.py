@@ -135,6 +135,18 @@ def test_codes_with_digits_are_categories(form, cli):
     assert ("categorical, 30 values" in out, err) == (True, "")
 
 
+@pytest.mark.parametrize("form", ["{}GB", "AUD {}", "<{}"])
+def test_text_with_digits_that_seldom_repeats_gets_a_warning(form, cli):
+    assert "has 75 values such as" in fit(cli, beside_width([form.format(n) for n in range(100, 175)]))[1]
+
+
+def test_a_label_that_equals_no_data_gets_a_warning(cli):
+    rows = pd.DataFrame({"u": X[:, 0], "kind": np.where(Y == 2, -999, Y)})
+    assert "--missing=-999" in fit(cli, rows, "--no-data -999")[1]
+    fit(cli, rows, "--missing=-999")
+    assert bj.load("model.npz").labels == (0, 1)
+
+
 def test_a_few_amounts_are_categories_with_a_warning(cli):
     assert "such as '10%'" in fit(cli, beside_width(["10%", "20%"]))[1]
     assert bj.load("model.npz").categories[1] == ("10%", "20%")

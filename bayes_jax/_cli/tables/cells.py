@@ -27,7 +27,8 @@ def category_key(value: Any) -> str:
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     text = " ".join(unicodedata.normalize("NFC", text).split())
     if isinstance(value, Decimal) or re.fullmatch(r"-?\d{1,38}(\.\d{4,}|(\.\d+)?[eE][-+]\d\d)", text):
-        return str(int(Decimal(text))) if Decimal(text) == int(Decimal(text)) else text
+        fraction = text.rstrip("0") if isinstance(value, Decimal) and "E" not in text else text
+        return str(int(Decimal(text))) if Decimal(text) == int(Decimal(text)) else fraction
     return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
 
 

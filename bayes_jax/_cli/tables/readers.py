@@ -35,7 +35,7 @@ SAMPLE_BYTES = 2**20
 TEXT_BLOCK_BYTES = 2**22
 """Text is read in blocks of at least this size, so a row may be this long."""
 PARQUET_OPTIONS = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
-TOTAL = r"(?i)\W*((grand |sub-?)?total(s|e|es)?|sum(me|ma)?|gesamt|average|mean)\W*"
+TOTAL = r"(?i)\W*((grand |sub-?)?total(s|e|es| g.n.ral)?|sum(me|ma)?|gesamt\w*|all|average|mean)\W*"
 
 
 def _as_windows_1252(path: str, error: Any) -> tuple[str, int]:
@@ -140,9 +140,14 @@ class _Parquet(Reader):
                 r"([^/=]+)=(?:__HIVE_DEFAULT_PARTITION__)?([^/]*)/", part.relative_to(root).as_posix()
             )
             keys = {unquote(name): unquote(value) for name, value in found if name not in schema.names}
-            if self.parts and sorted([*schema.names, *keys]) != sorted(self.names):
+            names = [
+                name
+                for name in (*schema.names, *keys)
+                if part == root or not re.fullmatch(r"__index_level_\d+__", name)
+            ]
+            if self.parts and sorted(names) != sorted(self.names):
                 raise ValueError(f"{part} has other columns than {next(iter(self.parts))}. Move one out.")
-            self.names, self.index, self.parts[part] = [*schema.names, *keys], saved_index(schema), keys
+            self.names, self.index, self.parts[part] = names, saved_index(schema), keys
         if not self.parts or (root / "_delta_log").exists():
             raise ValueError(f"{path} is empty, or a Delta table with stale parts. Export it as Parquet.")
 
