@@ -7,9 +7,9 @@ from bayes_jax._bounds.bounds import (
     chernoff_bound,
     chernoff_information,
     chernoff_k,
-    error_bounds,
 )
 from bayes_jax._bounds.d_prime import d_prime, error_from_d_prime
+from bayes_jax._bounds.risk_bounds import error_bounds
 from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
 from bayes_jax._criteria.constrained import constrained_risk
 from bayes_jax._criteria.minimax import minimax
@@ -36,6 +36,7 @@ from bayes_jax._models.categorical import categorical
 from bayes_jax._models.custom import custom
 from bayes_jax._models.gaussian import gaussian, gaussian_from_cholesky
 from bayes_jax._models.independent import independent
+from bayes_jax._models.mixture import gaussian_mixture
 from bayes_jax._models.noisy_classes import add_noise
 from bayes_jax._models.operations import marginalize, project, sample, with_priors
 from bayes_jax._models.student_t import student_t
@@ -104,6 +105,7 @@ __all__ = [
     "gaussian",
     "gaussian_from_cholesky",
     "gaussian_from_moments",
+    "gaussian_mixture",
     "gaussian_noise",
     "independent",
     "kernel_info",

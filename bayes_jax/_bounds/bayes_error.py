@@ -16,7 +16,7 @@ from bayes_jax._core.checks import as_count, one_key
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree
-from bayes_jax._divergence.classes import classes_of
+from bayes_jax._divergence.classes import classes_of, has_error_bounds
 from bayes_jax._divergence.contour import log_contour_error
 from bayes_jax._models.base import Model, simplified, with_roots
 from bayes_jax._models.chernoff import GaussianClasses, PairIndex
@@ -55,7 +55,7 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
         return _exact(model)
     if count_outcomes(model):
         return _enumerated(model)
-    hint = ", or use error_bounds" if model.chernoff_classes() is not None else ""
+    hint = ", or use error_bounds" if has_error_bounds(model) else ""
     subject = f"The error of these {model.num_classes} classes in {model.num_features} dimensions"
     return _sampled(model, one_key(key, subject, hint), num_samples)
 

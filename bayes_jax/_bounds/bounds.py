@@ -1,4 +1,4 @@
-"""Chernoff and Bhattacharyya bounds on the error of the best classifier."""
+"""Chernoff and Bhattacharyya bounds and distances of two classes."""
 
 import functools
 
@@ -9,13 +9,11 @@ from jaxtyping import Array, Bool, Float
 from bayes_jax._bounds.best_beta import at_least, pair_bound
 from bayes_jax._core.arrays import Scalar, nan_unless, narrow
 from bayes_jax._core.checks import host_value, require
-from bayes_jax._core.chernoff import Pair
-from bayes_jax._core.logspace import log_sum_exp, safe_sqrt
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import check_chernoff_function, checked_pair, classes_of, pair_of
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._models.base import Model
-from bayes_jax._models.chernoff import Classes, PairIndex, all_pairs
+from bayes_jax._models.chernoff import PairIndex, all_pairs
 
 
 @pytree
@@ -29,18 +27,6 @@ class ChernoffBound:
     converged: Bool[Array, ""]
 
 
-@pytree
-class ErrorBounds:
-    """What `error_bounds` returns."""
-
-    lower: Scalar
-    upper: Scalar
-    log_lower: Scalar
-    log_upper: Scalar
-    log_union: Scalar
-    converged: Bool[Array, ""]
-
-
 def chernoff_k(model: Model, beta: ArrayInput, *, pair: ArrayInput | None = None) -> Float[Array, "..."]:
     """`k(β) = -ln ∫ p_i^β p_j^(1-β)`, for each `beta` in [0, 1].
 
@@ -51,7 +37,7 @@ def chernoff_k(model: Model, beta: ArrayInput, *, pair: ArrayInput | None = None
     [0.0, 0.5, 0.0]
     """
     check_chernoff_function(model, "chernoff_k")
-    return _chernoff_k(model, checked_pair(model, pair), _checked_beta(beta, model))
+    return _chernoff_k(model, checked_pair(model, pair), checked_beta(beta, model))
 
 
 def chernoff_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffBound:
@@ -105,36 +91,7 @@ def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
     return _pairwise_k(model, optimize=False)
 
 
-def error_bounds(model: Model, *, beta: ArrayInput | None = None) -> ErrorBounds:
-    """Lower and upper bounds on the Bayes error, for any number of classes.
-
-    The upper bound sums every pair's Chernoff bound, at `beta` or at the pair's best β, and is capped
-    at the error of always guessing the likeliest class.
-
-    Returns:
-        A record with `.lower`, `.upper`, `.log_lower`, `.log_upper`, `.converged`, and `.log_union`,
-        the sum before the cap. Train on `.log_union` with `beta=0.5`: the others can be flat.
-
-    >>> model = bj.gaussian([[0.0], [4.0], [8.0]], 1.0, covariance_type="tied_spherical")
-    >>> bounds = bj.error_bounds(model)
-    >>> print(f"{bounds.lower:.4f} <= {bj.bayes_error(model).value:.4f} <= {bounds.upper:.4f}")
-    0.0031 <= 0.0303 <= 0.0903
-    """
-    check_chernoff_function(model, "error_bounds")
-    if beta is not None:
-        beta = _checked_beta(beta, model)
-        if beta.ndim:
-            raise ValueError(f"beta must be a scalar; got shape {beta.shape}.")
-    return _error_bounds(model, beta)
-
-
-def log_union(classes: Classes, beta: Scalar | None) -> tuple[Scalar, Bool[Array, ""]]:
-    """Returns the logarithm of the sum of the pairs' bounds, and whether every β was found."""
-    bounds = classes.map_pairs(functools.partial(pair_bound, beta=beta))
-    return log_sum_exp(bounds.log_bound), bounds.converged.all()
-
-
-def _checked_beta(beta: ArrayInput, model: Model) -> Float[Array, "..."]:
+def checked_beta(beta: ArrayInput, model: Model) -> Float[Array, "..."]:
     values = as_array(beta, "beta")
     allowed = (values >= 0) & (values <= 1)
     require(allowed, lambda *index: f"beta must be from 0 to 1; got {host_value(values)[index]}.")
@@ -165,25 +122,3 @@ def _pairwise_k(model: Model, optimize: bool) -> Float[Array, "classes classes"]
     )
     upper = jnp.zeros((count, count), model.dtype).at[*all_pairs(count).T].set(values)
     return nan_unless(model.is_valid(), upper + upper.T)
-
-
-def _log_lower_bound(pair: Pair, log_priors: Float[Array, " 2"]) -> Scalar:
-    """Returns `ln(2ρ² / (s + √(s² - 4ρ²)))`, where ρ is the Bhattacharyya bound and `s = P0 + P1`."""
-    bound = pair_bound(pair, log_priors, _half(log_priors.dtype))
-    first, second = jnp.exp(log_priors)
-    root = safe_sqrt((first - second) ** 2 - 4 * first * second * jnp.expm1(-2 * bound.k))
-    return 2 * bound.log_bound - jnp.log(jnp.where(first + second == 0, 1, (first + second + root) / 2))
-
-
-@jax.jit
-def _error_bounds(model: Model, beta: Scalar | None) -> ErrorBounds:
-    classes = classes_of(model)
-    valid = model.is_valid()
-    union, converged = log_union(classes, beta)
-    log_guessing_error = log_sum_exp(classes.log_priors.at[jnp.argmax(classes.log_priors)].set(-jnp.inf))
-    upper = jnp.where(log_guessing_error < union, log_guessing_error, union)
-    lowers = classes.map_pairs(_log_lower_bound)
-    lower = jnp.where(jnp.isnan(lowers).any(), jnp.nan, lowers.max(initial=-jnp.inf))
-    lower = -at_least(-lower, -upper)
-    lower, upper, union = (nan_unless(valid, value) for value in (lower, upper, union))
-    return ErrorBounds(jnp.exp(lower), jnp.exp(upper), lower, upper, union, converged & valid)

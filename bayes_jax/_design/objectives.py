@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 
 from bayes_jax._bounds.bayes_error import has_exact_error, log_exact_error
-from bayes_jax._bounds.bounds import log_union
+from bayes_jax._bounds.risk_bounds import log_union
 from bayes_jax._core.arrays import Scalar
+from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import GaussianClasses
 
 OBJECTIVES = ("bhattacharyya", "chernoff", "bayes_error")
@@ -12,11 +13,14 @@ SURROGATE_WEIGHT = 1e-3
 """This much of the surrogate is added to the objective, to break ties where the objective is flat."""
 
 
-def check_objective(objective: str, num_classes: int, num_features: int) -> None:
+def check_objective(objective: str, model: Model, num_features: int) -> None:
+    num_classes = model.num_classes
     if objective not in OBJECTIVES:
         raise ValueError(f"objective must be one of {OBJECTIVES}; got {objective!r}.")
     if num_classes < 2:
         raise ValueError("A model with one class has nothing to separate.")
+    if objective == "bayes_error" and model.log_proportions() is not None:
+        raise ValueError("objective='bayes_error' has no closed form for mixtures. Use a bound.")
     if objective == "bayes_error" and not has_exact_error(num_classes, num_features):
         raise ValueError(
             f"objective='bayes_error' needs two classes; the model has {num_classes}. Use a bound."

@@ -16,11 +16,10 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._covariance.dense import Dense
 from bayes_jax._covariance.types import dense_type_like
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
-from bayes_jax._divergence.classes import classes_of
-from bayes_jax._models.base import Model, is_finite
+from bayes_jax._divergence.classes import components_of
+from bayes_jax._models.base import Model, is_finite, simplified
 from bayes_jax._models.chernoff import GaussianClasses
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.operations import gaussian_components
 
 RANDOM_STARTS = 4
 CONVERGENCE_TOLERANCE = 1e-3
@@ -51,7 +50,7 @@ def optimize_projection(
     the best matrix seen. The search runs in whitened coordinates, so units do not matter.
 
     Args:
-        model: Gaussian classes.
+        model: Gaussian classes, or mixtures of them.
         dim: the number of features to make.
         objective: `"bhattacharyya"` or `"chernoff"`, summed over pairs; or `"bayes_error"` for two classes.
         optimizer: any optax optimizer. By default Adam with a decaying rate.
@@ -67,39 +66,39 @@ def optimize_projection(
     >>> print(f"{bj.bayes_error(bj.project(model, matrix)).value:.3f}")
     0.176
     """
-    model = as_gaussian(model, "optimize_projection")
+    model = simplified(model)
+    used = gaussian_components(model, "optimize_projection").used
     dim, steps = as_count(dim, "dim"), as_count(steps, "steps")
-    available = int(model.used.sum()) if is_concrete(model.used) else model.num_features
+    available = int(used.sum()) if is_concrete(used) else model.num_features
     if dim > available:
         raise ValueError(f"dim must be at most {available}, the number of columns that vary; got {dim}.")
-    check_objective(objective, model.num_classes, dim)
+    check_objective(objective, model, dim)
     return _optimize(lax.stop_gradient(model), key, dim, objective, optimizer, steps)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _optimize(
-    model: Gaussian, key: PRNGKeyArray | None, dim: int, objective: str, optimizer: Any, steps: int
+    model: Model, key: PRNGKeyArray | None, dim: int, objective: str, optimizer: Any, steps: int
 ) -> Projection:
     import optax  # It takes a second to import, which scoring should not wait for.
 
-    classes = classes_of(model)
-    priors = model.priors
+    classes, gaussians = components_of(model), model.ellipsoids()
+    priors, used = gaussians.priors, gaussians.used
     roots = classes.covariance.dense_colorings()
     shares = classes.covariance.layout.pool(priors)
     whiten = Dense.inverse_roots(einsum("c,cij,ckj->ik", shares, roots, roots)[None])[0]
     means = matmul(classes.means - matmul(priors, classes.means)[None], whiten.T)
     roots = matmul(whiten, roots)
     covariances = matmul(roots, roots.mT)
-    used_rows = as_float(model.used, means)[:, None]
+    used_rows = as_float(used, means)[:, None]
 
     def evaluate(matrix: Float[Array, "d dim"]) -> tuple[Scalar, Scalar]:
         matrix = matrix * used_rows
         projected = dense_type_like(classes.covariance).factor(matmul(matrix.T, matmul(covariances, matrix)))
-        return objective_and_surrogate(
-            GaussianClasses(matmul(means, matrix), projected, classes.log_priors), objective
-        )
+        reduced = GaussianClasses(matmul(means, matrix), projected, classes.log_priors)
+        return objective_and_surrogate(reduced.as_components(classes.components), objective)
 
-    starts = _starts(means, covariances, priors, model.used, dim)
+    starts = _starts(means, covariances, priors, used, dim)
     if key is not None:
         starts = jnp.concatenate(
             [starts, lapack.qr(jax.random.normal(key, (RANDOM_STARTS, *starts.shape[1:]), model.dtype))[0]]
@@ -138,7 +137,7 @@ def _optimize(
     runs = lax.map(descend, starts)
     best, history, scores = (part[jnp.argmin(runs[2][:, -1])] for part in runs)
     matrix = matmul(whiten.T, lapack.qr(best * used_rows)[0])
-    valid = is_finite(model) & (dim <= model.used.sum())
+    valid = is_finite(model) & (dim <= used.sum())
     has_leveled_off = (
         (scores[int(0.9 * (steps - 1))] - scores[-1] < CONVERGENCE_TOLERANCE)
         & jnp.isfinite(history[-1])

@@ -12,12 +12,11 @@ from bayes_jax._core.arrays import Scalar, as_float
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.pytree import pytree
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
-from bayes_jax._divergence.classes import classes_of
+from bayes_jax._divergence.classes import components_of
 from bayes_jax._kernels import scale_columns
-from bayes_jax._models.base import Model, is_finite
+from bayes_jax._models.base import Model, is_finite, simplified
 from bayes_jax._models.chernoff import BATCH_VALUES, GaussianClasses
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.operations import gaussian_components
 
 
 @pytree
@@ -41,17 +40,18 @@ def select_features(model: Model, count: int, *, objective: str = "bhattacharyya
     >>> bj.select_features(model, 2).indices.tolist()
     [2, 0]
     """
-    model = as_gaussian(model, "select_features")
+    model = simplified(model)
+    gaussian_components(model, "select_features")
     count = as_count(count, "count")
     if count > model.num_features:
         raise ValueError(f"count must be at most {model.num_features}, the number of columns; got {count}.")
-    check_objective(objective, model.num_classes, count)
+    check_objective(objective, model, count)
     return _select(lax.stop_gradient(model), count, objective)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _select(model: Gaussian, count: int, objective: str) -> Selection:
-    classes = classes_of(model)
+def _select(model: Model, count: int, objective: str) -> Selection:
+    classes = components_of(model)
     exponents = classes.covariance.unit_exponents()
     covariance, all_means = classes.covariance.in_units(exponents), scale_columns(classes.means, -exponents)
     covariances = covariance.matrices()
@@ -65,17 +65,17 @@ def _select(model: Gaussian, count: int, objective: str) -> Selection:
             filled = slots <= slot
             of_trial = covariance.like(covariance.layout.take(covariances, trial), filled)
             means = all_means[:, trial] * as_float(filled, all_means)[None]
-            marginal = GaussianClasses(means, of_trial, classes.log_priors)
+            marginal = GaussianClasses(means, of_trial, classes.log_priors).as_components(classes.components)
             return objective_and_surrogate(marginal, objective)
 
-        pair_values = model.num_classes**2 * count ** (covariances.ndim - 1)
+        pair_values = classes.count**2 * count ** (covariances.ndim - 1)
         max_batch = max(1, min(len(columns), BATCH_VALUES // pair_values))
         batch = next(size for size in range(max_batch, 0, -1) if len(columns) % size == 0)
         values, surrogates = lax.map(evaluate, columns, batch_size=batch)
         largest = jnp.finfo(values.dtype).max
         # Ignored columns and those with a NaN objective rank last. No column is picked twice.
         scores = jnp.nan_to_num(
-            jnp.where(model.used, values + SURROGATE_WEIGHT * surrogates, largest), nan=largest
+            jnp.where(covariance.used, values + SURROGATE_WEIGHT * surrogates, largest), nan=largest
         )
         best = jnp.argmin(jnp.where(jnp.isin(columns, chosen), jnp.inf, scores))
         return chosen.at[slot].set(columns[best]), values[best]

@@ -1,5 +1,6 @@
 """Checks which classes a call asks about, and takes them from the model."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,17 +10,59 @@ from jaxtyping import Array, Float
 from bayes_jax._core.arrays import cast_floats, namespace, safe_divide, safe_log
 from bayes_jax._core.checks import require
 from bayes_jax._inputs.arrays import ArrayInput, as_array
-from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.chernoff import PairIndex
+from bayes_jax._models.base import Family, Model, check_model
+from bayes_jax._models.chernoff import JointClasses, PairIndex
 
 
 def check_chernoff_function(model: Model, purpose: str) -> None:
-    check_model(model)
+    check_components(model, purpose)
     if model.chernoff_classes() is None:
+        raise ValueError(
+            f"{purpose} needs ∫ p0^β p1^(1-β) in closed form, which mixtures lack. Use error_bounds, which "
+            "works from their components, or bayes_error with a key."
+        )
+
+
+def has_error_bounds(model: Model) -> bool:
+    return all(_components(family).chernoff_classes() is not None for _, family in model.blocks)
+
+
+def check_components(model: Model, purpose: str) -> None:
+    check_model(model)
+    if not has_error_bounds(model):
         raise ValueError(
             f"{purpose} needs ∫ p0^β p1^(1-β) in closed form, which only Gaussian, Bernoulli and categorical "
             "columns have. Use bayes_error with a key; a custom model then needs sample=."
         )
+
+
+def _components(family: Family) -> Family:
+    return family if family.log_proportions() is None else family.ellipsoids()
+
+
+def components_of(model: Model) -> Any:
+    """Like `classes_of`, but with a class for each component of a mixture.
+
+    A class of several blocks has a component for each way to take one from every block.
+    """
+    if model.chernoff_classes() is not None:
+        return classes_of(model)
+    model = cast_floats(model, model.dtype)
+    by_block = [family.log_proportions() for _, family in model.blocks]
+    sizes = [1 if own is None else own.shape[1] for own in by_block]
+    owners, *places = np.indices((model.num_classes, *sizes)).reshape(len(sizes) + 1, -1)
+    log_weights = safe_log(jnp.asarray(model.priors))[owners]
+    log_weights += sum(
+        own[owners, place] for own, place in zip(by_block, places, strict=True) if own is not None
+    )
+    makers: Any = [_components(family).chernoff_classes() for _, family in model.blocks]
+    parts = tuple(
+        make(owners * size + place, log_weights, model.is_valid())
+        for make, size, place in zip(makers, sizes, places, strict=True)
+    )
+    columns = tuple(block.columns for block in model.blocks)
+    classes = parts[0] if len(parts) == 1 else JointClasses(parts, log_weights, columns)
+    return classes.as_components(math.prod(sizes))
 
 
 def classes_of(model: Model, index: PairIndex | None = None) -> Any:

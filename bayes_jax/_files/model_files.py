@@ -21,7 +21,8 @@ from bayes_jax._models.base import Model, check_model
 from bayes_jax._rules.base import Rule, checked_rule
 
 FORMAT = "bayes_jax"
-VERSION = 1
+VERSION = 2
+"""The newest that is read. A file gets the oldest that can hold its model, so that older releases open it."""
 MAX_BYTES = 2**30
 MAX_HEADER_BYTES = 2**26
 
@@ -46,7 +47,8 @@ def save(path: Path, model: Model, *, rule: Rule | None = None) -> None:
     description, arrays = records.describe_model(model)
     records.check_usable(model)
     records.build_model(json.loads(json.dumps(description)), arrays)  # Never write what cannot be read.
-    header = {"format": FORMAT, "version": VERSION, "model": description, "rule": None}
+    version = max(family.file_version for _, family in model.blocks)
+    header = {"format": FORMAT, "version": version, "model": description, "rule": None}
     if rule is not None:
         rule = checked_rule(rule, model.labels)
         records.check_usable_rule(rule, model.labels)

@@ -1,4 +1,4 @@
-"""Models and rules as plain descriptions with named arrays, and back: version 1 of the file format."""
+"""Models and rules as plain descriptions with named arrays, as the file format holds them, and back."""
 
 import datetime
 from collections.abc import Hashable
@@ -16,6 +16,7 @@ from bayes_jax._models.bernoulli import Bernoulli
 from bayes_jax._models.categorical import Categorical
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.independent import independent, join
+from bayes_jax._models.mixture import GaussianMixture
 from bayes_jax._models.student_t import StudentT
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -23,7 +24,7 @@ from bayes_jax._rules.min_risk import MinRisk, min_risk
 
 Arrays = dict[str, np.ndarray]
 
-FAMILIES: tuple[type[Family], ...] = (Gaussian, StudentT, Bernoulli, Categorical)
+FAMILIES: tuple[type[Family], ...] = (Gaussian, StudentT, Bernoulli, Categorical, GaussianMixture)
 RULE_ARRAYS = {
     "min_risk": ("loss", "reject_cost", "min_margin", "outlier_level"),
     "fixed_weights": ("log_weights", "shares", "loss"),

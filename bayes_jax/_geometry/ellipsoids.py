@@ -76,7 +76,7 @@ def ellipsoid_volume(model: Model, radius: ArrayInput, *, log: bool = False) -> 
 
 def _gaussian_part(model: Model, purpose: str) -> Gaussian:
     model = simplified(model)
-    return as_gaussian(model.ellipsoids() or model, purpose)
+    return as_gaussian((model.log_proportions() is None and model.ellipsoids()) or model, purpose)
 
 
 def _decomposed(model: Model, purpose: str) -> tuple[Array, ...]:

@@ -100,7 +100,7 @@ def line_regions(model: Model, rule: Rule) -> tuple[Float[Array, " cuts"], Int32
     probes = _probes(model, rule)
     actions = act(probes)
     changes = actions[1:] != actions[:-1]
-    capacity = 8 * (model.num_classes + rule.num_actions(model.num_classes))
+    capacity = 8 * ((model.ellipsoids() or model).num_classes + rule.num_actions(model.num_classes))
     (cells,) = jnp.nonzero(changes, size=capacity, fill_value=len(changes) - 1)
     before = actions[cells]
     after = actions[cells + 1]
@@ -122,13 +122,16 @@ def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
     """Returns a sorted grid over each class, with the points around which a narrow region can form."""
     proposal = model.proposal()
     means = proposal.means.high[:, 0]
-    scales = jnp.broadcast_to(abs(proposal.covariance.factors()).ravel(), model.num_classes)
+    scales = jnp.broadcast_to(abs(proposal.covariance.factors()).ravel(), len(means))
     far = np.geomspace(9, float(jnp.finfo(model.dtype).eps) ** (-1 / 3), 24)
     grid = means[None] + np.concatenate([NEAR_PROBES, far, -far]).astype(model.dtype)[:, None] / scales[None]
-    first, second = all_pairs(model.num_classes).T
+    first, second = all_pairs(len(means)).T
     scale_ratio = scales[second] / scales[first]
     gap = means[second] - means[first]
-    crossing = crossings(means, scales, rule.class_weights(safe_log(model.priors)) + jnp.log(scales))
+    log_weights = rule.class_weights(safe_log(model.priors))
+    if (log_proportions := model.log_proportions()) is not None:
+        log_weights = (log_weights[:, None] + log_proportions).ravel()
+    crossing = crossings(means, scales, log_weights + jnp.log(scales))
     candidates = (
         crossing,
         2 * crossing - means[None, first],  # This is past a crossing, which may lie beyond the grid.

@@ -6,6 +6,7 @@ The rest of the package uses only the names below, and knows nothing of tiles or
 from bayes_jax._kernels.accuracy import forms_rounding_error, weights_rounding_error
 from bayes_jax._kernels.choice import kernels
 from bayes_jax._kernels.codes import MISSING_CODE, as_codes
+from bayes_jax._kernels.components import mix_components
 from bayes_jax._kernels.devices import batch_bytes, has_float64, is_on_host
 from bayes_jax._kernels.host_rows import joined, without_copy
 from bayes_jax._kernels.operands import (
@@ -97,6 +98,7 @@ __all__ = [
     "lookup",
     "map_classes",
     "map_rows",
+    "mix_components",
     "moments",
     "noise_shape",
     "powers_of_two",

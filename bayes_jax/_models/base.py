@@ -112,8 +112,19 @@ class Model(abc.ABC):
         return None
 
     def ellipsoids(self) -> Any:
-        """A `Gaussian` model with the same Mahalanobis distances, if the densities depend on those alone."""
+        """A `Gaussian` model with the same Mahalanobis distances, if the densities depend on those alone.
+
+        For a mixture, it has a class for each component.
+        """
         return None
+
+    def log_proportions(self) -> Float[Array, "classes components"] | None:
+        """Each component's share of its class, if the classes are mixtures of the `ellipsoids`."""
+        return None
+
+    def with_components(self, components: Any) -> "Model":
+        """The model of other Gaussians in place of its own classes or components, with the same weights."""
+        return with_roots(components, self.prior_roots)
 
     def chernoff_classes(self) -> ClassesMaker | None:
         """Makes the classes' pairs, if `∫ p0^β p1^(1-β)` has a closed form."""
@@ -127,6 +138,8 @@ class Family(Model):
     """A value that means "not observed", as NaN does."""
     file_name: ClassVar[str | None] = None
     """The family's name in model files, if it can be saved."""
+    file_version: ClassVar[int] = 1
+    """The first version of the file format that can hold it."""
     sizes: tuple[int, ...] | None
     """How many values each feature can take, if they are counted."""
     value_names: Categories | None
@@ -174,7 +187,7 @@ class Family(Model):
         return None
 
     def proposal(self) -> Proposal | None:
-        """Gaussians that resemble the classes, if they have densities over real rows."""
+        """Gaussians that resemble the classes or their components, if they have densities over real rows."""
         return None
 
     def quadric(self) -> Quadric | None:

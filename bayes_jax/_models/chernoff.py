@@ -1,9 +1,10 @@
 """A model's classes, taken two at a time in bounded memory, for each family that has a Chernoff function."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias, final
+from typing import Any, Self, TypeAlias, final
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,8 @@ PairIndex: TypeAlias = Int[AnyArray, " 2"]
 
 class Classes(abc.ABC):
     log_priors: Float[Array, " classes"]
+    components: int = 1
+    """So many neighbors are the components of one class, and form no pairs with each other."""
 
     @property
     def count(self) -> int:
@@ -44,19 +47,34 @@ class Classes(abc.ABC):
     def tilt(self, index: PairIndex, beta: Scalar, white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
         """Turns standard normal rows into draws from `p_i^β p_j^(1-β)`, under the `recentered` model."""
 
-    def map_pairs(self, function: Callable[[Pair, Float[Array, " 2"]], Any]) -> Any:
-        """`function(pair, its log-priors)`, stacked in the order of `all_pairs`."""
+    def as_components(self, components: int) -> Self:
+        grouped = copy.copy(self)
+        grouped.components = components
+        return grouped
 
-        def one(index: PairIndex) -> Any:
-            return function(self.pair(index), self.log_priors[index])
-
+    def pairs(self) -> Int[np.ndarray, "pairs 2"]:
         indices = all_pairs(self.count)
+        return indices[indices[:, 0] // self.components != indices[:, 1] // self.components]
+
+    def map_pairs(
+        self,
+        function: Callable[[Pair, Float[Array, " 2"]], Any],
+        log_weights: Float[Array, "pairs 2"] | None = None,
+    ) -> Any:
+        """`function(pair, its log-weights)`, in the order of `pairs`. By default those are its log-priors."""
+
+        def one(own: tuple[PairIndex, Float[Array, " 2"]]) -> Any:
+            return function(self.pair(own[0]), own[1])
+
+        indices = self.pairs()
+        inputs = indices, self.log_priors[indices] if log_weights is None else log_weights
         most = max(1, BATCH_VALUES // self.pair_values)
         if len(indices) <= most:
-            return jax.vmap(one)(indices)
+            return jax.vmap(one)(inputs)
         # The batches are filled up, so that one compiled body serves them all.
         batches = -(-len(indices) // most)
-        padded = np.resize(indices, (batches, -(-len(indices) // batches), 2))
+        places = np.resize(np.arange(len(indices), dtype=np.int32), (batches, -(-len(indices) // batches)))
+        padded = tuple(part[places] for part in inputs)
         results = lax.map(jax.checkpoint(jax.vmap(one), prevent_cse=False), padded)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: len(indices)], results)
 

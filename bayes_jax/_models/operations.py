@@ -48,8 +48,8 @@ def marginalize(model: M, keep: Sequence[Any] | NamedInput) -> M:
     return cast(M, model.marginal(column_indices(keep, model.num_features, model.feature_names, "keep")))
 
 
-def project(model: Model, matrix: ArrayInput) -> Gaussian:
-    """The Gaussian model of `x @ matrix`, for a `(d, k)` matrix with independent columns.
+def project(model: Model, matrix: ArrayInput) -> Any:
+    """The Gaussian or mixture model of `x @ matrix`, for a `(d, k)` matrix with independent columns.
 
     Its covariance type is `"tied"` if the model's is one of the tied types, and `"full"` otherwise.
 
@@ -58,7 +58,8 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
     >>> summed.means.tolist(), summed.covariances.tolist()
     ([[3.0]], [[[4.0]]])
     """
-    wide = as_gaussian(model, "project").widened()
+    model = simplified(model)
+    wide = gaussian_components(model, "project").widened()
     matrix = widen(by_name(matrix, "matrix", model.feature_names, None))
     if matrix.ndim != 2 or len(matrix) != model.num_features or not 0 < matrix.shape[1] <= len(matrix):
         raise ValueError(
@@ -72,11 +73,11 @@ def project(model: Model, matrix: ArrayInput) -> Gaussian:
         matmul(roots, roots.mT),
         None,
         covariance_type=dense_type_like(wide.covariance),
-        labels=model.labels,
+        labels=wide.labels,
         dtype=model.dtype,
         advice=lambda _: "The columns of matrix must be linearly independent.",
     )
-    return dataclasses.replace(projected, prior_roots=model.prior_roots)
+    return model.with_components(projected)
 
 
 def as_gaussian(model: Model, purpose: str) -> Gaussian:
@@ -85,6 +86,12 @@ def as_gaussian(model: Model, purpose: str) -> Gaussian:
     if (gaussian := model.as_gaussian()) is None:
         raise ValueError(f"{purpose} needs Gaussian classes; got a {type(model).__name__} model.")
     return gaussian
+
+
+def gaussian_components(model: Model, purpose: str) -> Gaussian:
+    """Like `as_gaussian`, but it also takes a mixture, whose components it gives as classes."""
+    model = simplified(model)
+    return as_gaussian(model, purpose) if model.log_proportions() is None else model.ellipsoids()
 
 
 def sample(

@@ -77,12 +77,12 @@ def _limits(
         raise ValueError(
             f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
-    spans = _spans(model)
+    spans = np.array([(own.min(), own.max()) for own in _spans(model)])
     is_custom = any(family.ellipsoids() is None for _, family in model.blocks)
     if given is None and is_custom and np.ptp(spans) * FLAT > 1:
         raise ValueError("A custom model without sample= needs limits.")
     ranges = (
-        np.c_[spans[:, 0].min(axis=1), spans[:, 1].max(axis=1)]
+        spans
         if given is None
         else np.atleast_2d(np.asarray(by_name(given, "limits", model.feature_names, None), float))
     )
@@ -94,16 +94,16 @@ def _limits(
     return ranges
 
 
-def _spans(model: Model) -> Float[np.ndarray, "features 2 classes"]:
-    """Returns the low and high ends of each class."""
-    spans = np.zeros((model.num_features, 2, model.num_classes))
+def _spans(model: Model) -> list[Float[np.ndarray, "2 _"]]:
+    """Returns, for each feature, the low and high ends of each class or component."""
+    spans = {}
     for columns, family in model.blocks:
         proposal = family.proposal()
         assert proposal is not None
-        means = proposal.means
+        means = np.asarray(proposal.means.high, float)
         margin = MARGIN * np.sqrt(np.asarray(proposal.covariance.variances(), float))
-        spans[list(columns)] = np.stack([(means.high - margin).T, (means.high + margin).T], axis=1)
-    return spans
+        spans |= dict(zip(columns, np.stack([(means - margin).T, (means + margin).T], axis=1), strict=True))
+    return [spans[column] for column in range(model.num_features)]
 
 
 def _feature_name(model: Model, column: int) -> str:
@@ -150,21 +150,28 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
         if len(drawn) > 1:
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
     if model.ellipsoids() is not None:
-        shape = principal_axes(model)
         all_drawn = drawn.issuperset(range(model.num_classes))
         legend_names_classes = all_drawn and tuple(action_names(model.labels, rule)) == model.labels
-        for index, (mean, directions, variances) in enumerate(
-            zip(*map(np.asarray, (model.means, shape.axes, shape.variances)), strict=True)
-        ):
-            angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
-            color = line_style(index)["color"]
-            for radius in (1, 2):
-                width, height = 2 * radius * np.sqrt(variances)
-                ax.add_patch(
-                    Ellipse(mean, width, height, angle=angle, fill=False, color=color, linewidth=1.6 / radius)
-                )
-            ax.plot(*mean, "+", color=color)
-            if not legend_names_classes:
-                ax.annotate(literal(model.labels[index]), tuple(mean), (4, 4), textcoords="offset points")
+        _draw_ellipses(model, ax, with_names=not legend_names_classes)
     ax.set(xlim=ranges[0], ylim=ranges[1], xlabel=_feature_name(model, 0), ylabel=_feature_name(model, 1))
     return drawn
+
+
+def _draw_ellipses(model: Model, ax: Axes, *, with_names: bool) -> None:
+    """Marks each class or component, with its contours at one and two deviations."""
+    gaussians, log_proportions = model.ellipsoids(), model.log_proportions()
+    shape = principal_axes(gaussians)
+    means, directions, variances = map(np.asarray, (gaussians.means, shape.axes, shape.variances))
+    is_present = np.ones((len(means), 1), bool) if log_proportions is None else np.isfinite(log_proportions)
+    for k in np.flatnonzero(is_present):
+        owner = int(k) // is_present.shape[1]
+        angle = np.degrees(np.arctan2(directions[k, 1, 0], directions[k, 0, 0]))
+        color = line_style(owner)["color"]
+        for radius in (1, 2):
+            width, height = 2 * radius * np.sqrt(variances[k])
+            ax.add_patch(
+                Ellipse(means[k], width, height, angle=angle, fill=False, color=color, linewidth=1.6 / radius)
+            )
+        ax.plot(*means[k], "+", color=color)
+        if with_names:
+            ax.annotate(literal(model.labels[owner]), tuple(means[k]), (4, 4), textcoords="offset points")

@@ -38,6 +38,7 @@ from bayes_jax._kernels import (
 from bayes_jax._models.abilities import Proposal
 from bayes_jax._models.base import Family
 from bayes_jax._noise.base import Noise
+from bayes_jax._scoring.monte_carlo.components import mixed
 from bayes_jax._scoring.monte_carlo.wide_noise import Extent, extent_of, narrowed
 from bayes_jax._scoring.observation import Observation
 
@@ -73,6 +74,10 @@ def sampled_scores(
     with_errors: bool,
 ) -> tuple[Scores, Sampling | None]:
     """The scores that `head` needs, and their errors if those are wanted."""
+    if (log_proportions := family.log_proportions()) is not None:
+        components = family.ellipsoids()
+        own = dataclasses.replace(head, log_priors=jnp.zeros(components.num_classes, head.dtype))
+        return mixed(*sampled_scores(components, x, seen, noise, keys, own, with_errors), log_proportions)
     clean = Rows(x, missing=seen.missing).cleaned(family.dtype, family.missing_code)
     noise, noise_is_good = cast_floats(noise, family.dtype).cleaned(clean.visible)
     is_additive, is_elliptical = noise.additive() is not None, family.ellipsoids() is not None
