@@ -23,6 +23,7 @@ from bayes_jax._files.model_files import load, load_rule, save
 from bayes_jax._fitting.discrete import fit_bernoulli, fit_categorical
 from bayes_jax._fitting.gaussian import fit_gaussian, gaussian_from_moments
 from bayes_jax._fitting.independent import fit_independent
+from bayes_jax._fitting.mixture.fit import fit_mixture
 from bayes_jax._fitting.moments import merge_moments, moments
 from bayes_jax._fitting.predictive import fit_predictive
 from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whitening
@@ -60,6 +61,7 @@ from bayes_jax._scoring.api import (
     squared_mahalanobis,
 )
 from bayes_jax._scoring.approximations import monte_carlo_posterior, probit_posterior
+from bayes_jax._scoring.imputation import impute
 from bayes_jax._scoring.outside_scores import apply_rule
 from bayes_jax._scoring.stream import stream
 
@@ -100,6 +102,7 @@ __all__ = [
     "fit_categorical",
     "fit_gaussian",
     "fit_independent",
+    "fit_mixture",
     "fit_predictive",
     "flip_noise",
     "gaussian",
@@ -107,6 +110,7 @@ __all__ = [
     "gaussian_from_moments",
     "gaussian_mixture",
     "gaussian_noise",
+    "impute",
     "independent",
     "kernel_info",
     "kernels",

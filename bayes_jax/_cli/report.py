@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from bayes_jax._bounds.bounds import bhattacharyya_distance, error_bounds
+from bayes_jax._bounds.bounds import bhattacharyya_distance
+from bayes_jax._bounds.risk_bounds import error_bounds
 from bayes_jax._cli.deciding import Decider, model_and_rule
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
 from bayes_jax._core.actions import INVALID, OUTLIER, REJECT

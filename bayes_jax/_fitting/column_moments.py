@@ -25,7 +25,7 @@ from bayes_jax._core.layout import Layout
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.estimates import FEW_WEIGHTS
 from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.observed_rows import Pieces
+from bayes_jax._fitting.observed_rows import Batch, Pieces
 from bayes_jax._fitting.shrinkage import shrinkage_amount
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.names import Names, describe_column
@@ -51,6 +51,9 @@ class ColumnMoments(NamedTuple):
         )
         merged = (part.reshape(self.seen.shape) for part in ours.merge(theirs, BY_CELL))
         return ColumnMoments(self.counts + other.counts, *merged)
+
+    def of_classes(self, index: slice) -> "ColumnMoments":
+        return ColumnMoments(*(part[index] for part in self))
 
     def check_seen(self, labels: Names, feature_names: Names | None) -> Bool[AnyArray, ""]:
         return require(
@@ -93,8 +96,8 @@ def from_cells(cells: Statistics, count: int) -> ColumnMoments:
 class _OfValues:
     count: int
 
-    def __call__(self, members: Members, _: None) -> Statistics:
-        return by_cell(members, members.x, self.count)
+    def __call__(self, batch: Batch, _: None) -> Statistics:
+        return by_cell(batch.members, batch.members.x, self.count)
 
 
 def column_moments(pieces: Pieces, count: int) -> ColumnMoments:

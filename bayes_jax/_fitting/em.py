@@ -29,15 +29,17 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
 from bayes_jax._core.linalg import diagonal
+from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.types import CovarianceType, covariance_type_of
 from bayes_jax._fitting.column_moments import BY_CELL, ColumnMoments, by_cell, from_cells
 from bayes_jax._fitting.estimates import estimate
+from bayes_jax._fitting.expectations import expect, forms_of
 from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.observed_rows import ObservedRows, Pieces, summer
+from bayes_jax._fitting.observed_rows import Batch, ObservedRows, Pieces, summer
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
 from bayes_jax._inputs.names import Names, describe_column
-from bayes_jax._kernels import Members, Statistics
+from bayes_jax._kernels import Statistics
 from bayes_jax._scoring.sharding import RowLayout, row_layout
 
 SMALL_SHARE = 0.05
@@ -82,14 +84,21 @@ class _Problem:
     """None stands for "auto"."""
     tolerance: Any
     covariance_type: CovarianceType = static()
+    has_unlabeled: bool = static()
 
 
 def expected_moments(
-    pieces: Pieces, columns: ColumnMoments, earlier: Moments, labels: Names, schedule: Schedule
+    pieces: Pieces,
+    columns: ColumnMoments,
+    unlabeled: ColumnMoments | None,
+    earlier: Moments,
+    labels: Names,
+    schedule: Schedule,
 ) -> tuple[Moments, FitInfo]:
     """The moments that the true rows would have had at the last step of EM, with the `earlier` ones.
 
-    `columns` describes them all. Each step merges the expected statistics of all pieces and shards.
+    `columns` describes all that have labels. Each step merges the expected statistics of all pieces and
+    shards.
     """
     kind, xp = covariance_type_of(earlier.covariance_type), namespace(columns)
     layout, dtype = kind.layout, pieces.dtype
@@ -99,6 +108,14 @@ def expected_moments(
     origin = origin if xp is np else lax.stop_gradient(origin)
     # The search starts from the mean and variance of the values seen in each column, with no correlations.
     squares = safe_divide(layout.pool(columns.squares), layout.pool(columns.seen))
+    if unlabeled is not None:
+        # A class may have a single label. So the variances are pooled, and the unlabeled rows' count as one
+        # row.
+        spread = safe_divide(unlabeled.squares, unlabeled.seen)
+        dof = xp.maximum(columns.seen - 1, 0).sum(axis=0, keepdims=True)
+        squares = xp.broadcast_to(
+            (columns.squares.sum(axis=0, keepdims=True) + spread) / (dof + 1), squares.shape
+        )
     guess = (
         columns.counts,
         columns.means,
@@ -114,7 +131,9 @@ def expected_moments(
     shrinkage = None if isinstance(schedule.shrinkage, str) else as_operand(schedule.shrinkage, "shrinkage")
     tolerance = widen(as_array(schedule.tolerance, "tolerance"))
     tolerance = namespace(tolerance).maximum(tolerance, 32 * float(np.finfo(dtype).eps)).astype(dtype)
-    problem = _Problem(origin, from_origin(*earlier.statistics), shrinkage, tolerance, kind)
+    problem = _Problem(
+        origin, from_origin(*earlier.statistics), shrinkage, tolerance, kind, unlabeled is not None
+    )
     state = _State(from_origin(*guess), np.array(np.inf, dtype), np.int32(0))
     if pieces.only is not None:
         state = _search_compiled(problem, state, pieces.only, row_layout(pieces.only.x), schedule.max_steps)
@@ -150,18 +169,33 @@ def _search_compiled(
 def _step(total: Callable[..., Statistics], problem: _Problem, state: _State) -> _State:
     """`total` sums over all the rows."""
     layout, before = problem.covariance_type.layout, _maximize(problem, state.statistics)
-    return _advance(problem, state, before, total(_Expectation(layout), (problem.origin, before), layout))
+    counts = state.statistics.counts
+    given = problem.origin, before, counts / counts.sum() if problem.has_unlabeled else None
+    return _advance(problem, state, before, total(_Expectation(problem.covariance_type), given, layout))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Expectation:
-    layout: Layout
+    kind: CovarianceType
 
-    def __call__(self, members: Members, given: tuple[Array, _Parameters]) -> Statistics:
-        origin, current = given
-        assert members.visible is not None
-        members = dataclasses.replace(members, x=jnp.where(members.visible, members.x - origin, 0))
-        return kernels.moments(members, len(current[0]), self.layout, current)
+    def __call__(self, batch: Batch, given: tuple[Array, _Parameters, Array | None]) -> Statistics:
+        (rows, members), (origin, (means, covariances), frequencies) = batch, given
+        layout = self.kind.layout
+        if frequencies is None and rows.mixing is None:
+            assert members.visible is not None
+            members = dataclasses.replace(members, x=jnp.where(members.visible, members.x - origin, 0))
+            return kernels.moments(members, len(means), layout, (means, covariances))
+        # Each class is a mixture of one component.
+        used = layout.diagonals(covariances).any(axis=0)
+        covariances, centers = layout.isolate(covariances, used, 1.0), jnp.where(used[None], means, 0)
+        factors = self.kind.factor(covariances, used).factors()
+        points = Points(centers, jnp.zeros_like(centers))
+        forms = forms_of(points, covariances, factors, used, layout, jnp.ones_like(means[:, :1]))
+        moved = dataclasses.replace(rows, x=jnp.asarray(rows.x, rows.dtype) - origin)
+        counts, shifts, scatter = expect(moved, forms, frequencies).statistics
+        return Statistics(
+            counts, means + jnp.where(used[None], shifts, 0), layout.isolate(scatter, used, 0.0)
+        )
 
 
 @jax.jit
@@ -208,8 +242,9 @@ def _swamped_by_noise(
     return None
 
 
-def _own_shares(members: Members, variances: Float[Array, "classes d"]) -> Statistics:
+def _own_shares(batch: Batch, variances: Float[Array, "classes d"]) -> Statistics:
     """How much of each value's variance is its class's own, and not noise."""
+    members = batch.members
     assert members.noise is not None
     own = variances[members.classes]
     noise = members.noise if members.noise.ndim == 2 else diagonal(members.noise)

@@ -63,6 +63,7 @@ def fit_gaussian(  # type: ignore[misc]
     labels: Iterable[Any] | None = None,
     missing: bool = False,
     noise: Noise | None = None,
+    unlabeled: ArrayInput | None = None,
     max_steps: int = MAX_STEPS,
     tolerance: ArrayInput = TOLERANCE,
     return_info: bool = False,
@@ -84,6 +85,7 @@ def fit_gaussian(  # type: ignore[misc]
         missing: reads NaN as not observed, and fits by EM. A type with no correlations needs none:
             each column has the mean and variance of its own values.
         noise: `gaussian_noise` in `x`, which EM takes out: the model describes the true rows.
+        unlabeled: a mask of the rows whose `y` is not read. EM shares them out among the classes.
         max_steps: the most steps of EM. If they do not suffice, there is a warning, except under
             tracing or with `return_info`.
         tolerance: EM stops when no mean or covariance moves by more, in standard deviations.
@@ -98,7 +100,7 @@ def fit_gaussian(  # type: ignore[misc]
     >>> model.labels, model.means.tolist()
     (('high', 'low'), [[9.0], [1.0]])
     """
-    data = training_set(x, y, weights, num_classes, labels, missing=missing, noise=noise)
+    data = training_set(x, y, weights, num_classes, labels, missing=missing, noise=noise, unlabeled=unlabeled)
     accumulator = GaussianAccumulator(covariance_type, shrinkage, ddof, max_steps, tolerance)
     return fit_and_report(accumulator, data, priors, return_info)
 
@@ -141,7 +143,7 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         )
 
     def update(self, data: TrainingSet) -> Self:
-        if data.missing or data.noise is not None:
+        if data.missing or data.noise is not None or data.has_unlabeled:
             return self.update_from(lambda: [data])
         moments = summarize(data, covariance_type_of(self.covariance_type))
         return self.merge(dataclasses.replace(self, statistics=moments, columns=None, labels=data.labels))
@@ -161,13 +163,15 @@ class GaussianAccumulator(Accumulator[Gaussian]):
         fit = self.merge(dataclasses.replace(self, statistics=empty, columns=None, labels=data.labels))
         with jax.enable_x64(dtype == np.float64 or default_float() == np.float64):
             pieces = Pieces(source, dtype, is_eager=is_eager)
-            columns = column_moments(pieces, classes)
-            if data.noise is None and not kind.layout.dense:
+            everyone = column_moments(pieces, classes + data.has_unlabeled)
+            columns = everyone.of_classes(slice(classes))
+            unlabeled = everyone.of_classes(slice(classes, None)) if data.has_unlabeled else None
+            if data.noise is None and unlabeled is None and not kind.layout.dense:
                 return fit.merge(dataclasses.replace(fit, statistics=empty, columns=columns))
             earlier = fit.moments
             if self.statistics is not None:
                 columns = columns.merge(of_complete_rows(earlier))
-            moments, info = expected_moments(pieces, columns, earlier, data.labels, schedule)
+            moments, info = expected_moments(pieces, columns, unlabeled, earlier, data.labels, schedule)
         return dataclasses.replace(fit, statistics=moments, columns=None, info=merge_info(self.info, info))
 
     def merge(self, other: "GaussianAccumulator") -> Self:

@@ -4,24 +4,26 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
+from bayes_jax._core.arrays import AnyArray, as_float, is_concrete, namespace
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.layout import Layout
+from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._core.rowwise import check_row_axes, map_row_fields, split_per_row
+from bayes_jax._fitting.frame import Frame
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import as_operand
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._inputs.rows import Header
-from bayes_jax._kernels import Members, Statistics
+from bayes_jax._kernels import Members
 from bayes_jax._noise.base import checked_noise
 from bayes_jax._scoring.sharding import RowLayout, is_distributed, map_shards, row_layout
 
@@ -30,8 +32,8 @@ PIECE_CELLS = 2**22
 
 Source: TypeAlias = Callable[[], Iterable[TrainingSet]]
 """Each call yields the same chunks of rows again."""
-Summarizer: TypeAlias = Callable[[Members, Any], Statistics]
-"""It takes cleaned rows and any parameters. A static argument of `jit`, so it must be hashable."""
+Summarizer: TypeAlias = Callable[["Batch", Any], Any]
+"""From rows and any parameters to sums that merge as `Statistics` do. A static argument of `jit`."""
 
 
 @pytree
@@ -44,6 +46,10 @@ class ObservedRows:
     missing: bool = static()
     dtype: np.dtype = static()
     """The precision to work in."""
+    mixing: Float[AnyArray, "sources features"] | None = None
+    """If it is given, the `deviations` are those of its sources of error."""
+    index: UInt32[AnyArray, " rows"] | None = per_row(0, default=None)
+    """Each row's place among all, if its random draws depend on that."""
 
     def cleaned(self) -> tuple[Members, Bool[Array, "#rows #features"]]:
         """The rows as the kernels take them, and where their noise is good. Bad noise makes a value NaN."""
@@ -51,7 +57,19 @@ class ObservedRows:
         weights = jnp.ones(len(x), x.dtype) if self.weights is None else jnp.asarray(self.weights, x.dtype)
         visible = (weights != 0)[:, None] & (~jnp.isnan(x) if self.missing else jnp.ones(x.shape, bool))
         noise, good = None, jnp.ones_like(visible)
-        if self.deviations is not None:
+        if self.mixing is not None:
+            # This only guides where EM starts, so it may drop each value that a lost source touches.
+            errors = jnp.broadcast_to(jnp.asarray(self.deviations, x.dtype), (len(x), len(self.mixing)))
+            squares = jnp.square(jnp.asarray(self.mixing, x.dtype))
+
+            def touches(flags: Bool[Array, "rows sources"]) -> Bool[Array, "rows features"]:
+                return matmul(as_float(flags, x), as_float(squares > 0, x)) > 0
+
+            is_finite = jnp.square(errors) < jnp.inf
+            good = ~(visible & touches(~(errors >= 0)))
+            visible &= ~(touches(~is_finite) & jnp.isfinite(x) & good)
+            noise = jnp.where(visible, matmul(jnp.square(jnp.where(is_finite, errors, 0)), squares), 0)
+        elif self.deviations is not None:
             deviations, good = kernels.clean_deviations(jnp.asarray(self.deviations, x.dtype), visible)
             noise = deviations**2
         elif self.covariances is not None:
@@ -67,6 +85,12 @@ class ObservedRows:
         return self.x.shape[1] ** (1 if self.covariances is None else 2)
 
 
+class Batch(NamedTuple):
+    rows: ObservedRows
+    members: Members
+    """The same rows, cleaned."""
+
+
 @pytree
 class _Shared:
     """Values that every shard gets whole."""
@@ -74,29 +98,32 @@ class _Shared:
     value: Any
 
 
-def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer, Any, Layout], Statistics]:
+def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer, Any, Layout], Any]:
     """Returns a traceable function that merges a summarizer's statistics over all batches and shards."""
     batch_rows = max(1, PIECE_CELLS // rows.row_cells)
     # Rows that are few enough are cleaned once, and not at each step of EM.
     members = rows.cleaned()[0] if shards is None and len(rows.x) <= batch_rows else None
 
-    def total(summarize: Summarizer, parameters: Any, layout: Layout) -> Statistics:
-        def on_shard(_: None, given: tuple[ObservedRows, _Shared]) -> Statistics:
+    def total(summarize: Summarizer, parameters: Any, layout: Layout) -> Any:
+        def on_shard(_: None, given: tuple[ObservedRows, _Shared]) -> Any:
             own = _sum_batches(
-                lambda batch: summarize(batch.cleaned()[0], given[1].value), given[0], batch_rows, layout
+                lambda batch: summarize(Batch(batch, batch.cleaned()[0]), given[1].value),
+                given[0],
+                batch_rows,
+                layout,
             )
             return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
 
         if members is not None:
-            return summarize(members, parameters)
+            return summarize(Batch(rows, members), parameters)
         return map_shards(on_shard, shards, None, (rows, _Shared(parameters)), reduces=True)
 
     return total
 
 
 def _sum_batches(
-    summarize: Callable[[ObservedRows], Statistics], rows: ObservedRows, size: int, layout: Layout
-) -> Statistics:
+    summarize: Callable[[ObservedRows], Any], rows: ObservedRows, size: int, layout: Layout
+) -> Any:
     if len(rows.x) <= size:
         return summarize(rows)
     shared, own = split_per_row(rows, (len(rows.x),))
@@ -112,14 +139,25 @@ def _sum_batches(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _sum_piece(
     summarize: Summarizer, layout: Layout, shards: RowLayout | None, rows: ObservedRows, parameters: Any
-) -> Statistics:
+) -> Any:
     return summer(rows, shards)(summarize, parameters, layout)
 
 
 class Pieces:
     """The rows of a source, as pieces that each go through one compiled call."""
 
-    def __init__(self, source: Source, dtype: np.dtype, *, is_eager: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        dtype: np.dtype,
+        *,
+        is_eager: bool,
+        frame: Frame | None = None,
+        numbered: bool = False,
+    ) -> None:
+        """The rows are moved into the `frame`, and get an index if they are `numbered`."""
+        self.frame = frame
+        self.numbered = numbered
         self.source = source
         self.dtype = dtype
         self.is_eager = is_eager
@@ -128,7 +166,7 @@ class Pieces:
         """The one piece, if there are no more."""
         self.has_noise = first[0][0].noise is not None
 
-    def sum(self, summarize: Summarizer, parameters: Any, layout: Layout) -> Statistics:
+    def sum(self, summarize: Summarizer, parameters: Any, layout: Layout) -> Any:
         """The merged statistics of all pieces, in NumPy unless they are traced."""
         total = None
         for rows in [self.only] if self.only else (rows for _, rows in self._split()):
@@ -145,8 +183,9 @@ class Pieces:
             _check_values(data, jax.tree.map(host_value, rows))
 
     def _split(self) -> Iterator[tuple[TrainingSet, ObservedRows]]:
+        done = 0
         for data in self.source():
-            errors = _errors(data)
+            *errors, mixing = _errors(data)
             count = len(data.x)
             is_split = self.is_eager and not is_distributed(data.x) and kernels.is_on_host(data[1:3])
             cells = data.x.shape[1] ** (1 if errors[1] is None else 2)
@@ -159,29 +198,35 @@ class Pieces:
                     else value[start : start + size]
                     for rank, value in enumerate(errors, 1)
                 )
-                x = as_operand(piece.x, "x")
+                index = (done + np.arange(len(piece.x))).astype(np.uint32) if self.numbered else None
+                done += len(piece.x)
                 rows = ObservedRows(
-                    x, piece.classes, piece.weights, deviations, covariances, data.missing, self.dtype
+                    *piece[:3], deviations, covariances, data.missing, self.dtype, mixing, index
                 )
+                rows = self.frame.applied(rows) if self.frame else rows
+                rows = dataclasses.replace(rows, x=as_operand(rows.x, "x"))
                 is_padded = is_split and kernels.is_on_host(rows)
                 yield piece, _padded(rows, size) if is_padded else rows
 
 
-def _errors(data: TrainingSet) -> tuple[Any, Any]:
-    """The deviations and the covariances of the noise, of which one at most is given, with flat rows."""
+def _errors(data: TrainingSet) -> tuple[Any, Any, Any]:
+    """The noise's deviations or its covariances, with flat rows, and any mixing matrix."""
     if data.noise is None:
-        return None, None
+        return None, None, None
     noise = checked_noise(data.noise, data.x.shape[1], Header(data.feature_names))
     if not noise.is_gaussian:
         raise ValueError("Only Gaussian noise can be taken out of a fit.")
-    errors, rank = noise.additive().errors(), noise.additive().rank
+    given: Any = noise.sources() or (noise.additive().errors(), None)
+    errors, mixing = given
+    rank = noise.additive().rank if mixing is None else 1
+    mixing = host_value(mixing) if mixing is not None and is_concrete(mixing) else mixing
     check_row_axes(errors.shape, rank, data.row_shape, "noise")
     if kernels.is_on_host(errors) or (is_distributed(errors) and kernels.is_on_host(data.x)):
         errors = host_value(errors)
     if errors.ndim > rank:
         core = errors.shape[-rank:]
         errors = namespace(errors).broadcast_to(errors, data.row_shape + core).reshape(len(data.x), *core)
-    return (errors, None) if rank == 1 else (None, errors)
+    return (errors, None, mixing) if rank == 1 else (None, errors, None)
 
 
 def _padded(rows: ObservedRows, most: int) -> ObservedRows:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, nan_unless, widen
+from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.columns import take_columns
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
@@ -37,6 +37,8 @@ class TrainingSet(NamedTuple):
     """The known noise in the measured columns of `x`."""
     first_row: int = 0
     """Where these rows start among all, for error messages."""
+    has_unlabeled: bool = False
+    """If so, an unlabeled row has the class after the last."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -77,10 +79,13 @@ def training_set(
     encode_text: bool = False,
     missing: bool = False,
     noise: Noise | None = None,
+    unlabeled: ArrayInput | None = None,
 ) -> TrainingSet:
     """Checks a fit's arguments. If `encode_text` is set, columns that do not hold numbers become codes."""
     features = read_features(x, weights, with_text=encode_text)
-    return labeled(features, y, weights, num_classes, labels)._replace(missing=missing, noise=noise)
+    return labeled(features, y, weights, num_classes, labels, unlabeled)._replace(
+        missing=missing, noise=noise
+    )
 
 
 def labeled(
@@ -89,9 +94,12 @@ def labeled(
     weights: ArrayInput | None,
     num_classes: int | None,
     labels: Iterable[Any] | None,
+    unlabeled: ArrayInput | None = None,
 ) -> TrainingSet:
     """Joins rows that have been read to their classes and weights."""
-    x, truth = features.x, read_labels(y)
+    x = features.x
+    skipped = None if unlabeled is None else _checked_mask(unlabeled, x.shape[:-1])
+    truth = read_labels(y, skipped)
     shape = truth.cells.shape
     if x.ndim == 0 or x.shape[-1] == 0 or shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {shape}.")
@@ -109,7 +117,26 @@ def labeled(
     if not is_concrete(known):
         weights = _invalidate(weights, known)
     rows = x if isinstance(x, SparseRows) else x.reshape(len(classes), x.shape[-1])
-    return TrainingSet(rows, classes, weights, names, features.names, shape, features.categories)
+    data = TrainingSet(rows, classes, weights, names, features.names, shape, features.categories)
+    if skipped is None:
+        return data
+    classes = namespace(classes, skipped).where(skipped.reshape(-1), np.int32(len(names)), classes)
+    return data._replace(classes=classes, has_unlabeled=True)
+
+
+def _checked_mask(unlabeled: ArrayInput, shape: tuple[int, ...]) -> Bool[AnyArray, "*rows"] | None:
+    """None if it is known to mark no row."""
+    mask = as_array(unlabeled, "unlabeled")
+    if mask.shape != shape or mask.dtype != bool:
+        raise ValueError(
+            f"unlabeled must be a Boolean mask of shape {shape}; got {mask.dtype} of shape {mask.shape}."
+        )
+    if not is_concrete(mask):
+        return mask
+    mask = host_value(mask)
+    if mask.all():
+        raise ValueError("Every row is unlabeled. Each class needs at least one labeled row.")
+    return mask if mask.any() else None
 
 
 def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:

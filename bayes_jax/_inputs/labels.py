@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._core.checks import host_value, require
@@ -34,15 +35,28 @@ class Labels(NamedTuple):
         return self._replace(cells=host_value(self.cells)) if is_concrete(self.cells) else self
 
 
-def read_labels(y: ArrayInput) -> Labels:
+def read_labels(y: ArrayInput, skipped: Bool[AnyArray, "..."] | None = None) -> Labels:
+    """A `skipped` row may hold anything, and takes the label of a row that is not skipped."""
     if isinstance(y, jax.Array):
-        return Labels(np.asarray(y) if is_concrete(y) and y.is_fully_replicated else y)
+        return Labels(_filled(np.asarray(y) if is_concrete(y) and y.is_fully_replicated else y, skipped))
     if is_tensor(y) or is_sparse(y) or (isinstance(y, list | tuple) and not is_concrete(y)):
         array = as_array(y, "y")
-        return read_labels(array) if isinstance(array, jax.Array) else Labels(array)
+        return (
+            read_labels(array, skipped) if isinstance(array, jax.Array) else Labels(_filled(array, skipped))
+        )
     if frames.is_series(y):
         column = frames.read_series(y)
-        return _from_coded(column, column.places.shape) if isinstance(column, Coded) else Labels(column)
+        if not isinstance(column, Coded):
+            return Labels(_filled(column, skipped))
+        return _from_coded(column._replace(places=_filled(column.places, skipped)), column.places.shape)
+    if skipped is not None and not is_concrete(skipped):
+        return Labels(_filled(as_array(y, "y"), skipped))
+    if skipped is not None:
+        y = (
+            _filled(y, skipped)
+            if isinstance(y, np.ndarray)
+            else _filled(with_masks(y, object), skipped).tolist()
+        )
     cells = with_masks(y)
     check_unmasked(cells, "y")
     # NumPy would turn a NaN among words into the word "nan".
@@ -57,6 +71,17 @@ def as_label_array(y: Any) -> Any:
     if isinstance(y, list | tuple):
         read_labels(y)
     return np.asarray(as_array(y, "y")) if is_tensor(y) else y
+
+
+def _filled(cells: Any, skipped: Any) -> Any:
+    if skipped is None or cells.shape != skipped.shape:
+        return cells
+    if not is_concrete(cells, skipped):
+        return jnp.where(skipped, jnp.zeros_like(cells), cells)
+    cells = host_value(cells) if isinstance(cells, jax.Array) else cells
+    filled = cells.copy()
+    filled[skipped] = cells[~skipped][:1]
+    return filled
 
 
 def check_unmasked(value: Any, name: str) -> None:

@@ -12,6 +12,7 @@ from bayes_jax._kernels.host_rows import joined, without_copy
 from bayes_jax._kernels.operands import (
     Forms,
     Head,
+    LabeledRows,
     Members,
     NoisyRows,
     Rows,
@@ -26,6 +27,7 @@ from bayes_jax._kernels.operands import (
     is_visible,
 )
 from bayes_jax._kernels.operations import (
+    component_moments,
     linear,
     lookup,
     moments,
@@ -33,13 +35,15 @@ from bayes_jax._kernels.operations import (
     quadratic_observed,
     quadratic_sampled,
     reduce,
+    true_rows,
 )
 from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
 from bayes_jax._kernels.sampling.channel import Channel, additive_channel
 from bayes_jax._kernels.sampling.groups import ClassIndex, group_size, integrate, map_classes
 from bayes_jax._kernels.sampling.importance import ChunkWeigher, Sampling, average, chunk_draws, chunk_weigher
 from bayes_jax._kernels.sampling.shapes import NoiseShape, NormalShape, noise_shape
-from bayes_jax._kernels.statistics import Statistics, center_by_class
+from bayes_jax._kernels.sources import with_sources
+from bayes_jax._kernels.statistics import Expectations, Statistics, center_by_class
 from bayes_jax._kernels.tiling import fold_rows, map_rows
 from bayes_jax._kernels.units import (
     column_exponents,
@@ -57,8 +61,10 @@ __all__ = [
     "Channel",
     "ChunkWeigher",
     "ClassIndex",
+    "Expectations",
     "Forms",
     "Head",
+    "LabeledRows",
     "Members",
     "NoiseShape",
     "NoisyRows",
@@ -83,6 +89,7 @@ __all__ = [
     "clean_covariances",
     "clean_deviations",
     "column_exponents",
+    "component_moments",
     "exponents_of",
     "fold_rows",
     "forms_in_units",
@@ -108,7 +115,9 @@ __all__ = [
     "reduce",
     "scale_columns",
     "scale_covariances",
+    "true_rows",
     "unit_exponents",
     "weights_rounding_error",
+    "with_sources",
     "without_copy",
 ]

@@ -62,4 +62,4 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def run(self, call: Call, target: Target) -> Any:
-        """Traces the call, and returns its `Summary`, or the `Statistics` of `moments`."""
+        """Traces the call, and returns what its operation does."""

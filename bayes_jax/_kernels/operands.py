@@ -31,6 +31,8 @@ class Rows:
     """Each row's Gaussian noise: standard deviations (1 or d of them), or a covariance matrix."""
     missing: bool = static(default=False)
     """Whether NaN is a gap. If not, it makes a bad row."""
+    sources: Float[Array, "*rows _"] | None = None
+    """Instead of `errors`, those along the directions of the forms' `mixing`. `sources.py` makes them."""
 
     @property
     def has_correlated_errors(self) -> bool:
@@ -144,6 +146,8 @@ class Forms:
     """Degrees of freedom, or None for Gaussians."""
     log_proportions: Float[Array, "mixtures components"] | None = None
     """If given, each class mixes this many forms, side by side. Minus infinity pads a smaller class."""
+    mixing: Float[Array, "sources features"] | None = None
+    """The direction of each of the rows' `sources` of error."""
 
     def of_classes(self, index: Int[Array, " kept"] | slice) -> "Forms":
         """Each class must have one form, and there must be no covariances."""
@@ -242,6 +246,19 @@ class Members:
 
 
 @pytree
+class LabeledRows:
+    """For `component_moments`. A row of weight 0 is not read, and nor is one whose class is out of range."""
+
+    rows: Rows
+    classes: Int[Array, " rows"]
+    weights: Float[Array, " rows"] | None
+
+    @property
+    def x(self) -> Shaped[Array, "rows features"]:
+        return self.rows.x
+
+
+@pytree
 class Groups:
     """What `moments` sums the rows into."""
 
@@ -266,7 +283,15 @@ class SplitRows:
 
 
 Operation: TypeAlias = Literal[
-    "quadratic", "quadratic_observed", "quadratic_sampled", "linear", "lookup", "reduce", "moments"
+    "quadratic",
+    "quadratic_observed",
+    "quadratic_sampled",
+    "linear",
+    "lookup",
+    "reduce",
+    "moments",
+    "true_rows",
+    "component_moments",
 ]
 
 
@@ -276,11 +301,11 @@ class Call:
 
     operation: Operation = static()
     rows: Any
-    """`Rows`; or `NoisyRows` for `quadratic_sampled`, `Scores` for `reduce`, and `Members` for `moments`."""
+    """`Rows`, or what the operation takes instead: `NoisyRows`, `Scores`, `Members` or `LabeledRows`."""
     parameters: Any
     """`Forms`, `Weights`, `Table`, `Groups`, or None for `reduce`."""
     head: Any
-    """A `Head`, or None for `moments`."""
+    """A `Head`, or None for the operations that sum over the rows."""
     split: SplitRows | None = None
     """If given, it holds the same values as the first operand, which a back end may spare itself."""
 
@@ -291,6 +316,8 @@ class Call:
     @property
     def dtype(self) -> np.dtype:
         """The precision of the results."""
+        if self.operation == "component_moments":
+            return self.parameters.means.high.dtype
         return self.parameters.dtype if self.head is None else self.head.dtype
 
     @property

@@ -4,6 +4,9 @@ Each one works in memory that does not grow with the rows, and under every JAX t
 gets NaN scores and the action `INVALID`.
 """
 
+import dataclasses
+
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -17,6 +20,7 @@ from bayes_jax._kernels.operands import (
     Forms,
     Groups,
     Head,
+    LabeledRows,
     Members,
     NoisyRows,
     Rows,
@@ -25,7 +29,7 @@ from bayes_jax._kernels.operands import (
     Table,
     Weights,
 )
-from bayes_jax._kernels.statistics import Statistics
+from bayes_jax._kernels.statistics import Expectations, Statistics
 
 
 def quadratic(rows: Rows, forms: Forms, head: Head) -> Summary:
@@ -78,3 +82,29 @@ def moments(
         return host_moments(members, Groups(num_classes, layout, np.dtype(np.float64)))
     groups = Groups(num_classes, layout, float_dtype(members.x), current)
     return dispatch(Call("moments", members, groups, None))
+
+
+def true_rows(rows: Rows, forms: Forms, head: Head) -> Summary:
+    """Each true feature's `true_mean` and `true_variance`, in the forms' units. The head gives the priors."""
+    return dispatch(
+        Call("true_rows", rows, forms, dataclasses.replace(head, outputs=("true_mean", "true_variance")))
+    )
+
+
+def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
+    """Shares each row out among its class's Gaussian components, and sums what each expects of the true rows.
+
+    The forms need their covariances, in the rows' units. An unused column has no meaningful scatter.
+    """
+    rows = labeled.rows
+    if rows.errors is not None or rows.sources is not None:
+        return dispatch(Call("component_moments", labeled, forms, None))
+    plain = dataclasses.replace(forms.scale, covariances=None, unit_exponents=None)
+    has_gap = jnp.isnan(rows.x).any(axis=1) if rows.missing else jnp.zeros(len(rows.x), bool)
+    whole = LabeledRows(Rows(rows.x), jnp.where(has_gap, -1, labeled.classes), labeled.weights)
+    found = dispatch(Call("component_moments", whole, dataclasses.replace(forms, scale=plain), None))
+    if not rows.missing:
+        return found
+    # A row with a gap costs many times as much as a whole one.
+    gappy = dataclasses.replace(labeled, classes=jnp.where(has_gap, labeled.classes, -1))
+    return found.merge(dispatch(Call("component_moments", gappy, forms, None)), plain.layout)

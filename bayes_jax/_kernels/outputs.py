@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from bayes_jax._core.actions import INVALID, OUTLIER
 from bayes_jax._core.arrays import nan_unless
 from bayes_jax._kernels.operands import Call, Head, Scores
-from bayes_jax._kernels.statistics import Statistics
+from bayes_jax._kernels.statistics import Expectations, Statistics
 
 BY_ROW = ("action", "risk", "confidence", "log_evidence")
 BY_CLASS = (
@@ -41,6 +41,17 @@ def result_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
             name: jax.ShapeDtypeStruct(shape, call.dtype)
             for name, shape in zip(Statistics._fields, shapes, strict=True)
         }
+    if call.operation == "component_moments":
+        (count, components), layout = call.parameters.log_proportions.shape, call.parameters.scale.layout
+        zeros = jax.tree.leaves(
+            Expectations.zeros(count, components, call.rows.x.shape[1], layout, call.dtype)
+        )
+        names = "counts", "shifts", "scatter", "log_likelihoods"
+        return {
+            name: jax.ShapeDtypeStruct(own.shape, call.dtype) for name, own in zip(names, zeros, strict=True)
+        }
+    if call.operation == "true_rows":
+        return dict.fromkeys(call.head.outputs, jax.ShapeDtypeStruct(call.rows.x.shape, call.dtype))
     ranks = dict.fromkeys(BY_ROW, 0) | {"error_covariance": 2}
     classes, dtypes = (call.head.log_priors.shape[-1],), {"action": jnp.int32, "outlying": jnp.bool_}
     return {
@@ -52,9 +63,11 @@ def result_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def to_result(call: Call, leaves: Sequence[Array]) -> Any:
-    """The `Summary` or the `Statistics` with these leaves."""
+    """The `Summary`, `Statistics` or `Expectations` with these leaves."""
     if call.operation == "moments":
         return Statistics(*leaves)
+    if call.operation == "component_moments":
+        return Expectations(Statistics(*leaves[:3]), leaves[3])
     return dict(zip(sorted(call.head.outputs), leaves, strict=True))
 
 

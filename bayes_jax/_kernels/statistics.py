@@ -48,6 +48,32 @@ class Statistics(NamedTuple):
         return Statistics(counts, means, lax.psum(self.scatter + between, mesh_axes))
 
 
+class Expectations(NamedTuple):
+    """What a step of a mixture's EM expects of the true rows."""
+
+    statistics: Statistics
+    """They have a class for each component. Their means are measured from the components' current means."""
+    log_likelihoods: Any
+    """`(classes,)`: the weighted sum over each class's rows."""
+
+    @staticmethod
+    def zeros(
+        classes: int, components: int, features: int, layout: Layout, dtype: np.dtype
+    ) -> "Expectations":
+        statistics = Statistics.zeros(Groups(classes * components, layout, dtype), features)
+        return Expectations(statistics, np.zeros(classes, dtype))
+
+    def merge(self, other: "Expectations", layout: Layout) -> "Expectations":
+        return Expectations(
+            self.statistics.merge(other.statistics, layout), self.log_likelihoods + other.log_likelihoods
+        )
+
+    def merge_across(self, mesh_axes: tuple[str, ...], layout: Layout) -> "Expectations":
+        return Expectations(
+            self.statistics.merge_across(mesh_axes, layout), lax.psum(self.log_likelihoods, mesh_axes)
+        )
+
+
 def center_by_class(
     x: Float[Array, "rows d"],
     classes: Int[Array, " rows"],

@@ -9,7 +9,7 @@ from jaxtyping import Array, Shaped
 from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.base import Covariance
-from bayes_jax._kernels import Forms, Head, Rows, Summary
+from bayes_jax._kernels import Forms, Head, Rows, Summary, with_sources
 
 FLAT = 1e-15
 """The inverse deviation of a proposal that knows nothing of where the rows lie."""
@@ -82,8 +82,16 @@ class Scorer:
     operands: Any
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
-        errors = None if noise is None else noise.errors()
-        if errors is not None and errors.ndim == 1:
-            # These error bars are shared, and too wide for a model to hold.
-            errors = jnp.broadcast_to(errors, x.shape)
-        return self.operation(Rows(x, errors, missing), self.operands, head)
+        return self.operation(*observed(x, self.operands, missing, noise), head)
+
+
+def observed(x: Shaped[Array, "rows features"], forms: Any, missing: bool, noise: Any) -> tuple[Rows, Any]:
+    """The rows with their Gaussian noise, if any, and the forms, as the kernels take both."""
+    if noise is None:
+        return Rows(x, None, missing), forms
+    if (sources := noise.sources()) is not None:
+        return with_sources(Rows(x, None, missing), forms, *sources)
+    errors = noise.errors()
+    if noise.is_shared:
+        errors = jnp.broadcast_to(errors, (len(x), *x.shape[1:] * errors.ndim))
+    return Rows(x, errors, missing), forms

@@ -29,7 +29,7 @@ class Elliptical(Family):
         return Scorer(operation, self.forms(with_covariances=not whole))
 
     def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
-        return True
+        return noise is None or noise.sources() is None
 
     def proposal(self) -> Proposal:
         return _proposal(self.forms(), self.ellipsoids().covariance)

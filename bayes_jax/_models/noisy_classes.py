@@ -56,6 +56,8 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
 def fits_in_model(family: Family, noise: Noise) -> bool:
     """Whether all rows share the noise, and it is not known to be wider than a model's factors can hold."""
     additive = noise.additive()
+    if noise.sources() is not None:
+        return False
     if not noise.is_shared or additive is None or not is_concrete(noise):
         return noise.is_shared
     errors, kind = widen(additive.errors()), np.finfo(family.dtype)

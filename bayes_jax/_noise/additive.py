@@ -9,13 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, narrow, widen
+from bayes_jax._core.arrays import (
+    AnyArray,
+    float_dtype,
+    in_common_dtype,
+    is_concrete,
+    namespace,
+    nan_unless,
+    narrow,
+    widen,
+    with_rank,
+)
 from bayes_jax._core.checks import require
-from bayes_jax._core.linalg import diagonal, is_covariance, semidefinite_root
+from bayes_jax._core.linalg import diagonal, is_covariance, outer, semidefinite_root
+from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import per_row, pytree, static
-from bayes_jax._inputs.arrays import ArrayInput, NamedInput
-from bayes_jax._inputs.matching import as_matrices
-from bayes_jax._inputs.names import Axis, Names
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.matching import as_matrices, axis_of, names_of, reordered
+from bayes_jax._inputs.names import Axis, Names, find_names
 from bayes_jax._kernels import (
     Channel,
     NoiseShape,
@@ -145,12 +156,71 @@ class CorrelatedNoise(AdditiveNoise):
         return self.covariance
 
 
-def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | None = None) -> Noise:
+@final
+@pytree
+class MixedNoise(AdditiveNoise):
+    """Independent errors in what was measured, of which the features are linear combinations."""
+
+    rank = 2
+
+    scale: Float[Array, "... #sources"] = per_row(1)
+    mixing: Float[Array, "sources features"]
+    axis: Axis | None = static(default=None)
+    """The names that the matrix's columns came with."""
+
+    def in_order(self, features: Names | None) -> Noise:
+        return MixedNoise(self.scale, *in_feature_order(self.mixing, self.axis, features))
+
+    def goes_by_position(self, features: Names | None) -> bool:
+        return self.axis is None or self.axis.names != features
+
+    @property
+    def shape(self) -> NoiseShape:
+        return NormalShape()
+
+    @property
+    def is_gaussian(self) -> bool:
+        return True
+
+    @property
+    def is_shared(self) -> bool:
+        return self.scale.ndim == 1
+
+    def sources(self) -> tuple[Any, Any]:
+        return self.scale, self.mixing
+
+    def check_features(self, count: int) -> None:
+        if self.mixing.shape[-1] != count:
+            raise ValueError(
+                f"mixing must have a column for each of {count} features; got {self.mixing.shape}."
+            )
+
+    def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
+        return CorrelatedNoise(jnp.asarray(self.errors(), self.scale.dtype)).cleaned(visible)
+
+    def root(self) -> Float[Array, "features features"]:
+        return CorrelatedNoise(jnp.asarray(self.errors(), self.scale.dtype)).root()
+
+    def errors(self) -> Float[AnyArray, "... features features"]:
+        """A feature that an error bar other than a finite one touches has the variance NaN."""
+        scale, mixing = in_common_dtype(*(widen(own) if self.is_shared else own for own in self.sources()))
+        xp, scale, mixing = namespace(scale, mixing), scale[..., None], with_rank(mixing, scale.ndim + 1)
+        is_known = (scale >= 0) & (scale < np.inf)
+        roots = xp.where(is_known, scale, 0) * mixing
+        is_spoiled: Any = (~is_known & (mixing != 0)).any(axis=-2)
+        return nan_unless(~outer(is_spoiled), matmul(roots.mT, roots))
+
+
+def gaussian_noise(
+    std: NamedInput | None = None, *, covariance: ArrayInput | None = None, mixing: ArrayInput | None = None
+) -> Noise:
     """Additive Gaussian noise, which Gaussian classes handle in closed form.
 
     Args:
         std: standard deviations that broadcast against `x`: a scalar, `(d,)`, or error bars for each row.
         covariance: instead of `std`: `(d, d)`, or `(..., d, d)` for each row. It may be singular.
+        mixing: `(k, d)`, if the features are combinations `measured @ mixing`, as colors are of magnitudes.
+            `std` then has the k error bars of what was measured, and infinity means "not measured".
 
     Here and in every sibling, a table, Series or dict that has the features' names is matched by them.
 
@@ -158,6 +228,10 @@ def gaussian_noise(std: NamedInput | None = None, *, covariance: ArrayInput | No
     >>> print(f"{bj.posterior(model, [4.0], noise=bj.gaussian_noise(1.5))[1]:.3f}")
     0.720
     """
+    if mixing is not None:
+        if std is None or covariance is not None:
+            raise ValueError("With mixing, gaussian_noise takes std and no covariance.")
+        return _mixed_noise(std, mixing)
     if std is not None and covariance is None:
         return IndependentNoise(as_parameter(std, "std"), None, "gaussian", axes_of(std))
     if std is not None or covariance is None:
@@ -189,6 +263,19 @@ def _check_single_range(variances: Float[np.ndarray, "rows features"]) -> None:
             "Pass standard deviations as std, change that column's unit, or turn on x64."
         ),
     )
+
+
+def _mixed_noise(std: NamedInput, mixing: ArrayInput) -> MixedNoise:
+    matrix = as_array(mixing, "mixing")
+    scale: Any = as_parameter(std, "std")
+    if (sources := names_of(mixing, -2)) is not None:
+        scale = reordered(scale, find_names(axis_of(std), sources, "std", among_more=True))
+    if matrix.ndim != 2 or matrix.size == 0 or scale.shape[-1] not in (1, len(matrix)):
+        raise ValueError(
+            f"mixing must have shape (k, features), and std (..., k); got {matrix.shape} and {scale.shape}."
+        )
+    require(namespace(matrix).isfinite(matrix), "mixing has NaN or infinity.")
+    return MixedNoise(scale, narrow(matrix, scale.dtype), axis_of(mixing))
 
 
 def laplace_noise(scale: NamedInput) -> Noise:

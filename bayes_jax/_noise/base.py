@@ -52,6 +52,10 @@ class Noise(abc.ABC):
         """Cleaned rows as the kernels sample them, if each feature has added noise of its own."""
         return None
 
+    def sources(self) -> tuple[Float[Array, "... #sources"], Float[Array, "sources features"]] | None:
+        """The error bars and the mixing matrix, if the errors are those of other measured quantities."""
+        return None
+
     def flip_probability(self) -> Any:
         """The chance that a code is replaced by another, or None if this noise does something else."""
         return None

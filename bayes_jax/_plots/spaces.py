@@ -96,7 +96,7 @@ def _limits(
 
 def _spans(model: Model) -> list[Float[np.ndarray, "2 _"]]:
     """Returns, for each feature, the low and high ends of each class or component."""
-    spans = {}
+    spans: dict[int, np.ndarray] = {}
     for columns, family in model.blocks:
         proposal = family.proposal()
         assert proposal is not None

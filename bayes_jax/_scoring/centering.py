@@ -29,16 +29,24 @@ def narrowed(
     model: Model, x: Shaped[AnyArray, "*rows features"], noises: Sequence[Noise | None] = ()
 ) -> tuple[Model, Shaped[AnyArray, "*rows features"]]:
     """The rows in a dtype that JAX takes, and the model that gives them the same scores."""
+    return centered(model, x, noises)[:2]
+
+
+def centered(
+    model: Model, x: Shaped[AnyArray, "*rows features"], noises: Sequence[Noise | None]
+) -> tuple[Model, Shaped[AnyArray, "*rows features"], Float[np.ndarray, " features"] | None]:
+    """`narrowed`, and the origin that was subtracted, if one was."""
     is_wide = isinstance(x, np.ndarray) and x.dtype.itemsize >= 4 and x.dtype != np.float32
     # Custom noise is a function of the values as they were given.
     is_custom = any(
         own is not None and own.additive() is None and own.flip_probability() is None for own in noises
     )
-    centered = _centered(model) if is_wide and not is_custom and default_float() == np.float32 else None
-    if centered is None:
-        return model, as_operand(x, "x")
+    found = _centered(model) if is_wide and not is_custom and default_float() == np.float32 else None
+    if found is None:
+        return model, as_operand(x, "x"), None
     with np.errstate(over="ignore"):  # Too large for float32: infinite, and so a bad row.
-        return centered.model, np.subtract(x, centered.origin, out=aligned_zeros(x.shape, default_float()))
+        rows = np.subtract(x, found.origin, out=aligned_zeros(x.shape, default_float()))
+    return found.model, rows, found.origin
 
 
 def needs_wide_rows(model: Model) -> bool:

@@ -13,7 +13,7 @@ from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unles
 from bayes_jax._models.base import Block, Model
 from bayes_jax._models.priors import is_distribution
 from bayes_jax._scoring.blocks import score_blocks
-from bayes_jax._scoring.driver import Settings, over_rows
+from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.monte_carlo.errors import SAMPLING_OUTPUTS
 from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.prepared import Prepared, log_priors_of, prepared
@@ -80,9 +80,7 @@ def _score_rows(
     index: Array,
 ) -> list[Array]:
     rule, row_priors, noises, keys = settings
-    log_priors = log_priors_of(model) if isinstance(model, Model) else model.log_priors
-    if row_priors.priors is not None:
-        log_priors = _log_priors(row_priors.priors.astype(log_priors.dtype))
+    log_priors = row_log_priors(model, row_priors)
     outputs = tuple(name for name in request.outputs if name not in SAMPLING_OUTPUTS)
     common_cost = rule.common_cost() if "risk" in outputs else None
     head = dataclasses.replace(
@@ -108,8 +106,12 @@ def _score_rows(
     ]
 
 
-def _log_priors(priors: Float[Array, "rows classes"]) -> Float[Array, "rows classes"]:
-    """Priors that are no distribution make a bad row."""
+def row_log_priors(model: Model | Prepared, given: RowPriors) -> Float[Array, "... classes"]:
+    """The rows' own, or else the model's. Priors that are no distribution make a bad row."""
+    shared = log_priors_of(model) if isinstance(model, Model) else model.log_priors
+    if given.priors is None:
+        return shared
+    priors = given.priors.astype(shared.dtype)
     valid = is_distribution(priors)[:, None]
     priors = jnp.where(valid, priors, 1)
     return nan_unless(valid, safe_log(priors / priors.sum(axis=1, keepdims=True)))

@@ -71,13 +71,7 @@ def run(
     if isinstance(rows, SparseRows):
         return _run_sparse(outputs, model, rows, rule, options._replace(noise=noises))
     model, rows = narrowed(model, rows, noises)
-    row_priors: Any = None
-    if options.priors is not None:
-        priors = as_prior_array(options.priors, model.labels)
-        if priors.ndim == 1:
-            model = with_priors(model, priors)
-        else:
-            row_priors = as_operand(priors, "priors")
+    model, row_priors = with_call_priors(model, options.priors)
     memory_budget = (
         None if options.memory_budget is None else as_count(options.memory_budget, "memory_budget")
     )
@@ -88,9 +82,19 @@ def run(
         keys = as_row_keys(options.key, "This noise has no closed form, and Monte Carlo", options.first_row)
     elif rule.is_randomized:
         keys = as_row_keys(options.key, "This rule is randomized, and", options.first_row)
-    settings = Settings(rule, RowPriors(row_priors), noises, keys)
+    settings = Settings(rule, row_priors, noises, keys)
     request = Request(tuple(outputs), observations, memory_budget, row_layout(rows, settings))
     return score(request, model, rows, settings)
+
+
+def with_call_priors(model: Model, given: NamedInput | None) -> tuple[Model, RowPriors]:
+    """Priors that all rows share go into the model."""
+    if given is None:
+        return model, RowPriors()
+    priors = as_prior_array(given, model.labels)
+    if priors.ndim == 1:
+        return with_priors(model, priors), RowPriors()
+    return model, RowPriors(as_operand(priors, "priors"))  # type: ignore[arg-type]
 
 
 def _run_sparse(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Call, Forms, Head, Rows
+from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Call, Forms, Head, LabeledRows, Rows
 from bayes_jax._kernels.radial import RadialDensity
 
 
@@ -15,9 +15,13 @@ def arguments(call: Call) -> tuple[dict[str, Any], list[str]]:
     operands, flags = READERS[call.operation](call)
     if call.head is not None:
         operands |= _head(call.head)
-    if isinstance(call.rows, Rows):
-        operands |= {"x": call.rows.x, "errors": call.rows.errors}
-        flags["missing"] = call.rows.missing
+    rows = call.rows
+    if isinstance(rows, LabeledRows):
+        operands |= {"classes": rows.classes.astype(np.int32), "weights": rows.weights}
+        rows = rows.rows
+    if isinstance(rows, Rows):
+        operands |= {"x": rows.x, "errors": rows.errors, "sources": rows.sources}
+        flags["missing"] = rows.missing
     if call.split is not None and "x" in operands:
         no_rows = np.zeros((0, call.first_operand.shape[1]), call.first_operand.dtype)
         operands |= {
@@ -44,7 +48,7 @@ def _head(head: Head) -> dict[str, Any]:
 
 def _forms(call: Call) -> tuple[dict[str, Any], dict[str, bool]]:
     forms: Forms = call.parameters
-    scale, level = forms.scale, call.head.outlier_level
+    scale, level = forms.scale, call.head and call.head.outlier_level
     partial = call.operation == "quadratic_observed"
     operands = {
         "means": forms.means.high,
@@ -55,6 +59,7 @@ def _forms(call: Call) -> tuple[dict[str, Any], dict[str, bool]]:
         "used": scale.used,
         "df": forms.df,
         "log_proportions": forms.log_proportions,
+        "mixing": forms.mixing,
         "limits": None if level is None else RadialDensity(forms, level, partial=partial).limits,
         "max_rounding_error": np.asarray(MAX_ROUNDING_ERROR, call.dtype) if scale.layout.tied else None,
     }
@@ -93,6 +98,8 @@ def _members(call: Call) -> tuple[dict[str, Any], dict[str, bool]]:
 READERS = {
     "quadratic": _forms,
     "quadratic_observed": _forms,
+    "true_rows": _forms,
+    "component_moments": _forms,
     "linear": _weights,
     "lookup": _table,
     "reduce": _scores,

@@ -33,6 +33,8 @@ MAX_SCATTER_FEATURES = 128
 """With more features, a dense scatter matrix is a matmul, at which XLA and NumPy are as good."""
 MAX_SCATTER_VALUES = 2**24
 """`moments` holds a matrix for each class, even if they are tied."""
+MAX_COMPONENT_VALUES = 2**21
+"""`component_moments` holds, in each lane, a matrix for each component of one class."""
 
 
 @final
@@ -62,9 +64,15 @@ class NativeCpu(Backend):
             is_dense = groups.layout.dense or (call.rows.noise is not None and call.rows.noise.ndim == 3)
             is_narrow = features <= MAX_SCATTER_FEATURES or not is_dense
             return is_small and is_narrow and call.num_rows < 2**31
+        if call.operation == "component_moments":
+            forms = call.parameters
+            sums = math.prod(forms.scale.layout.shape(1, features)) * forms.log_proportions.shape[1]
+            is_dense = forms.scale.layout.dense or call.rows.rows.has_correlated_errors
+            is_narrow = features <= MAX_SCATTER_FEATURES or not (is_dense or forms.mixing is not None)
+            return is_narrow and sums <= MAX_COMPONENT_VALUES and call.num_rows < 2**31
         if _scratch_bytes(call) > max(call.head.memory_budget or USUAL_SCRATCH_BYTES, MIN_SCRATCH_BYTES):
             return False
-        if call.operation == "quadratic_observed" and (
+        if call.operation in ("quadratic_observed", "true_rows") and (
             call.parameters.scale.layout.dense or call.rows.has_correlated_errors
         ):
             # Gaps alone need a matrix of half the size.

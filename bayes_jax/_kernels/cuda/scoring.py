@@ -30,7 +30,8 @@ def supports(call: Call) -> bool:
     features = call.rows.x.shape[1]
     if call.operation == "quadratic_observed":
         is_factored = call.parameters.scale.layout.dense or call.rows.has_correlated_errors
-        return features <= (MAX_FACTORED_FEATURES if is_factored else MAX_SCALED_FEATURES)
+        is_narrow = features <= (MAX_FACTORED_FEATURES if is_factored else MAX_SCALED_FEATURES)
+        return is_narrow and call.rows.sources is None
     return features <= (MAX_LINEAR_FEATURES if call.operation == "linear" else MAX_FEATURES)
 
 

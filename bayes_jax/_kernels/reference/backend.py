@@ -13,7 +13,8 @@ from bayes_jax._core.rowwise import join_per_row, split_per_row
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.operands import Call, Head, Scores, Summary
 from bayes_jax._kernels.outputs import Outputs, class_major
-from bayes_jax._kernels.reference import discrete, observed, quadratic, sampled
+from bayes_jax._kernels.reference import discrete, observed, quadratic, sampled, true_rows
+from bayes_jax._kernels.reference.component_moments import component_moments
 from bayes_jax._kernels.reference.moments import moments
 from bayes_jax._kernels.reference.posterior import PlainPosterior
 from bayes_jax._kernels.tiling import TileFunction, map_rows, map_rows_on
@@ -60,12 +61,21 @@ def differentiable(call: Call) -> Any:
 def _run(call: Call, loop: Callable[..., Any]) -> Any:
     if call.operation == "moments":
         return moments(call.rows, call.parameters)
+    if call.operation == "component_moments":
+        return component_moments(call.rows, call.parameters)
     if call.operation == "quadratic_sampled":
         prepare_sampling = functools.partial(sampled.prepare, call.head.outputs, call.head.memory_budget)
         return loop(prepare_sampling, call.head.memory_budget, call.parameters, call.rows)
     head, per_row = split_per_row(call.head, (call.num_rows,))
-    prepare = functools.partial(_prepare, call.operation, call.head.dtype)
+    prepare: Any = functools.partial(_prepare, call.operation, call.head.dtype)
+    prepare = _prepare_true_rows if call.operation == "true_rows" else prepare
     return loop(prepare, head.memory_budget, (call.parameters, head), (call.rows, per_row))
+
+
+def _prepare_true_rows(shared: tuple[Any, Head]) -> TileFunction:
+    forms, head = shared
+    summarize = true_rows.prepare(forms, forms.means.high.dtype)
+    return lambda tile, index: summarize(tile[0], join_per_row(head, tile[1], index, index.shape).log_priors)
 
 
 def _prepare(operation: str, dtype: np.dtype, shared: tuple[Any, Head]) -> TileFunction:

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._core import lapack
-from bayes_jax._core.arrays import as_float
-from bayes_jax._core.linalg import diagonal, outer
+from bayes_jax._core.arrays import as_float, safe_divide
+from bayes_jax._core.linalg import diagonal, diagonal_matrices, outer
 from bayes_jax._core.products import einsum, matmul
 from bayes_jax._kernels.operands import Forms, Rows, Scale, Scores
-from bayes_jax._kernels.radial import RadialDensity
+from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
+from bayes_jax._kernels.sources import orthonormalize, split_sources
 from bayes_jax._kernels.units import log_volume, rows_in_units
 
 Vectors: TypeAlias = Float[Array, "classes rows _"]
@@ -29,14 +31,63 @@ class _Whitening(NamedTuple):
     """`-½ ln |Σ|` of the visible block."""
 
 
-def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callable[[Rows], Scores]:
-    scale, means = forms.scale, forms.means
-    density = RadialDensity(forms, outlier_level, partial=True)
+class Observation(NamedTuple):
+    """Clean rows in the units of the forms, and the whitening that each form gives them."""
+
+    x: Float[Array, "rows d"]
+    visible: Visible
+    whitening: _Whitening
+    dimensions: Int[Array, " rows"]
+    """How many directions were measured."""
+    nan_if_bad: Float[Array, " rows"]
+    noise: Float[Array, "rows d ..."] | None
+    """The variances or the covariance matrices of the finite errors."""
+
+    def whiten(self, vectors: Vectors) -> Vectors:
+        return self.whitening.apply(jnp.where(self.visible[None], vectors, 0))
+
+    def condition(
+        self, forms: Forms, *, whole: bool
+    ) -> tuple[Float[Array, "forms rows"], Float[Array, "forms rows d"], Float[Array, "stack rows ..."]]:
+        """Gives each Gaussian's log-density, and how far from its mean it expects the true row.
+
+        It also gives the covariance that the observation explains: the `whole` matrix, or its diagonal.
+        """
+        whitened, columns = self.whiten(-forms.means.minus(self.x)), self._whitened_covariances(forms)
+        log_peaks = self.whitening.log_dets - as_float(self.dimensions, self.x)[None] * LOG_SQRT_2PI
+        log_densities = log_peaks - jnp.square(whitened).sum(axis=-1) / 2 + self.nan_if_bad[None]
+        if columns.ndim == 3:
+            return log_densities, columns * whitened, jnp.square(columns)
+        explained = einsum("isnk,jsnk->snij" if whole else "isnk,isnk->sni", columns, columns)
+        return log_densities, jnp.moveaxis((columns * whitened[None]).sum(axis=-1), 0, -1), explained
+
+    def small_variances(self, forms: Forms) -> Float[Array, "... d"]:
+        """Those of the visible features' true values, as `S T⁻¹ Σ`, which does not cancel if S is small."""
+        if self.noise is None:
+            return jnp.zeros_like(self.x)[None]
+        columns = self._whitened_covariances(forms)
+        if columns.ndim == 3:
+            return columns * self.whiten(self.noise[None])
+        noise = self.noise if self.noise.ndim == 3 else diagonal_matrices(self.noise)
+        stacked = jnp.broadcast_to(noise[None], (columns.shape[1], *noise.shape))
+        return einsum("isnk,isnk->sni", columns, jax.vmap(self.whiten, -1)(stacked))
+
+    def _whitened_covariances(self, forms: Forms) -> Float[Array, "..."]:
+        """`(d, stack, rows, _)`, or only the diagonals `(stack, rows, d)` if features stay independent."""
+        scale = forms.scale
+        assert scale.covariances is not None
+        if not scale.layout.dense and (self.noise is None or self.noise.ndim == 2):
+            return self.whiten(scale.covariances[:, None])
+        return jax.vmap(self.whiten, -1)(scale.layout.to_dense(scale.covariances)[:, None])
+
+
+def observer(forms: Forms, dtype: np.dtype) -> Callable[[Rows], Observation]:
+    scale = forms.scale
     whitening_of_gaps = _gap_whitening(scale) if scale.layout.dense else None
-    used = as_float(scale.used, means.high)[None]
+    used = as_float(scale.used, forms.means.high)[None]
     nan_if_invalid = forms.nan_if_invalid()
 
-    def score(rows: Rows) -> Scores:
+    def observe(rows: Rows) -> Observation:
         clean, exponents = rows_in_units(rows.cleaned(dtype), scale)
         # An unused column is a standard normal held at 0. Hiding it instead would make every solve larger.
         x, visible = clean.x * used, clean.visible
@@ -44,25 +95,60 @@ def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callab
             whitening = whitening_of_gaps(visible)
         else:
             whitening = _noisy_whitening(scale, clean.noise, visible)
+        log_dets = whitening.log_dets - log_volume(exponents.sum(axis=-1, dtype=jnp.int32), dtype)[None]
+        count = (visible & scale.used[None]).sum(axis=-1)
+        nan_if_bad = clean.nan_if_bad() + nan_if_invalid
+        seen = Observation(x, visible, whitening._replace(log_dets=log_dets), count, nan_if_bad, clean.noise)
+        return seen if rows.sources is None else _without_sources(seen, rows.sources, forms)
 
-        def whiten_from(origins: Float[Array, "rows d"]) -> Vectors:
-            return whitening.apply(jnp.where(visible[None], means.minus(origins), 0))
+    return observe
 
-        whitened = whiten_from(x)
+
+def scorer(forms: Forms, dtype: np.dtype, outlier_level: Array | None) -> Callable[[Rows], Scores]:
+    means, observe = forms.means, observer(forms, dtype)
+    density = RadialDensity(forms, outlier_level, partial=True)
+
+    def score(rows: Rows) -> Scores:
+        seen = observe(rows)
+        whitened = seen.whiten(means.minus(seen.x))
         squared = jnp.square(whitened).sum(axis=-1)
         linear = None
-        if scale.layout.tied:
+        if forms.scale.layout.tied:
             # The distances of a far row all round to one number. Steps from the nearest mean stay apart.
             nearest = lax.argmin(lax.stop_gradient(squared), 0, jnp.int32)
-            steps = whiten_from(means.high[nearest])
+            steps = seen.whiten(means.minus(means.high[nearest]))
             to_row = jnp.take_along_axis(steps - whitened, nearest[None, :, None], axis=0)
             linear = (steps * (to_row - steps / 2)).sum(axis=-1)
-        count = (visible & scale.used[None]).sum(axis=-1)
-        log_dets = whitening.log_dets - log_volume(exponents.sum(axis=-1, dtype=jnp.int32), dtype)[None]
-        scores = density.scores(squared, log_dets, count, linear)
-        return scores.plus(clean.nan_if_bad()[None] + nan_if_invalid)
+        return density.scores(squared, seen.whitening.log_dets, seen.dimensions, linear).plus(
+            seen.nan_if_bad[None]
+        )
 
     return score
+
+
+def _without_sources(seen: Observation, sources: Float[Array, "rows _"], forms: Forms) -> Observation:
+    """Solves the least squares of `sources.py`: whitened vectors grow by an entry for each source."""
+    assert forms.mixing is not None
+    lengths, slacks, log_term = split_sources(sources)
+    directions = lengths[..., None] * forms.mixing[None] * as_float(seen.visible, lengths)[:, None]
+    stack = (len(forms.scale.factors), *directions.shape)
+    whitened = jax.vmap(seen.whiten, 2, 2)(jnp.broadcast_to(directions[None], stack))
+    own = jnp.broadcast_to(diagonal_matrices(slacks)[None], (*stack[:3], stack[2]))
+    basis, heights = orthonormalize(jnp.concatenate([whitened, own], axis=-1))
+
+    def apply(residuals: Vectors) -> Vectors:
+        def take_out(rest: Vectors, unit: Array) -> tuple[Vectors, None]:
+            return rest - unit * (rest * unit).sum(axis=-1, keepdims=True), None
+
+        padded = jnp.pad(seen.whitening.apply(residuals), ((0, 0), (0, 0), (0, stack[2])))
+        return lax.scan(take_out, padded, jnp.moveaxis(basis, 2, 0))[0]
+
+    roots = directions * safe_divide(jnp.ones_like(slacks), slacks)[..., None]
+    return seen._replace(
+        whitening=_Whitening(apply, seen.whitening.log_dets - jnp.log(heights).sum(axis=-1) + log_term[None]),
+        dimensions=seen.dimensions - (slacks == 0).sum(axis=-1),
+        noise=einsum("nki,nkj->nij", roots, roots),
+    )
 
 
 def _noisy_whitening(scale: Scale, noise: Float[Array, "rows d ..."] | None, visible: Visible) -> _Whitening:

@@ -1,4 +1,4 @@
-// `|W (x - mean)|²` for each form. The parameters are packed in the order of their use, to be read as one stream.
+// `|W (x - mean)|²` for each chosen form. The parameters are packed in the order of their use, to be read as one stream.
 //
 // A mean has a high and a low part. The rows are centered on the first, and the second is whitened in advance.
 #pragma once
@@ -9,16 +9,22 @@
 
 namespace bayes_jax {
 
+inline std::vector<int64_t> AllForms(int64_t count) {
+  std::vector<int64_t> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
 // W is lower triangular. It goes in bands of rows, whose sums stay in registers, and no zero is multiplied.
 template <class T>
 class TriangularDistances {
   using L = Lanes<T>;
 
  public:
-  explicit TriangularDistances(const Forms<T>& forms)
-      : forms_(forms.forms), size_(forms.features), packed_(forms_ * size_ * (size_ + 5) / 2) {
+  TriangularDistances(const Forms<T>& forms, const std::vector<int64_t>& chosen)
+      : forms_(int64_t(chosen.size())), size_(forms.features), packed_(forms_ * size_ * (size_ + 5) / 2) {
     T* to = packed_.data();
-    for (int64_t k = 0; k < forms_; k++) {
+    for (const int64_t k : chosen) {
       const T *factor = forms.Factor(k), *high = forms.high + k * size_, *low = forms.low + k * size_;
       for (int64_t first = 0, end = (size_ - 1) % kBlock + 1; first < size_; first = end, end += kBlock) {
         for (int64_t i = first; i < end; i++) *to++ = -std::inner_product(low, low + i + 1, factor + i * size_, T(0));
@@ -85,13 +91,15 @@ class DiagonalDistances {
   static constexpr int kGroup = 4;
 
  public:
-  explicit DiagonalDistances(const Forms<T>& forms)
-      : forms_(forms.forms), size_(forms.features), packed_(3 * forms_ * size_) {
+  DiagonalDistances(const Forms<T>& forms, const std::vector<int64_t>& chosen)
+      : forms_(int64_t(chosen.size())), size_(forms.features), packed_(3 * forms_ * size_) {
     T* to = packed_.data();
     ForEachBlock<kGroup>(forms_, [&](int count, int64_t first) {
       for (int64_t j = 0; j < size_; j++) {
-        for (int64_t at = first * size_ + j; at < (first + count) * size_; at += size_) {
-          for (const T value : {forms.high[at], forms.factors[at], -forms.low[at] * forms.factors[at]}) *to++ = value;
+        for (int64_t k = first; k < first + count; k++) {
+          const int64_t at = chosen[k] * size_ + j;
+          const T factor = forms.Factor(chosen[k])[j];
+          for (const T value : {forms.high[at], factor, -forms.low[at] * factor}) *to++ = value;
         }
       }
     });

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cholesky.h"
+#include "products.h"
 #include "statistics.h"
 
 namespace bayes_jax {
@@ -135,17 +136,11 @@ class Expectation {
       V* column = columns_.data() + i * size_;
       for (int64_t j = 0; j < size_; j++) column[j] = informative_[j] * Prior(i, j);
       cholesky_.Forward(column);
-      Shift(i, Dot(column, residuals_.data()));
+      Shift(i, Dot(column, residuals_.data(), size_));
       for (int64_t j = given_.dense ? 0 : i; j <= i; j++) {
-        AddCovariance(i, j, Prior(i, j) - Dot(column, columns_.data() + j * size_));
+        AddCovariance(i, j, Prior(i, j) - Dot(column, columns_.data() + j * size_, size_));
       }
     }
-  }
-
-  V Dot(const V* a, const V* b) const {
-    V sum = 0.0;
-    for (int64_t j = 0; j < size_; j++) sum = MultiplyAdd(a[j], b[j], sum);
-    return sum;
   }
 
   const Unobserved& given_;

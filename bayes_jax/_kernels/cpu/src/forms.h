@@ -56,6 +56,7 @@ class Forms : public RowScorer<T> {
     }
   }
 
+  const Matrix& x() const { return this->x_; }
   int64_t classes() const { return forms / components; }
   bool may_overflow() const { return true; }
   void Check(const Head<T>& head) const { Require(!head.outlier_level || limits_, "limits", "is missing"); }

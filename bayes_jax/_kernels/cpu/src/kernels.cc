@@ -1,9 +1,12 @@
 // Picks the job for a call. This file is compiled once for each instruction set.
 #include "discrete.h"
+#include "exact_components.h"
 #include "gaps.h"
 #include "moments.h"
 #include "observed.h"
+#include "observed_components.h"
 #include "quadratic.h"
+#include "true_rows.h"
 
 namespace bayes_jax {
 namespace {
@@ -13,13 +16,25 @@ std::unique_ptr<Job> Scoring(const Call& call) {
   return std::make_unique<ScoringJob<T, Scorer>>(call);
 }
 
-template <class T>
+template <class T, class Whitening>
+using ObservedScoring = ScoringJob<T, Observed<T, Whitening>>;
+template <class T, class Whitening>
+using ObservedComponentsJob = ComponentsJob<T, ObservedComponents<T, Whitening>>;
+
+template <class T, template <class, class> class ObservedJob>
 std::unique_ptr<Job> MakeObservedJob(const Call& call) {
   const Operand* errors = call.Input("errors");
   const bool dense = call.Has("dense");
-  if (errors && (dense || errors->shape.size() == 3)) return Scoring<T, Observed<T, NoisyWhitening<T>>>(call);
-  if (dense) return Scoring<T, Observed<T, GapWhitening<T>>>(call);
-  return Scoring<T, Observed<T, DiagonalWhitening<T>>>(call);
+  if (errors && (dense || errors->shape.size() == 3)) return std::make_unique<ObservedJob<T, NoisyWhitening<T>>>(call);
+  if (dense) return std::make_unique<ObservedJob<T, GapWhitening<T>>>(call);
+  return std::make_unique<ObservedJob<T, DiagonalWhitening<T>>>(call);
+}
+
+template <class T>
+std::unique_ptr<Job> MakeComponentsJob(const Call& call) {
+  if (call.Input("covariances")) return MakeObservedJob<T, ObservedComponentsJob>(call);
+  if (call.Has("dense")) return std::make_unique<ComponentsJob<T, ExactComponents<T, TriangularDistances<T>>>>(call);
+  return std::make_unique<ComponentsJob<T, ExactComponents<T, DiagonalDistances<T>>>>(call);
 }
 
 template <class T>
@@ -30,7 +45,9 @@ std::unique_ptr<Job> MakeJobIn(const Call& call) {
     if (call.Has("dense")) return Scoring<T, Quadratic<T, TriangularDistances<T>>>(call);
     return Scoring<T, Quadratic<T, DiagonalDistances<T>>>(call);
   }
-  if (operation == "quadratic_observed") return MakeObservedJob<T>(call);
+  if (operation == "quadratic_observed") return MakeObservedJob<T, ObservedScoring>(call);
+  if (operation == "component_moments") return MakeComponentsJob<T>(call);
+  if (operation == "true_rows") return MakeObservedJob<T, TrueRowsJob>(call);
   if (operation == "linear") return Scoring<T, Linear<T>>(call);
   if (operation == "lookup") return Scoring<T, Lookup<T>>(call);
   if (operation == "reduce") return Scoring<T, GivenScores<T>>(call);

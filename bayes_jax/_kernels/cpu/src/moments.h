@@ -5,6 +5,7 @@
 #pragma once
 
 #include "expectation.h"
+#include "sorted_rows.h"
 
 namespace bayes_jax {
 
@@ -24,13 +25,10 @@ class MomentsJob final : public Job {
     means_ = call.Write<T>("means", {classes_, features});
     scatter_ = dense_ ? call.Write<T>("scatter", {Stack(), features, features})
                       : call.Write<T>("scatter", {Stack(), features});
-    Require(x_.rows <= std::numeric_limits<int32_t>::max(), "x", "has too many rows");
-    if (const Operand* given = call.Input("weights")) {
-      weights_ = Scratch<double>(x_.rows);
-      WidenerFor<double>(given->type)(given->WithShape({x_.rows}).data, 0, x_.rows, weights_.data());
-    }
     if (call.Input("current_means")) unobserved_.emplace(call, x_.rows, classes_, features);
-    SortByClass(call.Required("classes").As<int32_t>({x_.rows}));
+    const int64_t length = std::max(unobserved_ ? kMinSegmentRows / 8 : kMinSegmentRows, x_.rows / kMaxSegments);
+    rows_ = SortedRows(call, x_.rows, classes_, length);
+    for (const SortedRows::Segment& own : rows_.segments) segments_.push_back({own, Statistics(features, dense_)});
   }
 
   int64_t NumTasks() const override { return int64_t(segments_.size()); }
@@ -41,7 +39,7 @@ class MomentsJob final : public Job {
     const Scratch<V> batch(room);
     const Widener<double> widen = WidenerFor<double>(x_.type);
     double weights[Statistics::kBatchRows];
-    const double* given_weights = weights_.data() ? weights : nullptr;
+    const double* given_weights = rows_.weights.data() ? weights : nullptr;
     std::optional<Expectation> expectation;
     if (unobserved_) expectation.emplace(*unobserved_);
     for (int64_t task = next_task++; task < NumTasks(); task = next_task++) {
@@ -49,14 +47,14 @@ class MomentsJob final : public Job {
       for (int64_t start = segment.start; start < segment.end; start += Statistics::kBatchRows) {
         const int64_t count = std::min(Statistics::kBatchRows, segment.end - start);
         for (int64_t n = 0; n < count; n++) {
-          const int64_t row = order_[start + n], ahead = order_[std::min(start + n + kPrefetchRows, segment.end - 1)];
+          const int64_t row = rows_.order[start + n], ahead = rows_.order[std::min(start + n + kPrefetchRows, segment.end - 1)];
           x_.Prefetch(ahead * x_.columns, (ahead + 1) * x_.columns + kCacheLine / 8);
           batch[(n + 1) * vectors - 1] = 0.0;
           x_.Widen(widen, row * x_.columns, x_.columns, &batch[n * vectors][0]);
-          if (weights_.data()) weights[n] = weights_[row];
+          if (rows_.weights.data()) weights[n] = rows_.weights[row];
         }
         if (expectation) {
-          expectation->Fill(segment.owner, &order_[start], given_weights, count, batch.data(), segment.statistics);
+          expectation->Fill(segment.owner, &rows_.order[start], given_weights, count, batch.data(), segment.statistics);
         }
         segment.statistics.Add(batch.data(), given_weights, count);
       }
@@ -82,42 +80,18 @@ class MomentsJob final : public Job {
   }
 
  private:
-  struct Segment {
-    int64_t owner, start, end;
+  struct Segment : SortedRows::Segment {
     Statistics statistics;
   };
 
   int64_t Stack() const { return tied_ ? 1 : classes_; }
-
-  // A row of weight 0 is left out, and so is one whose class is out of range.
-  void SortByClass(const int32_t* classes) {
-    const auto is_read = [&](int64_t n) {
-      return classes[n] >= 0 && classes[n] < classes_ && !(weights_.data() && weights_[n] == 0);
-    };
-    std::vector<int64_t> next(classes_ + 1);
-    for (int64_t n = 0; n < x_.rows; n++) {
-      if (is_read(n)) next[classes[n] + 1]++;
-    }
-    const int64_t length = std::max(unobserved_ ? kMinSegmentRows / 8 : kMinSegmentRows, x_.rows / kMaxSegments);
-    for (int64_t c = 0; c < classes_; c++) {
-      next[c + 1] += next[c];
-      for (int64_t start = next[c]; start < next[c + 1]; start += length) {
-        segments_.push_back({c, start, std::min(start + length, next[c + 1]), Statistics(x_.columns, dense_)});
-      }
-    }
-    order_ = Scratch<int32_t>(x_.rows);
-    for (int64_t n = 0; n < x_.rows; n++) {
-      if (is_read(n)) order_[next[classes[n]]++] = int32_t(n);
-    }
-  }
 
   Matrix x_;
   bool dense_, tied_;
   int64_t classes_;
   T *counts_, *means_, *scatter_;
   std::optional<Unobserved> unobserved_;
-  Scratch<double> weights_;
-  Scratch<int32_t> order_;
+  SortedRows rows_;
   std::vector<Segment> segments_;
 };
 

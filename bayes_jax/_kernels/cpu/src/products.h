@@ -58,10 +58,15 @@ __attribute__((noinline)) void Multiply(Strided<T> matrix, int64_t rows, int64_t
 }
 
 template <class L>
-BJ_INLINE L SumOfSquares(const L* x, int64_t count) {
+BJ_INLINE L Dot(const L* a, const L* b, int64_t count) {
   L total = 0;
-  for (int64_t j = 0; j < count; j++) total = MultiplyAdd(x[j], x[j], total);
+  for (int64_t j = 0; j < count; j++) total = MultiplyAdd(a[j], b[j], total);
   return total;
+}
+
+template <class L>
+BJ_INLINE L SumOfSquares(const L* x, int64_t count) {
+  return Dot(x, x, count);
 }
 
 }  // namespace bayes_jax

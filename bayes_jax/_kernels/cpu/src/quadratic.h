@@ -10,7 +10,7 @@ class Quadratic : public Forms<T> {
   using L = Lanes<T>;
 
  public:
-  explicit Quadratic(const Call& call) : Forms<T>(call, false), distances_(*this) {}
+  explicit Quadratic(const Call& call) : Forms<T>(call, false), distances_(*this, AllForms(this->forms)) {}
 
   int64_t Operations() const { return this->forms * (this->MatrixSize() / 2 + 3 * this->features); }
 

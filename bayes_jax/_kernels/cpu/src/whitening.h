@@ -18,9 +18,14 @@ struct ObservedForms : Forms<T> {
         covariances(this->ReadStack(call.Required("covariances"))),
         unit_exponents(call.Required("unit_exponents").As<int32_t>({this->features})),
         has_units(std::count(unit_exponents, unit_exponents + this->features, 0) < this->features) {
+    const int64_t rows = this->rows(), size = this->features;
+    if (call.Input("mixing")) {
+      mixing = call.Read<T>("mixing", {kAny, size});
+      num_sources = call.Required("mixing").shape[0];
+      sources = Matrix::Of(call.Required("sources").WithShape({rows, 2 * num_sources + 1}));
+    }
     const Operand* given = call.Input("errors");
     if (!given) return;
-    const int64_t rows = this->rows(), size = this->features;
     correlated = given->HasShape({rows, size, size});
     Require(correlated || given->HasShape({rows, size}) || given->HasShape({rows, 1}), "errors", "has the wrong shape");
     errors = Matrix::Of(*given);
@@ -34,7 +39,10 @@ struct ObservedForms : Forms<T> {
   const int32_t* unit_exponents;
   // Whether any column's unit differs from that of the rows.
   bool has_units;
-  std::optional<Matrix> errors;
+  std::optional<Matrix> errors, sources;
+  // Each source of error moves a row along one row of this matrix.
+  const T* mixing = nullptr;
+  int64_t num_sources = 0;
 };
 
 // What is known of the rows.

@@ -1,0 +1,251 @@
+"""EM for all classes' mixtures at once. It climbs the log-likelihood plus the log-density of the prior."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from bayes_jax._core.arrays import as_float, safe_divide, safe_log
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import matmul
+from bayes_jax._core.pytree import pytree, static
+from bayes_jax._covariance.types import CovarianceType
+from bayes_jax._fitting.expectations import expect, forms_of
+from bayes_jax._fitting.mixture.prior import Prior
+from bayes_jax._fitting.observed_rows import Batch, ObservedRows, Pieces, summer
+from bayes_jax._kernels import Expectations, Forms, Statistics
+from bayes_jax._scoring.sharding import RowLayout, row_layout
+
+HELD_OUT_SHARE = 0.2
+GOLDEN_STEP = np.uint32(2654435769)
+"""Multiples of 2³² over the golden ratio pick evenly spread rows, even if classes repeat in a cycle."""
+MAX_INFLATION_ULPS = 32
+"""Under the default prior, a covariance stays this many roundings away from singular."""
+
+
+class Parameters(NamedTuple):
+    proportions: Float[Array, "classes components"]
+    frequencies: Float[Array, " classes"]
+    """The classes' shares of the rows, which weigh the unlabeled ones."""
+    means: Points
+    covariances: Float[Array, "stack ..."]
+    factors: Float[Array, "stack ..."]
+
+
+@pytree
+class Problem:
+    prior: Prior
+    used: Bool[Array, " d"]
+    class_weights: Float[Array, " classes"]
+    """Of the labeled rows."""
+    tolerance: Float[Array, " classes"]
+    is_wanted: Bool[Array, " classes"]
+    """The other classes are left as they start."""
+    covariance_type: CovarianceType = static()
+    is_auto: bool = static()
+    has_unlabeled: bool = static()
+    held_out: bool | None = static(default=None)
+    """None reads all rows. Otherwise it reads only the held-out rows, or only the others."""
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether each class's fit depends on the others'."""
+        return self.has_unlabeled or self.covariance_type.tied
+
+
+class State(NamedTuple):
+    """Once the search has ended, the log-likelihoods and the objectives are those of the `parameters`."""
+
+    parameters: Parameters
+    log_likelihoods: Float[Array, " classes"]
+    objectives: Float[Array, " classes"]
+    """They are NaN for a class that has turned singular."""
+    changes: Float[Array, " classes"]
+    is_done: Bool[Array, " classes"]
+    steps: Int32[Array, ""]
+    history: Float[Array, "steps classes"]
+
+
+def parameters_of(
+    problem: Problem, proportions: Array, frequencies: Array, means: Points, covariances: Array
+) -> Parameters:
+    kind, used = problem.covariance_type, problem.used
+    layout, eps = kind.layout, float(jnp.finfo(covariances.dtype).eps)
+    covariances = layout.isolate(kind.constrain(covariances, used), used, 1.0)
+    found = kind.factor(covariances, used)
+    if not (problem.is_auto and layout.dense):
+        return Parameters(proportions, frequencies, means, covariances, found.factors())
+    # A few far rows can make a component so long that rounding hides its width.
+    variances = layout.diagonals(covariances)
+    is_thin = ~((found.precision_diagonals() * variances).sum(axis=1) < 1 / (MAX_INFLATION_ULPS * eps))
+    extra = jnp.where(is_thin[:, None] & used[None], MAX_INFLATION_ULPS * eps * len(used) * variances, 0)
+    covariances += layout.from_diagonals(extra)
+    factors = lax.cond(is_thin.any(), lambda: kind.factor(covariances, used).factors(), found.factors)
+    return Parameters(proportions, frequencies, means, covariances, factors)
+
+
+def search(pieces: Pieces, problem: Problem, start: Parameters, max_steps: int) -> State:
+    """Each step merges the expected statistics of all pieces and shards."""
+    if pieces.only is not None:
+        return _search_compiled(problem, start, pieces.only, row_layout(pieces.only.x), max_steps)
+    state = _first_state(problem, start, max_steps)
+    while _goes_on(state):
+        state = _step(pieces.sum, problem, state)
+    return state
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _search_compiled(
+    problem: Problem, start: Parameters, rows: ObservedRows, shards: RowLayout | None, max_steps: int
+) -> State:
+    step = functools.partial(_step, summer(rows, shards), problem)
+    return lax.while_loop(_goes_on, step, _first_state(problem, start, max_steps))
+
+
+def _first_state(problem: Problem, start: Parameters, max_steps: int) -> State:
+    zeros = jnp.zeros_like(problem.class_weights)
+    history = jnp.full((max_steps + 1, len(zeros)), jnp.nan, zeros.dtype)
+    return State(start, zeros, zeros - jnp.inf, zeros + jnp.inf, ~problem.is_wanted, jnp.int32(-1), history)
+
+
+def _goes_on(state: State) -> Bool[Array, ""]:
+    return ~state.is_done.all() & (state.steps + 1 < len(state.history))
+
+
+def _step(total: Callable[..., Expectations], problem: Problem, state: State) -> State:
+    return _advance(problem, state, expectations(total, problem, state.parameters, ~state.is_done))
+
+
+def expectations(
+    total: Callable[..., Expectations],
+    problem: Problem,
+    current: Parameters,
+    is_read: Bool[Array, " classes"],
+) -> Expectations:
+    """`total` sums over all the rows."""
+    layout = problem.covariance_type.layout
+    forms = forms_of(
+        current.means, current.covariances, current.factors, problem.used, layout, current.proportions
+    )
+    frequencies = current.frequencies if problem.has_unlabeled else None
+    return total(_Expectation(problem.held_out), (forms, frequencies, is_read), layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Expectation:
+    held_out: bool | None
+
+    def __call__(self, batch: Batch, given: tuple[Forms, Any, Array]) -> Expectations:
+        forms, frequencies, is_class_read = given
+        rows = batch.rows
+        is_read = jnp.append(is_class_read, is_class_read.any())[rows.classes]
+        if self.held_out is not None:
+            is_read &= (
+                jnp.asarray(rows.index) * GOLDEN_STEP >= np.uint32((1 - HELD_OUT_SHARE) * 2**32)
+            ) == self.held_out
+        return expect(
+            dataclasses.replace(rows, classes=jnp.where(is_read, rows.classes, -1)), forms, frequencies
+        )
+
+
+@jax.jit
+def _advance(problem: Problem, state: State, expected: Expectations) -> State:
+    """Scores the current parameters, and moves on from them in each class that is not done."""
+    current, layout = state.parameters, problem.covariance_type.layout
+    proposed = _maximize(problem, current, expected.statistics)
+    log_likelihoods = jnp.where(state.is_done, state.log_likelihoods, expected.log_likelihoods)
+    objectives = jnp.where(state.is_done, state.objectives, log_likelihoods + _log_prior(problem, current))
+    changes, gains = _changes(problem, current, proposed), objectives - state.objectives
+    if problem.is_joint:
+        changes, gains = jnp.full_like(changes, changes.max()), jnp.full_like(gains, gains.sum())
+    # Once neither the objective nor the steps improve, only rounding is left.
+    is_level = (gains <= 0) & (changes >= state.changes)
+    is_failed = ~state.is_done & ~jnp.isfinite(
+        changes + (objectives.sum() if problem.is_joint else objectives)
+    )
+    is_done = state.is_done | is_failed | is_level | (changes <= problem.tolerance)
+    objectives, steps = jnp.where(is_failed, jnp.nan, objectives), state.steps + 1
+    kept = by_class(is_done | (steps + 1 == len(state.history)), current, proposed, tied=layout.tied)
+    return State(
+        kept, log_likelihoods, objectives, changes, is_done, steps, state.history.at[steps].set(objectives)
+    )
+
+
+def by_class(
+    takes_first: Bool[Array, " classes"], first: Parameters, second: Parameters, *, tied: bool
+) -> Parameters:
+    """Takes each class from one or the other. Tied covariances follow the first class."""
+
+    def pick(ours: Array, theirs: Array) -> Array:
+        flags = takes_first[:1] if tied and len(ours) == 1 else takes_first
+        return jnp.where(jnp.repeat(flags, ours.size // len(flags)).reshape(ours.shape), ours, theirs)
+
+    return jax.tree.map(pick, first, second)
+
+
+def _maximize(problem: Problem, current: Parameters, statistics: Statistics) -> Parameters:
+    layout, (counts, shifts, scatter) = problem.covariance_type.layout, statistics
+    by_component = counts.reshape(current.proportions.shape)
+    totals = by_component.sum(axis=1, keepdims=True)
+    proportions = jnp.where(totals > 0, safe_divide(by_component, totals), current.proportions)
+    frequencies = safe_divide(totals[:, 0], totals.sum()) if problem.has_unlabeled else current.frequencies
+    # The part of a shift that the mean's own digits cannot hold stays in its remainder.
+    low = current.means.low + shifts * as_float(problem.used, shifts)[None]
+    high = lax.optimization_barrier(current.means.high + low)
+    means = Points(high, low - (high - current.means.high))
+    rows, extra = _pooled(problem)
+    weights = layout.per_matrix(layout.pool(counts) + rows)
+    covariances = jnp.where(
+        weights > 0, safe_divide(scatter + layout.from_diagonals(extra), weights), current.covariances
+    )
+    return parameters_of(problem, proportions, frequencies, means, covariances)
+
+
+def _pooled(problem: Problem) -> tuple[Float[Array, " stack"], Float[Array, "stack d"]]:
+    """The prior's rows and scatter, for each covariance."""
+    pool, (rows, scatter) = problem.covariance_type.layout.pool, problem.prior
+    return pool(rows.ravel()), pool(lax.collapse(scatter, 0, 2))
+
+
+def _log_prior(problem: Problem, current: Parameters) -> Float[Array, " classes"]:
+    """It is measured from the prior's mode, so that it is free of units, and 0 at most."""
+    kind, used = problem.covariance_type, problem.used[None]
+    layout, (rows, scatter) = kind.layout, _pooled(problem)
+    modes = layout.diagonals(
+        kind.constrain(layout.from_diagonals(safe_divide(scatter, rows[:, None])), used[0])
+    )
+    modes = jnp.where(used & (modes > 0), modes, 1)
+    squares = jnp.square(current.factors)
+    precisions = squares.sum(axis=1) if layout.dense else squares
+    terms = jnp.log(layout.diagonals(squares) * modes) - precisions * modes + 1
+    found = jnp.where(rows > 0, rows * jnp.where(used, terms, 0).sum(axis=1) / 2, 0)
+    classes = len(current.proportions)
+    return (
+        jnp.broadcast_to(found / classes, classes) if layout.tied else found.reshape(classes, -1).sum(axis=1)
+    )
+
+
+def _changes(problem: Problem, before: Parameters, after: Parameters) -> Float[Array, " classes"]:
+    """How far a class's parameters move, in standard deviations: the root mean square over its rows."""
+    layout, factors = problem.covariance_type.layout, before.factors
+    steps = (after.means.high - before.means.high) + (after.means.low - before.means.low)
+    growth = after.covariances - before.covariances
+    if layout.dense:
+        steps, growth = (factors * steps[:, None]).sum(axis=2), matmul(matmul(factors, growth), factors.mT)
+    else:
+        steps, growth = factors * steps, factors * growth * factors
+    squares = jnp.square(steps).sum(axis=1) + jnp.square(growth).reshape(len(growth), -1).sum(axis=1) / 2
+    shares = after.proportions
+    moved = (shares - before.proportions) * (safe_log(shares) - safe_log(before.proportions))
+    squares = jnp.where(shares == 0, 0, shares * squares.reshape(shares.shape) + moved)
+    # A covariance that has turned singular makes its class's change NaN.
+    nan_if_singular = 0 * layout.diagonals(after.factors).sum(axis=1)
+    return jnp.sqrt(
+        (squares + jnp.broadcast_to(nan_if_singular, shares.size).reshape(shares.shape)).sum(axis=1)
+    )

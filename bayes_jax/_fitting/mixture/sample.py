@@ -1,0 +1,79 @@
+"""A weighted sample of each class's rows, which merges across pieces and shards.
+
+This is priority sampling (Duffield, Lund and Thorup, 2007). A row's priority is its weight over a uniform
+draw, and the rows of highest priority are kept.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bayes_jax._core.arrays import AnyArray, namespace
+from bayes_jax._core.layout import Layout
+from bayes_jax._core.linalg import diagonal
+from bayes_jax._fitting.observed_rows import Batch
+
+
+class Sample(NamedTuple):
+    """Each class's rows by falling priority. A priority of 0 marks an empty place."""
+
+    priorities: Float[AnyArray, "classes size"]
+    weights: Float[AnyArray, "classes size"]
+    x: Float[AnyArray, "classes size d"]
+    """It is NaN in a gap."""
+    noise: Float[AnyArray, "classes size d"]
+    """The variances of the errors."""
+
+    def merge(self, other: "Sample", layout: Layout) -> "Sample":
+        xp = namespace(self, other)
+        both = Sample(*(xp.concatenate(pair, axis=1) for pair in zip(self, other, strict=True)))
+        return both._first(self.x.shape[1])
+
+    def merge_across(self, mesh_axes: tuple[str, ...], layout: Layout) -> "Sample":
+        def side_by_side(own: Array) -> Array:
+            spread = jnp.zeros((len(own), lax.axis_size(mesh_axes), *own.shape[1:]), own.dtype)
+            return lax.collapse(lax.psum(spread.at[:, lax.axis_index(mesh_axes)].set(own), mesh_axes), 1, 3)
+
+        return jax.tree.map(side_by_side, self)._first(self.x.shape[1])
+
+    def _first(self, size: int) -> "Sample":
+        xp = namespace(self)
+        order = xp.argsort(-self.priorities, axis=1, stable=True)[:, :size]
+        return Sample(*(part[xp.arange(len(order))[:, None], order] for part in self))
+
+    def adjusted_weights(self) -> Float[Array, "classes size"]:
+        """They sum to about the class's weight. The last row is spent on the threshold for the others."""
+        weights = jnp.where(self.priorities > 0, jnp.maximum(self.weights, self.priorities[:, -1:]), 0)
+        return weights.at[:, -1].set(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    classes: int
+    size: int
+
+    def __call__(self, batch: Batch, key: PRNGKeyArray) -> Sample:
+        members = batch.members
+        dtype, count = members.x.dtype, len(members.x)
+
+        def draw(index: Array) -> Array:
+            bits = jax.random.bits(jax.random.fold_in(key, index), dtype=jnp.uint32)
+            return (bits.astype(dtype) + 1) * 2.0**-32
+
+        priorities = members.weights / jax.vmap(draw)(jnp.asarray(batch.rows.index))
+        owners = jnp.where(priorities > 0, members.classes.astype(jnp.int32), self.classes)
+        order = lax.sort((owners, -priorities, jnp.arange(count, dtype=jnp.int32)), num_keys=2)[2]
+        counts = jnp.bincount(owners, length=self.classes).astype(jnp.int32)[:, None]
+        places = jnp.arange(self.size, dtype=jnp.int32)[None]
+        rows = order[jnp.minimum(jnp.cumsum(counts, 0, jnp.int32) - counts + places, count - 1)]
+        noise: Any = jnp.zeros_like(members.x) if members.noise is None else members.noise
+        return Sample(
+            jnp.where(places < counts, priorities[rows], 0),
+            members.weights[rows],
+            jnp.where(members.visible[rows], members.x[rows], jnp.nan),  # type: ignore[index]
+            (noise if noise.ndim == 2 else diagonal(noise))[rows],
+        )

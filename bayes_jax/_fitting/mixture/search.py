@@ -1,0 +1,149 @@
+"""The search around EM: restarts, and the choice of the number of components by held-out rows."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bayes_jax._core.arrays import AnyArray, safe_divide
+from bayes_jax._core.points import Points
+from bayes_jax._fitting.mixture import em
+from bayes_jax._fitting.mixture.em import Parameters, Problem, State
+from bayes_jax._fitting.mixture.prior import cluster_variances, make_prior, rounding_variances
+from bayes_jax._fitting.mixture.sample import Sample
+from bayes_jax._fitting.mixture.seeding import Clusters, cluster
+from bayes_jax._fitting.observed_rows import Pieces
+
+CANDIDATES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+PADDED_SIZES = (16, 32)
+"""The candidates are padded to one of these, so that they share their compilations."""
+PATIENCE = 2
+"""A class's search ends after this many candidates in a row that are no better."""
+MIN_GAIN, MIN_GAIN_PER_ROW = 3.0, 2e-3
+"""More components must raise the held-out log-likelihood by both of these, added up."""
+
+
+class Setting(NamedTuple):
+    """What all runs of EM on these rows share."""
+
+    problem: Problem
+    """It has no prior yet."""
+    sample: Sample
+    means: Float[Array, "classes d"]
+    variances: Float[Array, " d"]
+    """They are pooled within the classes."""
+    shrinkage: Float[Array, " #classes"] | None
+
+
+def best_of_starts(
+    pieces: Pieces,
+    setting: Setting,
+    key: PRNGKeyArray,
+    counts: Int[np.ndarray, " classes"],
+    most: int,
+    *,
+    num_starts: int = 1,
+    max_steps: int,
+    init: tuple[Array, Points, Array] | None = None,
+) -> State:
+    """All starts share the first one's prior, so that their objectives compare. Each class keeps its best."""
+    best = problem = within = None
+    for start in range(num_starts):
+        arguments = setting.sample, setting.means, setting.variances, counts.astype(np.int32), most
+        clusters = cluster(jax.random.fold_in(key, start), *arguments)
+        if problem is None:
+            problem, within = _with_prior(setting, clusters, None if init is None else init[0] > 0)
+        found = em.search(pieces, problem, _start(problem, clusters, setting.means, within, init), max_steps)
+        best = found if best is None else _better(problem, best, found)
+    assert best is not None
+    return best
+
+
+@jax.jit
+def _with_prior(setting: Setting, clusters: Clusters, is_present: Array | None) -> tuple[Problem, Array]:
+    rounding = rounding_variances(setting.sample)
+    within = cluster_variances(clusters, rounding, setting.variances)
+    is_present = clusters.weights > 0 if is_present is None else is_present
+    weights = setting.problem.class_weights
+    if setting.problem.has_unlabeled:
+        weights = clusters.weights.sum(axis=1)
+    prior = make_prior(is_present, weights, within, rounding, setting.shrinkage)
+    return dataclasses.replace(setting.problem, prior=prior), within
+
+
+@jax.jit
+def _start(
+    problem: Problem,
+    clusters: Clusters,
+    means: Float[Array, "classes d"],
+    within: Float[Array, " d"],
+    init: tuple[Array, Points, Array] | None,
+) -> Parameters:
+    totals = clusters.weights.sum(axis=1, keepdims=True)
+    frequencies, used = safe_divide(totals[:, 0], totals.sum()), problem.used[None]
+    if init is None:
+        # A class with no rows is one component.
+        proportions = (
+            jnp.where(totals > 0, safe_divide(clusters.weights, totals), 0)
+            .at[:, :1]
+            .add(jnp.where(totals > 0, 0, jnp.ones_like(totals)))
+        )
+        centers = jnp.where(clusters.weights[..., None] > 0, clusters.centers, means[:, None]).reshape(
+            -1, len(within)
+        )
+        layout = problem.covariance_type.layout
+        covariances = jnp.broadcast_to(layout.from_diagonals(within[None]), layout.shape(*centers.shape))
+        init = proportions, Points(centers, jnp.zeros_like(centers)), covariances
+    points = Points(*(jnp.where(used, part, 0) for part in init[1]))
+    return em.parameters_of(problem, init[0], frequencies, points, init[2])
+
+
+@jax.jit
+def _better(problem: Problem, first: State, second: State) -> State:
+    ours, theirs = (own.objectives.sum() if problem.is_joint else own.objectives for own in (first, second))
+    stays = jnp.broadcast_to((ours >= theirs) | jnp.isnan(theirs), first.objectives.shape)
+    parameters = em.by_class(stays, first.parameters, second.parameters, tied=problem.covariance_type.tied)
+    steps = jnp.maximum(first.steps, second.steps)
+    pairs = zip(first[1:5], second[1:5], strict=True)
+    history = jnp.where(stays[None], *(_continued(own, steps) for own in (first, second)))
+    return State(parameters, *(jnp.where(stays, *pair) for pair in pairs), steps, history)  # type: ignore[call-arg]
+
+
+def _continued(state: State, steps: Array) -> Float[Array, "steps classes"]:
+    """The history, with its last entry repeated up to `steps`."""
+    places = jnp.arange(len(state.history))[:, None]
+    return jnp.where((places > state.steps) & (places <= steps), state.objectives[None], state.history)
+
+
+def choose_counts(
+    pieces: Pieces, setting: Setting, key: PRNGKeyArray, max_steps: int
+) -> Int[np.ndarray, " classes"]:
+    """Fits ever more components to most of the rows, for as long as the others' likelihood rises."""
+    problem = setting.problem
+    weights = np.asarray(problem.class_weights)
+    chosen, best = np.ones(len(weights), int), np.full(len(weights), -np.inf)
+    failures = np.zeros(len(weights), int)
+    for count in CANDIDATES:
+        is_wanted: Bool[AnyArray, " classes"] = failures < PATIENCE
+        if not is_wanted.any():
+            break
+        part = functools.partial(dataclasses.replace, problem, is_wanted=is_wanted)
+        training = part(held_out=False, class_weights=problem.class_weights * (1 - em.HELD_OUT_SHARE))
+        most = next(size for size in PADDED_SIZES if size >= count)
+        counts = np.where(is_wanted, count, 1)
+        found = best_of_starts(
+            pieces, setting._replace(problem=training), key, counts, most, max_steps=max_steps
+        )
+        held_out = em.expectations(pieces.sum, part(held_out=True), found.parameters, jnp.asarray(is_wanted))
+        scores = np.where(np.isnan(found.objectives), np.nan, np.asarray(held_out.log_likelihoods, float))
+        rows = np.asarray(held_out.statistics.counts, float).reshape(len(weights), -1).sum(axis=1)
+        if problem.is_joint:
+            scores, rows = np.full_like(scores, scores.sum()), rows.sum()
+        is_better = is_wanted & (scores > best + MIN_GAIN + MIN_GAIN_PER_ROW * rows)
+        chosen, best = np.where(is_better, count, chosen), np.where(is_better, scores, best)
+        failures = np.where(is_better, 0, failures + 1)
+    return chosen

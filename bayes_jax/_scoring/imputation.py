@@ -1,0 +1,149 @@
+"""What the true features are likely to be, given the gaps and errors with which they were seen."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import cast_floats, float_dtype, nan_unless, with_rank
+from bayes_jax._core.checks import as_count
+from bayes_jax._core.columns import join_columns, take_columns
+from bayes_jax._core.logspace import safe_sqrt
+from bayes_jax._core.pytree import pytree
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.rows import SparseRows
+from bayes_jax._kernels import Head
+from bayes_jax._models.abilities import observed
+from bayes_jax._models.base import Family, Model, check_model
+from bayes_jax._models.noisy_classes import noise_by_block
+from bayes_jax._noise.base import Noise, NoiseInput
+from bayes_jax._scoring.centering import centered
+from bayes_jax._scoring.driver import Settings, over_rows
+from bayes_jax._scoring.engine import row_log_priors
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, with_call_priors
+from bayes_jax._scoring.sharding import RowLayout, row_layout
+
+
+@pytree
+class Imputation:
+    """What `impute` returns."""
+
+    mean: Float[Array, "*rows features"]
+    std: Float[Array, "*rows features"]
+
+
+def impute(
+    model: Model,
+    x: ArrayInput,
+    *,
+    noise: NoiseInput = None,
+    priors: NamedInput | None = None,
+    memory_budget: int | None = None,
+) -> Imputation:
+    """The mean and standard deviation of each true feature, given what was seen. NaN is always a gap.
+
+    It averages over the classes, and a mixture's components, by their posteriors. So `.std` includes the
+    doubt about the class, and a mean may lie between two modes. Where the class is known, give it prior 1.
+
+    Args:
+        model: Gaussian classes or mixtures, or an `independent` model that has such a block. Its other
+            blocks inform the posterior. Their own columns come back as they were, gaps included.
+        noise: `gaussian_noise`, which is taken out of the values that were seen.
+
+    The other arguments are those of `decide`.
+
+    Returns:
+        A record with `.mean` and `.std`, both `(..., d)` in the order of the model's features. A value that
+        was seen exactly is returned as it is, with deviation 0. A bad row is all NaN.
+
+    >>> model = bj.gaussian([[0.0, 0.0]], [[[1.0, 0.8], [0.8, 1.0]]])
+    >>> found = bj.impute(model, [2.0, np.nan])
+    >>> print(found.mean.round(2), found.std.round(2))
+    [2.  1.6] [0.  0.6]
+    """
+    check_model(model)
+    if not any(_is_gaussian(family) for _, family in model.blocks):
+        raise ValueError("impute needs Gaussian classes, or mixtures of them.")
+    rows, noises = as_rows(model, x), noise_by_block(model, noise, x)
+    for (_, family), own in zip(model.blocks, noises, strict=True):
+        family.check_scoring(missing=True, noisy=own is not None, outliers=False)
+        if own is not None and not (_is_gaussian(family) and family.has_closed_form(own)):
+            raise ValueError("impute takes gaussian_noise, on Gaussian columns, and no other noise.")
+    # The results are dense in any case.
+    model, rows, origin = centered(model, rows[:] if isinstance(rows, SparseRows) else rows, noises)
+    model, row_priors = with_call_priors(model, priors)
+    settings = Settings(MAXIMUM_A_POSTERIORI, row_priors, noises, None)
+    budget = None if memory_budget is None else as_count(memory_budget, "memory_budget")
+    mean, std = _impute(row_layout(rows, settings), budget, model, rows, settings)
+    if origin is not None:
+        mean += with_rank(origin.astype(mean.dtype), mean.ndim)
+    return Imputation(mean, std)
+
+
+def _is_gaussian(family: Family) -> bool:
+    return family.as_gaussian() is not None or family.log_proportions() is not None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _impute(
+    layout: RowLayout | None, budget: int | None, model: Model, x: Shaped[Array, "..."], settings: Settings
+) -> list[Array]:
+    model = cast_floats(model, float_dtype(x, model.prior_roots))
+    return over_rows(
+        functools.partial(_impute_rows, budget), model, x, settings, layout, budget, is_fused=False
+    )
+
+
+def _impute_rows(
+    budget: int | None, model: Model, x: Shaped[Array, "rows features"], settings: Settings, _: Array
+) -> list[Array]:
+    head = Head(row_log_priors(model, settings.priors), memory_budget=budget)
+    blocks = [
+        (family, take_columns(x, columns).astype(head.dtype), noise)
+        for (columns, family), noise in zip(model.blocks, settings.noises, strict=True)
+    ]
+    scores = [
+        family.score(own, head.for_scores("relative"), True, noise)["relative"]
+        for family, own, noise in (blocks if len(blocks) > 1 else ())
+    ]
+    parts = []
+    for index, (family, own, noise) in enumerate(blocks):
+        if _is_gaussian(family):
+            # What the other blocks say of the class acts as this block's prior.
+            others = [score for place, score in enumerate(scores) if place != index]
+            log_priors = sum(others, with_rank(head.log_priors, 2)) if others else head.log_priors
+            parts.append(_true_rows(family, own, noise, dataclasses.replace(head, log_priors=log_priors)))
+        else:
+            parts.append((own, 0 * own, jnp.ones(len(own), bool)))
+    means, deviations, are_valid = zip(*parts, strict=True)
+    is_valid, columns = (
+        jnp.stack(are_valid).all(axis=0)[:, None],
+        tuple(block.columns for block in model.blocks),
+    )
+    return [nan_unless(is_valid, join_columns(list(own), columns)) for own in (means, deviations)]
+
+
+def _true_rows(family: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head) -> tuple[Array, ...]:
+    """The means, the deviations, and which rows could be scored."""
+    forms, gaussians = family.forms(with_covariances=True), family.ellipsoids()
+    found = kernels.true_rows(*observed(x, forms, True, noise), head)
+    exponents, is_seen = forms.scale.unit_exponents, ~jnp.isnan(x)
+    mean = kernels.scale_columns(found["true_mean"], exponents)
+    std = kernels.scale_columns(safe_sqrt(found["true_variance"]), exponents)
+    # An ignored column holds the same value in every class.
+    used = gaussians.used[None]
+    mean, std = jnp.where(used, mean, gaussians.means[:1]), jnp.where(used, std, 0)
+    is_exact = is_seen & _has_no_error(noise)
+    return jnp.where(is_exact, x, mean), jnp.where(is_exact, 0, std), ~jnp.isnan(found["true_mean"][:, 0])
+
+
+def _has_no_error(noise: Any) -> Any:
+    if noise is None:
+        return np.True_
+    errors = jnp.asarray(noise.errors())
+    return with_rank(errors if noise.rank == 1 else errors.diagonal(axis1=-2, axis2=-1), 2) == 0
