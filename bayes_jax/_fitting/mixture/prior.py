@@ -14,8 +14,10 @@ from bayes_jax._fitting.mixture.sample import Sample
 from bayes_jax._fitting.mixture.seeding import Clusters
 from bayes_jax._fitting.shrinkage import MIN_AUTO_SHRINKAGE
 
-AUTO_ROWS = 2.0
-"""By default, the variances within the first clusters count for this many rows."""
+AUTO_ROWS, AUTO_ROWS_PER_FEATURE = 1.0, 1 / 8
+"""By default, the variances within the first clusters count for this many rows, added up."""
+ROUNDING_FACTOR = 1.5
+"""A component of its class's mean size gets this many times the variance of the rounding."""
 STEP_ROWS = 2048
 """So many sampled rows show a column's step."""
 MIN_STEP_ULPS = 16
@@ -62,8 +64,8 @@ def make_prior(
     present = as_float(is_present, within)
     sizes = present * safe_divide(class_weights, present.sum(axis=1))[:, None]
     if shrinkage is None:
-        floor = rounding + MIN_AUTO_SHRINKAGE * within
-        rows = AUTO_ROWS * present
+        floor = ROUNDING_FACTOR * rounding + MIN_AUTO_SHRINKAGE * within
+        rows = (AUTO_ROWS + AUTO_ROWS_PER_FEATURE * as_float(within > 0, within).sum()) * present
         return Prior(rows, rows[..., None] * within[None, None] + sizes[..., None] * floor[None, None])
     amount = jnp.minimum(shrinkage, MAX_SHRINKAGE)[:, None]
     rows = sizes * amount / (1 - amount)

@@ -177,10 +177,22 @@ class ObservedPair {
     return NanUnless(good & IsNumber(noise_check_.Factor(size_)), V(T(0)));
   }
 
+  // Such error bars keep their units, so skipping the change gives the same bits.
+  bool HasOrdinaryErrorBars() {
+    V total = T(0);
+    for (int64_t j = 0; j < size_; j++) total = total + noise_[j];
+    bool ordinary = true;
+    for (int row = 0; row < V::kRows; row++) ordinary &= total[row] < T(1e15);
+    return ordinary;
+  }
+
   // This is `rows_in_units`. It returns NaN for a row that is too far out in those units, and 0 for the others.
   V ChangeUnits() {
     log_volume_ = T(0);
-    if (!forms_.errors && !forms_.has_units) return T(0);
+    if (!forms_.has_units && (!forms_.errors || (!forms_.correlated && HasOrdinaryErrorBars()))) {
+      for (int64_t j = 0; forms_.errors && j < size_; j++) noise_[j] = noise_[j] * noise_[j];
+      return T(0);
+    }
     V total = T(0), nan_if_bad = T(0), *noise = noise_.data();
     for (int64_t j = 0; j < size_; j++) {
       V exponent = T(forms_.unit_exponents[j]);
