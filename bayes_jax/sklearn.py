@@ -14,7 +14,7 @@ from bayes_jax._estimator import validation
 from bayes_jax._estimator.batches import score_in_batches, value_limits
 from bayes_jax._estimator.coefficients import hyperplanes
 from bayes_jax._estimator.decisions import class_rule, own_priors, predictions
-from bayes_jax._estimator.running_fit import Options, RunningFit, upgraded
+from bayes_jax._estimator.running_fit import Options, RunningFit, is_mixture, upgraded
 from bayes_jax._fitting.accumulator import warn_unless_converged
 from bayes_jax._fitting.independent import split_columns
 from bayes_jax._fitting.training_set import labeled
@@ -27,7 +27,8 @@ from bayes_jax._scoring.api import decide, log_posterior
 
 with needing("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin
-    from sklearn.utils import assert_all_finite
+    from sklearn.utils import assert_all_finite, check_random_state
+    from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
@@ -58,13 +59,16 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
             `"reject"` among anything else. It must not be a class.
         categorical: as in `fit_independent`.
         smoothing: as in `fit_categorical`.
+        num_components: anything but 1 fits a mixture to each class's measurements, as `fit_mixture` does.
+            `shrinkage` is then that function's, `ddof` is not used, and there is no `partial_fit`.
+        random_state: it seeds a mixture's fit, as elsewhere in scikit-learn.
 
     Attributes:
         classes_: the sorted labels.
         model_: the fitted model, with float64 NumPy leaves, for the rest of the library.
         rule_: the rule that `predict` applies.
         coef_, intercept_: `X @ coef_.T + intercept_` gives the log-posteriors up to a constant, or with two
-            classes the log-odds of the second. They need a tied `covariance_type` and no categorical column.
+            classes the log-odds of the second. They need one Gaussian a class, with a tied covariance.
             Costs leave them as they are, and move the threshold instead.
 
     >>> from bayes_jax.sklearn import BayesClassifier
@@ -89,6 +93,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         reject_label: Any = None,
         categorical: Any = None,
         smoothing: float = 1.0,
+        num_components: int | NamedInput | str = 1,
+        random_state: Any = None,
     ) -> None:
         self.covariance_type = covariance_type
         self.shrinkage = shrinkage
@@ -101,6 +107,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         self.reject_label = reject_label
         self.categorical = categorical
         self.smoothing = smoothing
+        self.num_components = num_components
+        self.random_state = random_state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -118,6 +126,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         self.model_  # noqa: B018 - raises now, if these rows cannot be fitted.
         return self
 
+    @available_if(lambda self: not is_mixture(self.num_components))
     def partial_fit(
         self,
         X: Data,
@@ -168,6 +177,9 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
                 else self._fit
             )
             options = copy.deepcopy(Options(self.covariance_type, self.shrinkage, self.ddof, self.smoothing))
+            if is_mixture(self.num_components):
+                seed = check_random_state(self.random_state).randint(2**31 - 1)
+                options = options._replace(num_components=self.num_components, seed=int(seed))
             self._fit: RunningFit = fit.update(data, options, is_whole=reset and classes is None)
         self._priors, self._by_action, self.rule_, self.classes_ = priors, by_action, rule, known
         # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.

@@ -17,6 +17,7 @@ TIMED_SUITES = (
     "missing",
     "noise",
     "discrete",
+    "mixtures",
     "criteria",
     "gradients",
     "stream",

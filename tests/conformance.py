@@ -17,6 +17,7 @@ import bayes_jax as bj
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.layout import Layout
 from bayes_jax._kernels.choice import using
+from bayes_jax._models.abilities import observed
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._scoring.inputs import Options, run
 
@@ -253,6 +254,72 @@ def _components(case, rng):
     yield Trial("bad rows", lambda: mixed(*operands, missing="gaps" in case.observed))
 
 
+def _mixture_problem(case, rng):
+    """A mixture with padding, rows as the case observes them, their classes, and their noise."""
+    shape, features = (case.classes, 3), case.features
+    is_dense, is_tied = case.kind in ("full", "tied"), case.kind.startswith("tied")
+    roots = np.eye(features) + rng.normal(size=(*shape, features, features)) * 0.3 / features**0.5
+    covariances = roots @ roots.mT if is_dense else (roots**2).sum(axis=-1)
+    proportions = rng.dirichlet([3, 3, 3], case.classes)
+    proportions[0] = 0.4, 0, 0.6
+    means = rng.normal(size=(*shape, features)) * 2 / features**0.5
+    given = covariances[0, 0] if is_tied else covariances
+    model = bj.gaussian_mixture(proportions, means, given, covariance_type=case.kind)
+    x, noise = rng.normal(size=(ROWS, features)) * 1.5, None
+    if "gaps" in case.observed:
+        x[rng.random(x.shape) < np.linspace(0, 1, ROWS)[rng.permutation(ROWS), None] ** 3] = np.nan
+    std = 10 ** rng.uniform(-4, 0.5, (ROWS, features + 1))
+    if "error bars" in case.observed:
+        noise = bj.gaussian_noise(std[:, 1:])
+    if "error covariances" in case.observed:
+        roots = rng.normal(size=(ROWS, features, features - 1)) / features
+        noise = bj.gaussian_noise(covariance=roots @ roots.mT)
+    if "mixing" in case.observed:
+        differences = np.eye(features + 1, features) - np.eye(features + 1, features, -1)
+        noise = bj.gaussian_noise(np.where(rng.random(std.shape) < 0.25, np.inf, std), mixing=differences)
+    return model, x.astype(case.rows_dtype or case.dtype), rng.integers(case.classes, size=ROWS), noise
+
+
+def _mixtures(case, rng):
+    model, x, _, noise = _mixture_problem(case, rng)
+    x[[5, 900], 0] = np.inf
+    rule, outputs = RULES[case.rule](rng, case.classes), [*OUTPUTS, "squared_mahalanobis"]
+    model = bj.with_priors(model, rng.dirichlet(np.full(case.classes, 5.0)))
+    options = Options(None, "gaps" in case.observed, noise, None, 4, None)
+    yield Trial("bad rows", lambda: dict(zip(outputs, run(outputs, model, x, rule, options), strict=True)))
+
+
+def _true_rows(case, rng):
+    model, x, _, noise = _mixture_problem(case, rng)
+    x[[5, 900], 0] = np.inf
+    priors = _spoiled(rng.dirichlet(np.ones(case.classes), ROWS)) if case.rule == "costs by row" else None
+
+    def compute():
+        found = bj.impute(model, x, noise=noise, priors=priors)
+        return {"mean": found.mean, "log of std": jnp.log(found.std)}
+
+    yield Trial("bad rows", compute, 1e-4)
+
+
+def _component_moments(case, rng):
+    model, x, y, noise = _mixture_problem(case, rng)
+    weights = rng.uniform(-0.5, 2, ROWS).clip(0).astype(case.dtype) * 50 / ROWS
+    y[::7], x[weights == 0, 0] = -1, np.inf
+
+    def trial(name, x, y):
+        return Trial(name, lambda: _sum_components(model, x, y, weights, noise, "gaps" in case.observed))
+
+    yield trial("rows that are not read", x, y)
+    yield trial("an absent class", x, np.where(y == 1, 0, y))
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _sum_components(model, x, y, weights, noise, missing):
+    rows, forms = observed(x, model.forms(with_covariances=True), missing, noise)
+    found = kernels.component_moments(kernels.LabeledRows(rows, y, weights), forms)
+    return found.statistics._asdict() | {"log_likelihoods": found.log_likelihoods}
+
+
 @functools.partial(jax.jit, static_argnames="missing")
 def mixed(x, model, log_proportions, missing=False):
     """Scores rows under mixtures of the model's classes, which lie side by side."""
@@ -394,7 +461,26 @@ CASES = {
     "components": Case(_components, 3, 4),
     "components, tied": Case(_components, 3, 4, "tied"),
     "components, gaps": Case(_components, 3, 4, "diag", observed="gaps"),
+    "components, error bars": Case(_mixtures, 3, 4, rule="chow", observed=GAPS_AND_BARS),
 }
+CPU_CASES = {
+    "mixing": Case(_mixtures, 3, 4, rule="chow", observed="gaps and mixing"),
+    "mixing, tied": Case(_mixtures, 3, 4, "tied_diag", observed="mixing"),
+    "true rows": Case(_true_rows, 3, 4, observed="gaps"),
+    "true rows, error bars": Case(_true_rows, 3, 4, "diag", rule="costs by row", observed=GAPS_AND_BARS),
+    "true rows, error covariances": Case(
+        _true_rows, 3, 3, "tied", observed="error covariances", dtype=np.float64
+    ),
+    "true rows, mixing": Case(_true_rows, 3, 4, observed="gaps and mixing"),
+    "moments of components": Case(_component_moments, 3, 4),
+    "moments of components, many features": Case(_component_moments, 2, 19, "tied", rows_dtype=np.float16),
+    "moments of components, gaps": Case(_component_moments, 3, 5, observed="gaps", dtype=np.float64),
+    "moments of components, diagonal, gaps": Case(_component_moments, 3, 9, "diag", observed="gaps"),
+    "moments of components, error bars": Case(_component_moments, 3, 4, "tied_diag", observed=GAPS_AND_BARS),
+    "moments of components, error covariances": Case(_component_moments, 3, 4, observed="error covariances"),
+    "moments of components, mixing": Case(_component_moments, 3, 4, "diag", observed="gaps and mixing"),
+}
+"""These reach the operations that only the CPU kernels have."""
 GPU_CASES = {
     "full, the widest": Case(_elliptical, 3, 64, rule="chow"),
     "full, more classes than are staged": Case(_elliptical, 47, 12, rule="costs by class"),
@@ -420,7 +506,7 @@ def check(name, *backends, identical=0):
 
     As many of the first back ends as `identical` says must also give the same bits.
     """
-    case = (CASES | GPU_CASES)[name]
+    case = (CASES | CPU_CASES | GPU_CASES)[name]
     with jax.enable_x64(case.dtype is np.float64):
         for trial in case.trials(case, np.random.default_rng(0)):
             with bj.kernels("reference"):

@@ -14,7 +14,7 @@ from bayes_jax._kernels.choice import using
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._scoring import stream
 from tests import emulator
-from tests.oracles import random_tables, random_truth, with_gaps
+from tests.oracles import random_mixtures, random_tables, random_truth, with_gaps
 
 KEY = jax.random.key(0)
 ROWS = 4 * 1100
@@ -257,3 +257,21 @@ def test_a_stream_uses_every_device(rng, monkeypatch):
     assert_array_equal(np.concatenate([result.action for result in results]), expected.action)
     assert_allclose(np.concatenate([result.risk for result in results]), expected.risk, atol=1e-6)
     assert set(used) == {4}
+
+
+def test_mixtures_are_fitted_and_scored_on_their_shards(kind, rng):
+    mesh, (x, y) = (
+        jax.make_mesh((4,), ("rows",), (kind,)),
+        random_mixtures(rng, features=2, spread=6).rows(rng, 400),
+    )
+    x, unlabeled = with_gaps(rng, x), np.arange(400) % 3 == 0
+
+    def fit(x, y):
+        return bj.fit_mixture(x, y, 2, KEY, num_classes=3, missing=True, unlabeled=unlabeled)
+
+    sharded, model = (put(x, mesh, "rows"), put(y, mesh, "rows")), fit(x, y)
+    assert collectives(fit, *sharded) == {"all-reduce"}
+    for found in (fit(*sharded), jax.jit(fit)(*sharded)):
+        assert_allclose(found.means, model.means, atol=2e-3)
+    assert not collectives(lambda x: bj.impute(model, x), sharded[0])
+    assert_allclose(bj.impute(model, sharded[0]).mean, bj.impute(model, x).mean, atol=1e-5)

@@ -88,6 +88,51 @@ def random_truth(rng, covariance_type="full", classes=3, features=4, condition=1
     )
 
 
+class Mixtures(NamedTuple):
+    """Mixtures, answered from SciPy's density of each component."""
+
+    proportions: np.ndarray
+    components: Truth
+    priors: np.ndarray
+
+    def model(self, **options):
+        shape, (means, covariances, _, kind) = self.proportions.shape, self.components
+        if not kind.startswith("tied"):
+            covariances = covariances.reshape(shape + covariances.shape[1:])
+        arguments = self.proportions, means.reshape(*shape, -1), covariances, self.priors
+        return bj.gaussian_mixture(*arguments, covariance_type=kind, **options)
+
+    def rows(self, rng, count):
+        weights = (self.priors[:, None] * self.proportions).ravel()
+        chosen = rng.choice(len(weights), count, p=weights)
+        white = rng.normal(size=(count, self.components.means.shape[1], 1))
+        x = (
+            self.components.means[chosen]
+            + (np.linalg.cholesky(self.components.dense)[chosen] @ white)[..., 0]
+        )
+        return x, chosen // self.proportions.shape[1]
+
+    def mix(self, log_densities):
+        by_class = log_densities.reshape(len(log_densities), *self.proportions.shape)
+        return special.logsumexp(by_class, axis=2, b=self.proportions[None])
+
+    def log_likelihood(self, x, noise=None):
+        if noise is None and not np.isnan(x).any():
+            return self.mix(self.components.log_likelihood(x))
+        return self.mix(self.components.partial_log_likelihood(x, 0.0 if noise is None else noise))
+
+    def posterior(self, x, noise=None):
+        return special.softmax(self.log_likelihood(x, noise) + np.log(self.priors), axis=1)
+
+
+def random_mixtures(rng, covariance_type="full", classes=3, features=4, spread=3.0):
+    """Each class has two components, but the last has one and padding."""
+    proportions = rng.dirichlet([5, 5], classes)
+    proportions[-1] = 0, 1
+    components = random_truth(rng, covariance_type, 2 * classes, features, spread=spread)
+    return Mixtures(proportions, components, rng.dirichlet(np.full(classes, 5.0)))
+
+
 def with_gaps(rng, x):
     """Rows range from whole to empty."""
     return np.where(rng.random(x.shape) < np.linspace(0, 1, len(x))[rng.permutation(len(x)), None], np.nan, x)

@@ -67,6 +67,8 @@ ENTRIES = {
     "fit_gaussian": (GAPPY, lambda x: bj.fit_gaussian(x, Y, missing=True)),
     "fit_gaussian, diagonal": (GAPPY, lambda x: bj.fit_gaussian(x, Y, covariance_type="diag", missing=True)),
     "fit_independent": (GAPPY, lambda x: bj.fit_independent(x, Y, missing=True)),
+    "impute": (GAPPY, lambda x: bj.impute(MODEL, x)),
+    "fit_mixture": (GAPPY, lambda x: bj.fit_mixture(x, Y, 1, KEY, missing=True)),
     "fit_predictive": (X, lambda x: bj.fit_predictive(x, Y)),
     "moments": (X, lambda x: bj.gaussian_from_moments(bj.moments(x, Y, 3))),
     "fit_bernoulli": (BITS, lambda x: bj.fit_bernoulli(x, Y, missing=True)),

@@ -43,7 +43,7 @@ def test_the_kernels_were_built():
     assert INSTRUCTION_SETS, library.installation().problem
 
 
-@pytest.mark.parametrize("name", conformance.CASES)
+@pytest.mark.parametrize("name", conformance.CASES | conformance.CPU_CASES)
 def test_each_instruction_set_conforms(name):
     # The choice "native" takes the fastest set, and fails if any call would fall back.
     # AVX2 scores the smallest batches in the place of AVX-512, so the two must give the same bits.

@@ -59,7 +59,7 @@ def test_imports_go_one_way():
 
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-DISTRIBUTIONS = {"sklearn": "scikit-learn"}
+DISTRIBUTIONS = {"sklearn": "scikit-learn", "astroML": "astroml"}
 
 
 def requirements(*extras):

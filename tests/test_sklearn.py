@@ -256,3 +256,25 @@ def test_a_pickle_of_the_first_release_goes_on(x64):
     assert_allclose(
         old.partial_fit(X, Y).predict_proba(X), fitted.partial_fit(X, Y).predict_proba(X), atol=1e-12
     )
+
+
+def test_mixtures_on_a_raw_table(rng):
+    """Each class has two opposite corners of a square, which no pair of diagonal Gaussians can separate."""
+    table, y = mixed_table(rng)
+    side = rng.choice([-4, 4], 120)
+    table = table.assign(size=side + rng.normal(size=120), age=side * (2 * y - 1) + rng.normal(size=120))
+    table.iloc[0, 0] = np.nan
+    options = {"covariance_type": "diag", "num_components": 2, "random_state": 0}
+    classifier = pickle.loads(pickle.dumps(BayesClassifier(**options).fit(table, y)))
+    assert (
+        classifier.score(table, y)
+        > 0.98
+        > 0.8
+        > BayesClassifier(covariance_type="diag").fit(table, y).score(table, y)
+    )
+    assert_array_equal(
+        classifier.predict_proba(table), BayesClassifier(**options).fit(table, y).predict_proba(table)
+    )
+    assert not hasattr(classifier, "partial_fit")
+    with pytest.raises(ValueError, match="cannot take more rows"):
+        classifier.set_params(num_components=1).partial_fit(table, y)

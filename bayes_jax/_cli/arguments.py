@@ -28,6 +28,9 @@ A loss file has a row for each action and a column for each true class:
   treat,1,0"""
 TABLE = "a CSV or TSV file (gzipped too), a Parquet file or folder, or a .npy file"
 COVARIANCE_TYPES = ("full", "tied", "diag", "tied_diag", "spherical", "tied_spherical")
+MAX_COMPONENTS = 1024
+DEFAULT_SHRINKAGE = 0.0
+"""A 0 that the user typed is another object, so `is` tells the two apart."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -103,9 +106,17 @@ def _add_fit_options(fit: Any) -> None:
     fit.add_argument(
         "--shrinkage",
         type=shrinkage,
-        default=0.0,
-        help="from 0 (the default) to 1, or auto; for classes with few rows",
+        default=DEFAULT_SHRINKAGE,
+        help="from 0 to 1, or auto; for classes with few rows. 0 by default, or auto for mixtures",
     )
+    fit.add_argument(
+        "--components",
+        type=components,
+        default=1,
+        metavar="N",
+        help="or auto: the Gaussians in each class's mixture; 1 by default",
+    )
+    fit.add_argument("--seed", type=seed, default=0, metavar="N", help="for a mixture's start; 0 by default")
     fit.add_argument(
         "--smoothing", type=float, default=1.0, help="the count added to each category; 1 by default"
     )
@@ -167,6 +178,18 @@ def _add_reading_options(group: Any) -> None:
 
 def shrinkage(text: str) -> float | str:
     return text if text == "auto" else float(text)
+
+
+def components(text: str) -> int | str:
+    if text != "auto" and not 1 <= int(text) <= MAX_COMPONENTS:
+        raise argparse.ArgumentTypeError(f"must be auto, or from 1 to {MAX_COMPONENTS:,}; got {text}")
+    return text if text == "auto" else int(text)
+
+
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise argparse.ArgumentTypeError(f"must be from 0 to {2**32 - 1}; got {text}")
+    return int(text)
 
 
 def delimiter(text: str) -> str:

@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
     reserved = {label, *dropped, *error_bar_columns(arguments, reader).values()}
     offered = {*data_columns(reader), *categorical, *numeric} - reserved
     features = [reader.find(reader.names[j]) for j in sorted(offered)]
-    check_size = functools.partial(check_model_size, arguments.covariance_type)
+    check_size = functools.partial(check_model_size, arguments)
     classes, surveyed = survey(cells, label, features, categorical, numeric, check_size)
     labels = classes.categories if len(classes.values) > 1 else tuple(classes.values)
     for value in classes.values.intersection(map(category_key, arguments.no_data)) - {"0", "1"}:
@@ -57,13 +57,15 @@ def run(arguments: Namespace) -> None:
             model = dataclasses.replace(model, feature_names=None)
         with writing(arguments.output):
             save(arguments.output, model)
-        priors = np.asarray(model.priors)
+        by_class: dict[str, Any] = {"class": labels, "rows": fit.rows, "prior": np.asarray(model.priors)}
+        if fit.is_mixture:
+            by_class["components"] = np.count_nonzero(model.blocks[0].model.proportions, axis=1)
 
     print(f"Fitted {fit.rows.sum():,} rows of {reader.path}; wrote {arguments.output}.")
     _describe_gaps(classes, columns.values(), arguments.no_data)
     if fit.unlabeled:
         print(f"Left out {fit.unlabeled:,} rows with no label.")
-    print(aligned([[], ["class", "rows", "prior"], *zip(labels, fit.rows, priors, strict=True), []]))
+    print(aligned([[], list(by_class), *zip(*by_class.values(), strict=True), []]))
     print(_describe_columns(fit, label, surveyed))
 
 
@@ -81,10 +83,11 @@ def _describe_gaps(classes: Column, features: Iterable[Column], no_data: Iterabl
 def _describe_columns(fit: TableFit, label: int, surveyed: Collection[int]) -> str:
     """Says how the fit took each column of the table."""
     lines: list[list[Any]] = [["column", "taken as", "missing"]]
+    measured = "Gaussian mixture" if fit.is_mixture else "Gaussian"
     for j, name in enumerate(fit.cells.reader.names):
         if j in fit.columns:
             column = fit.columns[j]
-            family = f"categorical, {len(column.categories)} values" if column.is_categorical else "Gaussian"
+            family = f"categorical, {len(column.categories)} values" if column.is_categorical else measured
             lines.append([name, family, fit.gaps[j]])
         elif j in fit.bars.values() and j != label:
             lines.append([name or "(no name)", "error bars"])

@@ -14,6 +14,7 @@ from bayes_jax._bounds.risk_bounds import error_bounds
 from bayes_jax._cli.deciding import Decider, model_and_rule
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
 from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
+from bayes_jax._divergence.classes import components_per_class, has_error_bounds
 from bayes_jax._evaluation.evaluation import evaluate
 from bayes_jax._evaluation.performance import (
     BY_CLASS,
@@ -51,11 +52,10 @@ def run(arguments: Namespace) -> None:
             "test": None,
         }
         if model.chernoff_classes() is not None:
+            report["bhattacharyya_distance"] = bhattacharyya_distance(model)
+        if has_error_bounds(model) and model.num_classes * components_per_class(model) <= MAX_CLASSES:
             bounds = error_bounds(model)
-            report |= {
-                "bhattacharyya_distance": bhattacharyya_distance(model),
-                "error_bounds": {"lower": bounds.lower, "upper": bounds.upper},
-            }
+            report["error_bounds"] = {"lower": bounds.lower, "upper": bounds.upper}
     if tested is not None:
         report["test"] = {"actions": [*tested.action_labels, *DECLINED]} | {
             name: getattr(tested, name) for name in ("counts", *OVERALL, *BY_CLASS)
@@ -102,15 +102,18 @@ def _as_text(report: dict[str, Any], tested: Performance | None) -> str:
         f"{len(labels)} classes, {len(report['features'])} features",
         aligned([["class", "prior"], *zip(labels, np.asarray(report["priors"]), strict=True)]),
     ]
-    if report["error_bounds"] is None:
-        parts.append("Student-t classes have no separability or error bounds in closed form.")
-    else:
+    if report["bhattacharyya_distance"] is not None:
         distances = np.asarray(report["bhattacharyya_distance"])
         pairs = np.asarray(all_pairs(len(labels)))
         closest = pairs[np.argsort(distances[*pairs.T], kind="stable")[:MAX_PAIRS]]
         title = "pair" if len(pairs) <= MAX_PAIRS else f"the {MAX_PAIRS} closest pairs"
         lines = ([f"{labels[i]} / {labels[j]}", distances[i, j]] for i, j in closest)
         parts.append(aligned([[title, "separability (Bhattacharyya distance)"], *lines]))
+    if report["error_bounds"] is None:
+        parts.append(
+            f"There are no error bounds for Student-t classes, or for over {MAX_CLASSES:,} components."
+        )
+    else:
         lower, upper = map(float, report["error_bounds"].values())
         parts.append(
             f"If the model is right, the best classifier errs on at least {lower:.3g} and at most "

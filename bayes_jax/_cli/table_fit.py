@@ -7,8 +7,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import IO, Any
 
+import jax
 import numpy as np
 
+from bayes_jax._cli.arguments import DEFAULT_SHRINKAGE
 from bayes_jax._cli.options import (
     error_bar_columns,
     place_error_bars,
@@ -23,6 +25,8 @@ from bayes_jax._fitting.accumulator import Accumulator
 from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.independent import IndependentAccumulator
+from bayes_jax._fitting.mixture.accumulator import MixtureAccumulator
+from bayes_jax._fitting.mixture.search import CANDIDATES
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.names import Names
 from bayes_jax._models.base import Model
@@ -37,8 +41,8 @@ EM_CELLS = 2**22
 class TableFit:
     """Fits a Gaussian block to the measured columns, and a categorical block to the coded ones.
 
-    Complete rows merge exactly. Each step of EM needs the others again, so they go to the temporary file
-    `spool`.
+    Complete rows merge exactly. Each step of EM needs the others again, or for mixtures all rows, so they go
+    to the temporary file `spool`.
     """
 
     def __init__(
@@ -60,8 +64,11 @@ class TableFit:
         self.gaps = dict.fromkeys(columns, 0)
 
         sizes = tuple(map(len, self.categories))
-        check_model_size(arguments.covariance_type, len(labels), len(self.measured), sum(sizes))
-        self.gaussian = GaussianAccumulator(arguments.covariance_type, arguments.shrinkage)
+        check_model_size(arguments, len(labels), len(self.measured), sum(sizes))
+        self.is_mixture = arguments.components != 1
+        if self.is_mixture and not self.measured:
+            raise ValueError("--components is for columns of measurements, and the table has none.")
+        self.gaussian = _accumulator(arguments)
         self.counts = CountAccumulator(Categorical, sizes, arguments.smoothing)
 
     def read(self, label: int) -> None:
@@ -129,7 +136,7 @@ class TableFit:
     def _add_measurements(self, x: np.ndarray, classes: np.ndarray, bars: np.ndarray) -> None:
         gaps = np.isnan(x)
         self._count_gaps(self.measured, gaps)
-        needs_em = gaps.any(axis=1) | bool(self.bars)
+        needs_em = gaps.any(axis=1) | (bool(self.bars) or self.is_mixture)
         if needs_em.any():
             self.spool.write(np.c_[classes, x, bars[:, list(self.bars)]][needs_em].tobytes())
             x, classes = x[~needs_em], classes[~needs_em]
@@ -148,17 +155,27 @@ class TableFit:
             bars[:, list(self.bars)] = given
             yield data._replace(missing=True, noise=gaussian_noise(bars) if self.bars else None)
 
-    def _run_em(self) -> GaussianAccumulator:
+    def _run_em(self) -> Accumulator[Any]:
         gaussian = self.gaussian.update_from(self._spooled_chunks)
         if gaussian.info is not None and not gaussian.info.converged:
             warnings.warn(gaussian.info.cause or "EM did not settle. Try --shrinkage auto.", stacklevel=1)
         return gaussian
 
 
-def check_model_size(covariance_type: str, classes: int, measurements: int, categories: int) -> None:
-    size = math.prod(covariance_type_of(covariance_type).shape(classes, measurements)) + classes * categories
+def _accumulator(arguments: Namespace) -> GaussianAccumulator | MixtureAccumulator:
+    if arguments.components == 1:
+        return GaussianAccumulator(arguments.covariance_type, arguments.shrinkage)
+    shrinkage = "auto" if arguments.shrinkage is DEFAULT_SHRINKAGE else arguments.shrinkage
+    key = jax.random.key(np.uint32(arguments.seed))
+    return MixtureAccumulator(arguments.components, key, arguments.covariance_type, shrinkage)
+
+
+def check_model_size(arguments: Namespace, classes: int, measurements: int, categories: int) -> None:
+    forms = classes * (CANDIDATES[-1] if arguments.components == "auto" else arguments.components)
+    size = math.prod(covariance_type_of(arguments.covariance_type).shape(forms, measurements))
+    size += classes * categories
     if size > MAX_PARAMETERS:
         raise ValueError(
             f"This model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}. "
-            "Pass --covariance-type diag, or --drop some columns."
+            f"Pass --covariance-type diag, or {'fewer --components, or ' * (forms > classes)}--drop some columns."
         )

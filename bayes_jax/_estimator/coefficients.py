@@ -11,8 +11,8 @@ def hyperplanes(model: Model) -> tuple[Float[np.ndarray, "planes d"], Float[np.n
     """One for each class; or with two classes one alone, which gives the log-odds of the second."""
     if not isinstance(model, Gaussian) or not model.covariance.tied:
         raise AttributeError(
-            "coef_ and intercept_ need a tied covariance_type and no categorical columns. "
-            "For other models, use discriminant_coefficients on model_."
+            "coef_ and intercept_ need a tied covariance_type, one component, and no categorical "
+            "columns. For other models, use discriminant_coefficients on model_."
         )
     wide = model.widened()
     means, layout = np.asarray(wide.precise_means()), wide.covariance.layout

@@ -1,8 +1,10 @@
 """The estimator's fit of the rows that it has seen so far."""
 
 import dataclasses
+import numbers
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from bayes_jax._fitting.accumulator import Accumulator
@@ -10,6 +12,7 @@ from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.independent import IndependentAccumulator
+from bayes_jax._fitting.mixture.accumulator import MixtureAccumulator
 from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.online import OnlineGaussian
 from bayes_jax._fitting.training_set import TrainingSet
@@ -26,6 +29,12 @@ class Options(NamedTuple):
     shrinkage: Any
     ddof: Any
     smoothing: Any
+    num_components: Any = 1
+    seed: int = 0
+
+
+def is_mixture(num_components: Any) -> bool:
+    return not (isinstance(num_components, numbers.Integral) and num_components == 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +48,8 @@ class RunningFit:
     counts: CountAccumulator[Categorical] = dataclasses.field(
         default_factory=lambda: CountAccumulator(Categorical)
     )
+    mixture: MixtureAccumulator | None = None
+    """It takes the place of `gaussian`."""
     rows: int = 0
     """How many rows have a weight."""
     class_weights: Any = 0.0
@@ -55,6 +66,8 @@ class RunningFit:
         """If `data` `is_whole`, EM runs on all of it at once."""
         data = data._replace(feature_names=self.feature_names)
         self._check_kinds(data)
+        if self.mixture is not None:
+            raise ValueError("A fit of mixtures cannot take more rows. Call fit with all of them.")
         weights = np.ones(len(data.x)) if data.weights is None else data.weights
         fit = dataclasses.replace(
             self,
@@ -75,7 +88,14 @@ class RunningFit:
         if self.measured:
             block = data.select(self.measured) if self.coded else data
             block = block._replace(missing=has_nan(block.x))
-            gaussian = OnlineGaussian(settled.update(block)) if is_whole else gaussian.update(block)
+            if is_mixture(options.num_components):
+                key = jax.random.key(options.seed)
+                empty = MixtureAccumulator(
+                    options.num_components, key, options.covariance_type, options.shrinkage
+                )
+                fit = dataclasses.replace(fit, mixture=empty.update(block))
+            else:
+                gaussian = OnlineGaussian(settled.update(block)) if is_whole else gaussian.update(block)
         if self.coded:
             counts = counts.update(data.select(self.coded)._replace(missing=True))
         return dataclasses.replace(fit, gaussian=gaussian, counts=counts)
@@ -90,7 +110,9 @@ class RunningFit:
 
     def accumulator(self) -> Accumulator[Any]:
         blocks: list[tuple[tuple[int, ...], Accumulator[Any]]] = []
-        if self.measured:
+        if self.mixture is not None:
+            blocks.append((self.measured, self.mixture))
+        elif self.measured:
             if self.rows == 1 and self.class_weights.sum() <= 1:
                 raise ValueError("There is 1 sample, and a covariance needs more.")
             fit = self.gaussian.result()

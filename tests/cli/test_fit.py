@@ -3,6 +3,7 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -173,3 +174,17 @@ def test_whole_labels_written_as_fractions_are_integers(form, cli):
     np.savetxt("train.csv", np.c_[X[:, :2], Y], form, ",")
     cli("fit train.csv --label 2 -o model.npz")
     assert bj.load("model.npz").labels == (0, 1, 2)
+
+
+def test_mixtures_in_pieces_are_the_mixtures_of_all_rows(cli, small_batches, monkeypatch):
+    rows = beside_width(["red", "blue"]).assign(length=np.where(np.arange(150) % 9, X[:, 2], np.nan))
+    monkeypatch.setattr(table_fit, "EM_CELLS", 3 * 64)
+    assert re.search(r"components(\n.* 2){3}\n", fit(cli, rows, "--components 2 --seed 7")[0])
+    expected = bj.fit_mixture(rows[["width", "length"]], Y, 2, jax.random.key(7), missing=True)
+    assert_allclose(bj.load("model.npz").blocks[0].model.means, expected.means, atol=1e-3)
+    report = json.loads(cli("report model.npz train.csv --label kind --json")[0])
+    assert 0 < report["error_bounds"]["lower"] < report["error_bounds"]["upper"]
+    assert report["test"]["error_rate"] < 0.15
+    assert "errs on at least" in cli("report model.npz")[0]
+    assert "--shrinkage auto" in fit(cli, rows.round(), "--components 2 --shrinkage 0", status=1)[1]
+    assert "has none" in fit(cli, rows[["extra", "kind"]], "--components 2", status=1)[1]

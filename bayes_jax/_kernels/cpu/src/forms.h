@@ -92,7 +92,8 @@ class Forms : public RowScorer<T> {
           forms_(forms),
           log_likelihood_(needs_distances ? forms.forms : 0),
           outlying_(head.outlier_level ? forms.forms : 0),
-          is_plain_(!forms.df && !forms.log_proportions && !head.outlier_level &&
+          wants_distances_(head.squared),
+          is_plain_(!forms.df && !head.outlier_level &&
                     (forms.tied ? !needs_distances : forms.counts_ == 1)) {}
 
     // Tied Gaussians take their posteriors from `linear`, which keeps the classes apart however far the row.
@@ -109,6 +110,7 @@ class Forms : public RowScorer<T> {
       for (int64_t k = 0, forms = forms_.forms; k < forms; k++) {
         to[k] = (is_linear ? from[k] : MultiplyAdd(from[k], T(-0.5), whole_log_dets[k] - normalizer)) + nan_if_bad;
       }
+      if (forms_.log_proportions) MixComponents();
       return {to, to, from};
     }
 
@@ -151,29 +153,36 @@ class Forms : public RowScorer<T> {
         for (L* values : {is_linear ? linear.data() : nullptr, log_likelihood_.data()}) {
           if (values) values[c] = LogSumExp(values + c * components, log_proportions);
         }
-        for (L* values : {squared.data(), outlying_.data()}) {
+        for (L* values : {wants_distances_ ? squared.data() : nullptr, outlying_.data()}) {
+          if (!values) continue;
           L least = values == squared.data() ? kInfinity<T> : T(1);
-          for (int64_t m = 0; values && m < components; m++) {
+          for (int64_t m = 0; m < components; m++) {
             if (log_proportions[m] != -kInfinity<T>) least = Min(least, values[c * components + m]);
           }
-          if (values) values[c] = least;
+          values[c] = least;
         }
       }
     }
 
-    L LogSumExp(const L* terms, const T* log_weights) const {
-      L top = -kInfinity<T>, size = T(0), total = T(0);
-      for (int64_t m = 0; m < forms_.components; m++) {
-        top = Max(terms[m] + log_weights[m], top);
-        size = MaxMagnitude(size, Abs(terms[m] + log_weights[m]));
+    // The total is relative to the largest term so far, which saves one exponential.
+    BJ_INLINE L LogSumExp(const L* terms, const T* log_weights) const {
+      L top = terms[0] + log_weights[0], size = Abs(top), total = T(1);
+      for (int64_t m = 1; m < forms_.components; m++) {
+        if (log_weights[m] == -kInfinity<T>) continue;
+        const L term = terms[m] + log_weights[m], ratio = ExpOfNegative(-Abs(term - top));
+        total = Where(term > top, MultiplyAdd(total, ratio, T(1)), total + ratio);
+        top = Max(term, top);
+        size = MaxMagnitude(size, Abs(term));
       }
-      for (int64_t m = 0; m < forms_.components; m++) total = total + ExpOfNegative(terms[m] + log_weights[m] - top);
-      return NanUnless(IsNumber(size), top + Log(Max(total, T(1))));
+      Product<L> product;
+      product.Times(total);
+      return NanUnless(IsNumber(size), top + product.Log());
     }
 
     const Forms& forms_;
     Scratch<L> log_likelihood_, outlying_;
-    // Gaussians with no components and no outliers need only one pass.
+    const bool wants_distances_;
+    // Gaussians with no outliers need only one pass.
     const bool is_plain_;
   };
 

@@ -1,0 +1,317 @@
+"""Fitting mixtures: against scikit-learn and the textbook's steps, and where other fits break."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+from sklearn import mixture
+
+import bayes_jax as bj
+from bayes_jax._fitting import observed_rows
+from tests.oracles import TYPES, all_finite, random_mixtures, with_gaps
+
+pytestmark = pytest.mark.usefixtures("auto")
+KEY = jax.random.key(0)
+TRUTH = random_mixtures(np.random.default_rng(0), features=3, spread=6)
+X, Y = TRUTH.rows(np.random.default_rng(1), 600)
+OWN = np.arange(600), Y
+
+
+def fit(x=X, y=Y, components=2, key=KEY, **options):
+    return bj.fit_mixture(x, y, components, key, return_info=True, **options)
+
+
+def assert_sound(model, info, x, y=Y, **options):
+    """The objective never falls, and the reported likelihood is the model's."""
+    assert all_finite(model)
+    assert info.converged
+    assert np.diff(info.history).min(initial=0) > -2e-5
+    own = np.asarray(bj.log_likelihood(model, x, **options), float)[np.arange(len(y)), y]
+    assert_allclose(info.log_likelihood, own.mean(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "diag", "spherical"])
+def test_steps_match_scikit_learn(covariance_type):
+    init = random_mixtures(np.random.default_rng(2), covariance_type, features=3).model()
+    options = {
+        "covariance_type": covariance_type,
+        "shrinkage": 0,
+        "init": init,
+        "max_steps": 4,
+        "tolerance": 0,
+    }
+    model, info = fit(**options)
+    assert (info.steps, info.converged, len(info.history)) == (4, False, 5)
+    for c in (0, 1):
+        covariances = np.asarray(init.covariances[c], float)
+        precisions = np.linalg.inv(covariances) if covariance_type == "full" else 1 / covariances
+        weights = np.asarray(init.proportions[c], float)
+        start = {
+            "weights_init": weights / weights.sum(),
+            "means_init": init.means[c],
+            "precisions_init": precisions,
+        }
+        peer = mixture.GaussianMixture(
+            2, covariance_type=covariance_type, tol=0, reg_covar=0, max_iter=4, **start
+        )
+        with pytest.warns(UserWarning, match="did not converge"):
+            peer.fit(X[c == Y])
+        assert_allclose(model.proportions[c], peer.weights_, atol=1e-4)
+        assert_allclose(model.means[c], peer.means_, atol=1e-4)
+        assert_allclose(model.covariances[c], peer.covariances_, atol=2e-4)
+
+
+def textbook_step(truth, x, y, noise):
+    """Extreme deconvolution, row by row. Returns each component's weight, mean and covariance."""
+    means, covariances = truth.components.means, truth.components.dense
+    with np.errstate(divide="ignore"):
+        joint = truth.components.partial_log_likelihood(x, noise) + np.log(truth.proportions).ravel()
+    shares = special.softmax(np.where(np.arange(6) // 2 == y[:, None], joint, -np.inf), axis=1)
+    for k in np.flatnonzero(shares.any(axis=0)):
+        rows, spreads = [], []
+        for row, errors in zip(x, noise, strict=True):
+            seen = ~np.isnan(row)
+            gain = covariances[k][:, seen] @ np.linalg.inv((covariances[k] + errors)[seen][:, seen])
+            rows.append(means[k] + gain @ (row - means[k])[seen])
+            spreads.append(covariances[k] - gain @ covariances[k][seen])
+        covariance = np.cov(np.transpose(rows), aweights=shares[:, k], ddof=0) + np.average(
+            spreads, 0, shares[:, k]
+        )
+        yield k, shares[:, k].sum(), np.average(rows, 0, shares[:, k]), covariance
+
+
+@pytest.mark.parametrize("choice", ["auto", "reference"])
+def test_a_step_of_extreme_deconvolution(choice, rng):
+    x, std = with_gaps(rng, X), rng.uniform(0, 1, X.shape)
+    with bj.kernels(choice):
+        model, _ = fit(
+            x, init=TRUTH.model(), shrinkage=0, max_steps=1, missing=True, noise=bj.gaussian_noise(std)
+        )
+    for k, weight, mean, covariance in textbook_step(TRUTH, x, Y, std[..., None] ** 2 * np.eye(3)):
+        assert_allclose(model.proportions[k // 2, k % 2], weight / (k // 2 == Y).sum(), atol=1e-5)
+        assert_allclose(model.means[k // 2, k % 2], mean, atol=1e-4)
+        assert_allclose(model.covariances[k // 2, k % 2], covariance, atol=1e-4)
+
+
+@pytest.mark.parametrize("covariance_type", TYPES)
+def test_one_component_is_the_gaussian_fit(covariance_type, rng):
+    options = {"covariance_type": covariance_type, "weights": rng.integers(0, 4, 600)}
+    for shrinkage in (0, 0.3):
+        model, _ = fit(components=1, shrinkage=shrinkage, **options)
+        expected = bj.fit_gaussian(X, Y, ddof=0, shrinkage=shrinkage, **options)
+        assert_allclose(model.means[:, 0], expected.means, atol=1e-5)
+        assert_allclose(np.squeeze(model.covariances), expected.covariances, rtol=2e-5, atol=2e-5)
+        assert_allclose(model.priors, expected.priors, rtol=1e-6)
+
+
+def test_one_component_with_gaps_and_noise_is_the_gaussian_fit(rng):
+    x, noise = with_gaps(rng, X), bj.gaussian_noise(rng.uniform(0, 0.3, X.shape))
+    model, _ = fit(x, components=1, shrinkage=0, missing=True, noise=noise)
+    expected = bj.fit_gaussian(x, Y, ddof=0, missing=True, noise=noise)
+    assert_allclose(model.covariances[:, 0], expected.covariances, atol=1e-3)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied", "spherical"])
+def test_the_objective_climbs_to_the_models_likelihood(covariance_type):
+    assert_sound(*fit(covariance_type=covariance_type), X)
+
+
+def test_the_truth_is_found_behind_gaps_and_noise(rng):
+    std = rng.uniform(0, 1, X.shape)
+    x = np.where(rng.random(X.shape) < 0.15, np.nan, X + std * rng.normal(size=X.shape))
+    seen = {"missing": True, "noise": bj.gaussian_noise(std)}
+    model, info = fit(x, components=[2, 2, 1], **seen)
+    assert_sound(model, info, x, **seen)
+    assert np.count_nonzero(model.proportions, axis=1).tolist() == [2, 2, 1]
+    assert (TRUTH.log_likelihood(X) - bj.log_likelihood(model, X))[OWN].mean() < 0.05
+
+
+def awkward(name):
+    x = X.copy()
+    if name == "a third identical":
+        x[::3] = X[0]
+    elif name == "a constant column":
+        x[:, 1] = 0.1
+    elif name == "three distinct points":
+        x = X[np.arange(600) % 3]
+    elif name == "integers":
+        x = X.round()
+    elif name == "a repeated column":
+        x[:, 2] = x[:, 0]
+    elif name == "two far rows":
+        x[np.flatnonzero(Y == 0)[:2]] = [[1e6] * 3, [1.01e6] * 3]
+    elif name == "all identical":
+        x[:] = X[0]
+    return x
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a third identical", "a constant column", "three distinct points", "integers", "a repeated column", "two far rows", "all identical"],
+)  # fmt: skip
+def test_it_does_not_break(name):
+    x = awkward(name)
+    model, info = fit(x, components=8)
+    assert_sound(model, info, x)
+    assert (bj.decide(model, X) >= 0).all()
+    if name == "three distinct points":
+        assert np.count_nonzero(model.proportions, axis=1).tolist() == [3, 3, 3]
+    if name == "a constant column":
+        assert_array_equal(bj.posterior(model, X), bj.posterior(model, x))
+    if name == "integers":
+        assert np.diagonal(model.covariances, axis1=2, axis2=3).min() > 0.02
+
+
+def test_more_components_than_rows():
+    weights = np.isin(np.arange(600), [*np.flatnonzero(Y == 0)[:5], *np.flatnonzero(Y)])
+    model, info = fit(components=8, weights=weights)
+    assert info.converged
+    assert 1 <= np.count_nonzero(model.proportions[0]) <= 5
+    assert (bj.decide(model, X[weights & (Y == 0)]) == 0).all()
+
+
+def test_a_collapse_without_a_prior_is_named():
+    with pytest.raises(ValueError, match=r"class \d.* singular.*shrinkage"):
+        fit(awkward("a third identical"), components=8, shrinkage=0)
+
+
+@pytest.mark.parametrize("shrinkage", ["auto", 0])
+def test_narrow_clusters_far_apart_in_float32(shrinkage, rng):
+    is_far = np.arange(600) % 2
+    x = np.float32(1e4 * is_far[:, None] + 0.1 * rng.normal(size=X.shape))
+    model, info = fit(x, shrinkage=shrinkage)
+    assert_sound(model, info, x)
+    for c, m in np.ndindex(3, 2):
+        own = x[(c == Y) & (is_far == (model.means[c, m, 0] > 1))].astype(float)
+        assert_allclose(model.covariances[c, m], np.cov(own.T, ddof=0), atol=1e-6 if shrinkage == 0 else 3e-4)
+
+
+def test_units_and_origins_do_not_matter(rng):
+    units, origin, std = np.array([2e-19, 3e19, 500]), np.array([0, 0, 1.7e9]), rng.uniform(0, 0.3, X.shape)
+    plain, moved = (
+        fit(x, missing=True, noise=bj.gaussian_noise(own))
+        for x, own in ((X, std), (X * units + origin, std * units))
+    )
+    assert_allclose(bj.posterior(moved[0], X * units + origin), bj.posterior(plain[0], X), atol=1e-3)
+    assert_allclose(moved[1].log_likelihood + np.log(units).sum(), plain[1].log_likelihood, atol=1e-3)
+
+
+def test_a_row_of_weight_zero_leaves_no_trace():
+    weights = np.arange(600) % 4 > 0
+    spoiled = np.where(weights[:, None], X, [1e6, np.nan, -np.inf])
+    for ours, theirs in zip(
+        *(jax.tree.leaves(fit(x, components=8, weights=weights)) for x in (X, spoiled)), strict=True
+    ):
+        assert_array_equal(ours, theirs)
+
+
+def test_weights_count_as_repeated_rows():
+    weights = np.where(np.arange(600) < 300, 2, 0)
+    options = {"init": TRUTH.model(), "shrinkage": 0, "max_steps": 4, "tolerance": 0}
+    weighted, repeated = (
+        fit(weights=weights, **options),
+        fit(np.tile(X[:300], (2, 1)), np.tile(Y[:300], 2), **options),
+    )
+    assert_allclose(weighted[0].covariances, repeated[0].covariances, atol=1e-4)
+
+
+def test_restarts_keep_each_classes_best():
+    (first, one), (model, many) = fit(components=8), fit(components=8, num_starts=4)
+    assert_sound(model, many, X)
+    assert many.history[-1] > one.history[-1] + 1e-3
+    again = fit(components=8, init=first)[1]
+    assert again.steps == 0
+    assert_allclose(again.log_likelihood, one.log_likelihood, rtol=1e-6)
+
+
+def test_auto_finds_each_classes_number_of_components(rng):
+    centers = 8 * np.eye(4, 3)[np.arange(600) % np.array([4, 2, 1])[Y]]
+    x = centers + rng.normal(size=X.shape)
+    model, info = fit(x, components="auto")
+    assert_sound(model, info, x)
+    assert np.count_nonzero(model.proportions, axis=1).tolist() == [4, 2, 1]
+
+
+def test_pieces_give_the_fit_of_the_whole(monkeypatch, rng):
+    x = with_gaps(rng, X)
+    whole = fit(x, missing=True)
+    monkeypatch.setattr(observed_rows, "PIECE_CELLS", 3 * 256)
+    pieces = fit(x, missing=True)
+    assert_allclose(pieces[0].means, whole[0].means, atol=1e-3)
+    assert_allclose(pieces[1].history[:5], whole[1].history[:5], atol=1e-5)
+
+
+def test_under_jit_and_vmap_with_an_absent_class_and_a_bad_row():
+    def traced(x, key):
+        return fit(x, key=key, num_classes=4, labels=list("abcd"), max_steps=50)
+
+    rows = np.stack([X, X])
+    rows[1, 7, 0] = np.nan
+    models, info = jax.jit(jax.vmap(traced))(rows, jax.numpy.stack([KEY, KEY]))
+    good, bad = (jax.tree.map(lambda leaf, place=place: leaf[place], models) for place in (0, 1))
+    assert_allclose(bj.posterior(good, X)[:, :3], bj.posterior(fit(max_steps=50)[0], X), atol=0.02)
+    assert good.priors[3] == 0
+    assert info.converged.tolist() == [True, False]
+    assert (bj.decide(bad, X) == bj.INVALID).all()
+
+
+def test_memory_does_not_grow_with_rows_times_components():
+    def temporary_bytes(rows):
+        def traced(x, y):
+            return fit(x, y, 16, num_classes=2, noise=bj.gaussian_noise(abs(x)))[0]
+
+        shapes = jax.ShapeDtypeStruct((rows, 8), np.float32), jax.ShapeDtypeStruct((rows,), np.int32)
+        return jax.jit(traced).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(2**22) < 2**22 * 8 * 4 * 8
+
+
+def test_names_are_kept_and_matched():
+    frame, y = pd.DataFrame(X, columns=list("uvw")), np.array(list("abc"))[Y]
+    model, _ = fit(frame, y, {"c": 1, "a": 2, "b": 2}, priors={"c": 0.5, "a": 0.2, "b": 0.3})
+    assert (model.labels, model.feature_names) == (tuple("abc"), tuple("uvw"))
+    assert np.count_nonzero(model.proportions, axis=1).tolist() == [2, 2, 1]
+    assert_allclose(model.priors, [0.2, 0.3, 0.5], rtol=1e-6)
+    with pytest.raises(ValueError, match="different columns"):
+        fit(frame[list("wvu")], y, init=model)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"components": 0}, "at least 1"),
+        ({"components": 2.5}, "must be an integer"),
+        ({"components": "many"}, "'auto'"),
+        ({"components": [2, 2]}, "one for each of 3 classes"),
+        ({"key": 0}, "jax.random.key"),
+        ({"shrinkage": 2}, "from 0 to 1"),
+        ({"init": TRUTH.model(), "components": 3}, "different num_components"),
+        ({"init": TRUTH.model(), "covariance_type": "diag"}, "different covariance_type"),
+        ({"init": TRUTH.components.model(), "labels": range(3)}, "init must be"),
+        ({"x": np.where(X > 3, np.nan, X)}, "missing=True"),
+        ({"noise": bj.laplace_noise(1.0)}, "Only Gaussian noise"),
+        ({"labels": range(4)}, "Class 3 has no rows"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(**options)
+
+
+def test_what_cannot_be_traced_says_so():
+    with pytest.raises(ValueError, match="cannot be traced"):
+        jax.jit(lambda x: fit(x, components="auto"))(X)
+    with pytest.raises(ValueError, match="no derivative"):
+        jax.grad(lambda x: fit(x)[0].means.sum())(X)
+    with pytest.warns(RuntimeWarning, match="did not converge in 4 steps"):
+        bj.fit_mixture(X, Y, 2, KEY, max_steps=4, tolerance=0)
+
+
+def test_a_sample_of_a_large_class_is_fair(rng):
+    """Rows of small weight are many, and must not crowd the others out of the seeds."""
+    x = rng.normal(size=(20_000, 1)) + np.where(np.arange(20_000) < 100, 50, 0)[:, None]
+    model, _ = fit(x, np.zeros(20_000, int), weights=np.where(x[:, 0] > 25, 199, 1))
+    assert_allclose(model.proportions, 0.5, atol=1e-4)
+    assert stats.norm.sf(abs(np.sort(model.means.ravel())[1] - 50) * 10) > 1e-3
