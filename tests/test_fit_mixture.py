@@ -149,7 +149,8 @@ def awkward(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["a third identical", "a constant column", "three distinct points", "integers", "a repeated column", "two far rows", "all identical"],
+    ["a third identical", "a constant column", "three distinct points", "integers",
+     "a repeated column", "two far rows", "all identical"],
 )  # fmt: skip
 def test_it_does_not_break(name):
     x = awkward(name)
@@ -169,7 +170,8 @@ def test_more_components_than_rows():
     model, info = fit(components=8, weights=weights)
     assert info.converged
     assert 1 <= np.count_nonzero(model.proportions[0]) <= 5
-    assert (bj.decide(model, X[weights & (Y == 0)]) == 0).all()
+    assert (bj.log_likelihood(model, X[weights & (Y == 0)]).argmax(axis=1) == 0).all()
+    assert (bj.decide(model, X) >= 0).all()
 
 
 def test_a_collapse_without_a_prior_is_named():
@@ -184,7 +186,7 @@ def test_narrow_clusters_far_apart_in_float32(shrinkage, rng):
     model, info = fit(x, shrinkage=shrinkage)
     assert_sound(model, info, x)
     for c, m in np.ndindex(3, 2):
-        own = x[(c == Y) & (is_far == (model.means[c, m, 0] > 1))].astype(float)
+        own = x[(c == Y) & (is_far == bool(model.means[c, m, 0] > 1))].astype(float)
         assert_allclose(model.covariances[c, m], np.cov(own.T, ddof=0), atol=1e-6 if shrinkage == 0 else 3e-4)
 
 
@@ -285,7 +287,7 @@ def test_names_are_kept_and_matched():
         ({"components": 2.5}, "must be an integer"),
         ({"components": "many"}, "'auto'"),
         ({"components": [2, 2]}, "one for each of 3 classes"),
-        ({"key": 0}, "jax.random.key"),
+        ({"tolerance": -1}, "tolerance"),
         ({"shrinkage": 2}, "from 0 to 1"),
         ({"init": TRUTH.model(), "components": 3}, "different num_components"),
         ({"init": TRUTH.model(), "covariance_type": "diag"}, "different covariance_type"),

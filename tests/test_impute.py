@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import special, stats
+from scipy import special
 
 import bayes_jax as bj
 from tests.oracles import Truth, all_finite, random_mixtures, random_truth, with_gaps
@@ -75,7 +75,8 @@ def test_the_deviations_are_calibrated_and_differentiable(rng):
     true = truth.rows(rng, 2000)[0]
     x = with_gaps(rng, true + 0.5 * rng.normal(size=true.shape))
     found = bj.impute(truth.model(), x, noise=bj.gaussian_noise(0.5))
-    assert_allclose(stats.describe((true - found.mean) / found.std, None)[2:4], [0, 1], atol=0.05)
+    errors = np.asarray((true - found.mean) / found.std)
+    assert_allclose([errors.mean(), errors.var()], [0, 1], atol=0.05)
     assert all_finite(
         jax.grad(lambda model: sum(map(jax.numpy.sum, jax.tree.leaves(bj.impute(model, x[:100])))))(
             truth.model()

@@ -1,4 +1,4 @@
-"""Error bars on what was measured, of which the features are combinations: here, differences of five bands."""
+"""Error bars on what was measured, of which the features are combinations: differences of five bands."""
 
 import jax
 import numpy as np

@@ -128,7 +128,7 @@ def test_a_block_of_an_independent_model_that_is_saved_and_streamed(rng, tmp_pat
     truth, tables = random_mixtures(rng), random_tables(rng)
     model = bj.independent([(range(4), truth.model()), (range(4, 4 + len(tables.tables)), tables.model())])
     x = np.asarray(bj.sample(model, KEY, 100)[0])
-    expected = truth.log_likelihood(x[:, :4]) + tables.log_likelihood(x[:, 4:])
+    expected = truth.log_likelihood(x[:, :4]) + np.log(tables.likelihood(x[:, 4:]))
     assert_allclose(bj.log_likelihood(model, x), expected, rtol=1e-5)
     assert_array_equal(next(bj.stream(model, x)).action, (expected + np.log(truth.priors)).argmax(axis=1))
     for saved, version in ((model, 2), (truth.model(), 2), (tables.model(), 1)):

@@ -3,11 +3,13 @@
 import matplotlib.figure
 import numpy as np
 import pytest
+from matplotlib.patches import Ellipse
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import bayes_jax as bj
 from bayes_jax import plot
+from tests.oracles import random_mixtures
 
 LINE = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical", labels=["well", "ill"])
 PLANE = bj.gaussian([[3, 6], [3, -2]], [[0.5, 2], [2, 2]], covariance_type="diag")
@@ -91,3 +93,11 @@ def test_the_confusion_matrix(ax):
 def test_too_many_features_are_refused(ax):
     with pytest.raises(ValueError, match="marginalize"):
         plot.likelihoods(PLANE, ax=ax)
+
+
+def test_a_mixture_gets_an_ellipse_for_each_component(rng, ax):
+    model = random_mixtures(rng, features=2).model()
+    assert sum(isinstance(patch, Ellipse) for patch in plot.decision_regions(model, ax=ax).patches) == 2 * 5
+    curves = plot.posteriors(bj.marginalize(model, [0]), ax=ax.figure.add_subplot()).lines
+    assert len(curves) == 3
+    assert curves[0].get_xdata().min() < model.means[..., 0].min()

@@ -1,7 +1,5 @@
 """`error_bounds` for mixtures, and under a loss, against sums over a grid or over all outcomes."""
 
-import itertools
-
 import jax
 import numpy as np
 import pandas as pd
@@ -18,8 +16,7 @@ def joint_masses(family, rng):
     """A model of three classes, and the probability of each class together with each outcome."""
     if family == "categorical":
         truth = random_tables(rng)
-        x = np.array(list(itertools.product(*(range(table.shape[1]) for table in truth.tables))))
-        return truth.model(), np.exp(truth.log_likelihood(x)) * truth.priors
+        return truth.model(), truth.masses * truth.priors
     truth = (random_mixtures if family == "mixture" else random_truth)(
         rng, features=1, spread=rng.uniform(0.1, 5)
     )

@@ -44,10 +44,15 @@ def test_the_fit_is_the_fit_of_its_own_soft_labels(covariance_type, rng):
     assert_allclose(info.log_likelihood, value, rtol=1e-5)
 
 
-def test_one_label_for_each_class_is_enough():
-    unlabeled = ~np.isin(np.arange(600), [np.argmax(c == Y) for c in range(3)])
-    model = bj.fit_gaussian(X, Y, unlabeled=unlabeled, covariance_type="tied")
-    assert (bj.decide(model, X) == Y).mean() > (TRUTH.posterior(X).argmax(axis=1) == Y).mean() - 0.05
+def test_one_label_for_each_class_is_usually_enough(rng):
+    shortfalls = []
+    for _ in range(9):
+        truth = random_truth(rng, "tied", features=3, spread=4)
+        x, y = truth.rows(rng, 600)
+        unlabeled = ~np.isin(np.arange(600), [np.argmax(y == c) for c in range(3)])
+        model = bj.fit_gaussian(x, y, unlabeled=unlabeled, covariance_type="tied")
+        shortfalls.append(np.mean(truth.posterior(x).argmax(axis=1) == y) - np.mean(bj.decide(model, x) == y))
+    assert np.median(shortfalls) < 0.01
 
 
 def test_unlabeled_rows_improve_a_mixture(rng):

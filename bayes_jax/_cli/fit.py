@@ -1,6 +1,5 @@
 """`bayes-jax fit`: surveys the table, and then reads it again to gather its statistics."""
 
-import dataclasses
 import functools
 import tempfile
 import warnings
@@ -54,7 +53,7 @@ def run(arguments: Namespace) -> None:
             fit.read(label)
             model: Any = fit.model()
         if not reader.has_header:
-            model = dataclasses.replace(model, feature_names=None)
+            model = model.with_feature_names(None)
         with writing(arguments.output):
             save(arguments.output, model)
         by_class: dict[str, Any] = {"class": labels, "rows": fit.rows, "prior": np.asarray(model.priors)}

@@ -177,5 +177,6 @@ def check_model_size(arguments: Namespace, classes: int, measurements: int, cate
     if size > MAX_PARAMETERS:
         raise ValueError(
             f"This model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}. "
-            f"Pass --covariance-type diag, or {'fewer --components, or ' * (forms > classes)}--drop some columns."
+            f"Pass --covariance-type diag, or {'fewer --components, or ' * (forms > classes)}"
+            "--drop some columns."
         )

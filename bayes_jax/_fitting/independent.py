@@ -107,7 +107,7 @@ class IndependentAccumulator(Accumulator[Independent]):
         models = [
             (
                 columns,
-                dataclasses.replace(part.finish(priors), feature_names=pick(self.feature_names, columns)),
+                part.finish(priors).with_feature_names(pick(self.feature_names, columns)),
             )
             for columns, part in self.blocks
         ]

@@ -254,7 +254,7 @@ class LabeledRows:
     weights: Float[Array, " rows"] | None
 
     @property
-    def x(self) -> Shaped[Array, "rows features"]:
+    def x(self) -> Shaped[Array, "*rows features"]:
         return self.rows.x
 
 

@@ -63,8 +63,8 @@ def impute(
 
     >>> model = bj.gaussian([[0.0, 0.0]], [[[1.0, 0.8], [0.8, 1.0]]])
     >>> found = bj.impute(model, [2.0, np.nan])
-    >>> print(found.mean.round(2), found.std.round(2))
-    [2.  1.6] [0.  0.6]
+    >>> print(f"{found.mean[1]:.2f} ± {found.std[1]:.2f}")
+    1.60 ± 0.60
     """
     check_model(model)
     if not any(_is_gaussian(family) for _, family in model.blocks):

@@ -193,7 +193,7 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
             self._check_init(self.init, data, int(counts.max()))
         return counts
 
-    def _check_init(self, init: GaussianMixture, data: TrainingSet, most: int) -> None:
+    def _check_init(self, init: Any, data: TrainingSet, most: int) -> None:
         check_model(init)
         if init.log_proportions() is None or self.num_starts != 1:
             raise ValueError("init must be a model from gaussian_mixture or fit_mixture, with num_starts=1.")

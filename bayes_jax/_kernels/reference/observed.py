@@ -43,7 +43,7 @@ class Observation(NamedTuple):
     noise: Float[Array, "rows d ..."] | None
     """The variances or the covariance matrices of the finite errors."""
 
-    def whiten(self, vectors: Vectors) -> Vectors:
+    def whiten(self, vectors: Float[Array, "#classes #rows d"]) -> Vectors:
         return self.whitening.apply(jnp.where(self.visible[None], vectors, 0))
 
     def condition(
