@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, namespace
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
+from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
 from bayes_jax._core.linalg import diagonal
 from bayes_jax._fitting.observed_rows import Batch
@@ -44,6 +46,13 @@ class Sample(NamedTuple):
         xp = namespace(self)
         order = xp.argsort(-self.priorities, axis=1, stable=True)[:, :size]
         return Sample(*(part[xp.arange(len(order))[:, None], order] for part in self))
+
+    def trimmed(self) -> "Sample":
+        """Drops places that are known to be empty in every class, down to a power of two."""
+        if not is_concrete(self):
+            return self
+        size = 1 << int(np.count_nonzero(host_value(self.priorities), axis=1).max()).bit_length()
+        return Sample(*(host_value(part)[:, :size] for part in self))
 
     def adjusted_weights(self) -> Float[Array, "classes size"]:
         """They sum to about the class's weight. The last row is spent on the threshold for the others."""

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import as_float, safe_divide, safe_log
+from bayes_jax._core.arrays import as_float, safe_divide
+from bayes_jax._core.products import matmul
 from bayes_jax._fitting.mixture.sample import Sample
 
 LLOYD_STEPS = 10
@@ -54,7 +54,9 @@ def cluster(
     classes, precisions = len(means), safe_divide(jnp.ones_like(variances), variances)
     is_seen = ~jnp.isnan(sample.x)
     trust = as_float(is_seen, means) / (1 + sample.noise * precisions[None, None])
-    everyone = _Rows(jnp.where(is_seen, sample.x, 0), sample.adjusted_weights(), trust)
+    weights = sample.adjusted_weights()
+    trust = jnp.where(weights[..., None] > 0, trust, 0)  # An empty place holds any row.
+    everyone = _Rows(jnp.where(trust > 0, sample.x, 0), weights, trust)
 
     def of_class(rows: _Rows, key: PRNGKeyArray, mean: Array, count: Array) -> Clusters:
         rows = rows._replace(x=jnp.where(rows.trust > 0, rows.x, mean[None]))
@@ -84,8 +86,14 @@ def _distances(
     rows: _Rows, centers: Float[Array, "centers d"], precisions: Float[Array, " d"]
 ) -> Float[Array, "centers size"]:
     """The differences come first, so that equal rows are exactly 0 apart."""
-    terms = jnp.square(rows.x.T[:, None] - centers.T[..., None]) * (rows.trust * precisions[None]).T[:, None]
-    return terms.sum(axis=0)
+
+    def add(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        x, scales, own = column
+        return total + jnp.square(x[None] - own[:, None]) * scales[None], None
+
+    # A column at a time is vectorized along the rows, which a reduction over the columns is not.
+    zeros = jnp.zeros_like(centers, shape=(len(centers), len(rows.x)))
+    return lax.scan(add, zeros, (rows.x.T, (rows.trust * precisions[None]).T, centers.T), unroll=4)[0]
 
 
 def _seeds(
@@ -94,15 +102,19 @@ def _seeds(
     """Each seed is the best of a few rows, drawn by weight times squared distance from the others."""
     trials = 2 + int(math.log(most))
 
-    def add(nearest: Float[Array, " size"], place: Array) -> tuple[Array, tuple[Array, Array]]:
+    def add(place: Array, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        nearest, seeds, is_seeded = found
         chances = rows.weights * jnp.where(place == 0, 1, nearest)
-        drawn = jax.random.categorical(jax.random.fold_in(key, place), safe_log(chances), shape=(trials,))
+        totals = jnp.cumsum(chances)
+        levels = jax.random.uniform(jax.random.fold_in(key, place), (trials, 1), totals.dtype) * totals[-1]
+        drawn = ((totals[None] >= levels) & (chances[None] > 0)).argmax(axis=1)
         after = jnp.minimum(nearest[None], _distances(rows, rows.x[drawn], precisions))
         # The first seed is left to chance, so that restarts differ.
         best = jnp.where(place == 0, 0, (after * rows.weights[None]).sum(axis=1).argmin())
-        return after[best], (rows.x[drawn[best]], (place < count) & (chances.sum() > 0))
+        return after[best], seeds.at[place].set(rows.x[drawn[best]]), is_seeded.at[place].set(totals[-1] > 0)
 
-    return lax.scan(add, jnp.full_like(rows.weights, jnp.inf), jnp.arange(most, dtype=jnp.int32))[1]
+    start = jnp.full_like(rows.weights, jnp.inf), jnp.zeros_like(rows.x, shape=(most, len(precisions)))
+    return lax.fori_loop(0, count, add, (*start, jnp.zeros(most, bool)))[1:]
 
 
 def _lloyd(
@@ -110,16 +122,15 @@ def _lloyd(
 ) -> Clusters:
     weights = rows.weights[:, None] * rows.trust
 
-    def step(_: Array, found: Clusters) -> Clusters:
-        distances = _distances(rows, found.centers, precisions)
-        owners = jnp.where(is_seeded[:, None], distances, jnp.inf).argmin(axis=0)
-        seen, means, deviations = kernels.center_by_class(rows.x, owners, weights, len(seeds))
-        return Clusters(
-            jax.ops.segment_sum(rows.weights, owners, len(seeds)),
-            jnp.where(seen > 0, means, found.centers),
-            seen.sum(axis=0),
-            jnp.where(weights > 0, weights * jnp.square(deviations), 0).sum(axis=0),
-        )
+    def assign(centers: Float[Array, "components d"]) -> tuple[Array, Array, Array]:
+        """Gives each row's cluster, as an index and as a column of flags, and the clusters' means."""
+        owners = jnp.where(is_seeded[:, None], _distances(rows, centers, precisions), jnp.inf).argmin(axis=0)
+        members = as_float(owners[None] == jnp.arange(len(centers))[:, None], centers)
+        # Deviations from the centers are exactly 0 in a cluster of equal rows.
+        sums = matmul(members, jnp.hstack([weights * (rows.x - centers[owners]), weights]))
+        return owners, members, centers + safe_divide(*jnp.split(sums, 2, axis=1))
 
-    start = Clusters(jnp.zeros_like(seeds[:, 0]), seeds, jnp.zeros_like(seeds[0]), jnp.zeros_like(seeds[0]))
-    return lax.fori_loop(0, LLOYD_STEPS if len(seeds) > 1 else 1, step, start)
+    steps = LLOYD_STEPS if len(seeds) > 1 else 1
+    owners, members, centers = assign(lax.fori_loop(0, steps, lambda _, own: assign(own)[2], seeds))
+    squares = jnp.where(weights > 0, weights * jnp.square(rows.x - centers[owners]), 0)
+    return Clusters(matmul(members, rows.weights), centers, weights.sum(axis=0), squares.sum(axis=0))

@@ -1,0 +1,84 @@
+"""Checks the options of a fit of mixtures."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from bayes_jax._core.arrays import (
+    is_concrete,
+    namespace,
+    nan_unless,
+    narrow,
+    widen,
+)
+from bayes_jax._core.checks import as_count, require
+from bayes_jax._fitting.accumulator import TOLERANCE
+from bayes_jax._fitting.training_set import TrainingSet
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.names import Names
+from bayes_jax._models.base import check_model
+
+MIXTURE_TOLERANCE = 1e-2
+"""Overlapping components creep for hundreds of further steps, which gain next to nothing."""
+
+
+def checked_counts(given: int | NamedInput | str, data: TrainingSet) -> Int[np.ndarray, " classes"] | None:
+    """Each class's number of components, or None for "auto"."""
+    classes = len(data.labels)
+    if isinstance(given, str):
+        if given != "auto":
+            raise ValueError(f"num_components must be integers or 'auto'; got {given!r}.")
+        return None
+    if not is_concrete(given):
+        raise ValueError("num_components must be integers, and static under jit.")
+    listed = np.asarray(by_name(given, "num_components", data.labels))
+    if listed.shape not in ((), (classes,)):
+        raise ValueError(f"num_components must be one number, or one for each of {classes} classes.")
+    return np.array([as_count(own, "num_components") for own in np.broadcast_to(listed, classes).tolist()])
+
+
+def check_init(
+    init: Any,
+    data: TrainingSet,
+    counts: Int[np.ndarray, " classes"] | None,
+    covariance_type: str,
+    num_starts: int,
+) -> None:
+    check_model(init)
+    if init.log_proportions() is None or num_starts != 1:
+        raise ValueError("init must be a model from gaussian_mixture or fit_mixture, with num_starts=1.")
+    names = init.feature_names or data.feature_names or ()
+    for what, theirs, ours in (
+        ("labels", list(init.labels), list(data.labels)),
+        ("num_components", init.num_components, "auto" if counts is None else int(counts.max())),
+        ("covariance_type", init.covariance_type, covariance_type),
+        ("numbers of features", init.num_features, data.x.shape[1]),
+        ("columns", list(names), list(data.feature_names or names)),
+    ):
+        if theirs != ours:
+            raise ValueError(f"init and this fit have different {what}: {theirs} and {ours}.")
+
+
+def checked_shrinkage(
+    shrinkage: NamedInput | str, labels: Names, dtype: np.dtype
+) -> Float[Array, " #classes"] | None:
+    if isinstance(shrinkage, str):
+        if shrinkage != "auto":
+            raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
+        return None
+    amount = widen(by_name(shrinkage, "shrinkage", labels))
+    if amount.shape not in ((), (len(labels),)):
+        raise ValueError(f"shrinkage must be a scalar, or one for each class; got shape {amount.shape}.")
+    valid = require((amount >= 0) & (amount <= 1), "shrinkage must be from 0 to 1.")
+    return narrow(nan_unless(valid, amount).reshape(-1), dtype)
+
+
+def checked_tolerance(
+    given: ArrayInput | None, most: int, classes: int, dtype: np.dtype
+) -> Float[Array, " classes"]:
+    default = TOLERANCE if most == 1 else MIXTURE_TOLERANCE
+    tolerance = widen(as_array(default if given is None else given, "tolerance"))
+    require((tolerance >= 0) & (tolerance.ndim == 0), "tolerance must be a number, 0 or more.")
+    return narrow(namespace(tolerance).broadcast_to(tolerance, (classes,)), dtype)
