@@ -1,4 +1,5 @@
-// `|W (x - mean)|²` for each chosen form. The parameters are packed in the order of their use, to be read as one stream.
+// `|W (x - mean)|²` for each chosen form. The parameters are packed in the order of their use, to be read as one
+// stream.
 //
 // A mean has a high and a low part. The rows are centered on the first, and the second is whitened in advance.
 #pragma once

@@ -110,15 +110,15 @@ class ExactComponents : public Forms<T> {
     template <bool kOnDiagonal>
     BJ_INLINE void AddBlock(int64_t top, int64_t left, int64_t vectors, V* triangle) const {
       const auto each_entry = [](auto step) BJ_LAMBDA {
-        Unrolled<kSide>([&](auto i) BJ_LAMBDA {
-          Unrolled<kOnDiagonal ? i + 1 : kSide>([&](auto j) BJ_LAMBDA { step(i, j); });
-        });
+        Unrolled<kSide>(
+            [&](auto i) BJ_LAMBDA { Unrolled<kOnDiagonal ? i + 1 : kSide>([&](auto j) BJ_LAMBDA { step(i, j); }); });
       };
       V block[kSide][kSide];
       each_entry([&](auto i, auto j) BJ_LAMBDA { block[i][j] = T(0); });
       const int64_t width = width_;
       for (const V *row = deviations_.data(), *end = row + vectors * width; row < end; row += width) {
-        each_entry([&](auto i, auto j) BJ_LAMBDA { block[i][j] = MultiplyAdd(row[top + i], row[left + j], block[i][j]); });
+        each_entry([&](auto i, auto j)
+                       BJ_LAMBDA { block[i][j] = MultiplyAdd(row[top + i], row[left + j], block[i][j]); });
       }
       each_entry([&](auto i, auto j) BJ_LAMBDA {
         if (top + i >= size_) return;

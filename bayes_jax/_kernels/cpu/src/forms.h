@@ -93,8 +93,7 @@ class Forms : public RowScorer<T> {
           log_likelihood_(needs_distances ? forms.forms : 0),
           outlying_(head.outlier_level ? forms.forms : 0),
           wants_distances_(head.squared),
-          is_plain_(!forms.df && !head.outlier_level &&
-                    (forms.tied ? !needs_distances : forms.counts_ == 1)) {}
+          is_plain_(!forms.df && !head.outlier_level && (forms.tied ? !needs_distances : forms.counts_ == 1)) {}
 
     // Tied Gaussians take their posteriors from `linear`, which keeps the classes apart however far the row.
     const bool is_linear, needs_distances;

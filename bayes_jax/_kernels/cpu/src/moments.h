@@ -47,7 +47,8 @@ class MomentsJob final : public Job {
       for (int64_t start = segment.start; start < segment.end; start += Statistics::kBatchRows) {
         const int64_t count = std::min(Statistics::kBatchRows, segment.end - start);
         for (int64_t n = 0; n < count; n++) {
-          const int64_t row = rows_.order[start + n], ahead = rows_.order[std::min(start + n + kPrefetchRows, segment.end - 1)];
+          const int64_t row = rows_.order[start + n],
+                        ahead = rows_.order[std::min(start + n + kPrefetchRows, segment.end - 1)];
           x_.Prefetch(ahead * x_.columns, (ahead + 1) * x_.columns + kCacheLine / 8);
           batch[(n + 1) * vectors - 1] = 0.0;
           x_.Widen(widen, row * x_.columns, x_.columns, &batch[n * vectors][0]);

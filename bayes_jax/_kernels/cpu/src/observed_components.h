@@ -45,7 +45,8 @@ class ObservedComponents : public ObservedForms<T> {
         const ObservedTile<T> tile{x_.Read(start, end), errors_ ? errors_->Read(start, end) : nullptr,
                                    sources_ ? sources_->Read(start, end) : nullptr};
         const L weights = rows_.TileWeights<T>(start, end);
-        for (int vector = 0; vector < kTileVectors && start + int64_t{vector} * kWidth<T> < end; vector += V::kVectors) {
+        for (int vector = 0; vector < kTileVectors && start + int64_t{vector} * kWidth<T> < end;
+             vector += V::kVectors) {
           const V nan_if_bad = pair_.Read(tile, vector);
           Condition(members, nan_if_bad);
           log_likelihood = log_likelihood + ToRootsOfShares(scores_.data(), count, pair_.Get(weights));
