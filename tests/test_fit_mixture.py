@@ -162,7 +162,7 @@ def test_it_does_not_break(name):
     if name == "a constant column":
         assert_array_equal(bj.posterior(model, X), bj.posterior(model, x))
     if name == "integers":
-        assert np.diagonal(model.covariances, axis1=2, axis2=3).min() > 0.02
+        assert np.diagonal(model.covariances, axis1=2, axis2=3).min() > 0.1
 
 
 def test_more_components_than_rows():
@@ -188,6 +188,31 @@ def test_narrow_clusters_far_apart_in_float32(shrinkage, rng):
     for c, m in np.ndindex(3, 2):
         own = x[(c == Y) & (is_far == bool(model.means[c, m, 0] > 1))].astype(float)
         assert_allclose(model.covariances[c, m], np.cov(own.T, ddof=0), atol=1e-6 if shrinkage == 0 else 3e-4)
+
+
+@pytest.mark.parametrize("huge", [30, 1e4])
+def test_a_huge_error_bar_is_as_good_as_a_gap(huge, rng):
+    is_lost = rng.random(X.shape) < 0.2
+    x, std = np.where(is_lost, huge, X), np.where(is_lost, huge, 0.01)
+    model, _ = fit(x, components=[2, 2, 1], missing=True, noise=bj.gaussian_noise(std))
+    assert (TRUTH.log_likelihood(X) - bj.log_likelihood(model, X))[OWN].mean() < 0.05
+
+
+@pytest.mark.parametrize("other", ["wide", "narrow", "with a stray value"])
+def test_one_class_does_not_spoil_the_others(other):
+    x = np.where(Y[:, None] == 2, X * {"wide": 1e3, "narrow": 1e-3}.get(other, 1), X)
+    x[np.argmax(Y == 2), 0] -= 9999 * (other == "with a stray value")
+    model, _ = fit(x, components=[2, 2, 1])
+    assert (TRUTH.log_likelihood(X) - bj.log_likelihood(model, X))[OWN][Y < 2].mean() < 0.02
+    assert_allclose(np.diagonal(model.covariances[2, 0]), x[Y == 2].var(axis=0), rtol=0.1)
+
+
+def test_a_rare_component_gets_no_more_of_the_rounding_than_a_common_one(rng):
+    is_rare = np.arange(600) < 30
+    x = np.c_[rng.normal(size=(600, 2)) + 20 * is_rare[:, None], rng.integers(0, 2, 600)]
+    model, _ = fit(x, np.zeros(600, int))
+    assert_allclose(np.sort(model.proportions[0]), [0.05, 0.95], atol=1e-3)
+    assert_allclose(model.covariances[0, :, 2, 2], 1 / 4 + 1 / 8, atol=0.03)
 
 
 def test_units_and_origins_do_not_matter(rng):
@@ -288,6 +313,8 @@ def test_names_are_kept_and_matched():
         ({"components": "many"}, "'auto'"),
         ({"components": [2, 2]}, "one for each of 3 classes"),
         ({"tolerance": -1}, "tolerance"),
+        ({"weights": np.full(600, 1 / 600)}, "scale them up"),
+        ({"init": TRUTH.model(), "components": [2, 1, 1]}, "more components in class 1"),
         ({"shrinkage": 2}, "from 0 to 1"),
         ({"init": TRUTH.model(), "components": 3}, "different num_components"),
         ({"init": TRUTH.model(), "covariance_type": "diag"}, "different covariance_type"),

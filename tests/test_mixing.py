@@ -64,6 +64,12 @@ def test_finite_error_bars_are_a_covariance(rng):
     assert (abs(sampled.posterior - expected[:5]) < 5 * sampled.stderr + 1e-5).all()
 
 
+def test_sampling_refuses_a_lost_band(rng):
+    noise = bj.gaussian_noise([0.1, np.inf, 0.1, 0.1, 0.1], mixing=DIFFERENCES)
+    with pytest.raises(ValueError, match="Monte Carlo needs finite error bars"):
+        bj.monte_carlo_posterior(random_truth(rng).model(), np.zeros(4), noise, KEY)
+
+
 def test_units_names_and_bad_error_bars(rng):
     truth, units = random_truth(rng), np.array([2e-19, 3e19, 1e-3, 1])
     x, std = observe(rng, truth.rows(rng, 100)[0])

@@ -169,7 +169,9 @@ def class_priors(
     given = None if priors is None else checked_priors(priors, labels)
     require(
         (counts != 0) | traced | (given is not None and given == 0),
-        lambda c: f"Class {labels[c]!r} has no rows. Leave it out, or pass priors that give it 0.",
+        lambda c: (
+            f"Class {labels[c]!r} has no rows with its label. Leave it out, or pass priors that give it 0."
+        ),
     )
     shares = counts if given is None else given * (counts != 0).astype(float_dtype(given))
     return shares / shares.sum()

@@ -144,7 +144,10 @@ class Gaussian(Elliptical):
     def with_noise(self, noise: AdditiveNoise) -> "Gaussian":
         """The result has the simplest covariance type that can hold the sum."""
         extra = widen(noise.errors())
-        valid = require(namespace(extra).isfinite(extra), "The noise has NaN or infinity.")
+        valid = require(
+            namespace(extra).isfinite(extra),
+            "The noise has NaN or infinity. For a feature that was not measured, pass NaN with missing=True.",
+        )
         if not is_concrete(noise):
             valid &= noise.cleaned(jnp.asarray(self.used))[1].all()
         wide = self.widened()

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from bayes_jax._core.arrays import is_concrete, namespace, nan_unless, widen
+from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, outer
 from bayes_jax._inputs.names import pick
 from bayes_jax._inputs.rows import Header, header_of
@@ -63,6 +64,15 @@ def fits_in_model(family: Family, noise: Noise) -> bool:
     errors, kind = widen(additive.errors()), np.finfo(family.dtype)
     is_too_wide = (errors > float(kind.eps) / float(kind.tiny) / 16) & (errors < np.inf)
     return errors.ndim == 2 or not is_too_wide.any()
+
+
+def check_all_measured(noise: Noise, purpose: str) -> None:
+    """Only the closed form can integrate out the direction of an infinite error bar."""
+    if (sources := noise.sources()) is not None:
+        require(
+            sources[0] != np.inf,
+            f"{purpose} needs finite error bars. Use posterior, on Gaussian classes or mixtures.",
+        )
 
 
 def with_shared_noise(family: Family, noise: Noise) -> Family:

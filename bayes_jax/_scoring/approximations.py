@@ -11,6 +11,7 @@ from bayes_jax._core.rowwise import check_row_axes
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.rows import SparseRows, header_of
 from bayes_jax._models.base import Model
+from bayes_jax._models.noisy_classes import check_all_measured
 from bayes_jax._models.operations import as_gaussian
 from bayes_jax._noise.additive import AdditiveNoise
 from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
@@ -81,6 +82,7 @@ def probit_posterior(
     noise = checked_noise(noise, model.num_features, header_of(x, model.feature_names))
     if (additive := noise.additive()) is None:
         raise ValueError("probit_posterior needs additive noise. Use monte_carlo_posterior for custom noise.")
+    check_all_measured(noise, "probit_posterior")
     given = as_rows(model, x)
     model, rows = narrowed(model, given[:] if isinstance(given, SparseRows) else given)
     check_row_axes(additive.errors().shape, additive.rank, rows.shape[:-1], "noise")

@@ -13,7 +13,13 @@ from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_operand
 from bayes_jax._inputs.matching import as_prior_array
 from bayes_jax._inputs.rows import Encoded, Rows, SparseRows, read_rows
 from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.noisy_classes import fits_in_model, noise_by_block, with_known_noise, with_shared_noise
+from bayes_jax._models.noisy_classes import (
+    check_all_measured,
+    fits_in_model,
+    noise_by_block,
+    with_known_noise,
+    with_shared_noise,
+)
 from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._rules.base import Rule, checked_rule
@@ -127,6 +133,7 @@ def observe(
         seen = Observation(missing)
         if noise is not None:
             if not family.has_closed_form(noise) or (options.always_sample and noise.is_gaussian):
+                check_all_measured(noise, "Monte Carlo")
                 seen = Observation(missing, True, as_count(options.num_samples, "num_samples", minimum=4))
             elif not fits_in_model(family, noise):
                 seen = Observation(missing, True)

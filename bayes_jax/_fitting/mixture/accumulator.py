@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import (
+    as_float,
     default_float,
     is_concrete,
     namespace,
@@ -45,6 +46,7 @@ from bayes_jax._models.mixture import GaussianMixture, assemble_mixture
 
 SAMPLE_ROWS, MAX_CLASS_SAMPLE, MIN_ROWS_PER_SEED = 2**16, 4096, 32
 """The seeds come from a sample of about this many rows in all, within these limits for each class."""
+FEW_ROWS = "The classes have one row each at most. Weights count as repeated rows: scale them up."
 REMEDY = "Pass shrinkage='auto' or a larger shrinkage, or use fewer components."
 
 
@@ -105,6 +107,10 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
             labeled.check_seen(labels, data.feature_names) & namespace(columns).isfinite(columns.means).all()
         )
         valid &= require(labeled.counts.sum() > 0, "There are no rows to fit.")
+        if shrinkage is None or counts is None:
+            valid &= require(
+                columns.counts.sum() > 1.001 * as_float(labeled.counts > 0, labeled.counts).sum(), FEW_ROWS
+            )
         frame, means, variances = choose_frame(columns, kind, dtype)
 
         pieces = Pieces(source, dtype, is_eager=is_eager, frame=frame, numbered=True)

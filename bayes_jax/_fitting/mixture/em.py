@@ -1,4 +1,4 @@
-"""EM for all classes' mixtures at once. It climbs the log-likelihood plus the log-density of the prior."""
+"""EM for all classes' mixtures at once. It climbs the log-likelihood less the penalties of `prior.py`."""
 
 import dataclasses
 import functools
@@ -127,14 +127,36 @@ def expectations(
     problem: Problem,
     current: Parameters,
     is_read: Bool[Array, " classes"],
+    *,
+    blurred: bool = True,
 ) -> Expectations:
     """`total` sums over all the rows."""
     layout = problem.covariance_type.layout
     forms = forms_of(
         current.means, current.covariances, current.factors, problem.used, layout, current.proportions
     )
+    if blurred and problem.is_auto:
+        forms = dataclasses.replace(forms, log_proportions=_with_blur(problem, current))
     frequencies = current.frequencies if problem.has_unlabeled else None
     return total(_Expectation(problem.held_out), (forms, frequencies, is_read), layout)
+
+
+@jax.jit
+def _with_blur(problem: Problem, current: Parameters) -> Float[Array, "classes components"]:
+    """The log-proportions, less what blurring a row takes off its log-density on average."""
+    costs = (_blurs(problem, current) * _precisions(problem, current)).sum(axis=1) / 2
+    return safe_log(current.proportions) - costs.reshape(current.proportions.shape)
+
+
+def _blurs(problem: Problem, current: Parameters) -> Float[Array, "forms d"]:
+    return jnp.repeat(
+        jnp.where(problem.used[None], problem.prior.blur, 0), current.proportions.shape[1], axis=0
+    )
+
+
+def _precisions(problem: Problem, current: Parameters) -> Float[Array, "stack d"]:
+    squares = jnp.square(current.factors)
+    return squares.sum(axis=1) if problem.covariance_type.layout.dense else squares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,6 +222,7 @@ def _maximize(problem: Problem, current: Parameters, statistics: Statistics) -> 
     high = lax.optimization_barrier(current.means.high + low)
     means = Points(high, low - (high - current.means.high))
     rows, extra = _pooled(problem)
+    extra += layout.pool(counts[:, None] * _blurs(problem, current))
     weights = layout.per_matrix(layout.pool(counts) + rows)
     covariances = jnp.where(
         weights > 0, safe_divide(scatter + layout.from_diagonals(extra), weights), current.covariances
@@ -209,7 +232,7 @@ def _maximize(problem: Problem, current: Parameters, statistics: Statistics) -> 
 
 def _pooled(problem: Problem) -> tuple[Float[Array, " stack"], Float[Array, "stack d"]]:
     """The prior's rows and scatter, for each covariance."""
-    pool, (rows, scatter) = problem.covariance_type.layout.pool, problem.prior
+    pool, (rows, scatter, _) = problem.covariance_type.layout.pool, problem.prior
     return pool(rows.ravel()), pool(lax.collapse(scatter, 0, 2))
 
 
@@ -221,9 +244,11 @@ def _log_prior(problem: Problem, current: Parameters) -> Float[Array, " classes"
         kind.constrain(layout.from_diagonals(safe_divide(scatter, rows[:, None])), used[0])
     )
     modes = jnp.where(used & (modes > 0), modes, 1)
-    squares = jnp.square(current.factors)
-    precisions = squares.sum(axis=1) if layout.dense else squares
-    terms = jnp.log(layout.diagonals(squares) * modes) - precisions * modes + 1
+    terms = (
+        jnp.log(jnp.square(layout.diagonals(current.factors)) * modes)
+        - _precisions(problem, current) * modes
+        + 1
+    )
     found = jnp.where(rows > 0, rows * jnp.where(used, terms, 0).sum(axis=1) / 2, 0)
     classes = len(current.proportions)
     return (

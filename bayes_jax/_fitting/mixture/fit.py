@@ -53,11 +53,12 @@ def fit_mixture(
             within the first clusters. `"auto"` is worth a few rows, and adds the variance of each column's
             rounding, which integer features need. 0 is maximum likelihood.
         num_starts: how often to start afresh. Each class keeps its best result.
-        init: a mixture to go on from, instead of the seeds. It also gives the default `labels`.
+        init: a mixture to go on from, instead of the seeds. Its padding stays empty, and its labels are the
+            default.
         tolerance: a class is done when a step moves its parameters by less, in standard deviations. By
             default 0.01, or with one component that of `fit_gaussian`.
         return_info: returns `(model, info)`. `info` has `.converged`, `.steps`, `.log_likelihood`, which is
-            the model's mean `ln p(x | y)`, and `.history`: that plus the prior's term, before each step and
+            the model's mean `ln p(x | y)`, and `.history`: that less the penalties, before each step and
             after the last. With unlabeled rows, both count `ln p(x, y)` for a labeled row and `ln p(x)` for
             the others. Under tracing, NaN pads the history to `max_steps + 1`.
 

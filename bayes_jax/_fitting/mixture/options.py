@@ -24,15 +24,15 @@ MIXTURE_TOLERANCE = 1e-2
 """Overlapping components creep for hundreds of further steps, which gain next to nothing."""
 
 
-def checked_counts(given: int | NamedInput | str, data: TrainingSet) -> Int[np.ndarray, " classes"] | None:
+def checked_counts(given: Any, data: TrainingSet) -> Int[np.ndarray, " classes"] | None:
     """Each class's number of components, or None for "auto"."""
     classes = len(data.labels)
     if isinstance(given, str):
         if given != "auto":
             raise ValueError(f"num_components must be integers or 'auto'; got {given!r}.")
         return None
-    if not is_concrete(given):
-        raise ValueError("num_components must be integers, and static under jit.")
+    if given is None or isinstance(given, bool) or not is_concrete(given):
+        raise ValueError(f"num_components must be integers, and static under jit; got {given!r}.")
     listed = np.asarray(by_name(given, "num_components", data.labels))
     if listed.shape not in ((), (classes,)):
         raise ValueError(f"num_components must be one number, or one for each of {classes} classes.")
@@ -59,6 +59,11 @@ def check_init(
     ):
         if theirs != ours:
             raise ValueError(f"init and this fit have different {what}: {theirs} and {ours}.")
+    if is_concrete(init):
+        require(
+            np.count_nonzero(init.proportions, axis=1) <= counts,
+            lambda c: f"init has more components in class {data.labels[c]!r} than num_components allows.",
+        )
 
 
 def checked_shrinkage(

@@ -1,7 +1,8 @@
-"""The prior on the components' covariances. It is inverse-Wishart, and fixed before the first step.
+"""What keeps the components' covariances from collapsing. It is fixed before the first step.
 
-It acts as `rows` more rows in each component, which add `scatter` to its diagonal. Both of its scales come
-from the data's own columns, so it is free of units.
+An inverse-Wishart prior acts as `rows` more rows in each component, which add `scatter` to its diagonal. The
+`blur` is a variance that every row adds: a component's weight in the objective falls by `exp(-½ tr(blur
+Σ⁻¹))`. All scales come from the data's own columns, so it is free of units.
 """
 
 from typing import NamedTuple
@@ -12,12 +13,13 @@ from jaxtyping import Array, Float
 from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._fitting.mixture.sample import Sample
 from bayes_jax._fitting.mixture.seeding import Clusters
+from bayes_jax._fitting.mixture.spreads import borrowed, median
 from bayes_jax._fitting.shrinkage import MIN_AUTO_SHRINKAGE
 
-AUTO_ROWS, AUTO_ROWS_PER_FEATURE = 1.0, 1 / 8
+AUTO_ROWS, AUTO_ROWS_PER_FEATURE = 2.0, 1 / 8
 """By default, the variances within the first clusters count for this many rows, added up."""
 ROUNDING_FACTOR = 1.5
-"""A component of its class's mean size gets this many times the variance of the rounding."""
+"""The blur is this many times the variance of the rounding."""
 STEP_ROWS = 2048
 """So many sampled rows show a column's step."""
 MIN_STEP_ULPS = 16
@@ -28,6 +30,7 @@ MAX_SHRINKAGE = 1 - 1e-6
 class Prior(NamedTuple):
     rows: Float[Array, "classes components"]
     scatter: Float[Array, "classes components d"]
+    blur: Float[Array, "classes d"]
 
 
 def rounding_variances(sample: Sample) -> Float[Array, " d"]:
@@ -41,32 +44,39 @@ def rounding_variances(sample: Sample) -> Float[Array, " d"]:
     return jnp.where(steps > 0, jnp.square(jnp.maximum(steps, resolution)) / 12, 0)
 
 
-def cluster_variances(
+def typical_variances(
     clusters: Clusters, rounding: Float[Array, " d"], variances: Float[Array, " d"]
-) -> Float[Array, " d"]:
-    """The pooled variances within the clusters. Where those show none, the classes' `variances` stand in."""
-    within = safe_divide(clusters.squares.sum(axis=0), clusters.seen.sum(axis=0))
-    return jnp.where(within.any() & (within + rounding > 0), jnp.maximum(within, rounding), variances)
+) -> Float[Array, "classes d"]:
+    """Those of each class's median cluster. Where the clusters show none, the `variances` stand in."""
+    own = safe_divide(clusters.squares, clusters.seen).swapaxes(0, 1)
+    own = median(own, jnp.where(own > 0, clusters.seen.swapaxes(0, 1), 0))
+    return borrowed(own, jnp.where(own.any() & (rounding > 0), rounding, variances))
 
 
 def make_prior(
+    clusters: Clusters,
     is_present: Array,
     class_weights: Float[Array, " classes"],
-    within: Float[Array, " d"],
+    typical: Float[Array, "classes d"],
     rounding: Float[Array, " d"],
     shrinkage: Float[Array, " #classes"] | None,
 ) -> Prior:
     """`shrinkage` is the prior's share in a component of its class's mean size, or None for "auto".
 
-    The default also gives such a component the variance of the rounding. Without that, components settle on
-    single values of integer features.
+    The default blurs each value by its rounding. Without that, components settle on single values of integer
+    features.
     """
-    present = as_float(is_present, within)
-    sizes = present * safe_divide(class_weights, present.sum(axis=1))[:, None]
+    present = as_float(is_present, typical)
     if shrinkage is None:
-        floor = ROUNDING_FACTOR * rounding + MIN_AUTO_SHRINKAGE * within
-        rows = (AUTO_ROWS + AUTO_ROWS_PER_FEATURE * as_float(within > 0, within).sum()) * present
-        return Prior(rows, rows[..., None] * within[None, None] + sizes[..., None] * floor[None, None])
+        rows = (AUTO_ROWS + AUTO_ROWS_PER_FEATURE * as_float(typical[0] > 0, typical).sum()) * present
+        return Prior(
+            rows,
+            rows[..., None] * typical[:, None],
+            ROUNDING_FACTOR * rounding[None] + MIN_AUTO_SHRINKAGE * typical,
+        )
+    # As in `fit_gaussian`, the target is pooled over the classes.
+    pooled = safe_divide(clusters.squares.sum(axis=(0, 1)), clusters.seen.sum(axis=(0, 1)))
     amount = jnp.minimum(shrinkage, MAX_SHRINKAGE)[:, None]
-    rows = sizes * amount / (1 - amount)
-    return Prior(rows, rows[..., None] * within[None, None])
+    rows = present * safe_divide(class_weights, present.sum(axis=1))[:, None] * amount / (1 - amount)
+    scatter = rows[..., None] * jnp.where(pooled > 0, pooled, typical[0])[None, None]
+    return Prior(rows, scatter, jnp.zeros_like(typical))

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_jax._core.arrays import AnyArray, safe_divide
 from bayes_jax._core.points import Points
 from bayes_jax._fitting.mixture import em
 from bayes_jax._fitting.mixture.em import Parameters, Problem, State
-from bayes_jax._fitting.mixture.prior import cluster_variances, make_prior, rounding_variances
+from bayes_jax._fitting.mixture.prior import make_prior, rounding_variances, typical_variances
 from bayes_jax._fitting.mixture.sample import Sample
 from bayes_jax._fitting.mixture.seeding import Clusters, cluster
 from bayes_jax._fitting.observed_rows import Pieces
@@ -51,28 +52,33 @@ def best_of_starts(
     init: tuple[Array, Points, Array] | None = None,
 ) -> State:
     """All starts share the first one's prior, so that their objectives compare. Each class keeps its best."""
-    best = problem = within = None
+    best = problem = typical = None
     for start in range(num_starts):
         arguments = setting.sample, setting.means, setting.variances, counts.astype(np.int32), most
         clusters = cluster(jax.random.fold_in(key, start), *arguments)
         if problem is None:
-            problem, within = _with_prior(setting, clusters, None if init is None else init[0] > 0)
-        found = em.search(pieces, problem, _start(problem, clusters, setting.means, within, init), max_steps)
+            problem, typical = _with_prior(setting, clusters, None if init is None else init[0] > 0)
+        found = em.search(pieces, problem, _start(problem, clusters, setting.means, typical, init), max_steps)
         best = found if best is None else _better(problem, best, found)
     assert best is not None
-    return best
+    assert problem is not None
+    if not problem.is_auto or problem.held_out is not None:
+        return best
+    # The search's own log-likelihoods include the cost of the blur.
+    plain = em.expectations(pieces.sum, problem, best.parameters, problem.is_wanted, blurred=False)
+    return best._replace(log_likelihoods=plain.log_likelihoods)
 
 
 @jax.jit
 def _with_prior(setting: Setting, clusters: Clusters, is_present: Array | None) -> tuple[Problem, Array]:
     rounding = rounding_variances(setting.sample)
-    within = cluster_variances(clusters, rounding, setting.variances)
+    typical = typical_variances(clusters, rounding, setting.variances)
     is_present = clusters.weights > 0 if is_present is None else is_present
     weights = setting.problem.class_weights
     if setting.problem.has_unlabeled:
         weights = clusters.weights.sum(axis=1)
-    prior = make_prior(is_present, weights, within, rounding, setting.shrinkage)
-    return dataclasses.replace(setting.problem, prior=prior), within
+    prior = make_prior(clusters, is_present, weights, typical, rounding, setting.shrinkage)
+    return dataclasses.replace(setting.problem, prior=prior), typical
 
 
 @jax.jit
@@ -80,7 +86,7 @@ def _start(
     problem: Problem,
     clusters: Clusters,
     means: Float[Array, "classes d"],
-    within: Float[Array, " d"],
+    typical: Float[Array, "classes d"],
     init: tuple[Array, Points, Array] | None,
 ) -> Parameters:
     totals = clusters.weights.sum(axis=1, keepdims=True)
@@ -93,10 +99,14 @@ def _start(
             .add(jnp.where(totals > 0, 0, jnp.ones_like(totals)))
         )
         centers = jnp.where(clusters.weights[..., None] > 0, clusters.centers, means[:, None]).reshape(
-            -1, len(within)
+            -1, means.shape[1]
         )
         layout = problem.covariance_type.layout
-        covariances = jnp.broadcast_to(layout.from_diagonals(within[None]), layout.shape(*centers.shape))
+        # Each starts with its own cluster's variances, and one row's worth of its class's.
+        squares, seen = (
+            lax.collapse(own, 0, 2) for own in (clusters.squares + typical[:, None], clusters.seen + 1)
+        )
+        covariances = layout.from_diagonals(layout.pool(squares) / layout.pool(seen))
         init = proportions, Points(centers, jnp.zeros_like(centers)), covariances
     points = Points(*(jnp.where(used, part, 0) for part in init[1]))
     return em.parameters_of(problem, init[0], frequencies, points, init[2])
@@ -138,7 +148,9 @@ def choose_counts(
         found = best_of_starts(
             pieces, setting._replace(problem=training), key, counts, most, max_steps=max_steps
         )
-        held_out = em.expectations(pieces.sum, part(held_out=True), found.parameters, jnp.asarray(is_wanted))
+        held_out = em.expectations(
+            pieces.sum, part(held_out=True), found.parameters, jnp.asarray(is_wanted), blurred=False
+        )
         scores = np.where(np.isnan(found.objectives), np.nan, np.asarray(held_out.log_likelihoods, float))
         rows = np.asarray(held_out.statistics.counts, float).reshape(len(weights), -1).sum(axis=1)
         if problem.is_joint:

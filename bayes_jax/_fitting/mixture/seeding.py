@@ -1,12 +1,12 @@
 """Where EM starts: greedy k-means++ (Arthur and Vassilvitskii, 2007), and a few of Lloyd's steps.
 
-Distances are in pooled standard deviations, so units do not matter. A gap adds nothing to them, and a value
-with a large error bar little.
+Distances are in the class's standard deviations, so units do not matter. A gap adds nothing to them, and a
+value with a large error bar little.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int32, PRNGKeyArray
 from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._core.products import matmul
 from bayes_jax._fitting.mixture.sample import Sample
+from bayes_jax._fitting.mixture.spreads import class_spreads, median, trust
 
 LLOYD_STEPS = 10
 
@@ -24,17 +25,17 @@ class Clusters(NamedTuple):
     weights: Float[Array, "*classes components"]
     """It is 0 for a cluster that found no row of its own."""
     centers: Float[Array, "*classes components d"]
-    seen: Float[Array, "*classes d"]
+    seen: Float[Array, "*classes components d"]
     """The weight of the values in each column."""
-    squares: Float[Array, "*classes d"]
-    """Their squared deviations from their clusters' centers."""
+    squares: Float[Array, "*classes components d"]
+    """Their squared deviations from the center."""
 
 
 class _Rows(NamedTuple):
-    x: Float[Array, "*classes size d"]
+    x: Float[Array, "size d"]
     """A gap holds its class's mean."""
-    weights: Float[Array, "*classes size"]
-    trust: Float[Array, "*classes size d"]
+    weights: Float[Array, " size"]
+    trust: Float[Array, "size d"]
     """It is 1 for an exact value and 0 for a gap."""
 
 
@@ -51,35 +52,46 @@ def cluster(
 
     If the sample has one class more, that is of unlabeled rows. Each joins the class of the nearest cluster.
     """
-    classes, precisions = len(means), safe_divide(jnp.ones_like(variances), variances)
-    is_seen = ~jnp.isnan(sample.x)
-    trust = as_float(is_seen, means) / (1 + sample.noise * precisions[None, None])
-    weights = sample.adjusted_weights()
-    trust = jnp.where(weights[..., None] > 0, trust, 0)  # An empty place holds any row.
-    everyone = _Rows(jnp.where(trust > 0, sample.x, 0), weights, trust)
+    classes, (means, spreads) = len(means), class_spreads(sample, means, variances)
+    everyone = sample.x, sample.noise, sample.adjusted_weights()
 
-    def of_class(rows: _Rows, key: PRNGKeyArray, mean: Array, count: Array) -> Clusters:
-        rows = rows._replace(x=jnp.where(rows.trust > 0, rows.x, mean[None]))
-        return _lloyd(rows, *_seeds(key, rows, precisions, count, most), precisions)
+    def of_class(given: Any, key: PRNGKeyArray, mean: Array, spread: Array, count: Array) -> Clusters:
+        rows, precisions = _trusted(given, mean, spread), safe_divide(jnp.ones_like(spread), spread)
+        # A seed takes only as much of a noisy value as is likely to be true.
+        guesses = jnp.where(
+            rows.trust == 1, rows.x, mean[None] + jnp.sqrt(rows.trust) * (rows.x - mean[None])
+        )
+        return _lloyd(rows, *_seeds(key, rows._replace(x=guesses), precisions, count, most), precisions)
 
-    labeled = _Rows(*(part[:classes] for part in everyone))
-    each = jax.random.split(key, classes), means, counts
+    labeled = tuple(part[:classes] for part in everyone)
+    each = jax.random.split(key, classes), means, spreads, counts
     found = lax.map(lambda own: of_class(*own), (labeled, *each))
     if len(sample.x) == classes:
         return found
-    unlabeled = _Rows(*(part[-1] for part in everyone))
+    x, noise, weights = (part[-1] for part in everyone)
+    shared = median(spreads, jnp.ones_like(spreads))
+    unlabeled = _trusted((x, noise, weights), means[0], shared)
 
     def least(own: Clusters) -> Float[Array, " size"]:
-        distances = _distances(unlabeled, own.centers, precisions)
+        distances = _distances(unlabeled, own.centers, safe_divide(jnp.ones_like(shared), shared))
         return jnp.where(own.weights[:, None] > 0, distances, jnp.inf).min(axis=0)
 
     owners = lax.map(least, found).argmin(axis=0)
 
-    def with_unlabeled(c: Array, rows: _Rows, *rest: Array) -> Clusters:
-        joining = unlabeled._replace(weights=jnp.where(owners == c, unlabeled.weights, 0))
-        return of_class(jax.tree.map(lambda *parts: jnp.concatenate(parts), rows, joining), *rest)
+    def with_unlabeled(c: Array, given: Any, *rest: Array) -> Clusters:
+        joining = x, noise, jnp.where(owners == c, weights, 0)
+        return of_class(jax.tree.map(lambda *parts: jnp.concatenate(parts), given, joining), *rest)
 
     return lax.map(lambda own: with_unlabeled(*own), (jnp.arange(classes), labeled, *each))
+
+
+def _trusted(
+    given: tuple[Array, Array, Array], mean: Float[Array, " d"], spread: Float[Array, " d"]
+) -> _Rows:
+    x, noise, weights = given
+    # An empty place of the sample holds any row.
+    own = jnp.where(~jnp.isnan(x) & (weights[:, None] > 0), trust(noise, spread[None]), 0)
+    return _Rows(jnp.where(own > 0, x, mean[None]), weights, own)
 
 
 def _distances(
@@ -133,4 +145,6 @@ def _lloyd(
     steps = LLOYD_STEPS if len(seeds) > 1 else 1
     owners, members, centers = assign(lax.fori_loop(0, steps, lambda _, own: assign(own)[2], seeds))
     squares = jnp.where(weights > 0, weights * jnp.square(rows.x - centers[owners]), 0)
-    return Clusters(matmul(members, rows.weights), centers, weights.sum(axis=0), squares.sum(axis=0))
+    return Clusters(
+        matmul(members, rows.weights), centers, matmul(members, weights), matmul(members, squares)
+    )
