@@ -52,6 +52,8 @@ class Problem:
     has_unlabeled: bool = static()
     held_out: bool | None = static(default=None)
     """None reads all rows. Otherwise it reads only the held-out rows, or only the others."""
+    min_steps: int = static(default=0)
+    """A start that was made from a sample takes a step at least, so that every row counts."""
 
     @property
     def is_joint(self) -> bool:
@@ -191,8 +193,9 @@ def _advance(problem: Problem, state: State, expected: Expectations) -> State:
     is_failed = ~state.is_done & ~jnp.isfinite(
         changes + (objectives.sum() if problem.is_joint else objectives)
     )
-    is_done = state.is_done | is_failed | is_level | (changes <= problem.tolerance)
     objectives, steps = jnp.where(is_failed, jnp.nan, objectives), state.steps + 1
+    is_settled = (changes <= problem.tolerance) & (steps >= problem.min_steps)
+    is_done = state.is_done | is_failed | is_level | is_settled
     kept = by_class(is_done | (steps + 1 == len(state.history)), current, proposed, tied=layout.tied)
     return State(
         kept, log_likelihoods, objectives, changes, is_done, steps, state.history.at[steps].set(objectives)

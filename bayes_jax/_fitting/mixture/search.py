@@ -25,7 +25,10 @@ PADDED_SIZES = (16, 32)
 PATIENCE = 2
 """A class's search ends after this many candidates in a row that are no better."""
 MIN_GAIN, MIN_GAIN_PER_ROW = 3.0, 2e-3
-"""More components must raise the held-out log-likelihood by both of these, added up."""
+"""More components must raise the held-out log-likelihood by both of these, added up.
+
+The first guards against chance, so it grows with the square root of the number of added components.
+"""
 
 
 class Setting(NamedTuple):
@@ -58,6 +61,7 @@ def best_of_starts(
         clusters = cluster(jax.random.fold_in(key, start), *arguments)
         if problem is None:
             problem, typical = _with_prior(setting, clusters, None if init is None else init[0] > 0)
+            problem = dataclasses.replace(problem, min_steps=int(init is None))
         found = em.search(pieces, problem, _start(problem, clusters, setting.means, typical, init), max_steps)
         best = found if best is None else _better(problem, best, found)
     assert best is not None
@@ -155,7 +159,8 @@ def choose_counts(
         rows = np.asarray(held_out.statistics.counts, float).reshape(len(weights), -1).sum(axis=1)
         if problem.is_joint:
             scores, rows = np.full_like(scores, scores.sum()), rows.sum()
-        is_better = is_wanted & (scores > best + MIN_GAIN + MIN_GAIN_PER_ROW * rows)
+        margins = MIN_GAIN * np.sqrt(count - chosen) + MIN_GAIN_PER_ROW * rows
+        is_better = is_wanted & (scores > best + margins)
         chosen, best = np.where(is_better, count, chosen), np.where(is_better, scores, best)
         failures = np.where(is_better, 0, failures + 1)
     return chosen
