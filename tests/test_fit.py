@@ -21,8 +21,20 @@ from bayes_jax._models.bernoulli import Bernoulli
 from bayes_jax._models.categorical import Categorical
 from tests.oracles import TYPES, Truth, all_finite, densify, random_truth
 
+
+class MaximumLikelihoodQDA(QuadraticDiscriminantAnalysis):
+    """Some releases of scikit-learn divide the scatter by n - 1, and others by n."""
+
+    def fit(self, x, y):
+        super().fit(x, y)
+        self.scalings_ = [
+            own * x[y == c].var(axis=0).sum() / own.sum() for c, own in enumerate(self.scalings_)
+        ]
+        return self
+
+
 PEERS = {
-    "full": lambda: QuadraticDiscriminantAnalysis(tol=0),
+    "full": lambda: MaximumLikelihoodQDA(tol=0),
     "tied": lambda: LinearDiscriminantAnalysis(solver="lsqr"),
     "diag": lambda: GaussianNB(var_smoothing=0),
 }

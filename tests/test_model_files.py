@@ -74,7 +74,7 @@ def rewritten(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=2), "version 2.*Upgrade"),
+        (lambda header, _: header.update(version=3), "version 3.*Upgrade"),
         (lambda header, _: header.update(format="other"), "not a bayes_jax model file"),
         (lambda header, _: header["model"]["blocks"][0].update(family="poisson"), "poisson"),
         (lambda header, _: header["model"].update(labels=[0, 1]), "prior_roots"),

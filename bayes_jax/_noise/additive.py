@@ -108,21 +108,11 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
         return self.scale
 
 
-@final
-@pytree
-class CorrelatedNoise(AdditiveNoise):
+class DenseNoise(AdditiveNoise):
+    """Gaussian noise with a whole covariance matrix."""
+
     rank = 2
-
-    covariance: Float[Array, "... features features"] = per_row(2)
-    axis: Axis | None = static(default=None)
-    """The names that the matrix came with."""
-
-    def in_order(self, features: Names | None) -> Noise:
-        if self.axis is None:
-            return self
-        half, _ = in_feature_order(self.covariance, self.axis, features)
-        whole, axis = in_feature_order(half.mT, self.axis, features)
-        return CorrelatedNoise(whole.mT, axis)
+    axis: Axis | None
 
     def goes_by_position(self, features: Names | None) -> bool:
         return self.axis is None or self.axis.names != features
@@ -134,6 +124,21 @@ class CorrelatedNoise(AdditiveNoise):
     @property
     def is_gaussian(self) -> bool:
         return True
+
+
+@final
+@pytree
+class CorrelatedNoise(DenseNoise):
+    covariance: Float[Array, "... features features"] = per_row(2)
+    axis: Axis | None = static(default=None)
+    """The names that the matrix came with."""
+
+    def in_order(self, features: Names | None) -> Noise:
+        if self.axis is None:
+            return self
+        half, _ = in_feature_order(self.covariance, self.axis, features)
+        whole, axis = in_feature_order(half.mT, self.axis, features)
+        return CorrelatedNoise(whole.mT, axis)
 
     @property
     def is_shared(self) -> bool:
@@ -158,10 +163,8 @@ class CorrelatedNoise(AdditiveNoise):
 
 @final
 @pytree
-class MixedNoise(AdditiveNoise):
+class MixedNoise(DenseNoise):
     """Independent errors in what was measured, of which the features are linear combinations."""
-
-    rank = 2
 
     scale: Float[Array, "... #sources"] = per_row(1)
     mixing: Float[Array, "sources features"]
@@ -170,17 +173,6 @@ class MixedNoise(AdditiveNoise):
 
     def in_order(self, features: Names | None) -> Noise:
         return MixedNoise(self.scale, *in_feature_order(self.mixing, self.axis, features))
-
-    def goes_by_position(self, features: Names | None) -> bool:
-        return self.axis is None or self.axis.names != features
-
-    @property
-    def shape(self) -> NoiseShape:
-        return NormalShape()
-
-    @property
-    def is_gaussian(self) -> bool:
-        return True
 
     @property
     def is_shared(self) -> bool:
