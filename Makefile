@@ -32,12 +32,11 @@ test-cuda: $(VENV)/.has-test-cuda
 	$(PYTEST) -m cuda $(ARGS)
 
 # The native kernels under AddressSanitizer and UBSan, on Linux with GCC. The plain code takes the tiles of AVX-512.
-# Their reports must not be captured, so XLA's own log is silenced instead.
 SANITIZED := build/sanitized
 test-sanitized: $(VENV)/.has-test
 	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -DBJ_WIDE_PLAIN -Wno-psabi' \
 		$(BIN)/python bayes_jax/_kernels/native/build.py $(SANITIZED)
-	TF_CPP_MIN_LOG_LEVEL=3 BAYES_JAX_LIBRARIES=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+	BAYES_JAX_LIBRARIES=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(PYTEST) --capture=sys tests/test_native.py $(ARGS)
 

@@ -14,6 +14,8 @@ SETTINGS = {
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+    # XLA can log a false alarm for each program that it loads from the cache, and some tests read stderr.
+    "TF_CPP_MIN_LOG_LEVEL": "3",
     # The test processes already fill the cores, and spinning BLAS threads would starve them.
     "OPENBLAS_NUM_THREADS": "1",
 }
