@@ -29,6 +29,20 @@ def shrink(
     return (1 - amount) * covariances + amount * layout.from_diagonals(pooled)
 
 
+def given_amount(
+    shrinkage: ArrayInput | str, shape: tuple[int, ...], shape_in_words: str
+) -> Float[AnyArray, "..."] | None:
+    """The checked numbers, a scalar or of this `shape`, or None for "auto"."""
+    if isinstance(shrinkage, str):
+        if shrinkage != "auto":
+            raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
+        return None
+    amount = widen(as_array(shrinkage, "shrinkage"))
+    if amount.shape not in ((), shape):
+        raise ValueError(f"shrinkage must be a scalar, or {shape_in_words}; got shape {amount.shape}.")
+    return nan_unless(require((amount >= 0) & (amount <= 1), "shrinkage must be from 0 to 1."), amount)
+
+
 def shrinkage_amount(
     covariances: Float[AnyArray, "stack ..."],
     dof: Float[AnyArray, " stack"],
@@ -39,16 +53,9 @@ def shrinkage_amount(
     within_em: bool,
 ) -> Float[AnyArray, "..."]:
     """The checked `s`. `within_em`, it is applied at every step, so the target counts for one row at most."""
-    if isinstance(shrinkage, str):
-        if shrinkage != "auto":
-            raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
+    amount = given_amount(shrinkage, dof.shape, "one per covariance")
+    if amount is None:
         amount = _least_squares_amount(covariances, dof, pooled, layout)
-    else:
-        amount = widen(as_array(shrinkage, "shrinkage"))
-        if amount.shape not in ((), dof.shape):
-            raise ValueError(f"shrinkage must be a scalar, or one per covariance; got shape {amount.shape}.")
-        allowed = (amount >= 0) & (amount <= 1)
-        amount = nan_unless(require(allowed, "shrinkage must be from 0 to 1."), amount)
     return namespace(amount, dof).minimum(amount, 1 / (dof + 1)) if within_em else amount
 
 

@@ -5,15 +5,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from bayes_jax._core.arrays import (
-    is_concrete,
-    namespace,
-    nan_unless,
-    narrow,
-    widen,
-)
+from bayes_jax._core.arrays import is_concrete, namespace, narrow, widen
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._fitting.accumulator import TOLERANCE
+from bayes_jax._fitting.shrinkage import given_amount
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._inputs.matching import by_name
@@ -69,15 +64,9 @@ def check_init(
 def checked_shrinkage(
     shrinkage: NamedInput | str, labels: Names, dtype: np.dtype
 ) -> Float[Array, " #classes"] | None:
-    if isinstance(shrinkage, str):
-        if shrinkage != "auto":
-            raise ValueError(f"shrinkage must be a number from 0 to 1, or 'auto'; got {shrinkage!r}.")
-        return None
-    amount = widen(by_name(shrinkage, "shrinkage", labels))
-    if amount.shape not in ((), (len(labels),)):
-        raise ValueError(f"shrinkage must be a scalar, or one for each class; got shape {amount.shape}.")
-    valid = require((amount >= 0) & (amount <= 1), "shrinkage must be from 0 to 1.")
-    return narrow(nan_unless(valid, amount).reshape(-1), dtype)
+    ordered = shrinkage if isinstance(shrinkage, str) else by_name(shrinkage, "shrinkage", labels)
+    amount = given_amount(ordered, (len(labels),), "one for each class")
+    return None if amount is None else narrow(amount.reshape(-1), dtype)
 
 
 def checked_tolerance(
