@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import xarray as xr
 from scipy import sparse
 
 HIDDEN = -9999.0
@@ -53,16 +54,35 @@ def text_as(frame, dtype):
     return frame.astype({name: dtype for name in frame if frame[name].dtype.kind == "O"})
 
 
+def dictionary_of_views(column):
+    """What `pa.table` makes of a polars Categorical. The second chunk lists its values in another order."""
+    values = sorted(column.dropna().unique())
+
+    def chunk(cells, order):
+        codes = pd.Categorical(cells, order).codes
+        indices = pa.array(codes, mask=codes < 0).cast(pa.uint32())
+        return pa.DictionaryArray.from_arrays(indices, pa.array(order, pa.string_view()))
+
+    return pa.chunked_array([chunk(column[:7], values), chunk(column[7:], values[::-1])])
+
+
 NAMED = {
     "pandas": lambda frame: frame,
     "pandas, nullable": lambda frame: frame.convert_dtypes(),
     "pandas, Arrow": lambda frame: frame.convert_dtypes(dtype_backend="pyarrow"),
     "pandas, objects": lambda frame: pd.DataFrame(cells(frame), columns=frame.columns, dtype=object),
     "pandas, categories": lambda frame: text_as(frame, "category"),
+    "pandas, sparse": lambda frame: frame.apply(pd.arrays.SparseArray),
     "polars": lambda frame: pl.from_arrow(arrow(frame)),
     "polars, categories": lambda frame: pl.from_arrow(arrow(frame)).cast({pl.String: pl.Categorical}),
     "Arrow": arrow,
     "Arrow, dictionaries": lambda frame: arrow(text_as(frame, "category")),
+    "Arrow, dictionaries of views": lambda frame: pa.table(
+        {
+            name: dictionary_of_views(frame[name]) if frame[name].dtype.kind == "O" else frame[name]
+            for name in frame
+        }
+    ),
     "Arrow, batch": lambda frame: arrow(frame).combine_chunks().to_batches()[0],
     "Arrow, with pandas' index": lambda frame: pa.Table.from_pandas(frame, preserve_index=True),
     "records": lambda frame: frame.to_records(index=False),
@@ -73,6 +93,7 @@ NAMED = {
 UNNAMED = {
     "lists": lambda frame: cells(frame).tolist(),
     "objects": cells,
+    "xarray": lambda frame: xr.DataArray(frame.to_numpy(), dims=("row", "column")),
     "masked": masked,
     "list of masked rows": lambda frame: list(masked(frame)),
 }
@@ -101,6 +122,7 @@ COLUMNS = {
     "pandas, nullable": lambda values: pd.Series(values).convert_dtypes(),
     "pandas, categories": lambda values: pd.Series(values, dtype="category"),
     "polars": pl.Series,
+    "xarray": xr.DataArray,
     "Arrow": pa.array,
     "Arrow, chunked": lambda values: pa.chunked_array([values[:7], values[7:]]),
     "DLPack": lambda values: values if values.dtype.kind == "U" else Tensor(values.copy()),

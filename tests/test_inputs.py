@@ -2,6 +2,10 @@
 
 import collections
 import datetime
+import functools
+import inspect
+import io
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -10,13 +14,17 @@ import jax
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pyarrow import parquet
 from scipy import sparse, special
 
 import bayes_jax as bj
+from bayes_jax import plot
 from bayes_jax._core.arrays import aligned_zeros
 from bayes_jax._inputs import rows
+from bayes_jax._inputs.matching import class_indices
 from bayes_jax.sklearn import BayesClassifier
 from tests.containers import Tensor
 from tests.oracles import Truth, random_truth
@@ -169,10 +177,116 @@ def test_an_unused_level_among_the_priors_is_passed_over():
         bj.with_priors(model, {"n": 0.2, "p": 0.2, "q": 0.2, "unused": 0.4})
 
 
+def spellings(call, given):
+    """The two arguments that the refusal of `given` shows: for names, and for positions."""
+    with pytest.raises(ValueError, match="could be") as refusal:
+        call(given)
+    shown = re.findall(r"pass (\w+)=(.*?)\.(?: For|$)", str(refusal.value))
+    assert len(shown) == 2
+    return [eval(code, {"np": np, "jnp": jax.numpy, name: given}) for name, code in shown]
+
+
 def test_columns_named_by_numbers():
-    model = bj.fit_gaussian(pd.DataFrame(X, columns=[10, 20, 30, 1]), Y)
-    assert bj.marginalize(model, [30, 1]).feature_names == (30, 1)
-    assert bj.marginalize(model, [1]).feature_names == (20,)
+    model = bj.fit_gaussian(pd.DataFrame(X, columns=[10, 20, 2, 1]), Y)
+
+    def kept(keep):
+        return bj.marginalize(model, keep).feature_names
+
+    assert [kept(keep) for keep in ([20, 1], [0, 1], [2], np.arange(4) == 1)] == [
+        (20, 1),
+        (10, 20),
+        (2,),
+        (20,),
+    ]
+    assert list(map(kept, spellings(kept, [1, 2]))) == [(1, 2), (20, 2)]
+    with pytest.raises(ValueError, match="all positions or all names"):
+        kept([0, 20])
+    with pytest.raises(ValueError, match=r"has 7, which is not among the names \[10"):
+        kept([7])
+
+
+@pytest.mark.parametrize("option", ["categorical", "binned"])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda x, **option: bj.fit_independent(x, Y, **option),
+        lambda x, **option: BayesClassifier(**option).fit(x, Y).model_,
+    ],
+    ids=["function", "estimator"],
+)
+def test_a_fit_tells_a_columns_number_from_its_position(fit, option):
+    x = pd.DataFrame(np.digitize(X, [-1, 0, 1]), columns=[1, 2, 3, 4])
+
+    def chosen(columns):
+        return fit(x, **{option: columns}).blocks[-1].columns
+
+    assert [chosen(columns) for columns in (*spellings(chosen, [1]), [0])] == [(0,), (1,), (0,)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, pair: bj.d_prime(model, pair=pair),
+        lambda model, pair: bj.decision_boundary(model, pair=pair).linear,
+        lambda model, pair: bj.weight_of_evidence(model, X, pair=pair),
+    ],
+    ids=["d_prime", "decision_boundary", "weight_of_evidence"],
+)
+def test_a_pair_is_labels_or_indices_and_never_a_guess(call):
+    plain, numbered = bj.gaussian(*TRUTH[:3]), bj.gaussian(*TRUTH[:3], labels=[1, 2, 3])
+    by_label, by_index = spellings(functools.partial(call, numbered), (1, 2))
+    for given, meant in (by_label, (0, 1)), (by_index, (1, 2)), ((3, 1), (2, 0)), (np.array([0, 2]), (0, 2)):
+        assert_array_equal(call(numbered, given), call(plain, meant))
+    with pytest.raises(ValueError, match="pair must be two different"):
+        call(numbered, (0, 3))
+
+
+def test_every_call_that_takes_classes_refuses_integers_with_two_readings():
+    model = bj.gaussian(*TRUTH[:3], labels=[1, 2, 3])
+    others = {"model": model, "x": X[0], "alpha": 0.1, "beta": 0.5}
+    calls = [getattr(module, name) for module in (bj, plot) for name in module.__all__]
+    calls = [
+        call for call in calls if inspect.isfunction(call) and "pair" in inspect.signature(call).parameters
+    ]
+    assert len(calls) >= 10
+    for call in calls:
+        arguments = {name: others[name] for name in inspect.signature(call).parameters if name in others}
+        with pytest.raises(ValueError, match="could be labels, or positions"):
+            call(**arguments, pair=np.array([1, 2]))
+    with pytest.raises(ValueError, match=r"constrained_class=2\.0\..*constrained_class=jnp\.array\(2\)"):
+        bj.constrained_risk(model, None, 2, 0.1, key=KEY)
+    # The refusal of a limit names the class that was meant.
+    for given, label in (2.0, 2), (jax.numpy.array(2), 3), (3, 3), (0, 1):
+        with pytest.raises(ValueError, match=f"infeasible: class {label} "):
+            bj.constrained_risk(model, None, given, -1.0, key=KEY)
+
+
+@pytest.mark.parametrize(
+    ("labels", "given", "meant"),
+    [
+        (LABELS, ("q", "n"), [2, 0]),
+        (LABELS, pd.Series(["q", "n"]), [2, 0]),
+        ((-1, 1), (1, -1), [1, 0]),
+        ((True, False), (0, 1), [0, 1]),
+        ((True, False), (False, True), [1, 0]),
+        ((0, 1, 5), (1, 0), [1, 0]),
+        ((1, 2, 3), [[3, 1], [2, 3]], [[2, 0], [1, 2]]),
+        ((1, 2, 3), [[bj.REJECT, 1], [2, 1]], [[bj.REJECT, 1], [2, 1]]),
+    ],
+)
+def test_classes_that_have_one_reading_get_it(labels, given, meant):
+    assert class_indices(given, tuple(labels), "pair").tolist() == meant
+
+
+@pytest.mark.parametrize(
+    ("labels", "given", "by_label"),
+    [((1, 2, 3), 2, 1), ((1.0, 2.0, 3.0), [2, 1], [1, 0]), ((-1, 1), [[1, -1], [-1, 1]], [[1, 0], [0, 1]])],
+)
+def test_the_spellings_that_a_refusal_shows_work_in_any_shape(labels, given, by_label):
+    def read(classes):
+        return class_indices(classes, labels, "classes").tolist()
+
+    assert list(map(read, spellings(read, given))) == [by_label, given]
 
 
 @pytest.mark.parametrize(
@@ -312,6 +426,47 @@ def test_a_tensor_that_numpy_cannot_hold():
 def test_a_table_that_cannot_be_read_is_told_why(x, message):
     with pytest.raises(ValueError, match=message):
         bj.fit_independent(x, Y)
+
+
+def through_parquet(frame):
+    file = io.BytesIO()
+    frame.to_parquet(file)
+    return parquet.read_table(file)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        datetime.date(2024, 3, 1),
+        datetime.datetime(2024, 3, 1),
+        datetime.time(9),
+        datetime.timedelta(1),
+        np.datetime64(1, "ns"),
+        np.timedelta64(1, "ns"),
+        pd.Period("2024-03"),
+        pd.DateOffset(months=1),
+        pa.MonthDayNano([1, 2, 3]),
+    ],
+    ids=lambda cell: type(cell).__name__,
+)
+def test_times_as_objects_are_neither_categories_nor_numbers(cell):
+    x = FRAME.assign(b=pd.Series([None, *[cell] * 99], dtype=object))
+    for fit in (bj.fit_independent, bj.fit_gaussian, BayesClassifier().fit):
+        with pytest.raises(ValueError, match=r"'b'( of .)? holds (dates|times).*Convert it to numbers"):
+            fit(x, Y)
+        with pytest.raises(ValueError, match=r"holds (dates|times)|array of numbers"):
+            fit(x.to_numpy()[1:], Y[1:])
+
+
+def test_the_types_that_parquet_turns_into_numbers_are_kept():
+    codes = pd.Categorical(np.array([30, 10, 20])[Y])
+    for x in (
+        through_parquet(FRAME.assign(b=codes)),
+        FRAME.assign(b=pd.arrays.ArrowExtensionArray(pa.array(codes))),
+    ):
+        assert bj.fit_independent(x, Y).categories == (None, (10, 20, 30), None, None)
+    with pytest.raises(ValueError, match="'b' holds dates"):
+        bj.fit_gaussian(through_parquet(FRAME.assign(b=pd.period_range("2024-03", periods=100, freq="M"))), Y)
 
 
 def test_a_lazy_table_is_told_to_collect():

@@ -31,7 +31,7 @@ class ChernoffBound:
 def chernoff_k(model: Model, beta: ArrayInput, *, pair: ArrayInput | None = None) -> Float[Array, "..."]:
     """`k(β) = -ln ∫ p_i^β p_j^(1-β)`, for each `beta` in [0, 1].
 
-    `pair=(i, j)` picks two class indices, and is needed only if there are more than two classes.
+    `pair=(i, j)` picks two classes by label or by index, and is needed only if there are more.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
     >>> bj.chernoff_k(model, [0.0, 0.5, 1.0]).tolist()

@@ -24,6 +24,7 @@ from bayes_jax._criteria.responses import (
 )
 from bayes_jax._evaluation.population import has_no_ties, may_randomize
 from bayes_jax._inputs.arrays import ArrayInput, as_array
+from bayes_jax._inputs.matching import ClassInput, class_indices
 from bayes_jax._models.base import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -46,7 +47,7 @@ class ConstrainedRisk:
 def constrained_risk(
     model: Model,
     loss: ArrayInput | None,
-    constrained_class: ArrayInput,
+    constrained_class: ClassInput,
     limit: ArrayInput,
     *,
     key: PRNGKeyArray | None = None,
@@ -59,7 +60,7 @@ def constrained_risk(
 
     Args:
         loss: `loss[action, true_class]`, or None for zero-one.
-        constrained_class: a class index.
+        constrained_class: a label or a class index.
         limit: it must be at least the cost of that class's cheapest action.
 
     Returns:
@@ -71,10 +72,11 @@ def constrained_risk(
     array([0.361, 0.1  , 0.361], dtype=float32)
     """
     problem = checked_problem(model, loss, key, num_samples, "constrained_risk")
-    index = as_array(constrained_class, "constrained_class")
+    index = class_indices(constrained_class, model.labels, "constrained_class")
     bound = as_array(limit, "limit")
     expected = (
-        f"constrained_class must be a class index from 0 to {model.num_classes - 1}, and limit a scalar."
+        f"constrained_class must be a label, or a class index from 0 to {model.num_classes - 1}; and limit "
+        "must be a scalar."
     )
     if index.ndim or bound.ndim or index.dtype.kind not in "iu":
         raise ValueError(expected)

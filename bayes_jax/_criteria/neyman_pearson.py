@@ -56,7 +56,7 @@ def neyman_pearson(
 
     Args:
         alpha: strictly between 0 and 1.
-        pair: `(null, signal)` class indices, which are then the rule's only two actions.
+        pair: `(null, signal)` labels or class indices, which are then the rule's only two actions.
 
     Returns:
         A record with `.rule`; `.log_threshold`; the `.false_alarm` and `.detection` rates that the rule

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import cast_floats, namespace, safe_divide, safe_log
 from bayes_jax._core.checks import require
-from bayes_jax._inputs.arrays import ArrayInput, as_array
+from bayes_jax._inputs.arrays import ArrayInput
+from bayes_jax._inputs.matching import class_indices
 from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._models.chernoff import JointClasses, PairIndex
 
@@ -80,12 +81,12 @@ def checked_pair(model: Model, pair: ArrayInput | None) -> PairIndex:
     count = model.num_classes
     if pair is None and count != 2:
         raise ValueError(f"This compares two classes, and the model has {count}. Pick two with pair=(i, j).")
-    index = np.arange(2) if pair is None else as_array(pair, "pair")
+    index = np.arange(2) if pair is None else class_indices(pair, model.labels, "pair")
     if index.shape != (2,) or index.dtype.kind not in "iu":
-        raise ValueError(f"pair must be two class indices; got {pair!r}.")
+        raise ValueError(f"pair must be two labels or two class indices; got {pair!r}.")
     valid = require(
         ((index >= 0) & (index < count)).all() & (index[0] != index[1]),
-        f"pair must be two different class indices from 0 to {count - 1}; got {pair!r}.",
+        lambda: f"pair must be two different labels, or class indices from 0 to {count - 1}; got {pair!r}.",
     )
     return namespace(valid, index).where(valid, index.astype(np.int32), -1)
 

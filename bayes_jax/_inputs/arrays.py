@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Shaped
 from bayes_jax._core.arrays import AnyArray, default_float, is_concrete, nan_unless, narrow, widen
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._inputs import frames
-from bayes_jax._inputs.columns import PLAIN_NUMBERS, as_numbers, is_null, unmasked
+from bayes_jax._inputs.columns import PLAIN_NUMBERS, as_numbers, is_null, refuse_times, unmasked
+from bayes_jax._inputs.names import NUMPY_TIMES
 from bayes_jax._inputs.tables import named_table, with_masks
 
 
@@ -131,6 +132,8 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
         floats = cells.astype(np.float64)
         return cells.astype(np.int64) if kinds == {int} and abs(floats).max() < 2**63 else floats
     is_gap = np.ma.getmaskarray(array) | np.vectorize(is_null, [bool])(cells)
+    if not kinds.isdisjoint(NUMPY_TIMES):  # NumPy would take their ticks, where it refuses other times.
+        refuse_times(map(type, cells[~is_gap]), "a column")
     return np.where(is_gap, np.nan, cells).astype(np.float64)
 
 

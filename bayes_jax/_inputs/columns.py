@@ -1,14 +1,18 @@
 """One column of any table, as NumPy arrays."""
 
-from collections.abc import Hashable, Sequence
+import datetime
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from bayes_jax._inputs.names import plain
+from bayes_jax._inputs.names import NUMPY_TIMES, plain
 
 PLAIN_NUMBERS = {int, float, np.int32, np.int64, np.float32, np.float64, type(None)}
+TIMES = (datetime.date, datetime.time, datetime.timedelta, *NUMPY_TIMES)
+TIME_ATTRIBUTES = ("freqstr", "timetuple", "months")
+"""They mark pandas' periods and offsets, the dates of other calendars, and Arrow's intervals."""
 
 
 class Coded(NamedTuple):
@@ -74,13 +78,22 @@ def as_numbers(column: Column, what: str) -> Shaped[np.ndarray, "rows ..."]:
             and (column.places >= 0).all()
         ):
             return np.array(column.values, np.int64)[column.places]
+        refuse_times(map(type, column.values), what)
         try:
             return np.array([*map(float, column.values), np.nan])[column.places]  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
             raise ValueError(f"{what} must hold numbers: {error}.") from None
     if column.dtype.kind in "Mm":
-        raise ValueError(f"{what} must hold numbers, but has dtype {column.dtype}.")
+        refuse_times([column.dtype.type], what)
     return column
+
+
+def refuse_times(kinds: Iterable[type], what: str) -> None:
+    """As categories they would never recur, and as numbers they would depend on a unit that can vary."""
+    for kind in set(kinds) - PLAIN_NUMBERS - {str, bool}:
+        if issubclass(kind, TIMES) or any(hasattr(kind, name) for name in TIME_ATTRIBUTES):
+            held = "times of day" if kind is datetime.time else "dates or durations"
+            raise ValueError(f"{what} holds {held}. Convert it to numbers, or leave it out.")
 
 
 def holds_words(column: Column) -> bool:

@@ -1,11 +1,12 @@
 """Columns of pandas, polars and Arrow. None of them is imported, and narwhals only once it is needed."""
 
+import datetime
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayes_jax._inputs.columns import Coded, Column, from_values
+from bayes_jax._inputs.columns import Coded, Column, as_coded, from_values, refuse_times
 from bayes_jax._inputs.names import Names, plain
 
 
@@ -35,7 +36,9 @@ def row_names(value: Any) -> Names | None:
 
 
 def _is_arrow(value: Any) -> bool:
-    return hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
+    """xarray exports to Arrow too, but as a table of its coordinates. NumPy reads it as the array it is."""
+    exports = hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
+    return exports and not hasattr(type(value), "dims")
 
 
 class Frame(NamedTuple):
@@ -63,7 +66,8 @@ def open_frame(frame: Any) -> Frame:
     table = nw.from_native(frame, pass_through=True)
     if not isinstance(table, nw.DataFrame):
         table = nw.from_arrow(frame, backend="pyarrow")
-    index = saved_index(frame.schema)
+    notes = _pandas_notes(frame.schema)
+    index, lost = _index_columns(notes), _lost_types(notes)
     fields = [name for name in table.columns if name not in index]
     table = table.select(fields) if index else table
     plain_numbers = (
@@ -77,24 +81,47 @@ def open_frame(frame: Any) -> Frame:
         nw.UInt16,
         nw.UInt32,
     )
+
+    def read(j: int) -> Column:
+        column = _from_narwhals(table.get_column(fields[j]))
+        if lost.get(fields[j]) == "period":
+            refuse_times([datetime.date], f"The column {fields[j]!r}")
+        return as_coded(column)._replace(is_declared=True) if fields[j] in lost else column
+
     return Frame(
-        _saved_names(frame.schema, fields),
+        _saved_names(notes, fields),
         len(table),
-        lambda j: _from_narwhals(table.get_column(fields[j])),
-        lambda: [type(kind) in plain_numbers for kind in table.schema.values()],
+        read,
+        lambda: [type(kind) in plain_numbers and name not in lost for name, kind in table.schema.items()],
         lambda kept: (table if kept == slice(None) else table[:, kept]).to_numpy(),
     )
 
 
 def saved_index(schema: Any) -> list[str]:
     """The columns of an Arrow schema in which pandas stored its index."""
-    metadata = getattr(schema, "pandas_metadata", None) or {}
-    return [name for name in metadata.get("index_columns", ()) if isinstance(name, str)]
+    return _index_columns(_pandas_notes(schema))
 
 
-def _saved_names(schema: Any, fields: list[str]) -> Names:
+def _pandas_notes(schema: Any) -> dict[str, Any]:
+    return getattr(schema, "pandas_metadata", None) or {}
+
+
+def _index_columns(notes: dict[str, Any]) -> list[str]:
+    return [name for name in notes.get("index_columns", ()) if isinstance(name, str)]
+
+
+def _lost_types(notes: dict[str, Any]) -> dict[str, str]:
+    """The columns that were categories or periods in pandas. Parquet gives both back as bare numbers."""
+    return {
+        column.get("field_name"): "category" if is_category else "period"
+        for column in notes.get("columns", ())
+        if (is_category := column["pandas_type"] == "categorical") or "period" in str(column["numpy_type"])
+    }
+
+
+def _saved_names(notes: dict[str, Any], fields: list[str]) -> Names:
     """Arrow holds names as text, and pandas notes it if they were numbers."""
-    levels = (getattr(schema, "pandas_metadata", None) or {}).get("column_indexes", ())
+    levels = notes.get("column_indexes", ())
     kind = levels[0]["numpy_type"] if len(levels) == 1 else ""
     try:
         return tuple(map(int if "int" in kind else float if "float" in kind else str, fields))
@@ -117,10 +144,11 @@ def _from_pandas(series: Any) -> Column:
     """pandas is read directly, because narwhals hides its category codes and cannot tell what objects are."""
     if series.dtype.name == "category":
         return Coded(series.cat.codes.to_numpy(), list(map(plain, series.cat.categories.tolist())), True)
+    if hasattr(getattr(series.dtype, "pyarrow_dtype", None), "index_type"):
+        return _from_dictionary(series.array.__arrow_array__())
     if series.dtype.kind in "iufc" and not isinstance(series.dtype, np.dtype) and series.hasnans:
-        return series.to_numpy(
-            f"f{max(4, series.dtype.itemsize)}" if series.dtype.kind == "f" else float, na_value=np.nan
-        )
+        dtype = np.promote_types(series.dtype.type, np.float32) if series.dtype.kind == "f" else float
+        return series.to_numpy(dtype, na_value=np.nan)
     if getattr(series.dtype, "tz", None) is not None:
         return series.dt.tz_convert(None).to_numpy()
     if series.dtype.kind in "iufcbMm" and (array := np.asarray(series)).dtype != object:
@@ -139,29 +167,41 @@ def _from_narwhals(series: Any) -> Column:
 
     kind = series.dtype
     if kind == nw.Time:
-        raise ValueError(
-            f"Column {series.name!r} holds times of day. Convert it to numbers, or leave it out."
-        )
+        refuse_times([datetime.time], f"The column {series.name!r}")
     if kind.is_numeric() or kind.is_temporal():
         return (series.cast(nw.Float64) if kind in (nw.Decimal, nw.Int128, nw.UInt128) else series).to_numpy()
     if kind in (nw.List, nw.Array, nw.Struct):
         cells = series.to_list()
         try:
-            return np.array([list(own.values()) for own in cells] if kind == nw.Struct else cells, np.float64)
+            return np.array([list(row.values()) for row in cells] if kind == nw.Struct else cells, np.float64)
         except (AttributeError, TypeError, ValueError):
             raise ValueError(f"Column {series.name!r} holds lists. Give each entry a column.") from None
     if kind == nw.Boolean and not series.null_count():
         return series.to_numpy()
-    # The categories of a polars Categorical are those of every column in the process, so they are not used.
-    is_declared = kind == nw.Enum or (kind == nw.Categorical and series.implementation.is_pyarrow())
-    if is_declared:
+    if kind == nw.Categorical and series.implementation.is_pyarrow():
+        return _from_dictionary(series.to_native())
+    if kind == nw.Enum:
         values = series.cat.get_categories().drop_nulls().to_list()
     elif kind in (nw.String, nw.Categorical, nw.Boolean):
+        # A polars Categorical lists the categories of every column in the process, so its cells are read.
         series = series if kind == nw.Boolean else series.cast(nw.String)
         values = series.drop_nulls().unique().to_list()
+        values = sorted(values) if kind == nw.Categorical else values
     else:
         return from_values(series.to_list())
+    is_declared = kind in (nw.Enum, nw.Categorical)
     if not values:
-        return Coded(np.full(len(series), -1), values)
+        return Coded(np.full(len(series), -1), values, is_declared)
     places = series.replace_strict(values, list(range(len(values))), return_dtype=nw.Int32)
     return Coded(places.fill_null(-1).to_numpy(), values, is_declared)
+
+
+def _from_dictionary(array: Any) -> Coded:
+    """Each chunk has its own values. They are merged here, since Arrow lacks kernels for string views."""
+    merged = from_values([value for chunk in array.chunks for value in chunk.dictionary.to_pylist()])
+    places, start = [merged.places[:0]], 0
+    for chunk in array.chunks:
+        lookup = np.append(merged.places[start : start + len(chunk.dictionary)], -1)
+        places.append(lookup[chunk.indices.cast("int64").fill_null(-1).to_numpy()])
+        start += len(chunk.dictionary)
+    return Coded(np.concatenate(places), merged.values, True)

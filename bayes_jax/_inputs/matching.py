@@ -1,16 +1,22 @@
 """Puts arguments that carry names, such as priors, costs and error bars, in the model's order."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 from jaxtyping import Shaped
 
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._inputs import frames
-from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, is_tensor
+from bayes_jax._inputs.labels import check_unmasked
 from bayes_jax._inputs.names import Axis, Names, as_names, find_names, first_few, is_numbered, plain
 from bayes_jax._inputs.tables import named_table, names_of_rows
+
+ClassInput: TypeAlias = ArrayInput | Hashable
+"""One or more classes, by label or by index."""
 
 
 def axis_of(value: Any, axis: int = -1) -> Axis | None:
@@ -108,29 +114,96 @@ def _has_mass(priors: Shaped[AnyArray, "..."]) -> bool:
 def column_indices(
     columns: NamedInput, count: int, names: Names | None, what: str, *, minimum: int = 1
 ) -> tuple[int, ...]:
-    """Finds the columns given by position, by name or by a Boolean mask.
-
-    Integers are positions, unless one of them is out of range and all are names.
-    """
+    """Finds the columns given by position, by name or by a Boolean mask. See `positions_of` for integers."""
     if not is_concrete(columns):
-        raise ValueError(f"{what} decides shapes, so it cannot be traced.")
+        raise ValueError(f"{what} decides shapes, so it cannot be traced. Under jit, pass names or a mask.")
     listed: Any = list(columns.values()) if isinstance(columns, Mapping) else columns
     listed = listed if isinstance(listed, list | tuple) else np.atleast_1d(np.asanyarray(listed))
     is_mask = len(listed) > 0 and all(isinstance(plain(entry), bool) for entry in listed[:count])
     if is_mask and len(listed) == count:
-        listed = np.flatnonzero(by_name(columns, what, names) == 1)
+        listed, names = np.flatnonzero(by_name(columns, what, names) == 1), None
     elif is_mask or any(isinstance(entry, list | np.ndarray) and np.ndim(entry) for entry in listed):
         listed, minimum = (), 1
     chosen = as_names(listed, None, what)
     if len(chosen) < minimum:
         raise ValueError(f"{what} must list at least one column, or be a mask of length {count}.")
-    if all(type(column) is int and 0 <= column < count for column in chosen):
-        return chosen  # type: ignore[return-value]
+    return positions_of(chosen, count, None if _is_computed(columns) else names, what, "names")
+
+
+def class_indices(classes: Any, labels: Names, what: str) -> Shaped[AnyArray, "..."]:
+    """The indices of classes, in any shape. Callers check the shape, and that integers are in range.
+
+    Integers that are not all labels come back as they are. See `positions_of` for those that are.
+    """
+    if _is_computed(classes):
+        return as_array(classes, what)
+    check_unmasked(classes, what)
+    classes = as_array(classes, what) if is_tensor(classes) else classes
+    cells = np.asarray(classes, None if isinstance(classes, np.ndarray) else object)
+    if cells.dtype.kind not in "iu":
+        listed = cells.ravel().tolist() if cells.dtype == object else list(cells.flat)
+        listed = listed if set(map(type, listed)) <= {int} else list(map(plain, listed))
+        if not set(map(type, listed)) <= {int}:
+            if not all(isinstance(entry, Hashable) for entry in listed):
+                raise ValueError(f"{what} must be a rectangular array of labels or of class indices.")
+            return np.reshape(positions_of(tuple(listed), len(labels), labels, what, "labels"), cells.shape)
+        cells = np.array(listed).reshape(cells.shape)
+    if not cells.size or is_numbered(labels) or not _is_integer_name(int(cells.min()), labels):
+        return cells
+    distinct = tuple(dict.fromkeys(cells.ravel().tolist()))
+    if not set(distinct) <= set(labels):
+        return cells
+    # Where the classes vary by row, a negative index is a code such as REJECT.
+    least = -math.inf if cells.ndim > 1 else 0
+    found = positions_of(distinct, len(labels), labels, what, "labels", least, cells.ndim)
+    order = np.argsort(distinct)
+    return np.array(found)[order][np.searchsorted(distinct, cells, sorter=order)]
+
+
+def positions_of(
+    chosen: Names, count: int, names: Names | None, what: str, noun: str, least: float = 0, ndim: int = 1
+) -> tuple[int, ...]:
+    """Reads `chosen` as positions or as names, whichever fits. It refuses integers that fit both and differ.
+
+    A float is never a position, and a `jax.Array` is never a name, so each reading has a spelling. The
+    refusal shows them with the `ndim` axes that the argument has.
+    """
+    positions: Any = chosen
+    are_positions = all(type(entry) is int and least <= entry < count for entry in chosen)
+    if are_positions and not (names and chosen and _is_integer_name(positions[0], names)):
+        return positions
     place = {name: j for j, name in enumerate(names or ())}
-    for column in chosen:
-        if column not in place and not (type(column) is int and 0 <= column < count):
-            known = first_few(names) if names else f"0 to {count - 1}"
-            raise ValueError(f"{what} has {column!r}, but the columns are {known}.")
-    if not all(column in place for column in chosen):
-        raise ValueError(f"{what} must be all positions or all names; got {first_few(chosen)}.")
-    return tuple(place[column] for column in chosen)
+    if all(entry in place for entry in chosen):
+        found = tuple(place[entry] for entry in chosen)
+        if are_positions and found != chosen:
+            as_floats, as_integers = (
+                first_few(map(kind, positions)) if ndim else kind(positions[0]) for kind in (float, int)
+            )
+            if ndim > 1:
+                as_floats, as_integers = f"np.array({what}, float)", what
+            raise ValueError(
+                f"The integers in {what} could be {noun}, or positions among the {noun} {first_few(place)}. "
+                f"For {noun}, pass {what}={as_floats}. For positions, pass {what}=jnp.array({as_integers})."
+            )
+        return found
+    if are_positions:
+        return positions
+    for entry in chosen:
+        if entry not in place and not (type(entry) is int and least <= entry < count):
+            known = f"{noun} {first_few(names)} or the " if names else ""
+            raise ValueError(
+                f"{what} has {entry!r}, which is not among the {known}positions 0 to {count - 1}."
+            )
+    raise ValueError(f"{what} must be all positions or all {noun}; got {first_few(chosen)}.")
+
+
+def _is_integer_name(entry: int, names: Names) -> bool:
+    """Python takes 1 for True, but a user does not."""
+    return entry in names and not isinstance(names[names.index(entry)], bool)
+
+
+def _is_computed(value: Any) -> bool:
+    """Whether it holds JAX's arrays, in which the library itself gives positions."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    return isinstance(value, jax.Array) and value.dtype.kind != "b"

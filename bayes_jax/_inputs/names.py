@@ -9,6 +9,8 @@ import numpy as np
 Names: TypeAlias = tuple[Hashable, ...]
 Categories: TypeAlias = tuple[Names | None, ...]
 
+NUMPY_TIMES = (np.datetime64, np.timedelta64)
+
 
 class Axis(NamedTuple):
     """The names that an argument came with, along one of its axes."""
@@ -36,8 +38,8 @@ def as_names(values: Iterable[Any], count: int | None, what: str) -> Names:
 def plain(value: Any) -> Hashable:
     if hasattr(value, "as_py"):
         return value.as_py()
-    # `item` would turn a NumPy date into an integer.
-    return value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
+    # `item` would turn a NumPy date or duration into an integer.
+    return value.item() if hasattr(value, "item") and not isinstance(value, NUMPY_TIMES) else value
 
 
 def as_labels(labels: Iterable[Any] | None, num_classes: int) -> Names:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayes_jax._inputs.columns import Coded, Column, as_coded, as_numbers, holds_words
+from bayes_jax._inputs.columns import Coded, Column, as_coded, as_numbers, holds_words, refuse_times
 from bayes_jax._inputs.names import Categories, Names, as_names
 from bayes_jax._inputs.tables import Table
 
@@ -42,12 +42,11 @@ def infer_categories(
     """None for a column of numbers. A row that is not read adds no value."""
     if isinstance(column, np.ndarray):
         if column.dtype.kind in "Mm":
-            raise ValueError(
-                f"The column {name!r} holds dates or durations. Convert it to numbers, or leave it out."
-            )
+            refuse_times([column.dtype.type], f"The column {name!r}")
         return (False, True) if column.dtype.kind == "b" else None
     if column.is_declared:
         return as_names(column.values, None, "categories") or None
+    refuse_times(map(type, column.values), f"The column {name!r}")
     values: Any = column.values
     if is_read is not None:
         values = [values[place] for place in np.unique(column.places[is_read]) if place >= 0]

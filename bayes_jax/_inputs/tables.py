@@ -148,7 +148,7 @@ def _has_mask(rows: Any) -> bool:
 def _is_numeric(kind: type) -> bool:
     """A ragged row counts as numeric, so that it gets the error for ragged numbers."""
     is_number = issubclass(kind, numbers.Real | list | tuple | np.ndarray | jax.Array)
-    return is_number and kind not in (bool, type(np.ma.masked))
+    return is_number and kind not in (bool, np.timedelta64, type(np.ma.masked))
 
 
 def column_names(x: Any) -> Names | None:

@@ -37,8 +37,8 @@ def with_priors(model: M, priors: NamedInput) -> M:
 def marginalize(model: M, keep: Sequence[Any] | NamedInput) -> M:
     """The model of the columns in `keep`, in that order, with the others integrated out.
 
-    `keep` holds positions or column names, or is a Boolean mask. It cannot be traced. Integers are positions,
-    unless one is out of range and all are names.
+    `keep` holds positions or column names, or is a Boolean mask. It cannot be traced. Integers that
+    could be either are refused: floats are always names, and a `jax.Array` always holds positions.
 
     >>> model = bj.gaussian([[0.0, 5.0]], [[1.0, 4.0]], covariance_type="diag")
     >>> bj.marginalize(model, [1]).covariances.tolist()

@@ -54,8 +54,8 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | N
     """The bound against β, with its least value, the Bhattacharyya bound and any exact error."""
     betas = np.linspace(0, 1, 201)
     index = np.asarray(checked_pair(model, pair))
-    best = bounds.chernoff_bound(model, pair=index)
-    half = bounds.bhattacharyya_bound(model, pair=index)
+    best = bounds.chernoff_bound(model, pair=pair)
+    half = bounds.bhattacharyya_bound(model, pair=pair)
     priors = np.asarray(model.priors, float)[index]
     weights = priors[0] ** betas * priors[1] ** (1 - betas) / priors.sum()
     ax = axes(ax)
@@ -63,7 +63,7 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | N
     at_half, least = (math.exp(own.log_bound) for own in (half, best))  # Float32 would underflow sooner.
     ax.plot(
         betas,
-        weights * np.exp(-np.asarray(bounds.chernoff_k(model, betas, pair=index), float)),
+        weights * np.exp(-np.asarray(bounds.chernoff_k(model, betas, pair=pair), float)),
         color=COLORS[0],
     )
     ax.plot(0.5, at_half, "s", color=COLORS[1], markersize=9, label=f"Bhattacharyya {at_half:.3g}")

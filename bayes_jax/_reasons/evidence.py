@@ -13,8 +13,9 @@ from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, namespace
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.columns import join_columns, take_columns
 from bayes_jax._core.rowwise import check_row_axes
-from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
-from bayes_jax._inputs.names import Names, first_few
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.matching import class_indices
+from bayes_jax._inputs.names import Names
 from bayes_jax._kernels import Calibration, Rows, bent_gaps
 from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.conditionals import Hidden
@@ -45,9 +46,9 @@ def weight_of_evidence(
 
     Args:
         model: any but a `custom` one of several features.
-        pair: two class indices, or two labels; or indices `(..., 2)` for each row. Integers are always
-            indices. By default, each row's best class and its second best, as `top_classes` gives them.
-            A row whose own pair has a negative code, such as `REJECT`, gets NaN.
+        pair: two labels or two class indices, or `(..., 2)` of either for each row. By default, each row's
+            best class and its second best, as `top_classes` gives them. A row whose indices have a negative
+            code, such as `REJECT`, gets NaN.
         priors: they choose the default pair, and change no weight.
         noise: `gaussian_noise` on Gaussian classes or mixtures, or `flip_noise`.
 
@@ -77,16 +78,10 @@ def weight_of_evidence(
 
 def checked_pairs(pair: PairInput, labels: Names, row_shape: tuple[Any, ...]) -> Int[AnyArray, "... 2"]:
     """Class indices, which are negative for a row that has no pair."""
-    is_listed = isinstance(pair, tuple | list) or (isinstance(pair, np.ndarray) and pair.shape == (2,))
-    given: Any = pair
-    if is_listed and any(isinstance(own, str | bytes | float | bool | np.bool_) for own in given):
-        if unknown := [own for own in given if own not in labels]:
-            raise ValueError(f"pair has {unknown[0]!r}, which is not among the labels {first_few(labels)}.")
-        given = [labels.index(own) for own in given]
-    index = as_array(given, "pair")
+    index = class_indices(pair, labels, "pair")
     if index.shape[-1:] != (2,) or index.dtype.kind not in "iu":
         raise ValueError(
-            "pair must be two labels, two class indices, or indices of shape (..., 2) for each row; got "
+            "pair must be two labels or two class indices, or have shape (..., 2) for each row; got "
             f"{index.dtype} of shape {index.shape}."
         )
     check_row_axes(index.shape, 1, row_shape, "pair")
@@ -96,7 +91,7 @@ def checked_pairs(pair: PairInput, labels: Names, row_shape: tuple[Any, ...]) ->
     require(
         is_known,
         lambda *at: (
-            f"pair must be two different classes, and integers are indices from 0 to {len(labels) - 1}; "
+            f"pair must be two different labels, or class indices from 0 to {len(labels) - 1}; "
             f"got {host_value(index)[at[:-1]].tolist()}."
         ),
     )
