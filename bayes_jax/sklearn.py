@@ -14,8 +14,9 @@ from bayes_jax._estimator import counts, validation
 from bayes_jax._estimator.availability import Unless, why_no_partial_fit, why_no_transform
 from bayes_jax._estimator.batches import score_in_batches, value_limits
 from bayes_jax._estimator.coefficients import hyperplanes
+from bayes_jax._estimator.column_kinds import Kind, column_kinds, has_categories, with_numerals_parsed
 from bayes_jax._estimator.coordinates import Projection
-from bayes_jax._estimator.decisions import class_rule, own_priors, predictions
+from bayes_jax._estimator.decisions import checked_class_priors, class_rule, predictions
 from bayes_jax._estimator.min_risk import MinRiskClassifier
 from bayes_jax._estimator.running_fit import COUNT_FAMILIES, Options, RunningFit, is_mixture, upgraded
 from bayes_jax._estimator.scorers import accuracy, cost_scorer
@@ -24,13 +25,15 @@ from bayes_jax._fitting.independent import split_binned, split_columns
 from bayes_jax._fitting.training_set import TrainingSet, labeled
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.labels import check_unmasked
-from bayes_jax._inputs.matching import names_of
+from bayes_jax._inputs.matching import column_indices, names_of
 from bayes_jax._inputs.names import Names, as_names, first_few
 from bayes_jax._inputs.rows import Features, Rows
+from bayes_jax._inputs.tables import Table
 from bayes_jax._scoring.api import decide, log_posterior
 
 with needing("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.exceptions import NotFittedError
     from sklearn.utils import assert_all_finite, check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_consistent_length, check_is_fitted
@@ -44,9 +47,9 @@ Data: TypeAlias = Any
 class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator):
     """Quadratic, linear or naive Gaussian discriminant analysis, with costs and a reject option.
 
-    NaN, a null or a masked cell in `X` is a missing feature, in fitting and in prediction. A table with text
-    gets the model of `fit_independent`. One whose every cell is a number, a Boolean or a numeral gets a
-    Gaussian, unless `categorical` is given. It works in float64 whatever JAX's setting.
+    NaN, a null or a masked cell in `X` is a missing feature, in fitting and in prediction. So is a
+    category that the fit did not see. A table with words, codes such as "01067", Booleans or declared
+    categories gets the model of `fit_independent`. It works in float64 whatever JAX's setting.
 
     Args:
         covariance_type: as in `fit_gaussian`. The low-rank types have no `partial_fit`.
@@ -71,7 +74,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         family: `"gaussian"`; or for counts `"multinomial"`, `"poisson"` or `"bernoulli"`, which use
             `smoothing` in place of the Gaussian's parameters, and never make a sparse `X` dense. They refuse
             `rank`, `pooling`, `mean_rank`, `num_components` and `binned=True`.
-        binned: as in `fit_independent`. In `partial_fit`, the first chunk places the bins.
+        binned: as in `fit_independent`.
         num_bins: as in `fit_independent`.
 
     Attributes:
@@ -149,7 +152,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """Weights count as repeated rows. If they average less than 1, they are scaled up to that."""
         self._add(X, y, sample_weight, None, reset=True)
-        self.model_  # noqa: B018 - raises now, if these rows cannot be fitted.
+        self._build_model()
         return self
 
     def partial_fit(
@@ -164,6 +167,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         Without gaps, or with a diagonal or spherical covariance, any chunks give the fit of all their rows.
         Otherwise rows with gaps are held for EM, which is exact too until they have a million cells. Then
         they are replaced by the statistics that the fit so far expects of them, which are not revised.
+        Binned columns are held too, up to 2²⁴ cells, unless `fit` has placed their bins.
         """
         is_first = not hasattr(self, "classes_")
         if is_first and classes is None:
@@ -194,7 +198,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             data = labeled(features, y, weights, None, labels)
             if data.weights is not None and not data.weights.any():
                 raise ValueError("Every sample weight is zero.")
-            priors = None if self.priors is None else own_priors(self.priors, labels)
+            priors = None if self.priors is None else checked_class_priors(self.priors, labels)
             declines = {name: getattr(self, name) for name in ("reject_cost", "min_margin", "outlier_level")}
             rule = jax.device_get(class_rule(self.loss, labels, **declines))
             by_action = predictions(known, rule, self.reject_label)
@@ -214,17 +218,25 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         self._fitted: list[Any] = []
 
     def _empty_fit(self, data: TrainingSet) -> RunningFit:
-        measured, coded = split_columns(data, self.categorical, strict=True)
-        measured, binned = split_binned(data, measured, self.binned)
+        # The model may lack names that are not text, but `categorical` and `binned` can still mean them.
+        named = data._replace(feature_names=data.feature_names or self._keys)
+        measured, coded = split_columns(named, self.categorical, strict=True)
+        measured, binned = split_binned(named, measured, self.binned)
         return RunningFit(measured, coded, data.feature_names, family=self.family, binned=binned)
 
     def _read_features(self, X: Data, y: Data, weights: Data | None, *, reset: bool) -> Features:
         validation.check_names(self, X, y, reset=reset)
         table = validation.open_table(X, None if reset else self._keys)
+        kinds = column_kinds(table)
         if reset:
             self._keys: Names | None = names_of(X) if table else None
-            self._is_mixed = self.categorical is not None or validation.has_words(table)
-        if self._is_mixed:
+            # A shared covariance is linear in a Boolean, as counting is, and also keeps its correlations.
+            is_linear = self.family != "gaussian" or str(self.covariance_type).startswith("tied")
+            self._is_mixed = self.categorical is not None or has_categories(
+                kinds, counts_booleans=not is_linear
+            )
+        if self._is_mixed or "categories" in kinds:
+            table = table and with_numerals_parsed(table, self._measured_text(table, kinds, reset=reset))
             features = validation.read_mixed(self, X, table, weights)
         else:
             is_named = self._keys and all(isinstance(key, str) for key in self._keys)
@@ -236,19 +248,38 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         validation.check_width(self, features.x.shape[1])
         return features
 
+    def _measured_text(self, table: Table, kinds: list[Kind], *, reset: bool) -> set[int]:
+        """The positions of the columns of numerals that are measurements."""
+        if not reset:
+            return {j for j, kind in enumerate(kinds) if kind in ("digits", "decimals")} - set(
+                self._fit.coded
+            )
+        decimals = {j for j, kind in enumerate(kinds) if kind == "decimals"}
+        if decimals and self.categorical is not None:
+            decimals -= set(
+                column_indices(self.categorical, len(kinds), table.names, "categorical", minimum=0)
+            )
+        return decimals
+
     @property
     def model_(self) -> Any:
         """The model is built on first use, because the first chunks of `partial_fit` may be too few."""
         check_is_fitted(self, "classes_")
         if not self._fitted:
-            with jax.enable_x64(True):
-                accumulator = self._fit.accumulator()
-                frequencies = self._fit.class_weights / self._fit.class_weights.sum()
-                priors = frequencies if self._priors is None else self._priors
-                model = jax.device_get(accumulator.finish(priors))
-                self._fitted[:] = model, value_limits(model)
-            warn_unless_converged(accumulator.info)
+            try:
+                self._build_model()
+            except ValueError as error:  # `hasattr`, and so `dir`, passes over only an `AttributeError`.
+                raise NotFittedError(f"The rows so far give no model. {error}") from None
         return self._fitted[0]
+
+    def _build_model(self) -> None:
+        with jax.enable_x64(True):
+            accumulator = self._fit.accumulator()
+            frequencies = self._fit.class_weights / self._fit.class_weights.sum()
+            priors = frequencies if self._priors is None else self._priors
+            model = jax.device_get(accumulator.finish(priors))
+            self._fitted[:] = model, value_limits(model)
+        warn_unless_converged(accumulator.info)
 
     @property
     def coef_(self) -> Float[np.ndarray, "planes features"]:
@@ -270,7 +301,14 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         return x
 
     def _score(self, function: Callable[..., Any], X: Data, *arguments: Any) -> np.ndarray:
-        return score_in_batches(function, self.model_, self._fitted[1], self._read_rows(X), *arguments)
+        model, limits, x = self.model_, self._fitted[1], self._read_rows(X)
+        result = score_in_batches(function, model, limits, x, *arguments)
+        if self._fit.coded:  # Unseen codes are rare, so only the rows that failed are searched for them.
+            failed = np.flatnonzero(result == INVALID if result.ndim == 1 else np.isnan(result[:, 0]))
+            if failed.size:
+                x = validation.without_unseen_codes(x, failed, model.num_categories)
+                result[failed] = score_in_batches(function, model, limits, x, *arguments)
+        return result
 
     def predict(self, X: Data) -> Shaped[np.ndarray, " rows"]:
         """The class of least risk, or `reject_label`."""
@@ -278,7 +316,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         actions = self._score(decide, X, self.rule_)
         for row in np.flatnonzero(actions == INVALID):
             values = np.asarray(self._read_rows(X)[row : row + 1])[0, list(self._fit.measured)]
-            cause = "is too large to be scored, or has a code that the fit did not see"
+            cause = "is too large to be scored, or has a code that is no whole number from 0"
             if self._fit.family != "gaussian" and (values < 0).any():
                 cause = f"has a negative count, which family={self._fit.family!r} cannot score"
             raise ValueError(

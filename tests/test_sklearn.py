@@ -8,7 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import special
+from scipy import sparse, special
 from sklearn import datasets, model_selection, naive_bayes, pipeline, preprocessing
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -131,25 +131,95 @@ def test_a_raw_table_with_gaps_whole_and_in_chunks(rng, x64):
         chunked.partial_fit(table.iloc[rows], y[rows], classes=[0, 1])
     for classifier in (whole, chunked):
         assert_allclose(classifier.predict_proba(table), expected, atol=1e-5)
-    with pytest.raises(ValueError, match=r"Row 0 of X has 'green' in column 'color'.*category type"):
-        whole.predict_proba(table.assign(color="green"))
     with pytest.raises(ValueError, match=r"'age' has categories here.*categorical"):
         chunked.partial_fit(table.assign(age="old"), y)
 
 
-def test_a_table_that_converts_to_numbers_stays_gaussian(rng):
+@pytest.mark.parametrize(
+    "as_column",
+    [
+        pd.Categorical,
+        lambda codes: [f"{code:05}" for code in codes],
+        lambda codes: np.array([f"{code:05}".encode() for code in codes], object),
+        lambda codes: codes.astype(str),
+        lambda codes: codes == 2000,
+    ],
+    ids=["declared", "leading zeros", "bytes", "digits", "Booleans"],
+)
+def test_codes_are_categories_with_or_without_words_beside_them(as_column, rng):
     table, y = mixed_table(rng)
-    table = table.assign(color=pd.Categorical(rng.choice([2, 7, 9], 120)), age=table["age"].astype(str))
-    means = table.astype(float).groupby(y).mean()
-    assert_allclose(BayesClassifier().fit(table, y).model_.means, means)
-    assert BayesClassifier(categorical=[]).fit(table.astype({"age": float}), y).model_.num_categories == (
-        None,
-        3,
-        None,
-        2,
+    codes = np.where(rng.random(120) < 0.1 + 0.8 * y, 2000, rng.choice([1067, 9000], 120))
+    x = table[["size", "age"]].assign(code=as_column(codes))
+    places = pd.factorize(x["code"])[0][:, None]
+    joint = (
+        naive_bayes.GaussianNB(var_smoothing=0).fit(x.iloc[:, :2], y).predict_joint_log_proba(x.iloc[:, :2])
     )
-    durations = pd.DataFrame({"wait": pd.to_timedelta([1, 3, None, 6, 8], "ns")})
-    assert_allclose(BayesClassifier().fit(durations, [0, 0, 0, 1, 1]).model_.means, [[2], [7]], atol=1e-4)
+    joint += naive_bayes.CategoricalNB().fit(places, y).predict_joint_log_proba(places)
+    classifier = BayesClassifier(covariance_type="diag", shrinkage=0)
+    assert_allclose(classifier.fit(x, y).predict_proba(x), special.softmax(joint, axis=1), atol=1e-9)
+    categories = classifier.model_.categories
+    assert classifier.fit(x.assign(note="same"), y).model_.categories[:3] == categories
+
+
+def test_numerals_that_are_measurements_stay_so(rng):
+    table, y = mixed_table(rng)
+    text = table.assign(age=table["age"].astype(str))
+    chunked = BayesClassifier().partial_fit(text[:60], y[:60], [0, 1]).partial_fit(text[60:], y[60:])
+    for fitted in BayesClassifier().fit(text, y), chunked:
+        assert_allclose(fitted.predict_proba(text), BayesClassifier().fit(table, y).predict_proba(table))
+    assert BayesClassifier(categorical=["age"]).fit(text, y).model_.num_categories[2] == 120
+    numbers = table[["size"]].assign(count=rng.integers(100, size=120))
+    assert_allclose(BayesClassifier().fit(numbers.astype(str), y).model_.means, numbers.groupby(y).mean())
+    with pytest.raises(ValueError, match="'count' has categories here"):
+        BayesClassifier().partial_fit(numbers, y, [0, 1]).partial_fit(numbers.assign(count="007"), y)
+
+
+def test_a_tied_covariance_is_linear_in_booleans(rng):
+    table, y = mixed_table(rng)
+    x = table.drop(columns="color")
+    ours = BayesClassifier(covariance_type="tied", shrinkage=0).fit(x, y)
+    assert_allclose(ours.coef_, LinearDiscriminantAnalysis(solver="lsqr").fit(x, y).coef_)
+
+
+def test_a_table_of_only_durations_is_not_read_in_its_own_unit():
+    durations = pd.DataFrame({"wait": pd.to_timedelta([1, 3, None, 6, 8], "s")})
+    for x in durations, durations.to_numpy():
+        with pytest.raises(ValueError, match=r"holds dates or durations|has dtype timedelta"):
+            BayesClassifier().fit(x, [0, 0, 0, 1, 1])
+
+
+def test_a_category_that_the_fit_did_not_see_is_a_gap(rng):
+    table, y = mixed_table(rng)
+    options = {"covariance_type": "diag", "shrinkage": 0}
+    rest = table.drop(columns="color")
+    expected = BayesClassifier(**options).fit(rest, y).predict_proba(rest)
+    fitted = BayesClassifier(**options).fit(table, y)
+    assert_allclose(fitted.predict_proba(table.assign(color="green")), expected, atol=1e-9)
+    with pytest.raises(ValueError, match=r"X has 3 in column 'color'.*another type"):
+        fitted.predict(table.assign(color=3))
+    x = table.assign(color=pd.factorize(table["color"])[0]).to_numpy(float)
+    fitted = BayesClassifier(categorical=[1, 3], **options).fit(x, y)
+    expected[::2] = fitted.predict_proba(x)[::2]
+    x[1::2, 1] = 3
+    for rows in x, sparse.csr_array(x):
+        assert_allclose(fitted.predict_proba(rows), expected, atol=1e-9)
+        assert_array_equal(fitted.predict(rows), expected.argmax(axis=1))
+    x[1, 1] = 3.5
+    with pytest.raises(ValueError, match=r"Row 1 .* no whole number"):
+        fitted.predict(x)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"covariance_type": "tied"}, {"family": "poisson"}, {"binned": True}]
+)
+def test_an_estimator_with_too_few_rows_can_be_inspected(options):
+    classifier = BayesClassifier(**options).partial_fit(X[:1], Y[:1], [0, 1, 2])
+    assert "predict" in dir(classifier)
+    assert not hasattr(classifier, "coef_")
+    assert "BayesClassifier" in classifier._repr_html_()
+    if not options:
+        with pytest.raises(ValueError, match=r"rows so far give no model\. There is 1 sample"):
+            classifier.predict(X)
 
 
 def test_columns_are_matched_by_names_that_scikit_learn_overlooks():

@@ -11,9 +11,10 @@ from sklearn import datasets, metrics
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import AdaBoostClassifier, BaggingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, RidgeClassifier
-from sklearn.model_selection import GridSearchCV, cross_validate
+from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV, cross_validate
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -158,3 +159,37 @@ def test_weights_are_routed_to_the_fit_and_to_the_scorer():
         )
     actions = least_risk(GaussianNB().fit(X, Y, sample_weight=WEIGHTS).predict_proba(X))
     assert_allclose(found["test_score"], -np.average(LOSS[actions, Y], weights=WEIGHTS))
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_a_threshold_is_tuned_by_cost(is_routed):
+    y, rows = NAMES[Y // 2], np.arange(len(Y))
+    inner, thresholds = GaussianNB().fit(X, y), np.linspace(0.05, 0.95, 19)
+    alarms = inner.predict_proba(X)[:, 1] >= thresholds[:, None]
+    costs = np.average(LOSS[alarms.astype(int), Y // 2], axis=1, weights=WEIGHTS if is_routed else None)
+    for loss in LOSS[:2, :2], NAMED_LOSS.loc[["b", "a"], ["b", "a"]]:
+        with sklearn.config_context(enable_metadata_routing=is_routed):
+            tuned = TunedThresholdClassifierCV(
+                GaussianNB().set_fit_request(sample_weight=False) if is_routed else GaussianNB(),
+                scoring=cost_scorer(loss),
+                thresholds=thresholds,
+                cv=[(rows, rows)],
+            )
+            tuned.fit(X, y, **{"sample_weight": WEIGHTS} if is_routed else {})
+        assert_allclose(
+            [tuned.best_threshold_, tuned.best_score_], [thresholds[costs.argmin()], -costs.min()]
+        )
+
+
+def test_ensembles_pass_weights_only_to_an_estimator_that_takes_them():
+    ours, theirs = (
+        AdaBoostClassifier(inner, n_estimators=4).fit(X, Y)
+        for inner in (MinRiskClassifier(GaussianNB()), GaussianNB())
+    )
+    assert len(set(theirs.estimator_errors_)) > 1
+    assert_allclose(ours.estimator_errors_, theirs.estimator_errors_)
+    ours, theirs = (
+        BaggingClassifier(inner, n_estimators=2, random_state=0).fit(X, Y)
+        for inner in (MinRiskClassifier(LinearDiscriminantAnalysis()), LinearDiscriminantAnalysis())
+    )
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X))

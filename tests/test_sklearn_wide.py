@@ -13,6 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.utils import estimator_checks
 
 import bayes_jax as bj
+from bayes_jax._estimator import held_bins
 from bayes_jax._inputs.rows import SparseRows
 from bayes_jax.sklearn import BayesClassifier
 
@@ -147,6 +148,34 @@ def test_binned_columns_are_those_of_fit_independent():
     with jax.enable_x64(True):
         expected = bj.posterior(bj.fit_independent(X, Y, **options), X)
     assert_allclose(BayesClassifier(**options).fit(X, Y).predict_proba(X), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("weight", [1, 1e-3])
+def test_bins_in_chunks_are_those_of_the_whole_fit_though_the_rows_are_sorted(weight):
+    x, y, chunked = X.to_numpy(), Y.to_numpy(), BayesClassifier(binned=True)
+    for rows in np.split(np.arange(178), [40, 41, 42, 59, 130]):
+        buffer = x[rows]
+        chunked.partial_fit(buffer, y[rows], [0, 1, 2], np.full(len(rows), weight))
+        buffer[:] = 0
+        chunked = pickle.loads(pickle.dumps(chunked))
+    assert_allclose(
+        chunked.predict_proba(x), BayesClassifier(binned=True).fit(x, y).predict_proba(x), atol=1e-9
+    )
+    assert chunked.score(x, y) > 0.97
+
+
+def test_more_binned_rows_than_can_be_held_get_a_remedy_that_works(monkeypatch):
+    monkeypatch.setattr(held_bins, "MAX_HELD_CELLS", 100 * 13)
+    classifier = BayesClassifier(binned=True, num_bins=4).partial_fit(X[:100], Y[:100], [0, 1, 2])
+    with pytest.raises(ValueError, match="Call fit on a random sample"):
+        classifier.partial_fit(X[100:], Y[100:])
+    is_sampled = np.arange(178) % 3 == 0
+    classifier.fit(X[is_sampled], Y[is_sampled]).partial_fit(X[~is_sampled], Y[~is_sampled])
+    with jax.enable_x64(True):
+        block = classifier.model_.blocks[0].model
+        counts = np.zeros((3, 4))
+        np.add.at(counts, (Y, np.digitize(X["magnesium"], block.edges[4])), 1)
+        assert_allclose(block.probabilities[4], (counts + 1) / (counts + 1).sum(axis=1, keepdims=True))
 
 
 def test_wide_rows_are_scored_in_small_batches_and_a_huge_model_is_refused(rng):

@@ -17,7 +17,7 @@ RENUMBERED = (
 )
 
 
-def own_priors(priors: Any, labels: Names) -> Float[np.ndarray, "... classes"]:
+def checked_class_priors(priors: Any, labels: Names) -> Float[np.ndarray, "... classes"]:
     try:
         return np.array(as_prior_array(priors, labels), np.float64)
     except ValueError as error:

@@ -1,6 +1,8 @@
 """Costs and a reject option around any scikit-learn classifier."""
 
 import dataclasses
+import types
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -23,10 +25,32 @@ with needing("sklearn"):
     from sklearn.utils import get_tags
     from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
     from sklearn.utils.metaestimators import available_if
-    from sklearn.utils.validation import check_is_fitted
+    from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 BATCH_VALUES = 2**15
 """Probabilities are decided in batches of one size, so that a new number of rows compiles nothing."""
+
+
+class NamesWeights:
+    """A `fit` whose signature has `sample_weight` only if that of the wrapped estimator does.
+
+    Boosting refuses a classifier that does not name it, and bagging passes weights to any that does.
+    """
+
+    def __init__(self, fit: Callable[..., Any]) -> None:
+        def weighted_fit(self: Any, X: Any, y: Any, sample_weight: Any = None, **fit_params: Any) -> Any:
+            weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+            return fit(self, X, y, **weights, **fit_params)
+
+        # A bound method is pickled by its name.
+        weighted_fit.__name__, weighted_fit.__doc__ = fit.__name__, fit.__doc__
+        self.fit, self.weighted_fit = fit, weighted_fit
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Callable[..., Any]:
+        if wrapper is None:
+            return self.fit
+        is_weighted = has_fit_parameter(wrapper.estimator, "sample_weight")
+        return types.MethodType(self.weighted_fit if is_weighted else self.fit, wrapper)
 
 
 class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -82,6 +106,7 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         return router.add(estimator=self.estimator, method_mapping=mapping)
 
+    @NamesWeights
     def fit(self, X: Any, y: Any, **fit_params: Any) -> Self:
         """`X` and any `fit_params`, such as `sample_weight`, go to the estimator as they are."""
         if get_config()["enable_metadata_routing"]:

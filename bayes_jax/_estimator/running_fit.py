@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from bayes_jax._covariance.low_rank import LowRank
+from bayes_jax._estimator.held_bins import HeldRows
 from bayes_jax._fitting.accumulator import Accumulator
-from bayes_jax._fitting.binned import BinAccumulator
+from bayes_jax._fitting.binned import BinAccumulator, checked_num_bins
 from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.estimates import overall_mean
 from bayes_jax._fitting.gaussian import GaussianAccumulator, gaussian_accumulator
@@ -93,6 +94,8 @@ class RunningFit:
     """The accumulator of any other family. It takes the place of `gaussian` too."""
     binned: tuple[int, ...] = ()
     bins: BinAccumulator | None = None
+    held: HeldRows | None = None
+    """The binned columns, unless a whole fit has placed their bins. `bins` then has only the options."""
     rows: int = 0
     """How many rows have a weight."""
     class_weights: Any = 0.0
@@ -135,9 +138,16 @@ class RunningFit:
                 fit, counts=counts.update(data.select(self.coded)._replace(missing=True))
             )
         if self.binned:
-            bins = (self.bins or BinAccumulator(options.num_bins)).scaled(factor)
-            bins = dataclasses.replace(bins, smoothing=options.smoothing)
-            fit = dataclasses.replace(fit, bins=bins.update(data.select(self.binned)._replace(missing=True)))
+            block = data.select(self.binned)._replace(missing=True)
+            if is_whole or (self.bins and not self.held):
+                bins = (self.bins or BinAccumulator(options.num_bins)).scaled(factor)
+                bins = dataclasses.replace(bins, smoothing=options.smoothing)
+                return dataclasses.replace(fit, bins=bins.update(block))
+            checked_num_bins(options.num_bins)
+            held = (self.held or HeldRows()).update(block._replace(weights=weights))
+            fit = dataclasses.replace(
+                fit, bins=BinAccumulator(options.num_bins, options.smoothing), held=held
+            )
         return fit
 
     def _with_measurements(self, block: TrainingSet, options: Options, is_whole: bool) -> "RunningFit":
@@ -165,7 +175,10 @@ class RunningFit:
         parts = (
             (self.measured, self.measured and self._of_measurements()),
             (self.coded, self.counts),
-            (self.binned, self.bins),
+            (
+                self.binned,
+                self.bins.update(self.held.rows(self.scale)) if self.bins and self.held else self.bins,
+            ),
         )
         blocks: Any = tuple((columns, part) for columns, part in parts if columns)
         return (

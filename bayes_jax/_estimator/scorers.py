@@ -18,63 +18,90 @@ from bayes_jax._inputs.names import Names, as_names
 from bayes_jax._rules.min_risk import min_risk
 
 with needing("sklearn"):
+    from sklearn.metrics import make_scorer
     from sklearn.utils import assert_all_finite
     from sklearn.utils.metadata_routing import MetadataRequest
     from sklearn.utils.validation import check_consistent_length
 
 
-def _outcomes(estimator: Any, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
-    """The predictions, and the checked labels and weights of their rows."""
-    predicted, y = np.asarray(estimator.predict(X)), validation.read_targets(y, warn=False)
+def _checked_rows(predicted: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+    """The predictions, and the labels and weights of their rows."""
+    predicted, y = np.asarray(predicted), validation.read_targets(y, warn=False)
     check_unmasked(sample_weight, "sample_weight")
     weights = None if sample_weight is None else np.asarray(as_array(sample_weight, "sample_weight"))
     check_consistent_length(predicted, y, weights)
     assert_all_finite(0 if weights is None else weights, input_name="sample_weight")
     assert_all_finite(y, input_name="y")
-    if not hasattr(estimator, "classes_"):
-        raise ValueError(f"Only a classifier can be scored, and {type(estimator).__name__} has no classes_.")
-    validation.check_same_kind(y, np.asarray(estimator.classes_))
     return predicted, y, weights
 
 
 def accuracy(estimator: Any, X: Any, y: Any, sample_weight: Any) -> float:
-    predicted, y, weights = _outcomes(estimator, X, y, sample_weight)
+    predicted, y, weights = _checked_rows(estimator.predict(X), y, sample_weight)
+    validation.check_same_kind(y, estimator.classes_)
     return float(np.average(predicted == y, weights=weights))
 
 
+def mean_cost(
+    y_true: Any,
+    y_pred: Any,
+    *,
+    loss: ArrayInput | None,
+    reject_cost: NamedInput | None,
+    sample_weight: Any = None,
+    classes: Any = None,
+) -> float:
+    """Without the classifier's `classes`, every prediction is taken for a class."""
+    predicted, y, weights = _checked_rows(y_pred, y_true, sample_weight)
+    classes = np.unique(predicted) if classes is None else np.asarray(classes)
+    validation.check_same_kind(y, classes)
+    labels = _all_labels(classes, y, loss)
+    with jax.enable_x64(True):
+        rule = class_rule(loss, labels, reject_cost=reject_cost)
+        actions, truth = _indices(predicted, labels), _indices(y, labels)
+        found = evaluate(actions, truth, labels=labels, num_classes=len(labels), rule=rule, weights=weights)
+        return float(found.expected_cost)
+
+
+def _all_labels(classes: Shaped[np.ndarray, " classes"], y: Shaped[np.ndarray, " rows"], loss: Any) -> Names:
+    """A rare class may be missing from the rows of the fit, from these rows, or from both."""
+    known, seen = set(classes.tolist()), set(y.tolist())
+    named = set(names_of(loss) or ())
+    others = (named if named >= known | seen else seen) - known
+    return as_names(sorted(known | others) if others else classes, None, "classes")
+
+
 class CostScorer:
-    """What `cost_scorer` returns. It is a class so that a search that holds it can be pickled."""
+    """What `cost_scorer` returns: the scorer that `make_scorer` builds, except that a call sees `classes_`.
+
+    Only they tell a rejection from a class that these rows lack.
+    """
 
     def __init__(self, loss: ArrayInput | None, reject_cost: NamedInput | None) -> None:
         self.loss, self.reject_cost = loss, reject_cost
 
     def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
-        predicted, y, weights = _outcomes(estimator, X, y_true, sample_weight)
-        labels = self._labels(np.asarray(estimator.classes_), y)
-        with jax.enable_x64(True):
-            rule = class_rule(self.loss, labels, reject_cost=self.reject_cost)
-            actions, classes = _indices(predicted, labels), _indices(y, labels)
-            found = evaluate(
-                actions, classes, labels=labels, num_classes=len(labels), rule=rule, weights=weights
+        predicted = estimator.predict(X)
+        if not hasattr(estimator, "classes_"):
+            raise ValueError(
+                f"Only a classifier can be scored, and {type(estimator).__name__} has no classes_."
             )
-            return 0 - float(found.expected_cost)
+        costs = {"loss": self.loss, "reject_cost": self.reject_cost}
+        return 0 - mean_cost(
+            y_true, predicted, sample_weight=sample_weight, classes=estimator.classes_, **costs
+        )
 
-    def _labels(self, classes: Shaped[np.ndarray, " classes"], y: Shaped[np.ndarray, " rows"]) -> Names:
-        """A rare class may be missing from the rows of the fit, from these rows, or from both."""
-        known, seen = set(classes.tolist()), set(y.tolist())
-        named = set(names_of(self.loss) or ())
-        others = (named if named >= known | seen else seen) - known
-        return as_names(sorted(known | others) if others else classes, None, "classes")
+    def __getattr__(self, name: str) -> Any:
+        """Searches and the tuning of a threshold read a scorer's private parts."""
+        if not name.startswith("_") or name.startswith("__"):
+            raise AttributeError(f"A cost scorer has no attribute {name!r}.")
+        scorer = make_scorer(mean_cost, greater_is_better=False, loss=self.loss, reject_cost=self.reject_cost)
+        return getattr(scorer, name)
 
     def get_metadata_routing(self) -> Any:
         """Where scikit-learn's routing is enabled, this asks for the weights."""
         request = MetadataRequest(owner=type(self).__name__)
         request.score.add_request(param="sample_weight", alias=True)
         return request
-
-    def _accept_sample_weight(self) -> bool:
-        """A search with several scorers asks this of each."""
-        return True
 
     def __repr__(self) -> str:
         return f"cost_scorer({self.loss!r}, reject_cost={self.reject_cost!r})"

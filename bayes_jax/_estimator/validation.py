@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 
 from bayes_jax._core.extras import needing
 from bayes_jax._inputs.arrays import as_array, is_sparse
-from bayes_jax._inputs.columns import as_coded, holds_words
+from bayes_jax._inputs.columns import as_coded
 from bayes_jax._inputs.labels import as_label_array
 from bayes_jax._inputs.matching import axis_of
 from bayes_jax._inputs.names import Categories, Names, find_names, first_few
@@ -33,26 +33,15 @@ def check_names(estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool
     validate_data(estimator, X, y, reset=reset, skip_check_array=True, ensure_2d=False)
 
 
-def has_words(table: Table | None) -> bool:
-    return table is not None and any(holds_words(table.column(j)) for j in table.maybe_text())
-
-
 def read_numbers(estimator: Any, X: Any, table: Table | None) -> Rows:
-    """Booleans, categories that are numbers, and text that spells numbers all count as measurements."""
+    """Booleans, and text that spells numbers, count as those numbers."""
     try:
         x = X if is_sparse(X) else as_array(X, "X") if table is None else table.numbers("X")
     except ValueError as error:
-        x = _read_by_sklearn(X, error)
+        if "must be real" in str(error):  # scikit-learn's checks ask for its own words.
+            raise ValueError(f"Complex data not supported: {error}") from None
+        raise
     return _checked(estimator, x)
-
-
-def _read_by_sklearn(X: Any, error: ValueError) -> np.ndarray:
-    """scikit-learn reads a table of only dates or durations as their ticks, and NaT as the least integer."""
-    try:
-        x = check_array(X, dtype=np.float64, ensure_all_finite="allow-nan")
-    except (TypeError, ValueError) as theirs:
-        raise (theirs if "Complex" in str(theirs) else error) from None
-    return np.where(x == np.iinfo(np.int64).min, np.nan, x)
 
 
 def read_mixed(estimator: Any, X: Any, table: Table | None, weights: Any) -> Features:
@@ -64,20 +53,36 @@ def read_mixed(estimator: Any, X: Any, table: Table | None, weights: Any) -> Fea
 
 
 def read_coded(estimator: Any, X: Any, table: Table | None, categories: Categories) -> Rows:
-    """The rows to be scored by a model that has categories. A value that it has not seen is refused."""
+    """The rows to be scored by a model that has categories. A value that it has not seen is a gap."""
     if table is None:
         return _checked(estimator, X if is_sparse(X) else read_rows(X, None, categories))
     check_width(estimator, len(table.keys))
     x = encode(table, categories)
     for j, known in enumerate(categories):
         if known and (is_unseen := x[:, j] == len(known)).any():
-            row, column = int(is_unseen.argmax()), as_coded(table.column(j))
-            raise ValueError(
-                f"Row {row} of X has {column.values[column.places[row]]!r} in column {table.keys[j]!r}, "
-                f"but the fit saw only {first_few(known)}. Make it missing, or declare all values before "
-                "the fit, with pandas' category type or polars' Enum."
-            )
+            column, kinds = as_coded(table.column(j)), {isinstance(value, str | bytes) for value in known}
+            for place in np.unique(column.places[is_unseen]):
+                if isinstance(value := column.values[place], str | bytes) not in kinds:
+                    raise ValueError(
+                        f"X has {value!r} in column {table.keys[j]!r}, whose categories are of another type: "
+                        f"{first_few(known)}. Give the column the type that it had in the fit."
+                    )
+            x[is_unseen, j] = np.nan
     return _checked(estimator, x)
+
+
+def without_unseen_codes(x: Rows, rows: Int[np.ndarray, " rows"], sizes: tuple[int | None, ...]) -> Rows:
+    """A copy of those rows, with a gap for each code beyond its column's table."""
+    limits = np.array([size or np.inf for size in sizes])
+
+    def hidden(cells: Any, limit: Any) -> Any:
+        return np.where((cells >= limit) & (cells == np.floor(cells)), np.nan, cells)
+
+    if not isinstance(x, SparseRows):
+        return hidden(x[rows], limits)
+    matrix = x.matrix[rows]
+    matrix.data = hidden(matrix.data, limits[matrix.indices])
+    return SparseRows(matrix)
 
 
 def _checked(estimator: Any, x: Any) -> Rows:
@@ -107,7 +112,7 @@ def read_targets(y: Any, *, warn: bool) -> Shaped[np.ndarray, " rows"]:
 def check_same_kind(y: Shaped[np.ndarray, " rows"], classes: Shaped[np.ndarray, " classes"]) -> None:
     """Text never equals a number, so every row would count as wrong."""
     types = set(map(type, y if y.dtype == object else y[:1])) | {type(classes[0])}
-    if len({(issubclass(own, str), issubclass(own, bytes)) for own in types}) > 1:
+    if len({(issubclass(kind, str), issubclass(kind, bytes)) for kind in types}) > 1:
         raise ValueError(
             f"Mix of label input types (string and number): y has {first_few(dict.fromkeys(y.tolist()))}, "
             f"and the classes are {first_few(classes.tolist())}."
