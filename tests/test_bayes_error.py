@@ -268,3 +268,14 @@ def test_sampling_with_zero_priors_and_invalid_models(rng):
     )
     assert estimate(jnp.array([0.0, 1, 0])).value == estimate(jnp.array([0.0, 1, 0])).stderr == 0
     assert np.isnan(estimate(jnp.array([1.0, 1, 0])).value)
+
+
+def test_samples_from_the_classes_allow_for_errors_that_they_miss():
+    def estimate(gap):
+        model = bj.student_t([[0.0], [gap]], [1.0, 1.0], 1000.0, covariance_type="spherical")
+        return bj.bayes_error(model, key=jax.random.key(0), num_samples=1000), stats.t.sf(gap / 2, 1000)
+
+    for gap in (2.0, 12.0):
+        result, expected = estimate(gap)
+        assert abs(result.value - expected) < 3 * result.stderr < 0.03
+        assert result.converged == (gap == 2)

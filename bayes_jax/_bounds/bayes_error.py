@@ -22,6 +22,8 @@ from bayes_jax._models.base import Model, simplified, with_roots
 from bayes_jax._models.chernoff import GaussianClasses, PairIndex
 from bayes_jax._models.gaussian import Gaussian
 
+MIN_SAMPLED_ERRORS = 10
+
 
 @pytree
 class BayesError:
@@ -44,7 +46,8 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     gradient, and not the slope of the estimate at a fixed key. Its second derivative raises an error.
 
     Returns:
-        A record with `.value`, `.log_value`, `.stderr` (0 where exact) and `.converged`.
+        A record with `.value`, `.log_value`, `.stderr` (0 where exact) and `.converged`. That is false if the
+        error is too rare for `num_samples` to resolve.
 
     >>> model = bj.gaussian([[3, 6], [3, -2]], [[0.5, 2], [2, 2]], covariance_type="diag")
     >>> print(f"{bj.bayes_error(model).value:.6f}")
@@ -125,4 +128,10 @@ def _enumerated(model: Model) -> BayesError:
 
 @functools.partial(jax.jit, static_argnames="num_samples")
 def _sampled(model: Model, key: PRNGKeyArray, num_samples: int) -> BayesError:
-    return _result(model, *log_sampled_error(model, key, num_samples), True)
+    result = _result(model, *log_sampled_error(model, key, num_samples), True)
+    if model.chernoff_classes() is not None:
+        return result
+    # These samples come from the classes, so their variance says nothing of errors too rare for them.
+    is_resolved = result.value * num_samples >= MIN_SAMPLED_ERRORS
+    stderr = jnp.maximum(result.stderr, 1 / num_samples)
+    return BayesError(result.value, result.log_value, stderr, result.converged & is_resolved)
