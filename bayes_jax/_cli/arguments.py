@@ -38,7 +38,7 @@ COVARIANCE_TYPES = (
     "low_rank",
     "tied_low_rank",
 )
-FAMILIES = {"counts": "Poisson", "multinomial": "multinomial", "binned": "binned"}
+FAMILIES = {"counts": "Poisson", "multinomial": "multinomial", "binned": "binned", "bernoulli": "Bernoulli"}
 """The options that take columns of numbers for something other than Gaussian, and what `fit` calls those."""
 MAX_COMPONENTS = 1024
 MAX_FOLDS = 100
@@ -79,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (score, report):
         command.add_argument("model", help="a file from fit, or from bayes_jax.save")
         command.add_argument("table", help=TABLE, nargs="?" if command is report else None)
+        _add_list(command, "--drop", "COLUMN", "pass these over, where columns are matched by position")
     score.add_argument(
         "-o",
         "--output",
@@ -139,9 +140,10 @@ def _add_fit_options(fit: Any) -> None:
     )
     _add_list(fit, "--drop", "COLUMN", "leave these columns out")
     _add_list(fit, "--categorical", "COLUMN", "take these as categories, though they hold numbers")
-    _add_list(fit, "--numeric", "COLUMN", "take these as measurements, though they are stored as text")
+    _add_list(fit, "--numeric", "COLUMN", "take these as measurements, though they look like codes or IDs")
     _add_list(fit, "--counts", "COLUMN", "or all: take these as independent Poisson counts")
     _add_list(fit, "--multinomial", "COLUMN", "or all: take these as shares of a row's total, as words are")
+    _add_list(fit, "--bernoulli", "COLUMN", "or all: take these as independent flags of 0 or 1")
     _add_list(fit, "--binned", "COLUMN", "or all: cut these into bins, if they are skewed or spiky")
     fit.add_argument(
         "--bins", type=positive_or_auto, metavar="N", help="the most bins in a column; auto by default"
@@ -250,7 +252,9 @@ def _add_reading_options(group: Any) -> None:
     group.add_argument(
         "--decimal", choices=(".", ","), metavar="MARK", help=". or , ; found from the file by default"
     )
-    group.add_argument("--encoding", type=encoding, help="for text that is not UTF-8, UTF-16 or Windows-1252")
+    group.add_argument(
+        "--encoding", type=encoding, help="for text that is not UTF-8 or UTF-16, such as cp1252"
+    )
 
 
 def shrinkage(text: str) -> float | str:

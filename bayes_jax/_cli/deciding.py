@@ -16,6 +16,7 @@ from jaxtyping import Float
 from bayes_jax._cli.options import (
     data_columns,
     error_bar_columns,
+    find_columns,
     listed,
     open_cells,
     place_error_bars,
@@ -23,8 +24,9 @@ from bayes_jax._cli.options import (
     read_error_bars,
 )
 from bayes_jax._cli.rule_options import read_priors, read_rule
-from bayes_jax._cli.tables.cells import UNKNOWN_CODE, Cells, code_table
+from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table, unpadded
 from bayes_jax._files.model_files import load, load_rule
+from bayes_jax._inputs.names import Names, first_few
 from bayes_jax._models.base import Model
 from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.additive import gaussian_noise
@@ -59,26 +61,31 @@ class Chunk(NamedTuple):
     bars: Float[np.ndarray, "rows features"] | None
     has_gaps: bool
     others: dict[int, Any]
+    given: list[Any]
+    """Each feature's cells as the table has them, if `--reasons` needs them."""
 
 
 class Decider:
     """Matches the table's columns to the model's. `others` names columns to be passed along."""
 
     def __init__(self, arguments: Namespace, model: Model, others: Sequence[str]) -> None:
-        self.cells: Cells = open_cells(arguments, listed(others), model.feature_names)
+        self.cells = open_cells(arguments, listed([*others, *arguments.drop]), model.feature_names)
         self.model = model
         self.reader = self.cells.reader
         self.seed = arguments.seed
         self.others = list(dict.fromkeys(map(self.reader.find, listed(others, self.reader.names))))
         bars = error_bar_columns(arguments, self.reader)
-        self.features = self._match({*self.others, *bars.values()})
+        self.features = self._match(
+            {*self.others, *bars.values(), *find_columns(self.reader, arguments.drop)}
+        )
+        self.keeps_given = bool(getattr(arguments, "reasons", None))
         names = model.feature_names or [self.reader.names[j] for j in self.features]
         self.bars = place_error_bars(
             bars, {k: names[k] for k, size in enumerate(model.num_categories) if not size}
         )
         self.tables = {k: BINARY_CODES for k, size in enumerate(model.num_categories) if size == 2}
         self.tables |= {
-            k: code_table(own)
+            k: _category_codes(own)
             for k, own in enumerate(model.categories or ())
             if own not in (None, (False, True))
         }
@@ -101,10 +108,15 @@ class Decider:
             return list(map(reader.find, names))
         columns = [j for j in data_columns(reader) if j not in reserved]
         if len(columns) != count:
+            remedy = (
+                "Name the others, such as a label, in --drop or in score's --keep."
+                if len(columns) > count
+                else "Add the others, or pass --delimiter if they were misread."
+            )
             raise ValueError(
                 f"{'The model' if names is None else reader.path} has no column names, so columns are "
                 f"matched by position. The model has {count} features, and the table {len(columns)} "
-                "that no option names."
+                f"that no option names: {first_few([reader.names[j] for j in columns])[1:-1]}. {remedy}"
             )
         return columns
 
@@ -134,7 +146,7 @@ class Decider:
     def chunks(self, size: int) -> Iterator[Chunk]:
         start = 0
         has_gaps = False
-        for whole in self.reader.batches([*self.features, *self.bars.values(), *self.others]):
+        for whole in self.cells.batches([*self.features, *self.bars.values(), *self.others]):
             for offset in range(0, len(whole[self.features[0]]), size):
                 batch = {j: cells[offset : offset + size] for j, cells in whole.items()}
                 columns = self._features(batch, start)
@@ -145,7 +157,8 @@ class Decider:
                 # Scoring with gaps is slower and compiles separately, so it starts only at the first gap.
                 has_gaps = has_gaps or incomplete > 0
                 bars = read_error_bars(self.cells, self.bars, batch, start, columns.T) if self.bars else None
-                yield Chunk(columns.T, bars, has_gaps, {j: batch[j] for j in self.others})
+                given = [batch[j] for j in self.features] if self.keeps_given else []
+                yield Chunk(columns.T, bars, has_gaps, {j: batch[j] for j in self.others}, given)
                 start += columns.shape[1]
 
     def results(
@@ -190,7 +203,15 @@ class Decider:
         }
         for name, count in self.unseen.items():
             counts[f"a category of {name!r} unseen in fitting, and taken as missing"] = count
-        return [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
+        remarks = [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
+        return remarks + self.cells.remarks()
+
+
+def _category_codes(categories: Names) -> dict[str, int]:
+    """A code that has lost its leading zeros is still known, unless it could be one of several."""
+    codes = code_table(categories)
+    counts = collections.Counter(map(unpadded, codes))
+    return codes | {unpadded(key): code for key, code in codes.items() if counts[unpadded(key)] == 1}
 
 
 def _first_batch(chunks: Iterator[Chunk], size: int) -> tuple[list[Chunk], int]:

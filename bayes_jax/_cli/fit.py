@@ -34,6 +34,7 @@ from bayes_jax._cli.tables.spellings import MISSING, header_key
 from bayes_jax._cli.training_table import TrainingTable
 from bayes_jax._evaluation.performance import aligned
 from bayes_jax._files.model_files import save_with_fit
+from bayes_jax._inputs.names import first_few
 
 
 def run(arguments: Namespace) -> None:
@@ -70,7 +71,8 @@ def run(arguments: Namespace) -> None:
         )
     columns = {j: column for j, column in surveyed.items() if column.is_categorical is not None}
     if not columns:
-        raise ValueError(f"{reader.path} has no column of features beside {reader.names[label]!r}.")
+        message = f"{reader.path} has no column of features beside {reader.names[label]!r}."
+        raise ValueError(" ".join([message, *_describe_identifiers(surveyed.values())]))
     taken = (
         "categorical" if own.is_categorical else families.get(j, usual) or "gaussian"
         for j, own in columns.items()
@@ -109,6 +111,8 @@ def run(arguments: Namespace) -> None:
     _describe_gaps(classes, columns.values(), arguments.no_data)
     if table.unlabeled:
         print(f"Left out {table.unlabeled:,} rows with no label.")
+    for remark in (*cells.remarks(), *_describe_identifiers(surveyed.values())):
+        print(remark)
     lines = shortened(list(zip(*by_class.values(), strict=True)), table.rows, "classes")
     print(aligned([[], list(by_class), *lines, []]))
     print(_describe_columns(table, settings, surveyed), *remarks, sep="\n")
@@ -144,6 +148,12 @@ def _describe_gaps(classes: Column, features: Iterable[Column], no_data: Iterabl
             print(f"Took {', '.join(map(repr, sorted(words)))} {meaning}; --missing sets the words for gaps.")
 
 
+def _describe_identifiers(columns: Iterable[Column]) -> list[str]:
+    names = [column.name for column in columns if column.why_left_out]
+    remark = f"Left out {first_few(names)[1:-1]}, which would only tell the rows apart."
+    return [f"{remark} --numeric or --categorical takes a column in."] if names else []
+
+
 def _describe_columns(table: TrainingTable, settings: FitSettings, surveyed: Mapping[int, Column]) -> str:
     """Says how the fit took each column of the table."""
     lines: list[list[Any]] = [["column", "taken as", "missing"]]
@@ -160,7 +170,8 @@ def _describe_columns(table: TrainingTable, settings: FitSettings, surveyed: Map
         elif j in table.bars.values() and j != table.label:
             lines.append([name or "(no name)", "error bars"])
         elif j != table.label:
-            lines.append([name or "(no name)", "left out: empty" if j in surveyed else "left out"])
+            cause = f": {surveyed[j].why_left_out or 'empty'}" if j in surveyed else ""
+            lines.append([name or "(no name)", f"left out{cause}"])
     # In a wide table, a few columns stand for those that were taken alike.
     kinds = collections.Counter[str]()
     shown = []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from bayes_jax._cli.fit_settings import FLAG_OF_FAMILY, FitSettings
+from bayes_jax._cli.fit_settings import FitSettings
 from bayes_jax._cli.rule_options import read_priors
 from bayes_jax._cli.sampling import MAX_CELLS, RowSample
 from bayes_jax._cli.training_table import columns_by_family
@@ -86,8 +86,7 @@ class HeldOutTable:
         settings = self.settings
         if measured := columns_by_family(settings.families).get("gaussian"):
             for own in default_candidates(self.data.select(measured)):
-                if own.family in ("gaussian", *FLAG_OF_FAMILY):
-                    yield *settings.with_candidate(own), own.padded_size
+                yield *settings.with_candidate(own), own.padded_size
         else:
             for smoothing in (own * settings.smoothing for own in CATEGORY_SMOOTHINGS):
                 yield f"--smoothing {smoothing:g}", dataclasses.replace(settings, smoothing=smoothing), 0

@@ -1,5 +1,6 @@
 """Runs a command, and turns any failure into one line."""
 
+import contextlib
 import errno
 import functools
 import importlib
@@ -8,7 +9,7 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from bayes_jax._cli.arguments import build_parser
 from bayes_jax._core.extras import needing
@@ -32,12 +33,14 @@ Each takes the words around the argument too, because a user's column or file ma
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    lacks_output = sys.stdout is None
+    _replace_closed_streams()
     arguments = build_parser().parse_args(argv)
-    # SIGTERM is raised as an interrupt, so that a partly written output gets removed.
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     warn = functools.cache(functools.partial(_say, "warning"))  # A table may be read more than once.
     try:
-        with warnings.catch_warnings():
+        if lacks_output and getattr(arguments, "output", None) is None:
+            raise ValueError("Standard output is closed, so the result would be lost. Send it to a file.")
+        with _stopping_as_on_interrupt(), warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
             with needing("cli"):
@@ -56,9 +59,27 @@ def main(argv: Sequence[str] | None = None) -> int:
             error = ValueError(f"Standard output cannot be written: {error.strerror}. Free some space.")
         _say("error", _explain(error))
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
     return 0
+
+
+def _replace_closed_streams() -> None:
+    """A file that is opened later would take a closed stream's descriptor, and get its messages."""
+    for name, mode in (("stdin", os.O_RDONLY), ("stdout", os.O_WRONLY), ("stderr", os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, mode), "r" if name == "stdin" else "w"))
+
+
+@contextlib.contextmanager
+def _stopping_as_on_interrupt() -> Iterator[None]:
+    """Raises an interrupt for the signals that ask for an end, so that a partly written output is removed."""
+    numbers = [signal.SIGTERM]
+    # Windows has no SIGHUP, and under nohup it must stay ignored.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield
 
 
 def _abandon_standard_output() -> None:

@@ -12,19 +12,20 @@ from bayes_jax._cli.tables.cells import Cells
 from bayes_jax._cli.tables.csv_layout import TextOptions
 from bayes_jax._cli.tables.readers import Reader, open_table
 from bayes_jax._cli.tables.spellings import header_key
+from bayes_jax._cli.totals import TableBody
 from bayes_jax._inputs.names import Names
 
 NAMELESS = r"|__index_level_\d+__|Unnamed: 0(\.\d+)?"
 """These are the names that a column gets from pandas if it has none."""
 
 
-def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> Cells:
+def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> TableBody:
     """Opens the table. A number among `columns` may be a position, so it is not looked for in the header."""
     wanted = [*map(str, feature_names or ()), *without_numbers(columns)]
     missing = None if arguments.missing is None else listed(arguments.missing)
     options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line, missing or ())
     reader = open_table(arguments.table, wanted, options)
-    return Cells(reader, arguments.decimal, missing, arguments.no_data)
+    return TableBody(reader, arguments.decimal, missing, arguments.no_data)
 
 
 def without_numbers(names: Iterable[Any]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from bayes_jax._cli.held_out import Batch, HeldOutTable
 from bayes_jax._cli.probabilities import PosteriorTally, as_text
 from bayes_jax._cli.rule_options import read_priors
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
+from bayes_jax._cli.training_table import columns_by_family
 from bayes_jax._evaluation.confusion import confusion_rows, merged
 from bayes_jax._evaluation.evaluation import evaluate, evaluate_outcomes
 from bayes_jax._evaluation.performance import MAX_PRINTED_CLASSES, Performance
@@ -138,14 +138,15 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
     if any(settings.families[k] != "gaussian" for k in table.decider.bars):
         raise ValueError("--cross-validate takes error bars only for Gaussian columns.")
     if settings.has_error_bars != bool(table.decider.bars):
-        fitted, tested = ("with", "without") if settings.has_error_bars else ("without", "with")
-        warnings.warn(
-            f"The model was fitted {fitted} --error-bars, and the folds are fitted {tested} them, so the "
-            "figures are those of another fit.",
-            stacklevel=1,
+        remedy = "Pass them here too" if settings.has_error_bars else "Leave them out, or fit with them"
+        raise ValueError(
+            f"The model was fitted {'with' if settings.has_error_bars else 'without'} --error-bars, and "
+            f"--cross-validate repeats that fit. {remedy}."
         )
     names = tuple(table.decider.reader.names[j] for j in table.decider.features)
-    sizes = tuple(filter(None, model.num_categories))
+    sizes = tuple(
+        model.num_categories[k] for k in columns_by_family(settings.families).get("categorical", ())
+    )
     held_out = HeldOutTable(table.batches(), model.labels, names, sizes, settings)
     found = held_out.cross_validate(rule, read_priors(arguments.priors, model.labels))
     classes, tally = np.asarray(held_out.data.classes), PosteriorTally(model.num_classes, arguments.seed)

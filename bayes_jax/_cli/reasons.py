@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from bayes_jax._cli.deciding import CHUNK_CELLS, Chunk, Decider, without_categories
+from bayes_jax._cli.tables.cells import plain
 from bayes_jax._reasons.evidence import weight_of_evidence
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.api import log_posterior
@@ -56,22 +57,27 @@ class Reasons:
             is_blank = ~(own > 0)
             columns += [
                 self.features.take(pa.array(features, mask=is_blank)),
-                self._as_text(features, values, is_blank),
+                self._as_text(chunk, features, values, is_blank),
                 pa.array(own, mask=is_blank),
             ]
         return columns
 
     def _as_text(
         self,
+        chunk: Chunk,
         features: Int[np.ndarray, " rows"],
         values: Float[np.ndarray, " rows"],
         is_blank: Bool[np.ndarray, " rows"],
     ) -> Any:
-        """Codes become the names of their categories."""
+        """Codes become their categories' names. Numbers come from the table, as `values` are rounded."""
         is_named = (self.sizes[features] > 0) & ~is_blank
         places = (self.sizes.cumsum() - self.sizes)[features] + np.where(is_named, values, 0).astype(int)
         names = self.categories.take(pa.array(places, mask=~is_named))
-        return pc.coalesce(names, pa.array(values, mask=is_blank).cast(pa.string()))
+        order = np.argsort(features, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(features[order])) + 1)
+        cells = [plain(chunk.given[features[rows[0]]]).take(rows).cast(pa.string()) for rows in groups]
+        given = pa.concat_arrays(cells).take(pa.array(np.argsort(order), mask=is_blank))
+        return pc.coalesce(names, pc.utf8_trim_whitespace(given))
 
     def _weigh(
         self, chunk: Chunk, actions: Int[np.ndarray, " all"], start: int, count: int

@@ -1,5 +1,6 @@
 """`bayes-jax score`: one row of output for each row of input."""
 
+import contextlib
 import dataclasses
 import sys
 import time
@@ -16,7 +17,7 @@ from bayes_jax._cli.first_pass import review_threshold, with_estimated_priors
 from bayes_jax._cli.outputs import check_output, shortened
 from bayes_jax._cli.reasons import Reasons
 from bayes_jax._cli.tables.spellings import header_key
-from bayes_jax._cli.tables.writers import table_writer
+from bayes_jax._cli.tables.writers import common_types, table_writer
 from bayes_jax._core.actions import REJECT
 from bayes_jax._evaluation.confusion import DECLINED, confusion_rows
 from bayes_jax._evaluation.performance import aligned
@@ -29,7 +30,7 @@ from bayes_jax._rules.naming import action_names
 def run(arguments: Namespace) -> None:
     began = time.perf_counter()
     check_output(arguments.output, arguments.model, arguments.table, arguments.loss)
-    with model_and_rule(arguments) as (model, rule), table_writer(arguments.output) as write:
+    with model_and_rule(arguments) as (model, rule), contextlib.ExitStack() as outputs_open:
         if arguments.review_rate is not None:
             rule = _without_rejects(arguments, rule)
         if arguments.estimate_priors:
@@ -55,6 +56,8 @@ def run(arguments: Namespace) -> None:
         names = [*kept, *(name for name, _ in added)]
         for name in set(kept) & set(names[len(kept) :]):
             raise ValueError(f"--keep {name} clashes with a column of the output. Rename it.")
+        types = common_types(decider.reader.schemas, kept)
+        write = outputs_open.enter_context(table_writer(arguments.output, types))
 
         counts = np.zeros(len(words), int)
         decisions, classes = pa.array(words), pa.array(list(map(str, model.labels)))

@@ -6,22 +6,21 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bayes_jax._cli.identifiers import MIN_ROWS_FOR_AN_ID, MIN_ROWS_PER_VALUE, IdEvidence
 from bayes_jax._cli.options import progress_bar
-from bayes_jax._cli.tables.cells import Cells, category_key, is_number, is_text
+from bayes_jax._cli.tables.cells import Cells, category_key, is_number, is_text, plain
 from bayes_jax._cli.tables.spellings import NUMBER, header_key
+from bayes_jax._cli.totals import TableBody
 from bayes_jax._inputs.names import Names
 from bayes_jax._inputs.schema import MAX_CATEGORIES, MAX_LEVELS, categories_of
 
 MAX_CLASSES = 2**16
 WORDS_PER_NUMBER = 4
 """A column with fewer words for each number is taken to hold numbers, and its words to be mistakes."""
-MIN_ROWS_FOR_AN_ID = 20
-ID_NAME = r"(?i:(^|[ _.-])id)$|[a-z]I[dD]$"
-MIN_ROWS_PER_VALUE = 5
-"""Categories with digits in them are doubtful if they have fewer rows each."""
 
 _MONTH = r"(?i:jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zA-Z]*\.?"
 _DIGITS = r"[-+−]?\.?\d[\d.,'’ ]*"
@@ -47,14 +46,16 @@ class Column:
     name: str
     is_categorical: bool | None
     """This is None until the cells decide it."""
+    evidence: IdEvidence | None = None
+    """This is None if an option says how to take the column."""
     is_typed_text: bool = False
+    has_leading_zeros: bool = False
     numbers: int = 0
     words: int = 0
     first_word: tuple[str, int] | None = None
     values: set[str] = dataclasses.field(default_factory=set)
     gap_words: set[str] = dataclasses.field(default_factory=set)
-    counts_rows: bool = False
-    """Whether its first numbers rise by 1 from row to row."""
+    why_left_out: str | None = None
     lacks_values: bool = False
     """Whether any batch went by before the column was known to hold categories."""
 
@@ -72,31 +73,32 @@ class Column:
 
 
 def survey(
-    cells: Cells,
+    cells: TableBody,
     label: int,
     features: Sequence[int],
     categorical: Collection[int],
     numeric: Collection[int],
     check_size: Callable[[int, list[int]], None],
 ) -> tuple[Column, dict[int, Column]]:
-    """Finds the classes and the kind of each feature. An empty column keeps `is_categorical` at None.
+    """Finds the classes and the kind of each feature. One that is left out has `is_categorical` None.
 
     `check_size` gets the number of classes and the columns of numbers so far, so that it can refuse early.
     """
     reader = cells.reader
     classes = Column(reader.names[label], True)
-    columns = {
-        j: Column(reader.names[j], True if j in categorical else False if j in numeric else None)
-        for j in features
-    }
+    columns = {j: Column(reader.names[j], j in categorical) for j in features}
+    for j in columns.keys() - {*categorical, *numeric}:
+        name = reader.names[j]
+        columns[j] = Column(name, name in reader.categorical or None, IdEvidence(name))
     start = 0
     with progress_bar(reader, "reading") as bar:
-        for batch in reader.batches([label, *features]):
+        for batch in cells.batches([label, *features]):
             classes.values.update(cells.distinct(batch[label])[1])
             classes.drop_gaps(cells.never_a_value)
             _check_classes(classes, None)
             for j, column in columns.items():
-                _survey_batch(cells, j, column, batch[j], start)
+                if not column.why_left_out:
+                    _survey_batch(cells, j, column, plain(batch[j]), start)
             check_size(
                 len(classes.values), [j for j, own in columns.items() if own.numbers and not own.values]
             )
@@ -106,16 +108,15 @@ def survey(
         raise ValueError(f"{reader.path} has no row with a value in {classes.name!r}.")
     _check_classes(classes, start)
     for j, column in columns.items():
-        if column.is_categorical is None and (column.words or column.is_typed_text):
-            _check_guess(cells, j, column)
-    if late := [j for j, column in columns.items() if column.values and column.lacks_values]:
-        for batch in reader.batches(late):
-            for j in late:
+        if column.is_categorical is None and not column.why_left_out:
+            _guess_kind(cells, j, column)
+    late = [j for j, column in columns.items() if column.is_categorical and column.lacks_values]
+    for batch in cells.batches(late) if late else ():
+        for j in late:
+            if not columns[j].why_left_out:
                 _add_values(cells, j, columns[j], batch[j])
-    for j, column in columns.items():
+    for column in columns.values():
         _settle(cells, column)
-        if column.is_categorical is False and j not in numeric:
-            _warn_of_an_id(column)
     for column in (classes, *columns.values()):
         _warn_of_letter_case(column)
     return classes, columns
@@ -132,6 +133,8 @@ def _check_classes(classes: Column, rows: int | None) -> None:
 
 
 def _survey_batch(cells: Cells, j: int, column: Column, values: Any, start: int) -> None:
+    if values.type == pa.bool_() and column.is_categorical is False:
+        values = values.cast(pa.int8())
     if is_number(values) or values.type == pa.null():
         _add_numbers(column, values)
     elif is_text(values):
@@ -153,23 +156,42 @@ def _survey_batch(cells: Cells, j: int, column: Column, values: Any, start: int)
 
 
 def _add_numbers(column: Column, numbers: Any) -> None:
-    if not column.numbers and len(numbers) >= MIN_ROWS_FOR_AN_ID:
-        first = numbers[:MIN_ROWS_FOR_AN_ID].cast(pa.float64(), safe=False).to_numpy(False)
-        column.counts_rows = bool((first[1:] == first[:-1] + 1).all())
-    column.numbers += pc.sum(pc.invert(pc.is_null(numbers, nan_is_null=True))).as_py() or 0
+    is_decimal = pa.types.is_decimal(numbers.type) or numbers.type == pa.null()
+    values = (numbers.cast(pa.float64()) if is_decimal else numbers).to_numpy(False)
+    if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
+        values = values[~gaps]
+    column.numbers += len(values)
+    if column.evidence:
+        column.evidence.add(values)
 
 
 def _survey_text(cells: Cells, column: Column, values: Any, start: int) -> None:
     if not column.words and cells.decimal != "," and (numbers := cells.plain_numbers(values)) is not None:
         _add_numbers(column, numbers)
-        return
-    words = pc.invert(pc.match_substring_regex(cells.trimmed(values), NUMBER))
-    count = pc.sum(words).as_py() or 0
-    column.numbers += len(words) - words.null_count - count
-    if count:
-        row = pc.index(words, True).as_py()
-        column.words += count
-        column.first_word = column.first_word or (values[row].as_py(), start + row)
+    else:
+        text = cells.trimmed(values)
+        words = pc.invert(pc.match_substring_regex(text, NUMBER))
+        if count := pc.sum(words).as_py():
+            row = pc.index(words, True).as_py()
+            column.words += count
+            column.first_word = column.first_word or (values[row].as_py(), start + row)
+        column.numbers += len(words) - words.null_count - (count or 0)
+        if column.evidence and column.evidence.are_whole:
+            numerals = text.filter(pc.invert(words))
+            # A numeral with a sign or a mark is an amount, as a fraction is.
+            digits = pc.if_else(pc.ascii_is_decimal(numerals), numerals, "0.5")
+            column.evidence.add(digits.cast(pa.float64()).to_numpy())
+    if column.evidence and column.evidence.are_whole and not column.has_leading_zeros:
+        column.has_leading_zeros = _has_leading_zeros(values)
+
+
+def _has_leading_zeros(text: Any) -> bool:
+    """A look at each cell's first byte spares most columns the pattern, which takes longer than parsing."""
+    offsets = np.frombuffer(text.buffers()[1], np.int32)[text.offset : text.offset + len(text) + 1]
+    starts = offsets[:-1][offsets[1:] - offsets[:-1] > 1]
+    if not len(starts) or np.frombuffer(text.buffers()[2], np.uint8)[starts].min() > ord("0"):
+        return False
+    return bool(pc.any(pc.match_substring_regex(text, r"^\s*0\d+\s*$")).as_py())
 
 
 def _add_values(cells: Cells, j: int, column: Column, values: Any) -> None:
@@ -177,43 +199,60 @@ def _add_values(cells: Cells, j: int, column: Column, values: Any) -> None:
     column.drop_gaps({*cells.never_a_value, *map(category_key, cells.no_data)})
     if len(column.values) > MAX_CATEGORIES:
         if column.is_categorical is None:
-            _check_guess(cells, j, column)
-        raise ValueError(
-            f"Column {column.name!r} has more than {MAX_CATEGORIES:,} categories, which is the limit. "
-            f"If it is an ID or a date, pass --drop {column.name!r}."
+            _guess_kind(cells, j, column)
+        if not _leave_out_if_unique(column):
+            raise ValueError(
+                f"Column {column.name!r} has more than {MAX_CATEGORIES:,} categories, which is the limit. "
+                f"If it is an ID or a date, pass --drop {column.name!r}."
+            )
+
+
+def _leave_out_if_unique(column: Column) -> bool:
+    if column.evidence and not column.why_left_out:
+        column.why_left_out = column.evidence.against_categories(
+            len(column.values), column.words + column.numbers
         )
+    return bool(column.why_left_out)
 
 
-def _check_guess(cells: Cells, j: int, column: Column) -> None:
+def _guess_kind(cells: Cells, j: int, column: Column) -> None:
+    """Tells measurements from categories, for a column that neither an option nor the file declares."""
+    evidence = column.evidence
+    assert evidence is not None
+    if column.has_leading_zeros and evidence.are_whole:
+        column.is_categorical = True
+    elif column.words or column.is_typed_text:
+        if not (evidence.has_id_name and _leave_out_if_unique(column)):
+            _check_text(cells, j, column)
+        column.is_categorical = True
+    else:
+        column.why_left_out = evidence.against_numbers()
+        column.is_categorical = evidence.has_id_name and evidence.are_whole and not column.why_left_out
+
+
+def _check_text(cells: Cells, j: int, column: Column) -> None:
     """Refuses to take a column of text for categories, if it looks like something else."""
-    name = column.name
+    name, rows = column.name, column.words + column.numbers
     if column.first_word and column.words < WORDS_PER_NUMBER * column.numbers:
         raise ValueError(
             f"{cells.stray_word(j, *column.first_word)} For categories, pass --categorical {name!r}."
         )
+    choices = f"or pass --drop {name!r}, or --categorical {name!r}."
     for pattern, kind, remedy in DISGUISES:
         found = sorted(filter(re.compile(pattern).fullmatch, column.values))
-        if 2 * len(found) > len(column.values):
-            message = (
+        # A few amounts that recur, such as terms of 36 and 60 months, are sound categories.
+        if 2 * len(found) > len(column.values) and len(found) > min(MAX_LEVELS, rows / 2):
+            raise ValueError(
                 f"Column {name!r} of {cells.reader.path} holds {kind}, such as {found[0]!r}. "
-                f"{remedy}, or pass --drop {name!r}, or --categorical {name!r}."
+                f"{remedy}, {choices}"
             )
-            if len(found) > MAX_LEVELS:
-                raise ValueError(message)
-            warnings.warn(f"{message} It was taken as categories.", stacklevel=1)
-    if len(column.values) == column.words + column.numbers >= MIN_ROWS_FOR_AN_ID:
-        raise ValueError(
-            f"Column {name!r} differs in every row, like an ID. Pass --drop, or --numeric if it is a "
-            "measurement."
-        )
+    if _leave_out_if_unique(column):
+        return
     with_digits = sorted(filter(re.compile(r"\d").search, column.values))
-    rows = column.words + column.numbers
     if len(with_digits) > max(MAX_LEVELS, len(column.values) / 2, rows / MIN_ROWS_PER_VALUE):
-        warnings.warn(
-            f"Column {name!r} has {len(with_digits):,} values such as {with_digits[0]!r}, taken as "
-            "categories. If they are amounts or dates, convert them to numbers; "
-            f"if not, pass --categorical {name!r}.",
-            stacklevel=1,
+        raise ValueError(
+            f"Column {name!r} has {len(with_digits):,} values such as {with_digits[0]!r}, which could be "
+            f"amounts, IDs or categories. Save it as plain numbers, {choices}"
         )
 
 
@@ -222,20 +261,10 @@ def _settle(cells: Cells, column: Column) -> None:
     others = (value for value in column.values if value.lower() not in cells.missing)
     if all(value in ("true", "false") or re.match(NUMBER, value) for value in others):
         column.drop_gaps(cells.missing)
-    if not (column.values or (column.numbers and not column.is_categorical)):
+    if _leave_out_if_unique(column):
+        column.values.clear()
+    if column.why_left_out or not (column.values if column.is_categorical else column.numbers):
         column.is_categorical = None
-    elif column.is_categorical is None:
-        column.is_categorical = bool(column.values)
-
-
-def _warn_of_an_id(column: Column) -> None:
-    """In a table that is sorted by class, a row's number would seem to predict it."""
-    if column.counts_rows or re.search(ID_NAME, column.name):
-        warnings.warn(
-            f"Column {column.name!r} looks like an ID, and was taken as a measurement. "
-            f"Pass --drop {column.name!r}, or --numeric {column.name!r} if it is one.",
-            stacklevel=1,
-        )
 
 
 def _warn_of_letter_case(column: Column) -> None:

@@ -9,10 +9,11 @@ from jaxtyping import Bool, Float, Int
 
 from bayes_jax._cli.options import error_bar_columns, place_error_bars, progress_bar, read_error_bars
 from bayes_jax._cli.survey import Column
-from bayes_jax._cli.tables.cells import MISSING_CODE, Cells, code_table
+from bayes_jax._cli.tables.cells import MISSING_CODE, code_table
+from bayes_jax._cli.totals import TableBody
 from bayes_jax._inputs.names import Names
 
-BLOCK_ORDER = "gaussian", "categorical", "binned", "counts", "multinomial"
+BLOCK_ORDER = "gaussian", "categorical", "binned", "counts", "multinomial", "bernoulli"
 """A model's blocks come in this order. The first has the error bars."""
 
 
@@ -38,7 +39,7 @@ class TrainingTable:
     def __init__(
         self,
         arguments: Namespace,
-        cells: Cells,
+        cells: TableBody,
         label: int,
         labels: Names,
         columns: dict[int, Column],
@@ -60,7 +61,7 @@ class TrainingTable:
     def batches(self, title: str) -> Iterator[LabeledRows]:
         start, class_of = 0, code_table(self.labels)
         with progress_bar(self.cells.reader, title) as bar:
-            for batch in self.cells.reader.batches([self.label, *self.columns, *self.bars.values()]):
+            for batch in self.cells.batches([self.label, *self.columns, *self.bars.values()]):
                 classes = self.cells.codes(batch[self.label], class_of, labels=True)
                 labeled = classes >= 0
                 self.unlabeled += int((~labeled).sum())
@@ -85,6 +86,8 @@ class TrainingTable:
             return np.where(codes == MISSING_CODE, np.nan, codes)
         x = self.cells.numbers({self.columns[k]: batch[self.columns[k]] for k in places}, start, float).T
         is_bad = np.isinf(x) | (x < 0) if family in ("counts", "multinomial") else np.isinf(x)
+        if family == "bernoulli":
+            is_bad = (x != 0) & (x != 1) & ~np.isnan(x)
         for row, k in np.argwhere(is_bad & labeled[:, None]):
             taker = "a fit" if family == "gaussian" else f"--{family}"
             raise ValueError(

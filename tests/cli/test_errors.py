@@ -35,6 +35,7 @@ from tests.cli.samples import table, write
         ("fit bad --label k -o m", "x,x,k\n1,2,a\n", "2 columns named 'x'"),
         ("fit bad --label k -o m", "x,y,k\n1,2,a\n2,5,a\n", "--shrinkage auto"),
         ("score model.npz bad", "PK\3\4\0\0", "Save a spreadsheet as CSV"),
+        ("score model.npz bad", "% Iris\n\n@RELATION iris\n@ATTRIBUTE u REAL\n@DATA\n1\n", "ARFF.*as CSV"),
         ("score model.npz bad", "width,soil\n1,clay\n", "no column 'sepal length'"),
         ("score bad train.csv", "x\n", "not a bayes_jax model file"),
         ("score model.npz train.csv -o out.xlsx", "", "must end in"),
@@ -55,7 +56,7 @@ from tests.cli.samples import table, write
         ("score model.npz train.csv --loss bad", ",keep,sell\nsetosa,0,1\n", "must name each class"),
         ("report model.npz train.csv --label soil", "", "line 3: the label 'clay' is not a class"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_errors_are_one_line(command, content, message, cli, fitted, tmp_path):
     (tmp_path / "bad").write_text(content, "utf-8")
@@ -98,7 +99,7 @@ def test_too_many_values_are_refused_before_the_end_of_the_file(label, message, 
     monkeypatch.setattr(readers, "TEXT_BLOCK_BYTES", 2**18)
     rows = "".join(f"w{row},a\n" for row in range(MAX_CATEGORIES + 1))
     write(f"x,k\nw0,a\n{rows}{rows}a,ragged,line\n")
-    assert message in cli(f"fit rows.csv --label {label} -o m", status=1)[1]
+    assert message in cli(f"fit rows.csv --label {label} --categorical x -o m", status=1)[1]
 
 
 def test_a_row_that_is_too_long_is_named(cli, two_features, small_batches):

@@ -12,7 +12,7 @@ from sklearn import discriminant_analysis
 
 import bayes_jax as bj
 from bayes_jax._cli import deciding, spool
-from tests.cli.samples import FLOWERS, GAPPY, X, Y, table
+from tests.cli.samples import FLOWERS, GAPPY, X, Y, table, write
 
 
 def test_numbers_alone_give_quadratic_discriminant_analysis(cli, small_batches, monkeypatch):
@@ -141,24 +141,46 @@ def test_codes_with_digits_are_categories(form, cli):
 
 
 @pytest.mark.parametrize("form", ["{}GB", "AUD {}", "<{}"])
-def test_text_with_digits_that_seldom_repeats_gets_a_warning(form, cli):
-    assert "has 75 values such as" in fit(cli, beside_width([form.format(n) for n in range(100, 175)]))[1]
+def test_text_with_digits_that_seldom_repeats_is_refused(form, cli):
+    error = fit(cli, beside_width([form.format(number) for number in range(100, 175)]), status=1)[1]
+    assert re.search("has 75 values such as .* --drop 'extra', or --categorical 'extra'", error)
 
 
-@pytest.mark.parametrize(
-    ("name", "step", "is_id"),
-    [
-        ("loan", 1, True),
-        ("loan_id", 7, True),
-        ("PassengerId", 7, True),
-        ("paid", 7, False),
-        ("Acid", 7, False),
-    ],
-)
-def test_a_numeric_id_gets_a_warning(name, step, is_id, cli):
-    rows = pd.DataFrame({name: 100 + step * np.arange(150), "width": X[:, 1], "kind": Y})
-    assert (f"{name!r} looks like an ID" in fit(cli, rows)[1]) == is_id
-    assert fit(cli, rows, f"--numeric {name}")[1] == ""
+def test_what_only_tells_rows_apart_is_left_out_and_listed(cli):
+    notes = [f"call me {'abcdefghijklmno'[row % 15]}{'z' * (row // 15)}" for row in range(140)]
+    rows = beside_width(notes).assign(loan=np.arange(150), loan_id=7 * np.arange(150))
+    rows.loc[150] = [*rows.sum(numeric_only=True).reindex(rows.columns)]
+    out, err = fit(cli, rows)
+    assert_allclose(bj.load("model.npz").means, X[:, 1].reshape(3, 50, 1).mean(axis=1), rtol=1e-6)
+    assert re.search("extra +left out: seldom repeats.*\n *loan +left out: counts the rows.*\n.*: an ID", out)
+    assert ("Left out the last row" in out, "--numeric or --categorical" in out, err) == (True, True, "")
+    fit(cli, rows, "--numeric loan --categorical extra")
+    assert bj.load("model.npz").feature_names == ("width", "extra", "loan")
+    error = fit(cli, rows[["loan", "kind"]], status=1)[1]
+    assert re.search("no column of features.*'loan'.*--numeric", error)
+
+
+@pytest.mark.parametrize("form", ["train.csv", "train.parquet"])
+def test_postcodes_are_categories_and_are_found_with_or_without_their_zero(form, cli):
+    codes = np.array([1067, 99084, 10115])[Y]
+    padded = pd.DataFrame({"code": [f"{code:05}" for code in codes], "kind": Y})
+    padded.to_csv("train.csv", index=False)
+    padded.assign(code=pd.Categorical(codes)).to_parquet("train.parquet")
+    padded.assign(code=codes).to_csv("stripped.csv", index=False)
+    cli(f"fit {form} --label kind -o model.npz")
+    for name in ("train.csv", "train.parquet", "stripped.csv"):
+        # With a count of 1 added, a code has 51 of 53 in its class, and 1 of 53 in each other.
+        result = table(cli(f"score model.npz {name}")[0])
+        assert_array_equal(result.decision, Y)
+        assert_allclose(result.confidence, 51 / 53, rtol=1e-5)
+
+
+def test_a_code_that_could_be_either_of_two_is_unseen(cli):
+    fit(cli, pd.DataFrame({"code": np.array(["01", "001", "2"])[Y], "kind": Y}))
+    write("code\n001\n01\n1\n")
+    out, err = cli("score model.npz rows.csv")
+    assert_allclose(table(out).confidence, [51 / 53, 51 / 53, 1 / 3], rtol=1e-5)
+    assert (table(out).decision.tolist()[:2], "taken as missing: 1." in err) == ([1, 0], True)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +198,9 @@ def test_a_label_that_equals_no_data_gets_a_warning(cli):
     assert bj.load("model.npz").labels == (0, 1)
 
 
-def test_a_few_amounts_are_categories_with_a_warning(cli):
-    assert "such as '10%'" in fit(cli, beside_width(["10%", "20%"]))[1]
+def test_a_few_amounts_are_categories_if_they_recur(cli):
+    assert "such as '$1'" in fit(cli, beside_width(["$1", "$2", "$3", "$4"])[::25], status=1)[1]
+    assert fit(cli, beside_width(["10%", "20%"]))[1] == ""
     assert bj.load("model.npz").categories[1] == ("10%", "20%")
 
 

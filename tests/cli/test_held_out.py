@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special
-from sklearn import metrics
+from sklearn import metrics, naive_bayes
 
 import bayes_jax as bj
 from bayes_jax._cli import first_pass, held_out, reasons, spool
@@ -81,6 +81,23 @@ def test_auto_chooses_the_smoothing_of_a_table_without_measurements(cli, rng):
     jax.tree.map(assert_array_equal, bj.load("model.npz"), expected.model)
 
 
+def test_auto_tries_every_candidate_of_the_library_on_flags(cli, rng, monkeypatch):
+    flags = (rng.random(X.shape) < 0.2 + 0.3 * Y[:, None]).astype(int)
+    pd.DataFrame(flags).add_prefix("x").assign(kind=Y).to_csv("train.csv", index=False)
+    # The other candidates have their test, and take long.
+    every = held_out.default_candidates
+    monkeypatch.setattr(
+        held_out, "default_candidates", lambda data: [one for one in every(data) if one.family == "bernoulli"]
+    )
+    printed = cli(f"{FIT} --auto")[0]
+    assert printed.count("--bernoulli all") == 3
+    smoothing = 0.1 if "Chose --bernoulli all --smoothing 0.1," in printed else 1
+    expected = naive_bayes.BernoulliNB(alpha=smoothing).fit(flags, Y).predict_proba(flags)
+    found = table(cli("score model.npz train.csv --posteriors")[0])
+    assert_allclose(found.filter(like="posterior_"), expected, atol=1e-5)
+    assert f"{outcome(cli, f'{REPORT} --cross-validate')['expected_cost']:#.4g}" in printed
+
+
 def test_a_calibrated_level_holds_on_a_few_discrete_rows(cli):
     y = np.arange(60) % 2
     codes = np.random.default_rng(14).binomial(2, 0.3 + 0.4 * y, (2, 60)).T
@@ -129,6 +146,7 @@ def test_cross_validation_keeps_each_rows_error_bars(cli, flowers, rng):
     bars[:, 2] = rng.uniform(0, 0.2, len(X))
     flowers.assign(kind=Y, error=bars[:, 2]).to_csv("train.csv", index=False)
     cli(f"{FIT} --covariance-type tied --error-bars x2=error")
+    assert "with --error-bars" in cli(f"{REPORT} --cross-validate", status=1)[1]
     found = outcome(cli, f"{REPORT} --cross-validate --folds 2 --error-bars x2=error")
     noise = bj.gaussian_noise(bars)
     fit = functools.partial(bj.fit_gaussian, covariance_type="tied", noise=noise)
@@ -219,6 +237,15 @@ def test_reasons_speak_for_the_action_under_the_loss(cli, two_features, monkeypa
     assert found.reason_2.isna().all()
 
 
+def test_reasons_have_their_values_as_given(cli, two_features):
+    values = ["54978725.7", "-16777217", "0.123456789012"]
+    write("u,v\n" + "".join(f" {value},1\n" for value in values))
+    pd.DataFrame({"u": list(map(float, values)), "v": 1}).to_parquet("rows.parquet")
+    for name in ("rows.csv", "rows.parquet"):
+        cli(f"score model.npz {name} --reasons 1 -o out.parquet")
+        assert pd.read_parquet("out.parquet").reason_1_value.tolist() == values
+
+
 def test_reasons_are_the_features_whose_hiding_matters_most(cli, fitted):
     found = table(cli("score model.npz train.csv --reasons 2")[0])
     names = list(fitted.feature_names)
@@ -235,7 +262,7 @@ def test_reasons_are_the_features_whose_hiding_matters_most(cli, fitted):
     assert_array_equal(found.reason_1, np.array(names)[weights.argmax(axis=1)])
     values = [str(GAPPY[name][row]) for row, name in enumerate(found.reason_1)]
     assert set(found.reason_1) >= {"sepal length", "soil", "wet"}
-    assert [own.removesuffix(".0") for own in values] == found.reason_1_value.tolist()
+    assert values == found.reason_1_value.tolist()
     assert_allclose(found.reason_2_weight.fillna(0), np.sort(weights)[:, -2].clip(0), atol=1e-3)
 
 

@@ -94,6 +94,7 @@ def test_counts_beside_bins_that_are_placed_on_all_rows(cli, small_batches, monk
     ("options", "message"),
     [
         ("--counts v", "line 3: column 'v' has -1, which --counts cannot take"),
+        ("--bernoulli u", "line 3: column 'u' has 2, which --bernoulli cannot take"),
         ("--counts u --binned u", "both --counts and --binned"),
         ("--counts all --binned all", "can take all"),
         ("--bins 4", "needs --binned"),

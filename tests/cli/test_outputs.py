@@ -37,21 +37,21 @@ def test_no_data_error_bars_and_formulas(cli, tmp_path):
     assert cli("score model.npz rows.csv")[0] == "decision,confidence,risk\n"
 
 
-def test_an_interrupt_leaves_the_earlier_output(tmp_path, monkeypatch, capfd, request):
+@pytest.mark.parametrize("name", [name for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)])
+def test_an_interrupt_leaves_the_earlier_output(name, tmp_path, monkeypatch, capfd, request):
     monkeypatch.chdir(tmp_path)
     bj.save("model.npz", bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical"))
     np.save("rows.npy", np.zeros((100_000, 1), np.uint8))
     (tmp_path / "out.csv").write_text("earlier")
+    number = getattr(signal, name)
 
     def terminate_once_a_draft_has_rows(*arguments, original=score.confusion_rows):
         if any(draft.stat().st_size for draft in tmp_path.glob(".*.part")):
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(number)
         return original(*arguments)
 
     # Should the command not handle the signal, it must fail this test rather than end the process.
-    request.addfinalizer(
-        functools.partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
-    )
+    request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, lambda *_: None)))
     monkeypatch.setattr(score, "confusion_rows", terminate_once_a_draft_has_rows)
     monkeypatch.setattr(deciding, "CHUNK_CELLS", 3 * 64)
     monkeypatch.setattr(sys, "argv", ["bayes-jax", "score", "model.npz", "rows.npy", "-o", "out.csv"])
@@ -61,6 +61,27 @@ def test_an_interrupt_leaves_the_earlier_output(tmp_path, monkeypatch, capfd, re
     assert stopped.value.code == 130
     assert (tmp_path / "out.csv").read_text() == "earlier"
     assert sorted(os.listdir()) == ["model.npz", "out.csv", "rows.npy"]
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs hangups")
+def test_a_hangup_stays_ignored_under_nohup(cli, two_features, monkeypatch, request):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, earlier))
+    monkeypatch.setattr(score, "check_output", lambda *_: signal.raise_signal(signal.SIGHUP))
+    write("u,v\n0,0\n")
+    assert table(cli("score model.npz rows.csv")[0]).decision.tolist() == [0]
+
+
+def test_closed_streams_lose_only_the_messages(cli, two_features):
+    write("u,v\n0,0\n4,0\n")
+    expected = cli("score model.npz rows.csv")[0]
+    with contextlib.redirect_stderr(None):
+        assert cli("score model.npz rows.csv") == (expected, "")
+    with contextlib.redirect_stderr(None), contextlib.redirect_stdout(None):
+        cli("score model.npz rows.csv -o out.csv")
+    assert Path("out.csv").read_text() == expected
+    with contextlib.redirect_stdout(None):
+        assert "Standard output is closed" in cli("score model.npz rows.csv", status=1)[1]
 
 
 def test_only_numbers_may_start_as_a_formula_does(cli, two_features):

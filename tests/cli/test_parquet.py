@@ -4,6 +4,7 @@ import datetime
 import decimal
 import json
 import re
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,57 @@ def test_the_parts_of_a_folder_come_in_their_natural_order(cli, two_features):
     result = pd.read_parquet("out.parquet")
     assert (result.id.tolist(), result.decision.tolist()) == (list(range(13)), list("0101010101010"))
     assert "would become a part of rows" in cli("score model.npz rows -o rows/out.parquet", status=1)[1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "kept"),
+    [
+        ([None], ["a"], [None, "a"]),
+        ([None], [[1]], [None, [1]]),
+        ([1], [2.5], [1, 2.5]),
+        (np.float32([1]), [0.1], [1, 0.1]),
+        ([1], ["a"], ["1", "a"]),
+    ],
+)
+def test_a_kept_column_may_change_its_type_between_parts(first, second, kept, cli, two_features):
+    write_parts({f"rows/{k}": {"id": ids, "u": [0], "v": [0]} for k, ids in enumerate([first, second])})
+    cli("score model.npz rows --keep id -o out.parquet")
+    assert pq.read_table("out.parquet")["id"].to_pylist() == kept
+
+
+def test_sparks_timestamps_keep_their_year(cli, two_features):
+    times = [
+        datetime.datetime(9999, 12, 31),
+        datetime.datetime(1500, 1, 2),
+        datetime.datetime(2024, 1, 2, 3, 4, 5, 6),
+    ]
+    rows = pa.table({"until": times, "u": [0] * 3, "v": [0] * 3})
+    pq.write_table(rows, "rows.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    kept = table(cli("score model.npz rows.parquet --keep until")[0]).until
+    assert list(map(datetime.datetime.fromisoformat, kept)) == times
+
+
+UUIDS = [uuid.UUID(int=k * 2**120 + 255) for k in range(3)]
+TYPES = {
+    "large_binary": ([b"a", b"b", "é".encode()], (), ["a", "b", "é"]),
+    "binary": ([b"\xfe", b"\xff", b"a"], (), ["\\xfe", "\\xff", "a"]),
+    "uuid": ([value.bytes for value in UUIDS], (), list(map(str, UUIDS))),
+    "json_": (['"a"', "[]", "{}"], (), ['"a"', "[]", "{}"]),
+    "decimal32": (list(map(decimal.Decimal, "123")), (5, 0), ["1", "2", "3"]),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if hasattr(pa, name)])
+def test_labels_features_and_kept_columns_of_rarer_types(name, cli):
+    values, parameters, texts = TYPES[name]
+    cells = pa.array(values, getattr(pa, name)(*parameters)).take(Y)
+    pq.write_table(pa.table({"code": cells, "kind": cells}), "rows.parquet")
+    cli("fit rows.parquet --label kind -o model.npz" + " --categorical code" * (name == "decimal32"))
+    cli("score model.npz rows.parquet --keep kind -o out.csv")
+    result = pd.read_csv("out.csv", dtype=str)
+    assert result.decision.tolist() == result.kind.tolist() == [texts[c] for c in Y]
+    cli("score model.npz rows.parquet --keep kind -o out.parquet")
+    assert pq.read_table("out.parquet")["kind"] == pq.read_table("rows.parquet")["kind"]
 
 
 def test_the_names_of_subfolders_are_columns(cli, fitted):

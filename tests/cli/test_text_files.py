@@ -3,7 +3,6 @@
 import dataclasses
 import gzip
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_jax as bj
-from tests.cli.samples import GAPPY, X, Y, table, write
+from bayes_jax._cli.options import without_numbers
+from bayes_jax._cli.tables.csv_layout import TextOptions
+from bayes_jax._cli.tables.readers import open_table
+from tests.cli.samples import GAPPY, SPECIES, X, Y, table, write
 
 
 def saved(**options):
@@ -26,7 +28,14 @@ VARIANTS = {
     "gzipped tabs": gzip.compress(saved(sep="\t").encode()),
     "byte-order mark and CRLF": saved(lineterminator="\r\n").encode("utf-8-sig"),
     "UTF-16": saved(sep="\t", lineterminator="\r\n").encode("utf-16"),
-    "Windows-1252": saved().encode("cp1252"),
+    "CR": saved(lineterminator="\r").encode(),
+    "gzip padded with zeros": gzip.compress(saved().encode()) + bytes(512),
+    "a header that starts as Parquet does": saved()
+    .replace("\n", "\n,")
+    .removesuffix(",")
+    .join(["PAR1,", ""])
+    .encode(),
+    "aligned": GAPPY.rename(columns={"sepal length": '"sepal length"'}).to_string(index=False).encode(),
     "title and empty rows": (
         "Flowers, by species\n\nspecies,,,,,\n" + saved().replace("\n07", "\n\n,,,,,\n  \n07")
     ).encode(),
@@ -57,7 +66,7 @@ def test_files_as_people_save_them(variant, cli, fitted, tmp_path):
 
 def test_late_decimals_words_and_accents(cli, tmp_path, small_batches):
     start = "size;kind\n" + "".join(f"{row % 7};{'ab'[row % 2]}\n" for row in range(1000))
-    (tmp_path / "late.csv").write_bytes(f"{start}0,5;é\n\n2,5;é\n".encode("cp1252"))
+    (tmp_path / "late.csv").write_bytes(f"{start}0,5;é\n\n2,5;é\n".encode())
     cli("fit late.csv --label kind -o model.npz")
     assert (bj.load("model.npz").labels[2], bj.load("model.npz").means[2, 0]) == ("é", 1.5)
     (tmp_path / "late.csv").write_text(f"{start}\noops;a\n")
@@ -121,20 +130,12 @@ def test_a_row_of_empty_features_has_its_output_row(cli, two_features):
     assert "left out: 1." in err
 
 
-def test_a_row_of_dashes_under_the_header_is_skipped_and_named(cli, two_features):
+def test_dashes_under_the_header_are_refused_if_they_could_be_gaps(cli, two_features):
+    write("u,v\n---,---\n0,0\n-,-\n")
+    assert table(cli("score model.npz rows.csv")[0]).decision.tolist() == [0, 1]
     write("u,v\n-,-\n0,0\n-,-\n")
-    out, err = cli("score model.npz rows.csv")
-    assert table(out).decision.tolist() == [0, 1]
-    assert "warning: rows.csv, line 2 has only dashes" in err
+    assert re.search("line 2 has only dashes.* --missing=-$", cli("score model.npz rows.csv", status=1)[1])
     assert table(cli("score model.npz rows.csv --missing=-")[0]).decision.tolist() == [1, 0, 1]
-
-
-@pytest.mark.parametrize("word", ["Total", "Grand total:", "SUMME"])
-def test_a_last_row_of_sums_is_named(word, cli, two_features, small_batches):
-    write("id,u,v\n" + "".join(f"{row},1,2\n" for row in range(99)) + f"{word},99,198\n,,\n")
-    assert f"warning: rows.csv, line 101 has {word!r}" in cli("score model.npz rows.csv")[1]
-    write(f"id,u,v\n{word},1,2\n{word},1,2\n")
-    assert "warning" not in cli("score model.npz rows.csv")[1]
 
 
 @pytest.mark.parametrize(("delimiter", "value"), [("\t", "2.500"), (";", "2,500"), ("|", "-2.500")])
@@ -169,28 +170,76 @@ def test_a_mark_that_shows_late_does_not_change_the_earlier_rows(cli, small_batc
     assert re.search("line 102.*--decimal", cli("fit rows.csv --label kind -o model.npz", status=1)[1])
 
 
-def test_the_fallback_to_windows_1252_is_said_once(cli, small_batches):
-    write(("u,kind\n" + "".join(f"{2 * row},Łódź\n" for row in range(99))).encode("cp1250"))
-    err = cli("fit rows.csv --label kind -o model.npz")[1]
-    assert re.fullmatch("bayes-jax: warning: rows.csv .*Windows-1252.*--encoding.\n", err)
-    assert bj.load("model.npz").labels == ("£ódŸ",)
-    assert cli("fit rows.csv --label kind -o model.npz --encoding cp1250")[1] == ""
-    assert bj.load("model.npz").labels == ("Łódź",)
-    assert "--encoding" in cli("fit rows.csv --label kind -o model.npz --encoding utf8", status=1)[1]
+@pytest.mark.parametrize("rows_before", [0, 5000])
+def test_text_that_is_not_unicode_needs_its_encoding(rows_before, cli, two_features, small_batches):
+    write(("id,u,v\n" + "a,0,0\n" * rows_before + "Łódź,0,0\n").encode("cp1250"))
+    error = cli("score model.npz rows.csv -o out.csv", status=1)[1]
+    assert re.fullmatch(r"bayes-jax: error: rows.csv has b'\\xa3.*not utf-8.*--encoding.*\n", error)
+    assert read("id", encoding="cp1250")[-1] == "Łódź"
+
+
+def read(name, **options):
+    """A column of `rows.csv`, as the reader gives it."""
+    reader = open_table("rows.csv", without_numbers([name]), TextOptions(**options))
+    return [cell for batch in reader.batches([reader.find(name)]) for cell in batch.popitem()[1].to_pylist()]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_letters_survive_the_ends_of_blocks_and_of_the_file(encoding, cli, small_batches):
     write(("u,kind" + "".join(f"\n{2 * row},„Maße“ €€é" for row in range(200))).encode(encoding))
-    err = cli("fit rows.csv --label kind -o model.npz")[1]
-    assert (bj.load("model.npz").labels, bool(err)) == (("„Maße“ €€é",), encoding == "cp1252")
+    assert read("kind", encoding=encoding if encoding == "cp1252" else None) == ["„Maße“ €€é"] * 200
 
 
-def test_a_ragged_line_that_is_not_utf8_gives_no_traceback(cli, monkeypatch):
-    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)  # pytest's own would print nothing.
-    write("x,y,k\n1,2,a\n2,5,a\n1,né\n".encode("cp1252"))
-    error = cli("fit rows.csv --label k -o model.npz", status=1)[1]
-    assert re.fullmatch("bayes-jax: warning: .*\nbayes-jax: error: rows.csv, line 4 has 2 cells.*\n", error)
+@pytest.mark.parametrize("end", ["\r\n", "\r", "\r\r\n"])
+def test_a_quoted_line_end_survives_the_end_of_a_block(end, cli, small_batches):
+    # A row has an odd length, so over 256 rows a block ends at each of its places.
+    note = f"a{end}b".ljust(6, "c")
+    write("u,note\r\n" + f'10,"{note}"\r\n' * 300)
+    assert read("note") == [note] * 300
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_stray_quote_is_named_whatever_the_line_ends(end, cli, two_features):
+    write(end.join(["u,v,id", *["0,0,a"] * 399, '0,0,"b', *["0,0,c"] * 600, ""]))
+    assert "line 401 opens a quote" in cli("score model.npz rows.csv", status=1)[1]
+
+
+def test_a_file_with_no_header_and_words_for_labels_is_fitted_and_scored(cli):
+    pd.DataFrame(X[:, :2]).assign(kind=SPECIES).to_csv("iris.data", index=False, header=False)
+    cli("fit iris.data --label 2 -o model.npz")
+    assert_allclose(bj.load("model.npz").means, X[:, :2].reshape(3, 50, 2).mean(axis=1), rtol=1e-6)
+    assert re.search("'0', '1', '2'. .* --drop .* --keep", cli("score model.npz iris.data", status=1)[1])
+    kept = table(cli("score model.npz iris.data --keep 2")[0])
+    assert kept["2"].tolist() == SPECIES.tolist()
+    assert table(cli("score model.npz iris.data --drop 2")[0]).decision.tolist() == kept.decision.tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "cells"),
+    [
+        ("p,x,s\ne,x,s\np,b,y\n", "0", ["p", "e", "p"]),
+        ("M,0.45,15\nF,0.35,7\nM,0.5,9\n", "0", ["M", "F", "M"]),
+        (
+            '  18.0   8\t"ford pinto"  \r\n 115.0  10\t"vw"\r\n  9.0 4\t"ford pinto"',
+            "2",
+            ["ford pinto", "vw", "ford pinto"],
+        ),
+        ("15.2\t14.8\t1\n14.1\t\t14.5\t2\n13.1\t14.2\t3\n", "2", ["1", "2", "3"]),
+        ("   u    v\n" + " 1.5   -2\n" * 200, "v", ["-2"] * 200),
+        ("soil type\nred clay\nfine sand\n", "soil type", ["red clay", "fine sand"]),
+        ("u, v\n1, 2\n3, 4\n", "u", ["1", "3"]),
+        ("u\n1 234\n5 678\n", "u", ["1 234", "5 678"]),
+    ],
+    ids=range(8),
+)
+def test_layouts_of_classic_data_sets(text, name, cells, cli, small_batches):
+    write(text)
+    assert read(name) == cells
+
+
+def test_a_space_that_is_given_as_the_delimiter_keeps_empty_cells(cli):
+    write("u v w\n1  3\n4 5 6\n")
+    assert read("v", delimiter=" ") == ["", "5"]
 
 
 @pytest.mark.parametrize("kept_bytes", [20, 300, -4])

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import unicodedata
+import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
@@ -24,7 +25,7 @@ LIKELY_SIZE, POSSIBLE_SIZE = 5, 100
 
 def category_key(value: Any) -> str:
     """Gives a value one spelling, whether it came typed or as text. The text 1.000 may be a thousand."""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     text = " ".join(unicodedata.normalize("NFC", text).split())
     if isinstance(value, Decimal) or re.fullmatch(r"-?\d{1,38}(\.\d{4,}|(\.\d+)?[eE][-+]\d\d)", text):
         fraction = text.rstrip("0") if isinstance(value, Decimal) and "E" not in text else text
@@ -32,9 +33,23 @@ def category_key(value: Any) -> str:
     return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
 
 
+def plain(cells: Any) -> Any:
+    """Unwraps dictionaries and extension types, and turns bytes into text. Sixteen of them are a UUID."""
+    cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    cells = cells.storage if isinstance(cells, pa.ExtensionArray) else cells
+    if cells.type == pa.binary(16):
+        return pa.array([value and str(uuid.UUID(bytes=value)) for value in cells.to_pylist()], pa.string())
+    if re.match(r"\w*binary", str(cells.type)):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return cells.cast(pa.string())
+        return pa.array([value and category_key(value) for value in cells.to_pylist()], pa.string())
+    if pa.types.is_decimal(cells.type) and cells.type.bit_width < 128:
+        return cells.cast(pa.decimal128(38, cells.type.scale))  # Arrow cannot hash the narrow ones.
+    return cells.cast(pa.string()) if cells.type in (pa.large_string(), pa.string_view()) else cells
+
+
 def is_text(cells: Any) -> bool:
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary())
+    return bool(cells.type == pa.string())
 
 
 def is_number(cells: Any) -> bool:
@@ -61,7 +76,7 @@ class Cells:
 
     def trimmed(self, cells: Any) -> Any:
         """Strips the space around each cell, and makes the missing ones null."""
-        text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+        text = pc.utf8_trim_whitespace(cells)
         return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(self.missing)), None, text)
 
     def plain_numbers(self, cells: Any) -> Any:
@@ -75,10 +90,9 @@ class Cells:
         self, columns: Mapping[int, Any], start: int, dtype: Any
     ) -> Float[np.ndarray, "columns rows"]:
         """Parses numbers, with NaN for a missing cell. `start` is the batch's first row in the file."""
+        columns = {j: plain(cells) for j, cells in columns.items()}
         if self.decimal is None:
-            self._find_decimal(
-                {j: own.cast(pa.string()) for j, own in columns.items() if is_text(own)}, start
-            )
+            self._find_decimal({j: cells for j, cells in columns.items() if is_text(cells)}, start)
         values = np.empty((len(columns), len(next(iter(columns.values())))), dtype)
         for row, (j, cells) in zip(values, columns.items(), strict=True):
             if is_text(cells):
@@ -125,8 +139,8 @@ class Cells:
 
     def _parse(self, j: int, cells: Any, start: int) -> Any:
         mark, group = ",." if (self.decimal or self.usual_decimal) == "," else ".,"
-        if (mark == "." or self.decimal is None) and (plain := self.plain_numbers(cells)) is not None:
-            return plain
+        if (mark == "." or self.decimal is None) and (parsed := self.plain_numbers(cells)) is not None:
+            return parsed
         text = self.trimmed(cells)
         if (row := pc.index(pc.match_substring_regex(text, NUMBER_WITH[mark]), False).as_py()) >= 0:
             if re.match(NUMBER, word := text[row].as_py()):
@@ -149,12 +163,9 @@ class Cells:
         """Returns each cell's place in a list of keys, and that list. A null's place lies beyond it."""
         if pa.types.is_nested(cells.type):
             raise ValueError(f"{self.reader.path} has a column of {cells.type}, which cannot be categories.")
-        plain = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
-        encoded = plain.dictionary_encode()
-        values = encoded.dictionary.to_pylist()
-        if plain.type == pa.binary():
-            values = [value.decode(errors=ascii(self.reader.path)) for value in values]
-        return encoded.indices.fill_null(len(values)).to_numpy(), list(map(category_key, values))
+        encoded = plain(cells).dictionary_encode()
+        keys = list(map(category_key, encoded.dictionary.to_pylist()))
+        return encoded.indices.fill_null(len(keys)).to_numpy(), keys
 
     def codes(
         self, cells: Any, code_of: Mapping[str, int], *, labels: bool = False
@@ -162,8 +173,14 @@ class Cells:
         """Looks each cell up in `code_of`. The others get `MISSING_CODE` or `UNKNOWN_CODE`."""
         places, keys = self.distinct(cells)
         gaps = {*(self.never_a_value if labels else self.missing), *map(category_key, self.no_data)}
+        keys = [key if key in code_of else unpadded(key) for key in keys]
         codes = [code_of.get(key, MISSING_CODE if key.lower() in gaps else UNKNOWN_CODE) for key in keys]
         return np.array([*codes, MISSING_CODE], np.int32)[places]
+
+
+def unpadded(key: str) -> str:
+    """A code such as 01067 loses its zero in a spreadsheet, or in a column of integers."""
+    return (key.lstrip("0") or "0") if key.isdigit() else key
 
 
 def code_table(values: Iterable[Any]) -> dict[str, int]:

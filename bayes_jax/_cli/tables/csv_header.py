@@ -26,8 +26,7 @@ class Record(NamedTuple):
 
     @property
     def is_values(self) -> bool:
-        words = (*MISSING, "true", "false")
-        return all(_is_number(cell) or cell.strip().lower() in words for cell in self.cells)
+        return all(map(_is_value, self.cells))
 
 
 class Top(NamedTuple):
@@ -67,9 +66,16 @@ def find_top(found: Sequence[Record], keys: set[str], header_line: int | None) -
     # If names are wanted, taking a row for the header ends in an error anyway.
     if _counts_from_zero(opening):
         return Top(opening, True, is_ambiguous=not keys and _could_be_a_row(opening, below))
-    return Top(
-        opening, not opening.is_values, is_ambiguous=not (keys or opening.is_values) and opening.has_numbers
-    )
+    is_row = opening.is_values or _recurs(opening, below)
+    return Top(opening, not is_row, is_ambiguous=not (keys or is_row) and opening.has_numbers)
+
+
+def _recurs(opening: Record, below: Sequence[Record]) -> bool:
+    """Whether its words come again in their columns, as classes do. Beside numbers, one is enough."""
+    rows = [record.cells for record in below if record.cells != opening.cells]
+    words = [(j, cell) for j, cell in enumerate(opening.cells) if not _is_value(cell)]
+    repeats = (any(row[j : j + 1] == [word] for row in rows) for j, word in words)
+    return any(repeats) if opening.has_numbers else all(repeats)
 
 
 def _with_wanted_names(found: Sequence[Record], opening: Record, keys: set[str]) -> list[Top]:
@@ -95,6 +101,10 @@ def _with_wanted_names(found: Sequence[Record], opening: Record, keys: set[str])
 def _is_number(cell: str) -> bool:
     """A date such as 01.03.2024 counts too, since it is no name."""
     return bool(re.match(rf"{NUMBER}|\d[\d., ]*$", cell.strip()))
+
+
+def _is_value(cell: str) -> bool:
+    return _is_number(cell) or cell.strip().lower() in (*MISSING, "true", "false")
 
 
 def _is_full(record: Record, usual: int) -> bool:

@@ -4,17 +4,17 @@ import csv
 import io
 import itertools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from bayes_jax._cli.tables.csv_header import Record, find_top
-from bayes_jax._cli.tables.spellings import header_key
+from bayes_jax._cli.tables.spellings import MISSING, header_key
 
 SAMPLE_RECORDS = 200
-DELIMITERS = "\t;|,"
-"""A tie goes to the earlier one, as commas also occur in numbers and in prose."""
+DELIMITERS = "\t;|, "
+"""A tie goes to the earlier one, as commas and spaces also occur in numbers and in prose."""
+ARFF_START = r"(?i)(\s|%[^\r\n]*+)*+@relation\s"
 
 
 class TextOptions(NamedTuple):
@@ -32,6 +32,13 @@ class Layout(NamedTuple):
     skipped_lines: int
     names: list[str]
     has_header: bool
+    is_aligned: bool
+    """Whether runs of spaces and tabs part the cells. Such lines are read once they are `squeezed`."""
+
+
+def squeezed(line: str) -> str:
+    """Leaves one space between cells, and none around them. Quoted spaces stay."""
+    return " ".join(re.findall(r'(?:[^ \t\r\n"]+|"[^"]*"|")+', line)) + "\n"
 
 
 def records(text: Iterable[str], delimiter: str, blank_width: int = 0) -> Iterator[Record]:
@@ -47,10 +54,15 @@ def records(text: Iterable[str], delimiter: str, blank_width: int = 0) -> Iterat
 
 def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOptions) -> Layout:
     """Tries each delimiter on the start of the file. `wanted` has names that the header should hold."""
+    if re.match(ARFF_START, sample):
+        raise ValueError(f"{path} is an ARFF file. Save it as CSV, which Weka's viewer can do.")
     keys = set(map(header_key, wanted))
     trials = []
     for delimiter in options.delimiter or DELIMITERS:
-        found = list(itertools.islice(records(io.StringIO(sample, newline=""), delimiter), SAMPLE_RECORDS))
+        is_aligned = delimiter == " " and not options.delimiter
+        text = io.StringIO(sample, newline="")
+        lines = map(squeezed, text) if is_aligned else text
+        found = list(itertools.islice(records(lines, delimiter), SAMPLE_RECORDS))
         if top := find_top(found, keys, options.header_line):
             cells = top.record.cells
             below = [own.cells for own in found if own.first_line > top.record.last_line]
@@ -58,12 +70,14 @@ def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOp
             # Some programs end each row but the header with a delimiter.
             padded = all(not "".join(own[len(cells) :]).strip() for own in below)
             fits = padded if width > len(cells) else not "".join(cells[width:]).strip()
-            rank = top.matches, fits, agreeing * (len(cells) > 1), len(cells) > 1
-            trials.append((rank, delimiter, found, top, width if fits else len(cells)))
+            # An aligned file may have a tab too, which leaves several numbers in one cell.
+            is_split = len(cells) > 1 and not any(re.search(r"\d {2,}-?\d", cell) for cell in cells)
+            rank = top.matches, fits, agreeing * (len(cells) > 1), is_split
+            trials.append((rank, delimiter, is_aligned, found, top, width if fits else len(cells)))
     if not trials:
         problem = f"has no header at line {options.header_line}" if options.header_line else "is empty"
         raise ValueError(f"{path} {problem}.")
-    _, delimiter, found, top, width = max(trials, key=lambda trial: trial[0])
+    _, delimiter, is_aligned, found, top, width = max(trials, key=lambda trial: trial[0])
     first, last, cells = top.record
     if top.is_ambiguous:
         raise ValueError(
@@ -72,15 +86,18 @@ def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOp
         )
     if not top.is_header:
         title_lines = max((own.last_line for own in found if own.last_line < first), default=0)
-        return Layout(delimiter, title_lines, list(map(str, range(width))), False)
+        return Layout(delimiter, title_lines, list(map(str, range(width))), False, is_aligned)
     for units in [own for own in found if own.first_line > last][:1]:
         words = {cell.strip() for cell in units.cells} - {""}
         if all(re.fullmatch(r"[\[(]?[-–—]+[\])]?", word) and word not in options.missing for word in words):
             last = units.last_line
-            remedy = f"If it is a row of gaps, pass --missing={min(words)}"
-            warnings.warn(f"{path}, line {last} has only dashes, and was skipped. {remedy}", stacklevel=1)
+            if words.issubset(MISSING):
+                raise ValueError(
+                    f"{path}, line {last} has only dashes. If they underline the header, delete that line. "
+                    f"If it is a row of gaps, pass --missing={','.join(sorted(words))}"
+                )
     names = [cell.replace("\ufeff", "").strip() for cell in cells]
-    return Layout(delimiter, last, (names + [""] * width)[:width], True)
+    return Layout(delimiter, last, (names + [""] * width)[:width], True, is_aligned)
 
 
 def check_records(path: str, text: Iterable[str], layout: Layout, most_bytes: int) -> None:
@@ -101,5 +118,5 @@ def check_records(path: str, text: Iterable[str], layout: Layout, most_bytes: in
         if len(cells) != width and line > layout.skipped_lines and content.strip(" \t\x1a"):
             raise ValueError(
                 f"{path}, line {line} has {len(cells)} cells, and the header has {width}. "
-                f"Mend that line, or pass --delimiter if it is not {layout.delimiter!r}."
+                f"Mend that line, or pass --delimiter if {layout.delimiter!r} was a wrong guess."
             )

@@ -1,16 +1,18 @@
 """Tables in CSV, TSV, Parquet and `.npy` files, read a batch of rows at a time."""
 
 import abc
-import codecs
+import base64
 import contextlib
 import functools
+import gzip
 import io
 import itertools
 import json
 import re
-import warnings
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, final
 from urllib.parse import unquote
 
@@ -22,7 +24,7 @@ import pyarrow.parquet as pq
 
 from bayes_jax._cli.shutdown import awaited
 from bayes_jax._cli.tables.csv_header import Record
-from bayes_jax._cli.tables.csv_layout import TextOptions, check_records, find_layout, records
+from bayes_jax._cli.tables.csv_layout import TextOptions, check_records, find_layout, records, squeezed
 from bayes_jax._cli.tables.spellings import header_key
 from bayes_jax._inputs.frames import saved_index
 from bayes_jax._inputs.names import first_few
@@ -34,16 +36,14 @@ MIN_BATCH_ROWS = 256
 SAMPLE_BYTES = 2**20
 TEXT_BLOCK_BYTES = 2**22
 """Text is read in blocks of at least this size, so a row may be this long."""
-PARQUET_OPTIONS = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
-TOTAL = r"(?i)\W*((grand |sub-?)?total(s|e|es| g.n.ral)?|sum(me|ma)?|gesamt\w*|all|average|mean)\W*"
-
-
-def _as_windows_1252(path: str, error: Any) -> tuple[str, int]:
-    """A codec's error handler. It takes the rest of the cell, so that it is not called for every byte."""
-    message = f"{path} is not UTF-8, and was read as Windows-1252. If it is neither, pass --encoding."
-    warnings.warn(message, stacklevel=1)
-    rest: Any = re.compile(rb"[^,;|\t\r\n]*").match(error.object, error.start)
-    return rest[0].decode("cp1252", "replace"), rest.end()
+PARQUET_START = re.compile(rb"PAR1[\0-\x08\x0e-\x1f]")
+"""A control character follows the signature, unlike in a header that starts with those letters."""
+PARQUET_OPTIONS = {
+    "buffer_size": 2**16,
+    "pre_buffer": False,
+    "page_checksum_verification": True,
+    "coerce_int96_timestamp_unit": "us",  # Nanoseconds wrap around beyond the year 2262.
+}
 
 
 class Reader(abc.ABC):
@@ -53,6 +53,10 @@ class Reader(abc.ABC):
     """If there is no header, the columns are named 0, 1 and so on."""
     index: Collection[str] = ()
     """The columns in which pandas saved its index."""
+    categorical: Collection[str] = ()
+    """The columns that the file declares to hold categories."""
+    schemas: Sequence[Any] = ()
+    """Each part of a Parquet folder has its types."""
     count: int | None = None
     """The number of rows, if it is known without reading them."""
     keeps_blank_rows: bool = False
@@ -92,10 +96,8 @@ def open_table(path: str, wanted: Collection[str], options: TextOptions) -> Read
     """Picks a reader by the file's content, not its name. The `wanted` names help to find a text header."""
     if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
         raise ValueError(f"{path} must be a file, as it is read more than once.")
-    start = b"PAR1" if Path(path).is_dir() else _start(path)
-    codecs.register_error(ascii(path), functools.partial(_as_windows_1252, path))
     reader: Reader
-    if start.startswith(b"PAR1"):
+    if Path(path).is_dir() or PARQUET_START.match(start := _start(path)):
         reader = _Parquet(path)
     elif start == b"\x93NUMPY":
         reader = _Numpy(path)
@@ -115,10 +117,22 @@ def _start(path: str | Path) -> bytes:
 def _reading(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except UnicodeError as error:
-        raise ValueError(f"{path} has another encoding, or is cut off: {error}. Pass --encoding.") from None
-    except (OSError, pa.ArrowException) as error:
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} has {error.object[error.start : error.end + 9]!r}, which is not {error.encoding}. "
+            "Save it as UTF-8, or pass a table's --encoding, such as cp1252 for Western Windows."
+        ) from None
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise ValueError(f"{path} is damaged or cut off ({error}). Copy or export it again.") from None
+
+
+def _declared_categories(file: Any) -> set[str]:
+    """Arrow reads categories of numbers back as plain numbers, so only the writer's notes tell."""
+    noted = (file.schema_arrow.pandas_metadata or {}).get("columns", ())
+    stored = (file.metadata.metadata or {}).get(b"ARROW:schema")
+    fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else ()
+    names = {column["name"] for column in noted if column["pandas_type"] == "categorical"}
+    return names | {field.name for field in fields if pa.types.is_dictionary(field.type)}
 
 
 @final
@@ -134,8 +148,11 @@ class _Parquet(Reader):
                 continue
             if _start(part)[:4] != b"PAR1":
                 raise ValueError(f"{part} is not a Parquet file, as each part of a folder must be.")
-            with _reading(part), pq.ParquetFile(part) as file:
+            with _reading(part), pq.ParquetFile(part, **PARQUET_OPTIONS) as file:
                 self.count, schema = self.count + file.metadata.num_rows, file.schema_arrow
+                if schema not in self.schemas:
+                    self.schemas = [*self.schemas, schema]
+                    self.categorical = {*self.categorical, *_declared_categories(file)}
             found = re.findall(
                 r"([^/=]+)=(?:__HIVE_DEFAULT_PARTITION__)?([^/]*)/", part.relative_to(root).as_posix()
             )
@@ -194,17 +211,16 @@ class _Text(Reader):
 
     def __init__(self, path: str, is_gzipped: bool, wanted: Collection[str], options: TextOptions) -> None:
         self.path = path
-        self.bytes = functools.partial(pa.input_stream, Path(path).absolute(), "gzip" if is_gzipped else None)
-        with _reading(path):
-            start = self.bytes().read(4096)
+        self.bytes: Any = functools.partial(gzip.open if is_gzipped else open, path, "rb")
+        with _reading(path), self.bytes() as file:
+            start = file.read(4096)
             self.encoding = options.encoding or json.detect_encoding(start)
-            self.errors = "strict" if options.encoding or "utf-8" not in self.encoding else ascii(path)
             if "\0" in start.decode(self.encoding, "replace"):
                 raise ValueError(f"{path} has NUL bytes, so it is not text. Save a spreadsheet as CSV.")
-            with self._lines() as text:
+            with self._open() as text:
                 sample = text.read(SAMPLE_BYTES) + "".join(text.readline(TEXT_BLOCK_BYTES) for _ in range(2))
         self.layout = find_layout(path, sample.removeprefix("\ufeff"), wanted, options)
-        self.delimiter, _, self.names, self.has_header = self.layout
+        self.delimiter, _, self.names, self.has_header, _ = self.layout
 
     def batches(self, columns: Sequence[int]) -> Iterator[dict[int, Any]]:
         names = list(map(str, range(len(self.names))))
@@ -228,27 +244,32 @@ class _Text(Reader):
                 quoted_strings_can_be_null=False,
             ),
         )
-        decode = codecs.getincrementaldecoder(self.encoding)(self.errors).decode
-        recode = awaited(lambda data: decode(bytes(data), not data).encode())
-        utf8 = pa.TransformInputStream(self.bytes(), recode)
         check = functools.cache(lambda: check_records(self.path, self._lines(), self.layout, size))
-        count, last = 0, list[Any]()
+        blocks = self._blocks(size)
+        source = SimpleNamespace(read=awaited(lambda _: next(blocks, "").encode()), closed=False)
+        self.blank_rows = 0
         with _reading(self.path):
             try:
-                for batch in pyarrow.csv.open_csv(utf8, *options) if any(self._records()) else ():
+                for batch in pyarrow.csv.open_csv(source, *options) if any(self._records()) else ():
+                    contents = (column.buffers()[2].to_pybytes() for column in batch.columns)
+                    if any(b"\n" in content or b"\r" in content for content in contents):
+                        check()
                     cells = self._without_blank_rows(batch.columns)
                     self.blank_rows += len(batch) - len(cells[0])
-                    if any(pc.any(pc.match_substring(own, "\n")).as_py() for own in cells):
-                        check()
-                    count, last = count + len(cells[0]), cells if len(cells[0]) else last
                     yield {j: cells[j] for j in columns}
             except pa.ArrowInvalid:
                 check()
                 raise
-        for own in last:
-            if re.fullmatch(TOTAL, word := own[-1].as_py()) and pc.index(own, word).as_py() == len(own) - 1:
-                message = f"{self.place(count - 1)} has {word!r}. If it only sums up the others, delete it."
-                warnings.warn(message, stacklevel=1)
+
+    def _blocks(self, size: int) -> Iterator[str]:
+        """No block ends between a CR and its LF, since Arrow would drop that LF from a quoted cell."""
+        with self._open() as text:
+            while block := text.read(size):
+                if self.layout.is_aligned or block.endswith("\r"):
+                    block += text.readline(size)
+                if self.layout.is_aligned:
+                    block = "".join(map(squeezed, io.StringIO(block, newline="")))
+                yield block
 
     def _without_blank_rows(self, columns: list[Any]) -> list[Any]:
         if len(columns) == 1:
@@ -261,14 +282,17 @@ class _Text(Reader):
                 return columns
         return [cells.filter(pc.invert(blank)) for cells in columns]
 
-    def _lines(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(self.bytes(), self.encoding, self.errors, newline="")
+    def _open(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(self.bytes(), self.encoding, newline="")
+
+    def _lines(self) -> Iterator[str]:
+        with self._open() as text:
+            yield from map(squeezed, text) if self.layout.is_aligned else text
 
     def _records(self) -> Iterator[Record]:
-        width = len(self.names)
-        with self._lines() as text:
-            found = records(text, self.layout.delimiter, width if self.keeps_blank_rows or width == 1 else 0)
-            yield from (own for own in found if own.first_line > self.layout.skipped_lines)
+        width = len(self.names) if self.keeps_blank_rows or len(self.names) == 1 else 0
+        found = records(self._lines(), self.layout.delimiter, width)
+        return (record for record in found if record.first_line > self.layout.skipped_lines)
 
     def place(self, row: int) -> str:
         found = next(itertools.islice(self._records(), row, None), None)

@@ -3,7 +3,7 @@
 import contextlib
 import gzip
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from bayes_jax._cli.outputs import writing
-from bayes_jax._cli.tables.cells import is_number
+from bayes_jax._cli.tables.cells import is_number, plain
 from bayes_jax._files.atomic import atomic_write
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -23,8 +23,11 @@ SIGNED_NUMBER = r"^([-+](\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|-\d{1,3}((,\d{3})+(
 
 
 @contextlib.contextmanager
-def table_writer(path: str | None) -> Iterator[Callable[[Any], None]]:
-    """Yields a function that writes Arrow record batches: to `path`, or else as CSV to standard output."""
+def table_writer(path: str | None, types: Mapping[str, Any]) -> Iterator[Callable[[Any], None]]:
+    """Yields a function that writes Arrow record batches: to `path`, or else as CSV to standard output.
+
+    Parquet needs `types` for the columns whose type changes from batch to batch.
+    """
     if path is None:
         yield _text_writer(sys.stdout.buffer, ",")
         sys.stdout.buffer.flush()
@@ -39,21 +42,38 @@ def table_writer(path: str | None) -> Iterator[Callable[[Any], None]]:
         file: Any = stack.enter_context(atomic_write(path))
         if name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 1, file))
-        yield _text_writer(file, DELIMITERS[suffix]) if suffix in DELIMITERS else _parquet_writer(file, stack)
+        is_text = suffix in DELIMITERS
+        yield _text_writer(file, DELIMITERS[suffix]) if is_text else _parquet_writer(file, types, stack)
 
 
-def _parquet_writer(file: Any, stack: contextlib.ExitStack) -> Callable[[Any], None]:
+def common_types(schemas: Sequence[Any], names: Sequence[str]) -> dict[str, Any]:
+    """For each column that the parts of a folder store differently, a type that holds them all."""
+    types = {}
+    for name in names:
+        stored = {schema.field(name).type for schema in schemas if name in schema.names}
+        if len(stored) > 1:
+            try:
+                parts = [pa.schema({name: kind}) for kind in stored]
+                types[name] = pa.unify_schemas(parts, promote_options="permissive").types[0]
+            except pa.ArrowException:
+                types[name] = pa.string()
+    return types
+
+
+def _parquet_writer(
+    file: Any, types: Mapping[str, Any], stack: contextlib.ExitStack
+) -> Callable[[Any], None]:
     writer = None
 
     def write(batch: Any) -> None:
         nonlocal writer
         if writer is None:
             repetitive = [field.name for field in batch.schema if not pa.types.is_floating(field.type)]
+            schema = pa.schema((field.name, types.get(field.name, field.type)) for field in batch.schema)
             writer = stack.enter_context(
-                pyarrow.parquet.ParquetWriter(file, batch.schema, use_dictionary=repetitive)
+                pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=repetitive)
             )
         try:
-            # The parts of a folder may store a kept column with different types.
             same = batch if batch.schema == writer.schema else batch.cast(writer.schema)
         except pa.ArrowException as error:
             raise ValueError(f"A kept column changes its type ({error}). Write CSV instead.") from None
@@ -85,7 +105,7 @@ def _text_writer(file: Any, delimiter: str) -> Callable[[Any], None]:
 def _safe_text(cells: Any, delimiter: str) -> Any:
     """Quotes the cells that need it. Text that a spreadsheet would take for a formula gets an apostrophe."""
     try:
-        text = cells.cast(pa.string()).fill_null("")
+        text = plain(cells).cast(pa.string()).fill_null("")
     except pa.ArrowException:
         raise ValueError(
             f"A kept column of {cells.type} cannot be written as text. Write Parquet instead."
