@@ -120,6 +120,19 @@ def test_machine_code_is_kept_on_disk_unless_it_is_damaged(h100, monkeypatch):
     assert from_disk(source, "sm_80") != image
 
 
+def test_a_header_in_the_working_directory_is_not_taken_for_ours(tmp_path, monkeypatch):
+    source = gpu_kernels.lowered("full, 4 × 3").program.source()
+    (tmp_path / "quadratic.cuh").write_text("#error A user's file was compiled.")
+    monkeypatch.chdir(tmp_path)
+    assert b"bayes_jax_kernel" in compiler.find_compiler().compile(source, "sm_90").image
+
+
+def test_an_image_with_no_kernel_is_refused_and_not_kept(h100):
+    with pytest.raises(RuntimeError, match="holds no kernel"):
+        compiler.machine_code("", "sm_90")
+    assert not compiler.cache_folder().exists()
+
+
 def test_a_folder_that_cannot_be_written_costs_only_the_cache(h100, tmp_path):
     (tmp_path / "bayes_jax").touch()
     assert compiler.machine_code(gpu_kernels.lowered("full, 4 × 3").program.source(), "sm_90")

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 SOURCES = Path(__file__).with_name("src")
 OPTIONS = ("-std=c++17", "--fmad=false", "--disable-warnings", "--ptxas-options=-v", f"-I{SOURCES}")
+KERNEL_NAME = b"bayes_jax_kernel"
 
 
 class Compiled(NamedTuple):
@@ -35,7 +36,9 @@ class Nvrtc:
         self.name = f"NVRTC {major.value}.{minor.value}"
 
     def compile(self, source: str, architecture: str) -> Compiled:
-        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
+        # NVRTC would otherwise look for our headers in the working directory first.
+        given = (*OPTIONS, "--no-source-include", f"--gpu-architecture={architecture}")
+        options = [os.fsencode(option) for option in given]
         program = ctypes.c_void_p()
         if self.library.nvrtcCreateProgram(
             ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None
@@ -123,9 +126,11 @@ def machine_code(source: str, architecture: str) -> bytes:
     # The driver is not told an image's size, so it would read past the end of a damaged one.
     with contextlib.suppress(OSError):
         stored = file.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+        if stored[:32] == hashlib.sha256(stored[32:]).digest() and KERNEL_NAME in stored:
             return stored[32:]
     image = compiler.compile(source, architecture).image
+    if KERNEL_NAME not in image:
+        raise RuntimeError(f"{compiler.name} made an image for {architecture} that holds no kernel.")
     with contextlib.suppress(OSError):  # Without the cache, the next process compiles again.
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(hashlib.sha256(image).digest() + image)
