@@ -1,10 +1,7 @@
 """Builds the native kernels into the wheel, or beside the source for an editable install."""
 
 import os
-import platform
-import re
 import runpy
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -25,12 +22,4 @@ class NativeKernels(BuildHookInterface):
             self.app.display_warning(f"bayes_jax will run without native kernels: {manifest['problem']}.")
         elif version != "editable":
             # The libraries use nothing of Python's, so one wheel serves every version of it.
-            build_data.update(pure_python=False, tag=f"py3-none-{re.sub('[-.]', '_', built_platform())}")
-
-
-def built_platform():
-    """A universal Python for macOS names two machines, and the kernels are built for one."""
-    if platform.system() != "Darwin":
-        return sysconfig.get_platform()
-    oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or platform.mac_ver()[0]
-    return f"macosx-{oldest.partition('.')[0]}.0-{platform.machine()}"
+            build_data.update(pure_python=False, tag=f"py3-none-{script['wheel_platform']()}")

@@ -12,9 +12,12 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -43,11 +46,34 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def words(command: str) -> list[str]:
+    """Splits a command as a shell would. On Windows a backslash belongs to a path, and escapes nothing."""
+    if shutil.which(command):  # The path of a program may hold spaces.
+        return [command]
+    lexer = shlex.shlex(command, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = "" if platform.system() == "Windows" else "\\"
+    return list(lexer)
+
+
+def wheel_platform() -> str:
+    """The platform's part of a wheel's tag."""
+    if platform.system() != "Darwin":
+        return re.sub("[-.]", "_", sysconfig.get_platform())
+    # A universal Python for macOS names two machines, and the kernels are built for one.
+    oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or platform.mac_ver()[0]
+    major, minor, *_ = map(int, f"{oldest}.0".split("."))
+    # Apple's own processors start at macOS 11, and so do the tags that leave the minor version out.
+    if major > 10 or platform.machine() == "arm64":
+        major, minor = max(major, 11), 0
+    return f"macosx_{major}_{minor}_{platform.machine()}"
+
+
 def build(folder: Path = LIBRARIES) -> dict[str, Any]:
     """Writes the libraries and their manifest, unless they are up to date, and returns that."""
     jaxlib: Any = importlib.util.find_spec("jaxlib")
     headers = Path(jaxlib.origin).with_name("include")
-    command = shlex.split(f"{os.environ.get('CXX') or 'c++'} {FLAGS} {os.environ.get('CXXFLAGS', '')}")
+    command = [*words(os.environ.get("CXX") or "c++"), *FLAGS.split(), *words(os.environ.get("CXXFLAGS", ""))]
     targets = INSTRUCTION_SETS.get(platform.machine().lower(), {"plain": ""})
     settings = repr((command, targets, platform.platform(), importlib.metadata.version("jaxlib")))
     manifest: dict[str, Any] = {
