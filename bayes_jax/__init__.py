@@ -4,9 +4,20 @@ Rows go through a model (log-likelihoods), its priors (log-posteriors) and a rul
 """
 
 import importlib as _importlib
+import os as _os
+import sys as _sys
 import typing as _typing
 
 __version__ = "0.2.0"
+
+
+def _after_fork() -> None:
+    if "jax" in _sys.modules:
+        _importlib.import_module(f"{__name__}._core.forks").guard_forked_process()
+
+
+if hasattr(_os, "register_at_fork"):  # Windows has no fork.
+    _os.register_at_fork(after_in_child=_after_fork)
 
 if _typing.TYPE_CHECKING:
     from bayes_jax._api import *  # noqa: F403

@@ -32,7 +32,7 @@ from bayes_jax._fitting.rates import fit_multinomial, fit_poisson
 from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whitening
 from bayes_jax._geometry.quadrics import decision_boundary, discriminant_coefficients
 from bayes_jax._geometry.regions import decision_regions_1d
-from bayes_jax._kernels import kernels
+from bayes_jax._kernels import kernels, register_early
 from bayes_jax._kernels.info import kernel_info
 from bayes_jax._models.base import Model
 from bayes_jax._models.bernoulli import bernoulli
@@ -185,3 +185,5 @@ __all__ = [
     "with_priors",
     "zero_one_loss",
 ]
+
+register_early()

@@ -211,6 +211,7 @@ GOOD = {
 
 
 def call_handler(operands, rows=5, operation="quadratic"):
+    assert library.why_unusable("cpu") is None
     handler = jax.ffi.ffi_call(library.target_name(NAMES[0], "cpu"), jax.ShapeDtypeStruct((rows,), np.int32))
     given = {name: value for name, value in operands.items() if value is not None}
     return handler(

@@ -1,6 +1,8 @@
 """Building and finding the native kernels, and what stands in for them."""
 
 import json
+import platform
+import re
 import shutil
 
 import jax
@@ -32,7 +34,7 @@ def test_without_a_compiler_the_xla_code_serves_and_the_report_says_why(
 
 
 def test_kernels_that_were_never_built(tmp_path):
-    assert "have not been built" in library.inspect(tmp_path).problem
+    assert re.search("have not been built.*uv cache clean bayes-jax", library.inspect(tmp_path).problem)
 
 
 def test_kernels_from_other_sources_are_not_used(tmp_path):
@@ -49,6 +51,31 @@ def test_kernels_for_another_version_of_the_interface_are_not_registered(version
     found = library.inspect(library.installation().folder)
     assert found.instruction_sets == ()
     assert "version" in found.problem
+
+
+@pytest.mark.parametrize(
+    ("target", "machine", "tag"),
+    [
+        ("10.15", "arm64", "macosx_11_0_arm64"),
+        ("10.15", "x86_64", "macosx_10_15_x86_64"),
+        ("14.2.1", "arm64", "macosx_14_0_arm64"),
+        ("12", "x86_64", "macosx_12_0_x86_64"),
+    ],
+)
+def test_a_wheel_for_macos_has_a_tag_that_installers_take(target, machine, tag, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", target)
+    assert build.wheel_platform() == tag
+
+
+def test_the_compiler_command_keeps_its_paths(tmp_path, monkeypatch):
+    compiler = tmp_path / "my c++"
+    compiler.touch(0o700)
+    assert build.words(str(compiler)) == [str(compiler)]
+    assert build.words(r"ccache my\ c++ -DA='#1 2'") == ["ccache", "my c++", "-DA=#1 2"]
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    assert build.words(r'"C:\My Tools\clang++.exe" -IC:\new') == [r"C:\My Tools\clang++.exe", r"-IC:\new"]
 
 
 def test_an_export_gets_portable_code_even_when_native_is_chosen(rng):

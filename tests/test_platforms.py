@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import bayes_jax as bj
+from bayes_jax._estimator.batches import score_in_batches
+from bayes_jax._kernels import devices, units
 from tests.oracles import random_tables, random_truth, with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -84,12 +86,50 @@ def faults(text):
     )
 
 
+def wide_bitcasts(text):
+    """A TPU emulates float64, and refuses to take its bits."""
+    return re.findall(r"bitcast_convert.*f64>", text)
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_lowering_has_full_precision_and_no_callback(name, rng):
+def test_lowering_has_full_precision_no_callback_and_no_float64(name, rng):
     traced = jax.jit(CALLS[name]).trace(
         random_truth(rng, features=20).model(), jax.ShapeDtypeStruct((2000, 20), np.float32)
     )
-    assert faults(traced.lower(lowering_platforms=("cuda", "tpu")).as_text()) == []
+    text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert faults(text) == []
+    assert "f64>" not in text
+    assert wide_bitcasts(text) == []
+
+
+def test_float64_lowers_for_a_tpu_without_its_bits(x64, rng):
+    def calls(model, x):
+        return bj.impute(model, x, noise=bj.gaussian_noise(x)), bj.posterior(model, x, missing=True)
+
+    traced = jax.jit(calls).trace(random_truth(rng).model(), np.zeros((1, 4)))
+    assert wide_bitcasts(traced.lower(lowering_platforms=("tpu",)).as_text()) == []
+    assert wide_bitcasts(jax.jit(units.exponents_of).lower(np.ones(1)).as_text())
+    exponents = np.arange(-1022, 1024, dtype=np.int32)
+    powers = np.ldexp(1.0, exponents)
+    assert_array_equal(jax.jit(units.powers_by_lookup)(exponents), powers)
+    values = np.concatenate([powers, -1.999 * powers, [0, np.inf, np.nan]])
+    assert_array_equal(
+        jax.jit(units.exponents_by_search)(values), [*exponents, *exponents, -1023, 1024, 1024]
+    )
+
+
+def test_what_needs_float64_leaves_a_tpu_or_says_why_it_cannot(x64, monkeypatch):
+    model = bj.gaussian(np.eye(2, 13), [1.0, 2.0], covariance_type="spherical")
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with pytest.raises(ValueError, match=r"complex128.*default_device"):
+        bj.bayes_error(model)
+    with jax.default_device("cpu"):
+        assert devices.has_float64()
+
+    def report_the_device(model, rows, missing):
+        return np.full(rows.shape[0], jax.default_device.value)
+
+    assert score_in_batches(report_the_device, model, np.full(13, np.inf), np.zeros((1, 13))) == ["cpu"]
 
 
 def test_that_check_finds_a_default_product_and_a_callback():

@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Complex, Float
 
 from bayes_jax._core.arrays import Scalar, as_float
 from bayes_jax._core.roots import bisect
+from bayes_jax._kernels import has_float64
 
 NODES_AND_MAX_T = {4: (24, 8.0), 8: (64, 11.0)}
 """Maps the bytes per float to the number of quadrature nodes and the largest `t`."""
@@ -122,6 +123,11 @@ def descend(saddle: Saddle) -> tuple[Complex[Array, " nodes"], Complex[Array, " 
     the weighted residual by which the nodes miss the path.
     """
     precision = jnp.finfo(saddle.point.dtype)
+    if precision.bits == 64 and not has_float64():
+        raise ValueError(
+            "The exact errors of a float64 model need complex128, which a TPU lacks. Make the model and the "
+            "call within jax.default_device('cpu'), or use a float32 model."
+        )
     count, max_t = NODES_AND_MAX_T[precision.dtype.itemsize]
     spacing = max_t / count
 

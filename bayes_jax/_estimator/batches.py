@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from bayes_jax._core.forks import refuse_if_forked
 from bayes_jax._inputs.rows import Encoded, Rows, SparseRows, has_nan
+from bayes_jax._kernels import in_float64
 from bayes_jax._models.base import Model
 
 BATCH_ROWS = (64, 2048, 65536)
@@ -32,7 +34,8 @@ def score_in_batches(
     most = min(MAX_PADDING_FACTOR * len(x), BATCH_CELLS // width)
     size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], most))
     missing, result = has_nan(x), None
-    with jax.enable_x64(True):
+    refuse_if_forked()
+    with in_float64():
         placed, arguments = jax.device_put((model, arguments))
         for start in range(0, len(x), size):
             batch = _sparse_batch(x, start, size) if stays_sparse else _dense_batch(x, start, size, limits)

@@ -8,8 +8,9 @@ from bayes_jax._kernels.calibration import bent_gaps
 from bayes_jax._kernels.choice import kernels
 from bayes_jax._kernels.codes import MISSING_CODE, as_codes
 from bayes_jax._kernels.components import mix_components
-from bayes_jax._kernels.devices import batch_bytes, has_float64, is_on_host
+from bayes_jax._kernels.devices import batch_bytes, has_float64, in_float64, is_on_host
 from bayes_jax._kernels.host_rows import joined, without_copy
+from bayes_jax._kernels.native.library import register_early
 from bayes_jax._kernels.operands import (
     Calibration,
     Entries,
@@ -114,6 +115,7 @@ __all__ = [
     "group_size",
     "has_error_covariance",
     "has_float64",
+    "in_float64",
     "integrate",
     "is_on_host",
     "is_visible",
@@ -131,6 +133,7 @@ __all__ = [
     "quadratic_observed",
     "quadratic_sampled",
     "reduce",
+    "register_early",
     "scale_columns",
     "scale_covariances",
     "sparse_sums",

@@ -1,5 +1,7 @@
 """What the rest of the package may ask about the devices at hand."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,7 +21,16 @@ def is_on_host(rows: Any) -> bool:
 
 
 def has_float64() -> bool:
-    return jax.default_backend() != "tpu"
+    """Whether the default device does. A TPU only emulates a part of it."""
+    chosen = jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen) != "tpu"
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Turns x64 on, and works on the CPU if the default device lacks float64."""
+    with jax.enable_x64(True), contextlib.nullcontext() if has_float64() else jax.default_device("cpu"):
+        yield
 
 
 def batch_bytes() -> int:

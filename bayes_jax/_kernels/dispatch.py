@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from bayes_jax._core.arrays import default_float
+from bayes_jax._core.forks import refuse_if_forked
 from bayes_jax._kernels.backend import Backend, Map, Target
 from bayes_jax._kernels.choice import choose, current_choice
 from bayes_jax._kernels.host_rows import parts_of
@@ -57,6 +58,7 @@ class _Binding:
 
 def dispatch(call: Call) -> Any:
     """The result of the call, from the back end that the current choice gives it."""
+    refuse_if_forked()
     leaves, structure = jax.tree.flatten(dataclasses.replace(call, split=parts_of(call.first_operand)))
     binding = _Binding(structure, current_choice(), default_float() == jnp.float64)
     return to_result(call, _bind([jnp.asarray(leaf) for leaf in leaves], binding))

@@ -23,20 +23,44 @@ MAX_ORDINARY_EXPONENT = 10
 """A column whose deviations lie within this power of two of 1 keeps its unit."""
 ERROR_HEADROOM = 4
 """An error bar stays this many powers of two below the one whose square would overflow."""
+FLOAT64_BIAS = 1023
+FLOAT64_POWERS = (np.arange(2048, dtype=np.int64) << 52).view(np.float64)
+"""There is one for each biased exponent, from 0 to infinity."""
 
 
 def exponents_of(values: Float[AnyArray, "*shape"]) -> Int32[AnyArray, "*shape"]:
     """`⌊log₂ |values|⌋`, which is at an end of the dtype's range for 0, infinity and NaN."""
-    kind = np.finfo(values.dtype)
-    integers = np.dtype(f"int{kind.bits}")
-    bits = (values if namespace(values) is np else lax.stop_gradient(values)).view(integers)
-    return ((bits >> kind.nmant) & (2 * kind.maxexp - 1)).astype(np.int32) - (kind.maxexp - 1)
+    kind, is_known = np.finfo(values.dtype), namespace(values) is np
+
+    def from_bits(values: Any) -> Any:
+        bits = values.view(f"int{kind.bits}")
+        return ((bits >> kind.nmant) & (2 * kind.maxexp - 1)).astype(np.int32) - (kind.maxexp - 1)
+
+    values = values if is_known else lax.stop_gradient(values)
+    if is_known or kind.bits < 64:
+        return from_bits(values)
+    return lax.platform_dependent(values, tpu=exponents_by_search, default=from_bits)
 
 
 def powers_of_two(exponents: Int32[AnyArray, "*shape"], dtype: np.dtype) -> Float[AnyArray, "*shape"]:
     """They are exact, which `exp2` does not promise. They must be normal numbers."""
     kind = np.finfo(dtype)
-    return ((exponents.astype(f"int{kind.bits}") + (kind.maxexp - 1)) << kind.nmant).view(dtype)
+
+    def from_bits(exponents: Any) -> Any:
+        return ((exponents.astype(f"int{kind.bits}") + (kind.maxexp - 1)) << kind.nmant).view(dtype)
+
+    if namespace(exponents) is np or kind.bits < 64:
+        return from_bits(exponents)
+    return lax.platform_dependent(exponents, tpu=powers_by_lookup, default=from_bits)
+
+
+def exponents_by_search(values: Float[Array, "*shape"]) -> Int32[Array, "*shape"]:
+    """A TPU emulates float64, and so cannot give its bits."""
+    return jnp.searchsorted(FLOAT64_POWERS[1:], abs(values), "right").astype(np.int32) - FLOAT64_BIAS
+
+
+def powers_by_lookup(exponents: Int32[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.asarray(FLOAT64_POWERS)[exponents + FLOAT64_BIAS]
 
 
 def unit_exponents(exponents: Int32[AnyArray, " d"], dtype: np.dtype) -> Int32[AnyArray, " d"]:

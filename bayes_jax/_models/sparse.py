@@ -22,7 +22,7 @@ class SparseScorer:
     function: Callable[[Entries, Any], Scores] = static()
     operands: Any
     is_linear: bool = static(default=False)
-    """Whether the scores are linear in the values. If not, no two entries may share a row and a column."""
+    """Whether the scores are linear in values of 0 or more, so that several of those may share a cell."""
 
     def score(self, entries: Entries) -> Scores:
         """Each field is `(rows, classes)`."""
@@ -69,7 +69,7 @@ class VisibleSums:
 
 def visible_sums(table: Float[Array, "features sums"], missing: bool) -> VisibleSums:
     frozen = lax.stop_gradient(table)
-    _, exponents = jnp.frexp(abs(frozen).sum(axis=0, keepdims=True))
+    exponents = kernels.exponents_of(abs(frozen).sum(axis=0, keepdims=True)) + 1
     kind = jnp.finfo(table.dtype)
     unit = jnp.maximum(kernels.powers_of_two(exponents, table.dtype) * float(kind.eps), float(kind.tiny))
     coarse = jnp.trunc(frozen / unit) * unit

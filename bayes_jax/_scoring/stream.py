@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import Keys, is_concrete
 from bayes_jax._core.checks import as_count
+from bayes_jax._core.forks import refuse_if_forked
 from bayes_jax._core.rowwise import map_row_fields, per_row_bytes
 from bayes_jax._inputs.arrays import NamedInput, as_operand, is_sparse
 from bayes_jax._inputs.rows import SparseRows, is_whole
@@ -76,6 +77,7 @@ def stream(
     [[0, 1], [1]]
     """
     check_model(model)
+    refuse_if_forked()
     if not is_concrete(model, rule, priors, noise, key) or isinstance(source, jax.core.Tracer):
         raise ValueError("stream is a Python loop, and cannot be traced. Use classify under jit.")
     if isinstance(source, str | bytes) or not (is_whole(source) or isinstance(source, Iterable)):

@@ -51,7 +51,7 @@ class NativeCpu(Backend):
     def why_unavailable(self, target: Target) -> str | None:
         if target.platform != "cpu":
             return f"There are no native kernels for {target.platform}."
-        return target.why_not_native() or library.installation().problem
+        return target.why_not_native() or library.why_unusable("cpu")
 
     def describe(self) -> str:
         return self._instruction_set()

@@ -24,7 +24,7 @@ class Card:
 
     def problem(self) -> str | None:
         """Why no kernel can be compiled or launched."""
-        if problem := library.installation().problem:
+        if problem := library.why_unusable("CUDA"):
             return problem
         if not library.path_of("cuda").exists():
             return "The launcher of the GPU kernels was not built. It needs Linux."

@@ -1,5 +1,6 @@
 """Finds the compiled kernels, checks that they can run here, and registers them with XLA."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -12,7 +13,12 @@ import jax
 
 from bayes_jax._kernels.native.build import LIBRARIES, MANIFEST, source_digest
 
-REINSTALL = "Install bayes_jax again, with a C++17 compiler on the path."
+REINSTALL = (
+    "Install bayes_jax again, with a C++17 compiler on the path. Installers reuse the wheel that they built, "
+    "so first run `uv cache clean bayes-jax` or `pip cache remove bayes_jax`."
+)
+NEWEST_TRIED_FFI = (0, 6)
+"""XLA takes our handlers up to this version, that of jaxlib 0.12.2. It may drop old ones after a year."""
 
 
 class Installation(NamedTuple):
@@ -61,13 +67,39 @@ def ffi_version() -> tuple[int, ...] | None:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text))) or None
 
 
+def why_unusable(platform: str) -> str | None:
+    """Registers the platform's handlers, and says why they cannot be called, if they cannot."""
+    return installation().problem or _refusal(platform)
+
+
 @functools.cache
+def _refusal(platform: str) -> str | None:
+    jax.devices()  # Until the backends start, JAX only queues a handler, and a refusal would then stop them.
+    try:
+        _register(platform)
+    except jax.errors.JaxRuntimeError as error:
+        return f"XLA refused the native kernels: {error} Upgrade bayes_jax, or install an older JAX."
+    return None
+
+
+def register_early() -> None:
+    """Serves executables that are loaded and never lowered. It starts no backend, so XLA must not refuse."""
+    if installation().problem is None and (ffi_version() or ()) <= NEWEST_TRIED_FFI:
+        for platform in ("cpu", "CUDA"):
+            _register(platform)
+
+
+@functools.cache
+def _register(platform: str) -> None:
+    for library in installation().instruction_sets if platform == "cpu" else ["cuda"]:
+        with contextlib.suppress(OSError):  # The launcher of the GPU kernels is built only on Linux.
+            handler = ctypes.CDLL(str(path_of(library))).bayes_jax_handler
+            jax.ffi.register_ffi_target(target_name(library, platform), jax.ffi.pycapsule(handler), platform)
+
+
 def target_name(library: str, platform: str) -> str:
-    """Registers one library's handler, and gives the name that calls it."""
-    name = f"bayes_jax_{platform.lower()}_{library}"
-    handler = ctypes.CDLL(str(path_of(library))).bayes_jax_handler
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform=platform)
-    return name
+    """The name that calls one library's handler."""
+    return f"bayes_jax_{platform.lower()}_{library}"
 
 
 def path_of(library: str) -> Path:
