@@ -98,6 +98,26 @@ def test_rounding_does_not_add_up_over_columns_of_zeros():
     assert_allclose(bj.log_likelihood(bj.poisson(rates), x), scipy_logs("poisson", x, rates), atol=1e-4)
 
 
+@families
+@pytest.mark.parametrize(
+    "values",
+    [np.ones(4, bool), np.float32([2, 1, -1, 3]), np.float32([2, 1, 1, 3]), np.uint8([200, 1, 58, 3])],
+    ids=["Boolean", "negative", "positive", "wrapping"],
+)
+def test_entries_that_share_a_cell_count_as_scipy_joins_them(family, values):
+    x = sparse.csr_array((values.copy(), [1, 3, 1, 0], [0, 3, 4]), (2, 4))
+    dense, model = x.toarray().astype(float), build(family)
+    expected = special.softmax(scipy_logs(family, dense) + np.log(PRIORS), axis=1)
+    assert_allclose(bj.posterior(model, x), expected, atol=1e-6)
+    assert_allclose(
+        getattr(bj, f"fit_{family}")(x, [0, 1]).table(), getattr(bj, f"fit_{family}")(dense, [0, 1]).table()
+    )
+    assert_array_equal(x.data, values)
+    if family == "poisson":
+        entries = jax_sparse.BCOO((values, np.int32([[0, 1], [0, 3], [0, 1], [1, 0]])), shape=(2, 4))
+        assert_allclose(jax.jit(bj.posterior)(model, entries), expected, atol=1e-6)
+
+
 def test_sparse_gaps_may_hide_nearly_all_the_probability():
     table = np.array([[0.7, 0.3, 1e-7, 2e-7], [0.2, 0.8, 3e-8, 1e-8], [0.1, 0.2, 0.3, 0.4]])
     x = np.tile([np.nan, np.nan, 3, 2], (300, 1))

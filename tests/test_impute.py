@@ -62,6 +62,22 @@ def test_units_origins_constant_columns_and_bad_rows(rng):
     assert_array_equal(jax.tree.leaves(bj.impute(constant, [np.nan, np.nan])), [[0, 7], [1, 0]])
 
 
+def test_seen_values_keep_all_their_digits_and_filled_ones_those_of_a_far_origin(rng):
+    truth, units, origin = random_truth(rng), np.array([1, 1, 300, 1e7]), np.array([0, 0, 1.7e9, 5e7])
+    model = Truth(
+        truth.means * units + origin, truth.covariances * np.outer(units, units), truth.priors
+    ).model()
+    standard = with_gaps(rng, truth.rows(rng, 100)[0])
+    x, is_seen = standard * units + origin, ~np.isnan(standard)
+    found = bj.impute(model, x)
+    assert_array_equal(found.mean[is_seen], x[is_seen])
+    assert not found.std[is_seen].any()
+    mean, _ = expected(truth, np.log(truth.priors), standard, np.full(x.shape, 1e-12))
+    assert_allclose((found.mean - origin) / units, mean, atol=2e-5)
+    whole = np.nan_to_num(x).astype(np.int32)
+    assert_array_equal(bj.impute(model, whole).mean, whole)
+
+
 def test_other_blocks_tell_of_the_class():
     size = bj.gaussian([[0.0], [10.0]], 1.0, covariance_type="tied_spherical")
     model = bj.independent([([1], size), ([0], bj.categorical([[[0.8, 0.2], [0.2, 0.8]]]))])

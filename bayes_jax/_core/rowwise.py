@@ -1,6 +1,7 @@
 """Parameters that are either shared by all rows or given for each: priors, costs, noise."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -84,11 +85,16 @@ def check_row_axes(shape: Shape, rank: int, row_shape: Shape, name: str) -> None
 
 def _row_fields(record: Any) -> Iterator[tuple[str, Any, int]]:
     """Yields the name, value and rank of each field that has row axes."""
-    for field in () if record is None else dataclasses.fields(record):
-        value = getattr(record, field.name)
-        rank = field.metadata.get("rank")
-        if rank is not None and value is not None and value.ndim > rank:
-            yield field.name, value, rank
+    for name, rank in () if record is None else _ranks(record.__class__):
+        value = getattr(record, name)
+        if value is not None and value.ndim > rank:
+            yield name, value, rank
+
+
+@functools.cache
+def _ranks(kind: Any) -> tuple[tuple[str, int], ...]:
+    fields = dataclasses.fields(kind)
+    return tuple((field.name, field.metadata["rank"]) for field in fields if "rank" in field.metadata)
 
 
 def _replace(record: Any, values: dict[str, Any]) -> Any:

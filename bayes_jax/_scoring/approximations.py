@@ -1,8 +1,10 @@
 """Posteriors under noise, by sampling with error bars or by the probit formula."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from bayes_jax._core.arrays import Keys, cast_floats, float_dtype, nan_unless
 from bayes_jax._core.products import einsum
@@ -18,7 +20,9 @@ from bayes_jax._noise.additive import AdditiveNoise
 from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
 from bayes_jax._scoring.api import log_posterior
 from bayes_jax._scoring.centering import narrowed
-from bayes_jax._scoring.inputs import Options, as_rows, run
+from bayes_jax._scoring.driver import Settings
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, Options, as_rows, run, with_call_priors
+from bayes_jax._scoring.windows import with_any_length
 
 
 @pytree
@@ -87,18 +91,28 @@ def probit_posterior(
     given = as_rows(model, x)
     model, rows = narrowed(model, given[:] if isinstance(given, SparseRows) else given)
     check_row_axes(additive.errors().shape, additive.rank, rows.shape[:-1], "noise")
-    rows = jnp.asarray(rows, float_dtype(rows, model.prior_roots))
+    model, row_priors = with_call_priors(model, priors)
+    settings = Settings(MAXIMUM_A_POSTERIORI, row_priors, (additive,), None)
+    return with_any_length("probit", functools.partial(_probit_rows, model, missing), model, rows, settings)[
+        0
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _probit_rows(
+    model: Model, missing: bool, x: Shaped[Array, "*rows features"], settings: Settings
+) -> list[Array]:
+    rows = jnp.asarray(x, float_dtype(x, model.prior_roots))
 
     def log_odds(rows: Array) -> Array:
-        scores = log_posterior(model, rows, priors=priors, missing=missing)
+        scores = log_posterior(model, rows, priors=settings.priors.priors, missing=missing)
         return scores[..., 1] - scores[..., 0]
 
     # The rule is linear, so its slope is its weights, whichever features a row has.
     odds, pull_back = jax.vjp(log_odds, rows)
-    return _probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), additive)
+    return [_probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), *settings.noises)]
 
 
-@jax.jit
 def _probit(
     odds: Float[Array, " *rows"],
     weights: Float[Array, "*rows features"],

@@ -38,7 +38,7 @@ def centered(
     """`narrowed`, and the origin that was subtracted, if one was."""
     is_wide = isinstance(x, np.ndarray) and x.dtype.itemsize >= 4 and x.dtype != np.float32
     # Custom noise is a function of the values as they were given.
-    is_custom = any(
+    is_custom = is_wide and any(
         own is not None and own.additive() is None and own.flip_probability() is None for own in noises
     )
     found = _centered(model) if is_wide and not is_custom and default_float() == np.float32 else None

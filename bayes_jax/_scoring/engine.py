@@ -20,6 +20,7 @@ from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.prepared import Prepared, log_priors_of, prepared
 from bayes_jax._scoring.sharding import RowLayout
 from bayes_jax._scoring.sparse import SparseBatch
+from bayes_jax._scoring.windows import with_any_length
 
 
 class Request(NamedTuple):
@@ -49,8 +50,12 @@ def score(
     is_whole_row = family is model or (not others and columns == tuple(range(len(columns))))
     is_fused = is_whole_row and seen.is_fused(family, outliers, settings.noises[0])
     ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
-    run = functools.partial(_score, request, is_fused, ready or model, settings)
-    return kernels.without_copy(run, x) if is_fused else run(x)
+
+    def run(x: Any, settings: Settings) -> list[Array]:
+        compiled = functools.partial(_score, request, is_fused, ready or model, settings)
+        return kernels.without_copy(compiled, x) if is_fused else compiled(x)
+
+    return with_any_length(request.outputs, run, model, x, settings)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

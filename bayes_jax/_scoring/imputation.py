@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import cast_floats, float_dtype, nan_unless, with_rank
+from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, with_rank
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.columns import join_columns, take_columns
 from bayes_jax._core.logspace import safe_sqrt
@@ -27,14 +27,15 @@ from bayes_jax._scoring.driver import Settings, over_rows
 from bayes_jax._scoring.engine import row_log_priors
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, with_call_priors
 from bayes_jax._scoring.sharding import RowLayout, row_layout
+from bayes_jax._scoring.windows import with_any_length
 
 
 @pytree
 class Imputation:
     """What `impute` returns."""
 
-    mean: Float[Array, "*rows features"]
-    std: Float[Array, "*rows features"]
+    mean: Float[AnyArray, "*rows features"]
+    std: Float[AnyArray, "*rows features"]
 
 
 def impute(
@@ -59,7 +60,8 @@ def impute(
 
     Returns:
         A record with `.mean` and `.std`, both `(..., d)` in the order of the model's features. A value that
-        was seen exactly is returned as it is, with deviation 0. A bad row is all NaN.
+        was seen exactly is returned as it is, with deviation 0. A bad row is all NaN. If the rows lie on the
+        host and have more digits than JAX's floats hold, both are NumPy arrays, and `.mean` is float64.
 
     >>> model = bj.gaussian([[0.0, 0.0]], [[[1.0, 0.8], [0.8, 1.0]]])
     >>> found = bj.impute(model, [2.0, np.nan])
@@ -78,14 +80,31 @@ def impute(
         if own is not None and not (_is_gaussian(family) and family.has_closed_form(own)):
             raise ValueError("impute takes gaussian_noise, on Gaussian columns, and no other noise.")
     # The results are dense in any case.
-    model, rows, origin = centered(model, rows[:] if isinstance(rows, SparseRows) else rows, noises)
+    given = rows[:] if isinstance(rows, SparseRows) else rows
+    model, rows, origin = centered(model, given, noises)
     model, row_priors = with_call_priors(model, priors)
     settings = Settings(MAXIMUM_A_POSTERIORI, row_priors, noises, None)
     budget = None if memory_budget is None else as_count(memory_budget, "memory_budget")
-    mean, std = _impute(row_layout(rows, settings), budget, model, rows, settings)
+    layout = row_layout(rows, settings)
+    compiled = functools.partial(_impute, layout, budget, model)
+    mean, std = with_any_length("impute", compiled, model, rows, settings)
+    is_rounded = isinstance(given, np.ndarray) and not np.can_cast(given.dtype, mean.dtype)
+    if is_rounded and layout is None and not isinstance(mean, jax.core.Tracer):
+        return Imputation(_widened(np.asarray(mean), rows, origin, given), np.asarray(std))
     if origin is not None:
         mean += with_rank(origin.astype(mean.dtype), mean.ndim)
     return Imputation(mean, std)
+
+
+def _widened(
+    mean: Float[np.ndarray, "*rows features"],
+    narrow: Shaped[np.ndarray, "*rows features"],
+    origin: Float[np.ndarray, " features"] | None,
+    given: Shaped[np.ndarray, "*rows features"],
+) -> Float[np.ndarray, "*rows features"]:
+    """The means in float64. Those that equal their `narrow` value get back the digits that it lost."""
+    wide = np.where(mean == narrow, given, mean if origin is None else mean + origin)
+    return wide.astype(np.float64, copy=False)
 
 
 def _is_gaussian(family: Family) -> bool:

@@ -31,6 +31,15 @@ from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.sharding import row_layout
 from bayes_jax._scoring.sparse import HostBatches, SparseBatch, batch_rows, sparse_scorers, traced_batch
+from bayes_jax._scoring.windows import (
+    can_join_on_host,
+    is_rare,
+    join_on_host,
+    settings_from,
+    window_rows,
+    window_starts,
+    with_host_values,
+)
 
 MAXIMUM_A_POSTERIORI = MinRisk()
 
@@ -154,23 +163,41 @@ def _run_sparse(
     """Scores a batch at a time. The last batch steps back, so that all have one shape."""
     model, noises, scorers = _for_sparse_rows(outputs, model, rows, rule, options)
     count, size = len(rows), min(len(rows), batch_rows(model, rows, scorers))
-    batches = HostBatches(model, rows, scorers, noises, size) if any(scorers) else None
     priors: Any = None if options.priors is None else as_prior_array(options.priors, model.labels)
     keys = None if options.key is None else as_row_keys(options.key, "")
     whole = Settings(rule, RowPriors(priors), noises, keys)
     check_row_fields(whole, (count,))
-    parts: list[list[Array]] = []
-    for done in range(0, max(1, count), max(1, size)):
-        start = min(done, count - size)
-        own = rows_between(whole, start, start + size)
+    if size < count:
+        is_joined_on_host = can_join_on_host(model, whole)
+    elif is_joined_on_host := any(scorers) and is_rare(tuple(outputs), model, (count,), 1, whole):
+        size = min(window_rows(count), batch_rows(model, rows, scorers))
+        rows = rows.padded(size) if count < size else rows
+    whole = with_host_values(whole) if is_joined_on_host else whole
+    batches = HostBatches(model, rows, scorers, noises, size) if any(scorers) else None
+
+    def from_row(start: int) -> list[Array]:
+        if is_joined_on_host:
+            settings = settings_from(whole, (count,), start, size)
+        else:
+            settings = rows_between(whole, start, start + size)
         ready, batch = (
-            batches.from_row(start) if batches else narrowed(model, rows[start : start + size], own.noises)
+            batches.from_row(start)
+            if batches
+            else narrowed(model, rows[start : start + size], settings.noises)
         )
-        found = run_checked(outputs, ready, batch, own.rule, own.noises, options.for_rows(own, start))
-        jax.block_until_ready(parts[-1:])  # This bounds the number of batches that are alive.
-        parts.append(found if done == start else [output[done - start :] for output in found])
+        return run_checked(
+            outputs, ready, batch, settings.rule, settings.noises, options.for_rows(settings, start)
+        )
+
+    starts = window_starts(count, size)
+    if is_joined_on_host:
+        return join_on_host(map(from_row, starts), (count,), size)
     # The batches may be views of the caller's arrays, which may be written to once this returns.
-    return jax.block_until_ready([jnp.concatenate(pieces) for pieces in zip(*parts, strict=True)])
+    *parts, last = (jax.block_until_ready(from_row(start)) for start in starts)
+    if not parts:
+        return last
+    last = [output[len(parts) * size - starts[-1] :] for output in last]
+    return [jnp.concatenate(pieces) for pieces in zip(*parts, last, strict=True)]
 
 
 def observe(

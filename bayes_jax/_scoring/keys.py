@@ -74,6 +74,11 @@ class RowKeys:
             offset += place * np.uint32(stride % 2**32)
         return offset
 
+    def after(self, count: int) -> "RowKeys":
+        """Returns keys that count from so many rows later. `first` must be known."""
+        low, high = map(int, self.first)
+        return dataclasses.replace(self, first=_words(np.asarray((high << 32) + low + count)))
+
     def in_shard(self, layout: RowLayout) -> "RowKeys":
         """Returns keys that count from this shard's place in the batch."""
         lengths = [size // count for size, count in zip(layout.shape, layout.shards, strict=True)]

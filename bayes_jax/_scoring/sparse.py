@@ -80,7 +80,8 @@ class HostBatches:
         noises: Sequence[Noise | None],
         size: int,
     ) -> None:
-        rows = rows if all(own is None or own.is_linear for own in scorers) else rows.canonical()
+        is_linear = all(scorer is None or scorer.is_linear for scorer in scorers)
+        rows = rows if is_linear and _entries_add_up(rows.matrix.data) else rows.canonical()
         self.model, self.scorers, self.noises, self.size = model, scorers, noises, size
         blocks = model.blocks
         self.parts = [
@@ -102,6 +103,14 @@ class HostBatches:
             families.append(family)
             parts.append(part if scorer is None else _entries(rows.matrix, start, start + self.size, length))
         return self.model.with_blocks(families), SparseBatch(tuple(parts), self.scorers)
+
+
+def _entries_add_up(values: Shaped[np.ndarray, " entries"]) -> bool:
+    """Whether entries of one cell may be scored apart, which spares the sorting that would find them.
+
+    SciPy joins Booleans by "or", lets narrow integers wrap around, and may cancel a negative entry.
+    """
+    return values.itemsize >= 4 and bool(values.min(initial=0) >= 0)
 
 
 def _padded_length(count: int) -> int:
@@ -138,11 +147,12 @@ def traced_batch(model: Model, x: Any, scorers: tuple[Any, ...]) -> SparseBatch:
     (count, features), (rows, columns) = x.shape, x.indices.astype(jnp.int32).T
     rows = jnp.where((rows < count) & (columns < features), rows, count)
     order = jnp.lexsort((columns, rows))
-    rows, columns, values = rows[order], columns[order], x.data[order].astype(float_dtype(x.data))
-    # The first entry in each cell takes the sum of them all.
+    rows, columns, values = rows[order], columns[order], x.data[order]
+    # The first entry in each cell takes the sum of them all, in their own dtype, as SciPy forms it.
     places = jnp.arange(len(rows), dtype=jnp.int32)
     is_first = (places == 0) | (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
-    values = jnp.zeros_like(values).at[jax.lax.cummax(jnp.where(is_first, places, 0))].add(values)
+    cells = jnp.zeros_like(values).at[jax.lax.cummax(jnp.where(is_first, places, 0))]
+    values = (cells.max if values.dtype == bool else cells.add)(values).astype(float_dtype(values))
     bounds = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32)).astype(jnp.int32)
     parts: list[Any] = []
     for (own, _), scorer in zip(model.blocks, scorers, strict=True):
