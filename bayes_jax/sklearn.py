@@ -29,6 +29,7 @@ from bayes_jax._inputs.matching import column_indices, names_of
 from bayes_jax._inputs.names import Names, as_names, first_few
 from bayes_jax._inputs.rows import Features, Rows
 from bayes_jax._inputs.tables import Table
+from bayes_jax._kernels import in_float64
 from bayes_jax._scoring.api import decide, log_posterior
 
 with needing("sklearn"):
@@ -194,7 +195,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             others := set(np.unique(y).tolist()) - set(known.tolist())
         ):
             raise ValueError(f"y has {first_few(others)}, but classes has only {first_few(labels)}.")
-        with jax.enable_x64(True):
+        with in_float64():
             data = labeled(features, y, weights, None, labels)
             if data.weights is not None and not data.weights.any():
                 raise ValueError("Every sample weight is zero.")
@@ -273,7 +274,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         return self._fitted[0]
 
     def _build_model(self) -> None:
-        with jax.enable_x64(True):
+        with in_float64():
             accumulator = self._fit.accumulator()
             frequencies = self._fit.class_weights / self._fit.class_weights.sum()
             priors = frequencies if self._priors is None else self._priors

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from bayes_jax._kernels import in_float64
 from bayes_jax._models.base import Model
 from bayes_jax._models.gaussian import Gaussian
 from bayes_jax._models.reduced_rank import ReducedRankGaussian
@@ -11,7 +12,7 @@ from bayes_jax._models.reduced_rank import ReducedRankGaussian
 
 def tied_gaussian(model: Model, subject: str) -> Gaussian:
     """The model with float64 NumPy leaves and each mean written out, if its classes share a covariance."""
-    with jax.enable_x64(True):
+    with in_float64():
         plain = model.as_gaussian() if isinstance(model, ReducedRankGaussian) else model
     if all(family.ellipsoids() is None for _, family in plain.blocks):
         raise AttributeError(

@@ -16,6 +16,7 @@ from bayes_jax._estimator.scorers import accuracy
 from bayes_jax._estimator.validation import read_targets
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import as_names
+from bayes_jax._kernels import in_float64
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.outside_scores import apply_rule
 
@@ -121,7 +122,7 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             raise ValueError(
                 f"y has only one class, {classes.tolist()}. A decision needs rows of at least two."
             )
-        with jax.enable_x64(True):
+        with in_float64():
             rule = class_rule(self.loss, as_names(classes, None, "classes"), reject_cost=self.reject_cost)
         self._by_action = predictions(classes, rule, self.reject_label)
         self.estimator_, self.classes_, self.rule_ = fitted, classes, jax.device_get(rule)
@@ -164,7 +165,7 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 def _decide(probabilities: Float[np.ndarray, "rows classes"], rule: Rule) -> Int32[np.ndarray, " rows"]:
     size = max(1, BATCH_VALUES // probabilities.shape[1])
     actions = np.empty(len(probabilities), np.int32)
-    with jax.enable_x64(True), np.errstate(divide="ignore", invalid="ignore"):
+    with in_float64(), np.errstate(divide="ignore", invalid="ignore"):
         rule = jax.device_put(rule)
         for start in range(0, len(actions), size):
             logs = np.log(probabilities[start : start + size], dtype=np.float64)

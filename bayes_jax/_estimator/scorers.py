@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int32, Shaped
 
@@ -15,12 +14,13 @@ from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._inputs.labels import check_unmasked
 from bayes_jax._inputs.matching import names_of
 from bayes_jax._inputs.names import Names, as_names
+from bayes_jax._kernels import in_float64
 from bayes_jax._rules.min_risk import min_risk
 
 with needing("sklearn"):
+    from sklearn import config_context
     from sklearn.metrics import make_scorer
     from sklearn.utils import assert_all_finite
-    from sklearn.utils.metadata_routing import MetadataRequest
     from sklearn.utils.validation import check_consistent_length
 
 
@@ -55,7 +55,7 @@ def mean_cost(
     classes = np.unique(predicted) if classes is None else np.asarray(classes)
     validation.check_same_kind(y, classes)
     labels = _all_labels(classes, y, loss)
-    with jax.enable_x64(True):
+    with in_float64():
         rule = class_rule(loss, labels, reject_cost=reject_cost)
         actions, truth = _indices(predicted, labels), _indices(y, labels)
         found = evaluate(actions, truth, labels=labels, num_classes=len(labels), rule=rule, weights=weights)
@@ -85,7 +85,7 @@ class CostScorer:
             raise ValueError(
                 f"Only a classifier can be scored, and {type(estimator).__name__} has no classes_."
             )
-        costs = {"loss": self.loss, "reject_cost": self.reject_cost}
+        costs: dict[str, Any] = {"loss": self.loss, "reject_cost": self.reject_cost}
         return 0 - mean_cost(
             y_true, predicted, sample_weight=sample_weight, classes=estimator.classes_, **costs
         )
@@ -94,14 +94,16 @@ class CostScorer:
         """Searches and the tuning of a threshold read a scorer's private parts."""
         if not name.startswith("_") or name.startswith("__"):
             raise AttributeError(f"A cost scorer has no attribute {name!r}.")
-        scorer = make_scorer(mean_cost, greater_is_better=False, loss=self.loss, reject_cost=self.reject_cost)
-        return getattr(scorer, name)
+        return getattr(self._standard_scorer(), name)
 
     def get_metadata_routing(self) -> Any:
         """Where scikit-learn's routing is enabled, this asks for the weights."""
-        request = MetadataRequest(owner=type(self).__name__)
-        request.score.add_request(param="sample_weight", alias=True)
-        return request
+        return self._standard_scorer().get_metadata_routing()
+
+    def _standard_scorer(self) -> Any:
+        scorer = make_scorer(mean_cost, greater_is_better=False, loss=self.loss, reject_cost=self.reject_cost)
+        with config_context(enable_metadata_routing=True):
+            return scorer.set_score_request(sample_weight=True)
 
     def __repr__(self) -> str:
         return f"cost_scorer({self.loss!r}, reject_cost={self.reject_cost!r})"
@@ -129,7 +131,7 @@ def cost_scorer(loss: ArrayInput | None, reject_cost: NamedInput | None = None) 
     -1.25
     """
     # A search would turn a later error into a warning and a score of NaN.
-    with jax.enable_x64(True):
+    with in_float64():
         table = min_risk(loss, reject_cost=reject_cost).loss
     if table is not None and table.shape != (table.shape[-1],) * 2:
         raise ValueError(f"loss must be a square matrix, loss[predicted, true]; got shape {table.shape}.")

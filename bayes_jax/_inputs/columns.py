@@ -98,7 +98,10 @@ def refuse_times(kinds: Iterable[type], what: str) -> None:
 
 def holds_words(column: Column) -> bool:
     """Whether it has text that spells no number."""
-    texts = [] if isinstance(column, np.ndarray) else [v for v in column.values if isinstance(v, str | bytes)]
+    if isinstance(column, np.ndarray):
+        return False
+    text = str | bytes
+    texts = [value for value in column.values if isinstance(value, text)]
     try:
         np.array(texts, object).astype(np.float64)
     except ValueError:
