@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import importlib
+import io
 import os
 import re
 import signal
@@ -35,6 +36,8 @@ Each takes the words around the argument too, because a user's column or file ma
 def main(argv: Sequence[str] | None = None) -> int:
     lacks_output = sys.stdout is None
     _replace_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a label's letters.
     arguments = build_parser().parse_args(argv)
     warn = functools.cache(functools.partial(_say, "warning"))  # A table may be read more than once.
     try:

@@ -144,9 +144,8 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
             f"--cross-validate repeats that fit. {remedy}."
         )
     names = tuple(table.decider.reader.names[j] for j in table.decider.features)
-    sizes = tuple(
-        model.num_categories[k] for k in columns_by_family(settings.families).get("categorical", ())
-    )
+    coded = columns_by_family(settings.families).get("categorical", ())
+    sizes = tuple(model.num_categories[k] or 0 for k in coded)
     held_out = HeldOutTable(table.batches(), model.labels, names, sizes, settings)
     found = held_out.cross_validate(rule, read_priors(arguments.priors, model.labels))
     classes, tally = np.asarray(held_out.data.classes), PosteriorTally(model.num_classes, arguments.seed)

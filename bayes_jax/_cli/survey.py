@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -117,8 +116,9 @@ def survey(
                 _add_values(cells, j, columns[j], batch[j])
     for column in columns.values():
         _settle(cells, column)
-    for column in (classes, *columns.values()):
-        _warn_of_letter_case(column)
+    for j, column in {label: classes, **columns}.items():
+        if j not in categorical and column.name not in reader.categorical:
+            _check_letter_case(column)
     return classes, columns
 
 
@@ -267,12 +267,11 @@ def _settle(cells: Cells, column: Column) -> None:
         column.is_categorical = None
 
 
-def _warn_of_letter_case(column: Column) -> None:
+def _check_letter_case(column: Column) -> None:
     seen: dict[str, str] = {}
     for value in sorted(column.values):
         if (other := seen.setdefault(header_key(value), value)) != value:
-            warnings.warn(
-                f"Column {column.name!r} has {other!r} and {value!r}, which count as two values.",
-                stacklevel=1,
+            raise ValueError(
+                f"Column {column.name!r} has {other!r} and {value!r}. If they are one value, spell them "
+                f"alike. If they are two, pass --categorical {column.name!r}."
             )
-            return

@@ -76,7 +76,8 @@ class TableBody(Cells):
         means = sums / np.maximum(counts, 1)
         # In a constant column, any row has the mean.
         varies = ~(np.isclose(last, means, 1e-9, 0) & np.isclose(np.abs(last), largest, 1e-9, 0))
-        agrees = np.isclose(last, [sums, means], TOLERANCE_WITH_A_WORD, 0).any(axis=0)
+        agrees = np.isclose(last, sums, TOLERANCE_WITH_A_WORD, 0)
+        agrees |= np.isclose(last, means, TOLERANCE_WITH_A_WORD, 0)
         if varies.any() and _is_half(agrees[varies]):
             return True
         if _is_half(stands_out):

@@ -50,7 +50,9 @@ def test_the_commands_of_the_manual_run(cli, no_bounds, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "run", lambda _: None)  # It has a test of its own.
     root = Path(__file__).parents[2]
     text = (root / "README.md").read_text("utf-8") + (root / "docs/command-line.md").read_text("utf-8")
-    rows = pd.DataFrame({"id": range(150), "width": X[:, 1], "species": np.where(Y, "ill", "well")})
+    rows = pd.DataFrame(
+        {"id": range(150), "length": X[:, 0], "width": X[:, 1], "species": np.where(Y, "ill", "well")}
+    )
     for name in ("train.csv", "test.csv"):
         rows.to_csv(name, index=False)
     rows.to_parquet("rows.parquet")

@@ -198,6 +198,15 @@ def test_a_label_that_equals_no_data_gets_a_warning(cli):
     assert bj.load("model.npz").labels == (0, 1)
 
 
+@pytest.mark.parametrize("name", ["extra", "kind"])
+def test_values_that_differ_only_in_letter_case_need_a_word_from_the_user(name, cli):
+    rows = beside_width(["a", "b", "c"]).assign(**{name: np.array(["AA", "Aa", "b"])[Y]})
+    assert re.search(f"'AA' and 'Aa'.*--categorical '{name}'", fit(cli, rows, status=1)[1])
+    fit(cli, rows, f"--categorical {name}")
+    model = bj.load("model.npz")
+    assert (model.labels if name == "kind" else model.categories[1]) == ("AA", "Aa", "b")
+
+
 def test_a_few_amounts_are_categories_if_they_recur(cli):
     assert "such as '$1'" in fit(cli, beside_width(["$1", "$2", "$3", "$4"])[::25], status=1)[1]
     assert fit(cli, beside_width(["10%", "20%"]))[1] == ""

@@ -146,7 +146,6 @@ def test_cross_validation_keeps_each_rows_error_bars(cli, flowers, rng):
     bars[:, 2] = rng.uniform(0, 0.2, len(X))
     flowers.assign(kind=Y, error=bars[:, 2]).to_csv("train.csv", index=False)
     cli(f"{FIT} --covariance-type tied --error-bars x2=error")
-    assert "with --error-bars" in cli(f"{REPORT} --cross-validate", status=1)[1]
     found = outcome(cli, f"{REPORT} --cross-validate --folds 2 --error-bars x2=error")
     noise = bj.gaussian_noise(bars)
     fit = functools.partial(bj.fit_gaussian, covariance_type="tied", noise=noise)
@@ -324,10 +323,13 @@ def test_a_candidate_that_fails_under_auto_names_flags(cli, flowers, monkeypatch
     assert "Pass --shrinkage auto" in failure
 
 
-def test_folds_that_lack_the_fits_error_bars_get_a_warning(cli, flowers):
+def test_folds_that_lack_the_fits_error_bars_are_refused(cli, flowers):
     flowers.assign(kind=Y, error=0.1).to_csv("train.csv", index=False)
     cli(f"{FIT} --covariance-type tied --error-bars x2=error")
-    assert "fitted with --error-bars" in cli(f"{REPORT} --cross-validate")[1]
+    assert "fitted with --error-bars" in cli(f"{REPORT} --cross-validate", status=1)[1]
+    cli(f"{FIT} --covariance-type tied --drop error")
+    error = cli(f"{REPORT} --cross-validate --error-bars x2=error", status=1)[1]
+    assert "fitted without --error-bars" in error
 
 
 def test_estimated_priors_warn_of_a_rule_that_ignores_them(cli):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import io
 import os
 import re
 import runpy
@@ -82,6 +83,12 @@ def test_closed_streams_lose_only_the_messages(cli, two_features):
     assert Path("out.csv").read_text() == expected
     with contextlib.redirect_stdout(None):
         assert "Standard output is closed" in cli("score model.npz rows.csv", status=1)[1]
+
+
+def test_a_label_that_the_locale_lacks_is_printed_escaped(cli, fitted):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as printed:
+        cli("fit train.csv --label species -o model.npz")
+    assert rb"virg\xednica" in printed.buffer.getvalue()
 
 
 def test_only_numbers_may_start_as_a_formula_does(cli, two_features):
