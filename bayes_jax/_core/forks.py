@@ -32,7 +32,7 @@ def guard_forked_process() -> None:
     _has_lost_threads = True
     jax.monitoring.register_scalar_listener(_refuse_compilation)
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{PACKAGE}.")]
-    jitted = type(jax.jit(abs))
+    jitted: Any = type(jax.jit(abs))
     for function in {value for module in modules for value in vars(module).values() if type(value) is jitted}:
         function.clear_cache()
 

@@ -78,7 +78,7 @@ def _quadratic_form(spectrum: Spectrum, statistic: Statistic) -> _QuadraticForm:
     # Each class has coefficients of z², squared coefficients of z, and a constant.
     null = (ratios - 1) / ratios / 2, gaps / ratios / ratios, -(gaps / ratios + jnp.log(ratios)).sum() / 2
     signal = (ratios - 1) / 2, gaps * ratios, (gaps - jnp.log(ratios)).sum() / 2
-    is_null, signs = statistic[:, :1] == 0, as_float(statistic[:, 1:], ratios)
+    is_null, signs = statistic[:, :1] == 0, jnp.asarray(statistic[:, 1:], ratios.dtype)
     squares, linear_variances, constants = (
         jnp.where(is_null, first.reshape(1, -1), second.reshape(1, -1))
         for first, second in zip(null, signal, strict=True)

@@ -1,6 +1,7 @@
 """Posteriors under noise, by sampling with error bars or by the probit formula."""
 
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -110,7 +111,8 @@ def _probit_rows(
 
     # The rule is linear, so its slope is its weights, whichever features a row has.
     odds, pull_back = jax.vjp(log_odds, rows)
-    return [_probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), *settings.noises)]
+    noise = cast(AdditiveNoise, settings.noises[0])
+    return [_probit(odds, pull_back(jnp.ones_like(odds))[0], ~jnp.isnan(rows), noise)]
 
 
 def _probit(

@@ -17,7 +17,7 @@ from bayes_jax._core.logspace import safe_sqrt
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.rows import SparseRows
-from bayes_jax._kernels import Head
+from bayes_jax._kernels import Forms, Head
 from bayes_jax._models.abilities import observed
 from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._models.noisy_classes import noise_by_block
@@ -26,6 +26,7 @@ from bayes_jax._scoring.centering import centered
 from bayes_jax._scoring.driver import Settings, over_rows
 from bayes_jax._scoring.engine import row_log_priors
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, with_call_priors
+from bayes_jax._scoring.prepared import kept
 from bayes_jax._scoring.sharding import RowLayout, row_layout
 from bayes_jax._scoring.windows import with_any_length
 
@@ -86,7 +87,9 @@ def impute(
     settings = Settings(MAXIMUM_A_POSTERIORI, row_priors, noises, None)
     budget = None if memory_budget is None else as_count(memory_budget, "memory_budget")
     layout = row_layout(rows, settings)
-    compiled = functools.partial(_impute, layout, budget, model)
+    dtype = float_dtype(rows, model.prior_roots)
+    forms = kept(model, ("impute", dtype), lambda: _forms(model, dtype))
+    compiled = functools.partial(_impute, layout, budget, model, forms)
     mean, std = with_any_length("impute", compiled, model, rows, settings)
     is_rounded = isinstance(given, np.ndarray) and not np.can_cast(given.dtype, mean.dtype)
     if is_rounded and layout is None and not isinstance(mean, jax.core.Tracer):
@@ -98,9 +101,9 @@ def impute(
 
 def _widened(
     mean: Float[np.ndarray, "*rows features"],
-    narrow: Shaped[np.ndarray, "*rows features"],
+    narrow: Shaped[AnyArray, "*rows features"],
     origin: Float[np.ndarray, " features"] | None,
-    given: Shaped[np.ndarray, "*rows features"],
+    given: Shaped[AnyArray, "*rows features"],
 ) -> Float[np.ndarray, "*rows features"]:
     """The means in float64. Those that equal their `narrow` value get back the digits that it lost."""
     wide = np.where(mean == narrow, given, mean if origin is None else mean + origin)
@@ -111,19 +114,39 @@ def _is_gaussian(family: Family) -> bool:
     return family.as_gaussian() is not None or family.log_proportions() is not None
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _forms(model: Model, dtype: np.dtype) -> tuple[Forms | None, ...]:
+    """Each Gaussian block's classes, with their covariances."""
+    blocks = cast_floats(model, dtype).blocks
+    return tuple(
+        family.forms(with_covariances=True) if _is_gaussian(family) else None for _, family in blocks
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _impute(
-    layout: RowLayout | None, budget: int | None, model: Model, x: Shaped[Array, "..."], settings: Settings
+    layout: RowLayout | None,
+    budget: int | None,
+    model: Model,
+    forms: tuple[Forms | None, ...] | None,
+    x: Shaped[Array, "..."],
+    settings: Settings,
 ) -> list[Array]:
-    model = cast_floats(model, float_dtype(x, model.prior_roots))
+    dtype = float_dtype(x, model.prior_roots)
+    parameters = cast_floats(model, dtype), forms or _forms(model, dtype)
     return over_rows(
-        functools.partial(_impute_rows, budget), model, x, settings, layout, budget, is_fused=False
+        functools.partial(_impute_rows, budget), parameters, x, settings, layout, budget, is_fused=False
     )
 
 
 def _impute_rows(
-    budget: int | None, model: Model, x: Shaped[Array, "rows features"], settings: Settings, _: Array
+    budget: int | None,
+    parameters: tuple[Model, Any],
+    x: Shaped[Array, "rows features"],
+    settings: Settings,
+    _: Array,
 ) -> list[Array]:
+    model, forms = parameters
     head = Head(row_log_priors(model, settings.priors), memory_budget=budget)
     blocks = [
         (family, take_columns(x, columns).astype(head.dtype), noise)
@@ -139,7 +162,9 @@ def _impute_rows(
             # What the other blocks say of the class acts as this block's prior.
             others = [score for place, score in enumerate(scores) if place != index]
             log_priors = sum(others, with_rank(head.log_priors, 2)) if others else head.log_priors
-            parts.append(_true_rows(family, own, noise, dataclasses.replace(head, log_priors=log_priors)))
+            parts.append(
+                _true_rows(family, forms[index], own, noise, dataclasses.replace(head, log_priors=log_priors))
+            )
         else:
             parts.append((own, 0 * own, jnp.ones(len(own), bool)))
     means, deviations, are_valid = zip(*parts, strict=True)
@@ -150,9 +175,11 @@ def _impute_rows(
     return [nan_unless(is_valid, join_columns(list(own), columns)) for own in (means, deviations)]
 
 
-def _true_rows(family: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head) -> tuple[Array, ...]:
+def _true_rows(
+    family: Any, forms: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head
+) -> tuple[Array, ...]:
     """The means, the deviations, and which rows could be scored."""
-    forms, gaussians = family.forms(with_covariances=True), family.ellipsoids()
+    gaussians = family.ellipsoids()
     found = kernels.true_rows(*observed(x, forms, True, noise), head)
     exponents, is_seen = forms.scale.unit_exponents, ~jnp.isnan(x)
     mean = kernels.scale_columns(found["true_mean"], exponents)

@@ -42,13 +42,13 @@ class _Lengths:
         return shape in self.compiled
 
 
-lengths_seen: collections.defaultdict[Hashable, _Lengths] = collections.defaultdict(_Lengths)
+lengths_seen: collections.defaultdict[Any, _Lengths] = collections.defaultdict(_Lengths)
 
 
 def is_rare(call: Hashable, model: Model | None, shape: Shape, width: int, settings: Any) -> bool:
     """Whether rows with this leading shape, and `width` dense values each, should go in windows."""
     # There are few powers of two, and the windows themselves are among them.
-    if not shape or (len(shape) == 1 and shape[0] & (shape[0] - 1) == 0):
+    if len(shape) == 1 and shape[0] & (shape[0] - 1) == 0:
         return False
     lengths = lengths_seen[call, type(model), width]
     if shape in lengths.compiled:
@@ -59,13 +59,11 @@ def is_rare(call: Hashable, model: Model | None, shape: Shape, width: int, setti
 
 
 def can_join_on_host(*arguments: Any) -> bool:
-    """Whether a call with these arguments gives results that are known, and on one device."""
+    """Whether a call with these arguments gives results that are known, and on no mesh."""
     # Within a caller's jit, even a new constant is traced.
     leaves = jax.tree.leaves((arguments, jnp.zeros(())))
-    return is_concrete(leaves) and all(
-        isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
-        for leaf in leaves
-        if isinstance(leaf, jax.Array)
+    return is_concrete(leaves) and not any(
+        isinstance(getattr(leaf, "sharding", None), jax.NamedSharding) for leaf in leaves
     )
 
 
@@ -77,9 +75,10 @@ def with_any_length(
     settings: Settings,
 ) -> list[Array]:
     """`function(x, settings)`, which treats each row by itself. `call` tells it from other functions."""
-    if not (isinstance(x, np.ndarray) and is_rare(call, model, x.shape[:-1], x.shape[-1], settings)):
+    shape = x.shape[:-1] if isinstance(x, np.ndarray) else ()
+    if not (shape and is_rare(call, model, shape, x.shape[-1], settings)):
         return function(x, settings)
-    shape, count = x.shape[:-1], math.prod(x.shape[:-1])
+    x, count = np.asarray(x), math.prod(shape)
     check_row_fields(settings, shape)
     size, settings = window_rows(count), with_host_values(settings)
     windows = (
