@@ -10,7 +10,7 @@ from sklearn import mixture
 
 import bayes_jax as bj
 from bayes_jax._fitting import observed_rows
-from bayes_jax._fitting.mixture import accumulator
+from bayes_jax._fitting.mixture import survey
 from tests.oracles import all_finite, random_mixtures, with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -209,7 +209,84 @@ def test_one_class_does_not_spoil_the_others(other):
     x[np.argmax(Y == 2), 0] -= 9999 * (other == "with a stray value")
     model, _ = fit(x, components=[2, 2, 1])
     assert shortfalls(model)[Y < 2].mean() < 0.02
-    assert_allclose(np.diagonal(on_host(model)[2][2, 0]), x[Y == 2].var(axis=0), rtol=0.1)
+    ordinary = x[(Y == 2) & ((x[:, 0] > -9000) | (other == "wide"))]
+    assert_allclose(np.diagonal(on_host(model)[2][2, 0]), ordinary.var(axis=0), rtol=0.1)
+
+
+def checkerboard(rng, rows):
+    """Three classes of three clumps each, so that no component is to spare. The last column is empty."""
+    across, up = rng.integers(3, size=(2, rows))
+    return np.c_[5 * np.c_[across, up] + rng.normal(size=(rows, 2)), np.zeros(rows)], (across + up) % 3
+
+
+NUISANCES = {
+    "a rare flag": lambda rng, rows: rng.random(rows) < rng.uniform(0.003, 0.05),
+    "a common flag": lambda rng, rows: 100.0 * (rng.random(rows) < rng.uniform(0.1, 0.5)),
+    "a spike at zero": lambda rng, rows: (
+        (rng.random(rows) < rng.uniform(0.1, 0.6)) * rng.exponential(9, rows)
+    ),
+    "a rounded column": lambda rng, rows: 0.1 * np.round(rng.normal(0, rng.uniform(0.3, 1.5), rows)),
+    "nothing": lambda rng, rows: 0,
+}
+
+
+@pytest.mark.parametrize("wild_cells", [0, 1, 6])
+@pytest.mark.parametrize("nuisance", NUISANCES)
+def test_nuisance_columns_and_wild_cells_cost_under_a_point(nuisance, wild_cells):
+    costs = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        clean, y = checkerboard(rng, 11 * 600)
+        x = clean.copy()
+        x[:, 2] = NUISANCES[nuisance](rng, len(x))
+        sizes = rng.choice([-1, 1], wild_cells) * 10 ** rng.uniform(3, 9, wild_cells)
+        x[rng.integers(600, size=wild_cells), rng.integers(3, size=wild_cells)] = sizes
+        right = []
+        for rows in (clean, x):
+            model, info = fit(rows[:600], y[:600], 3, jax.random.key(seed))
+            assert info.converged
+            right.append(
+                np.mean(
+                    [bj.decide(model, part) for part in np.split(rows[600:], 10)] == y[600:].reshape(10, -1)
+                )
+            )
+        assert right[0] > 0.97
+        costs.append(right[0] - right[1])
+    assert max(costs) < 0.01
+
+
+def test_a_wild_cell_neither_hides_timestamps_nor_takes_a_component():
+    origin = np.array([1.7e9, 0, 0])
+    x = X * [1000, 1, 1] + origin
+    spoiled = x.copy()
+    spoiled[0, 0] = 0
+    clean, wild = (fit(rows)[0] for rows in (x, spoiled))
+    assert np.mean(bj.decide(clean, x) == bj.decide(wild, x)) > 0.99
+    assert bj.decide(wild, spoiled, bj.min_risk(outlier_level=1e-6))[0] == bj.OUTLIER
+
+
+def test_a_far_cluster_of_more_than_a_few_rows_keeps_its_component():
+    x, far = X.copy(), np.flatnonzero(Y == 2)[:12]
+    x[far, 0] += 1e5
+    model, _ = fit(x)
+    assert_allclose(on_host(model)[1][2, :, 0].max(), x[far, 0].mean(), rtol=1e-6)
+    assert shortfalls(model)[Y < 2].mean() < 0.02
+
+
+def test_a_common_code_for_no_data_does_not_hide_its_column(rng):
+    x, y = checkerboard(rng, 600)
+    is_coded = np.arange(600) % 20 == 0
+    coded = np.where(is_coded[:, None] & [True, False, False], -999, x)
+    assert np.mean((bj.decide(fit(coded, y, 8)[0], x) == y)[~is_coded]) > 0.97
+
+
+def test_a_collapse_is_not_convergence():
+    proportions, means, covariances = on_host(TRUTH.model())
+    init = bj.gaussian_mixture(proportions, means + 1e3 * (np.arange(6) == 1).reshape(3, 2, 1), covariances)
+    model, info = fit(init=init)
+    assert np.count_nonzero(model.proportions[0]) == 1
+    assert not info.converged
+    assert "classes [0] collapsed" in info.cause
 
 
 def test_a_rare_component_gets_no_more_of_the_rounding_than_a_common_one(rng):
@@ -345,7 +422,7 @@ def test_what_cannot_be_traced_says_so():
 
 def test_a_sample_of_a_large_class_is_fair(monkeypatch, rng):
     """Rows of small weight are many, and must not crowd the others out of the seeds."""
-    monkeypatch.setattr(accumulator, "MAX_CLASS_SAMPLE", 0)  # The sample then has 64 rows.
+    monkeypatch.setattr(survey, "MAX_CLASS_SAMPLE", 0)  # The sample then has 64 rows.
     y, is_heavy = np.arange(600) % 3, np.arange(600) < 6
     x = rng.normal(size=X.shape) + 50 * is_heavy[:, None]
     proportions, means, _ = on_host(fit(x, y, weights=np.where(is_heavy, 99, 1))[0])

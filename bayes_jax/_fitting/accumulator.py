@@ -5,6 +5,7 @@ family needs one subclass and no driver of its own.
 """
 
 import abc
+import dataclasses
 import warnings
 from typing import Generic, Self, TypeVar
 
@@ -57,7 +58,10 @@ def fit_and_report(
     accumulator = accumulator.update(data)
     model = accumulator.finish(priors)
     if return_info:
-        return model, accumulator.info or FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
+        info = accumulator.info or FitInfo(jnp.asarray(True), jnp.asarray(0, jnp.int32))
+        if not is_concrete(model):  # What would have raised an error has made the model invalid.
+            info = dataclasses.replace(info, converged=info.converged & model.is_valid())
+        return model, info
     warn_unless_converged(accumulator.info)
     return model
 

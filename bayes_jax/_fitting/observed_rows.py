@@ -1,5 +1,6 @@
 """Training rows with gaps or error bars, and sums over them in memory that does not grow with the rows."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -16,9 +17,11 @@ from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import AnyArray, as_float, default_float, is_concrete, namespace
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.layout import Layout
+from bayes_jax._core.linalg import diagonal
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._core.rowwise import check_row_axes, map_row_fields, split_per_row
+from bayes_jax._fitting.fences import Fences
 from bayes_jax._fitting.frame import Frame
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import as_operand
@@ -51,6 +54,8 @@ class ObservedRows:
     """If it is given, the `deviations` are those of its sources of error."""
     index: UInt32[AnyArray, " rows"] | None = per_row(0, default=None)
     """Each row's place among all, if its random draws depend on that."""
+    fences: Fences | None = None
+    """If they are given, sums take the stand-ins of wild values."""
 
     def cleaned(self) -> tuple[Members, Bool[Array, "#rows #features"]]:
         """The rows as the kernels take them, and where their noise is good. Bad noise makes a value NaN."""
@@ -86,10 +91,26 @@ class ObservedRows:
         return self.x.shape[1] ** (1 if self.covariances is None else 2)
 
 
+def error_variances(members: Members) -> Float[Array, "rows features"]:
+    if members.noise is None:
+        return jnp.zeros_like(members.x)
+    noise = jnp.asarray(members.noise)
+    return noise if noise.ndim == 2 else diagonal(noise)
+
+
 class Batch(NamedTuple):
     rows: ObservedRows
     members: Members
     """The same rows, cleaned."""
+
+    @staticmethod
+    def of(rows: ObservedRows) -> "Batch":
+        if rows.fences is not None:
+            members = rows.cleaned()[0]
+            noise = jnp.where(members.visible, error_variances(members), jnp.inf)  # type: ignore[arg-type]
+            x = rows.fences.tamed(jnp.asarray(rows.x, rows.dtype), members.classes, noise)
+            rows = dataclasses.replace(rows, x=x, fences=None)
+        return Batch(rows, rows.cleaned()[0])
 
 
 @pytree
@@ -103,20 +124,20 @@ def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer
     """Returns a traceable function that merges a summarizer's statistics over all batches and shards."""
     batch_rows = max(1, PIECE_CELLS // rows.row_cells)
     # Rows that are few enough are cleaned once, and not at each step of EM.
-    members = rows.cleaned()[0] if shards is None and len(rows.x) <= batch_rows else None
+    whole = Batch.of(rows) if shards is None and len(rows.x) <= batch_rows else None
 
     def total(summarize: Summarizer, parameters: Any, layout: Layout) -> Any:
         def on_shard(_: None, given: tuple[ObservedRows, _Shared]) -> Any:
             own = _sum_batches(
-                lambda batch: summarize(Batch(batch, batch.cleaned()[0]), given[1].value),
+                lambda batch: summarize(Batch.of(batch), given[1].value),
                 given[0],
                 batch_rows,
                 layout,
             )
             return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
 
-        if members is not None:
-            return summarize(Batch(rows, members), parameters)
+        if whole is not None:
+            return summarize(whole, parameters)
         return map_shards(on_shard, shards, None, (rows, _Shared(parameters)), reduces=True)
 
     return total
@@ -169,6 +190,7 @@ class Pieces:
         """The rows are moved into the `frame`, and get an index if they are `numbered`."""
         self.frame = frame
         self.numbered = numbered
+        self.fences: Fences | None = None
         self.source = source
         self.dtype = dtype
         self.is_eager = is_eager
@@ -187,6 +209,12 @@ class Pieces:
                 total = found if total is None else total.merge(found, layout)
         assert total is not None
         return total
+
+    def with_fences(self, fences: Fences | None) -> "Pieces":
+        """The same pieces with other `fences`, which must be in their frame."""
+        pieces = copy.copy(self)
+        pieces.fences, pieces.only = fences, self.only and dataclasses.replace(self.only, fences=fences)
+        return pieces
 
     def explain_bad_values(self) -> None:
         """Raises an error that names the first bad value."""
@@ -212,7 +240,7 @@ class Pieces:
                 index = (done + np.arange(len(piece.x))).astype(np.uint32) if self.numbered else None
                 done += len(piece.x)
                 rows = ObservedRows(
-                    *piece[:3], deviations, covariances, data.missing, self.dtype, mixing, index
+                    *piece[:3], deviations, covariances, data.missing, self.dtype, mixing, index, self.fences
                 )
                 rows = self.frame.applied(rows) if self.frame else rows
                 rows = dataclasses.replace(rows, x=as_operand(rows.x, "x"))

@@ -19,7 +19,6 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import MAX_STEPS, Accumulator
-from bayes_jax._fitting.column_moments import wide_column_moments
 from bayes_jax._fitting.mixture.conversions import (
     Fitted,
     MixtureInfo,
@@ -29,14 +28,15 @@ from bayes_jax._fitting.mixture.conversions import (
     out_of_frame,
 )
 from bayes_jax._fitting.mixture.em import ALL_ROWS, Problem, expectations
+from bayes_jax._fitting.mixture.grain import grain_of
 from bayes_jax._fitting.mixture.options import (
     check_init,
     checked_counts,
     checked_shrinkage,
     checked_tolerance,
 )
-from bayes_jax._fitting.mixture.sample import Sampler
 from bayes_jax._fitting.mixture.search import CANDIDATES, PADDED_SIZES, Setting, best_of_starts, choose_counts
+from bayes_jax._fitting.mixture.survey import survey, survey_in_frame
 from bayes_jax._fitting.moments import matrix_type
 from bayes_jax._fitting.observed_rows import Pieces, Source
 from bayes_jax._fitting.sizes import MIXTURE_COPIES, check_size
@@ -44,8 +44,6 @@ from bayes_jax._fitting.training_set import TrainingSet, class_priors
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._models.mixture import GaussianMixture, assemble_mixture
 
-SAMPLE_ROWS, MAX_CLASS_SAMPLE, MIN_ROWS_PER_SEED = 2**16, 4096, 32
-"""The seeds come from a sample of about this many rows in all, within these limits for each class."""
 FEW_ROWS = "The classes have one row each at most. Weights count as repeated rows: scale them up."
 SMALLER = "Use fewer components or features, a simpler covariance_type, or fit_gaussian with 'low_rank'."
 REMEDY = "Pass shrinkage='auto' or a larger shrinkage, or use fewer components."
@@ -108,7 +106,9 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
         )
         if counts is None and not is_eager:
             raise ValueError("num_components='auto' decides shapes, so it cannot be traced. Pass a number.")
-        columns = wide_column_moments(source, len(labels) + data.has_unlabeled, dtype, is_eager=is_eager)
+        most = CANDIDATES[-1] if counts is None else max(int(counts.max()), self.padded_size)
+        sample_key, seed_key = jax.random.split(self.key)
+        sample, fences, columns = survey(source, most, sample_key, is_eager=is_eager, tames=shrinkage is None)
         labeled = columns.of_classes(slice(len(labels)))
         valid = (
             labeled.check_seen(labels, data.feature_names) & namespace(columns).isfinite(columns.means).all()
@@ -121,11 +121,8 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
         frame, means, variances = choose_frame(columns, kind, dtype)
 
         pieces = Pieces(source, dtype, is_eager=is_eager, frame=frame, numbered=True)
-        most = CANDIDATES[-1] if counts is None else max(int(counts.max()), self.padded_size)
-        size = max(min(SAMPLE_ROWS // len(labels), MAX_CLASS_SAMPLE), MIN_ROWS_PER_SEED * most)
-        size = size if pieces.only is None else min(size, len(pieces.only.x))
-        sample_key, seed_key = jax.random.split(self.key)
-        sample = pieces.sum(Sampler(len(columns.counts), size + 1), sample_key, kind.layout).trimmed()
+        sample, fences = survey_in_frame(sample, fences, frame, dtype)
+        pieces = pieces.with_fences(fences)
         problem = Problem(
             narrow(variances > 0, np.dtype(bool)),
             narrow(labeled.counts, dtype),
@@ -137,9 +134,9 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
             shrinkage is None,
             data.has_unlabeled,
         )
-        setting = Setting(
-            problem, sample, narrow(means[: len(labels)], dtype), narrow(variances, dtype), shrinkage
-        )
+        pooled = narrow(variances, dtype)
+        grain = grain_of(sample, narrow(means[: len(labels)], dtype), pooled)
+        setting = Setting(problem, sample, grain, pooled, shrinkage)
         if counts is None:
             counts = choose_counts(pieces, setting, seed_key, max_steps)
             most = next(size for size in PADDED_SIZES if size >= counts.max())
@@ -148,7 +145,7 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
             pieces, setting, seed_key, counts, most, num_starts=num_starts, max_steps=max_steps, init=init
         )
         if problem.is_auto and self.reports_likelihood:
-            plain = expectations(pieces.sum, problem, state.parameters, problem.is_wanted)
+            plain = expectations(pieces.with_fences(None).sum, problem, state.parameters, problem.is_wanted)
             state = state._replace(log_likelihoods=plain.log_likelihoods)
         objectives = widen(state.objectives)
         valid &= require(
@@ -162,7 +159,8 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
         found = Fitted(
             fitted[0], nan_unless(valid, fitted[1]), fitted[2], weights, labels, data.feature_names, dtype
         )
-        return self.merge(dataclasses.replace(self, fitted=found, info=info_of(state, columns, frame, valid)))
+        info = info_of(state, columns, frame, labels, valid)
+        return self.merge(dataclasses.replace(self, fitted=found, info=info))
 
     def finish(self, priors: NamedInput | None = None) -> GaussianMixture:
         if self.fitted is None:

@@ -23,7 +23,7 @@ from bayes_jax._fitting.column_moments import ColumnMoments
 from bayes_jax._fitting.em import FitInfo
 from bayes_jax._fitting.frame import Frame
 from bayes_jax._fitting.mixture.em import State
-from bayes_jax._inputs.names import Names
+from bayes_jax._inputs.names import Names, first_few
 from bayes_jax._models.mixture import GaussianMixture
 
 
@@ -80,7 +80,7 @@ def out_of_frame(
     return found.proportions[:, :most], means, covariances / layout.outer(frame.scales[None])
 
 
-def info_of(state: State, columns: ColumnMoments, frame: Frame, valid: Any) -> MixtureInfo:
+def info_of(state: State, columns: ColumnMoments, frame: Frame, labels: Names, valid: Any) -> MixtureInfo:
     """The frame's scales change each density by a constant, which is taken back here."""
     dtype, weight = state.objectives.dtype, columns.counts.sum()
     offset = (columns.seen.sum(axis=0) * namespace(frame).log(frame.scales)).sum()
@@ -88,6 +88,13 @@ def info_of(state: State, columns: ColumnMoments, frame: Frame, valid: Any) -> M
         narrow(nan_unless(valid, (widen(own).sum(axis=-1) + offset) / weight), dtype)
         for own in (state.log_likelihoods, state.history)
     )
+    cause = None
     if is_concrete(state):
         history = narrow(host_value(history)[: int(state.steps) + 1], dtype)
-    return MixtureInfo(state.is_done.all() & valid, state.steps, None, log_likelihood, history)
+        if collapsed := [labels[c] for c in np.flatnonzero(host_value(state.has_collapsed))]:
+            cause = (
+                f"The mixtures of the classes {first_few(collapsed)} collapsed: a component lost all its "
+                "rows in one step. Start afresh, with no init and another key or more num_starts."
+            )
+    converged = (state.is_done & ~state.has_collapsed).all() & valid
+    return MixtureInfo(converged, state.steps, cause, log_likelihood, history)

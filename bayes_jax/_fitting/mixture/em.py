@@ -26,6 +26,10 @@ HELD_OUT_SHARE = 0.2
 ALL_ROWS, TRAINING_ROWS, HELD_OUT_ROWS = np.array([[True, True], [True, False], [False, True]])
 GOLDEN_STEP = np.uint32(2654435769)
 """Multiples of 2³² over the golden ratio pick evenly spread rows, even if classes repeat in a cycle."""
+EMPTIED_SHARE, COLLAPSED_SHARE = 1e-3, 0.05
+"""A class collapses if one step leaves the first share of their rows to components that held the second."""
+MIN_DEVIATION_ULPS = 6
+"""Under the default prior, a component is no narrower than this many roundings of its mean."""
 MAX_INFLATION_ULPS = 32
 """Under the default prior, a covariance stays this many roundings away from singular."""
 
@@ -73,6 +77,7 @@ class State(NamedTuple):
     """They are NaN for a class that has turned singular."""
     changes: Float[Array, " classes"]
     is_done: Bool[Array, " classes"]
+    has_collapsed: Bool[Array, " classes"]
     steps: Int32[Array, ""]
     history: Float[Array, "steps classes"]
 
@@ -83,6 +88,10 @@ def parameters_of(
     kind, used = problem.covariance_type, problem.used
     layout, eps = kind.layout, float(jnp.finfo(covariances.dtype).eps)
     covariances = layout.isolate(kind.constrain(covariances, used), used, 1.0)
+    if problem.is_auto and not layout.tied:
+        least = jnp.square(MIN_DEVIATION_ULPS * eps * means.high)
+        covariances += layout.from_diagonals(jnp.maximum(least - layout.diagonals(covariances), 0))
+        covariances = kind.constrain(covariances, used)
     found = kind.factor(covariances, used)
     if not (problem.is_auto and layout.dense):
         return Parameters(proportions, frequencies, means, covariances, found.factors())
@@ -122,7 +131,10 @@ def _search_compiled(
 def _first_state(problem: Problem, start: Parameters, max_steps: int) -> State:
     zeros = jnp.zeros_like(problem.class_weights)
     history = jnp.full((max_steps + 1, len(zeros)), jnp.nan, zeros.dtype)
-    return State(start, zeros, zeros - jnp.inf, zeros + jnp.inf, ~problem.is_wanted, jnp.int32(-1), history)
+    is_done, has_collapsed = ~problem.is_wanted, jnp.zeros_like(problem.is_wanted)
+    return State(
+        start, zeros, zeros - jnp.inf, zeros + jnp.inf, is_done, has_collapsed, jnp.int32(-1), history
+    )
 
 
 @jax.jit
@@ -195,9 +207,11 @@ def _advance(problem: Problem, prior: Prior, state: State, expected: Expectation
     is_settled = (changes <= problem.tolerance) & (steps >= problem.min_steps)
     is_done = state.is_done | is_failed | is_level | is_settled
     kept = by_class(is_done | (steps + 1 == len(state.history)), current, proposed, tied=layout.tied)
-    return State(
-        kept, log_likelihoods, objectives, changes, is_done, steps, state.history.at[steps].set(objectives)
-    )
+    is_emptied = proposed.proportions < EMPTIED_SHARE * current.proportions
+    lost = jnp.where(is_emptied, current.proportions, 0).sum(axis=1)
+    has_collapsed = state.has_collapsed | (~state.is_done & (lost > COLLAPSED_SHARE))
+    history = state.history.at[steps].set(objectives)
+    return State(kept, log_likelihoods, objectives, changes, is_done, has_collapsed, steps, history)
 
 
 def by_class(

@@ -11,19 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import as_float, safe_divide
-from bayes_jax._fitting.mixture.sample import Sample
 from bayes_jax._fitting.mixture.seeding import Clusters
 from bayes_jax._fitting.mixture.spreads import borrowed, median
 from bayes_jax._fitting.shrinkage import MIN_AUTO_SHRINKAGE
 
 AUTO_ROWS, AUTO_ROWS_PER_FEATURE = 2.0, 1 / 8
 """By default, the variances within the first clusters count for this many rows, added up."""
-ROUNDING_FACTOR = 1.5
-"""The blur is this many times the variance of the rounding."""
-STEP_ROWS = 2048
-"""So many sampled rows show a column's step."""
-MIN_STEP_ULPS = 16
-"""No step is taken to be finer than this many roundings of the column's largest value."""
 MAX_SHRINKAGE = 1 - 1e-6
 
 
@@ -31,17 +24,6 @@ class Prior(NamedTuple):
     rows: Float[Array, "classes components"]
     scatter: Float[Array, "classes components d"]
     blur: Float[Array, "classes d"]
-
-
-def rounding_variances(sample: Sample) -> Float[Array, " d"]:
-    """A twelfth of the square of the least step between a column's values. That is 1/12 for integers."""
-    size = max(16, STEP_ROWS // len(sample.x))
-    values = jnp.where(sample.priorities[:, :size, None] > 0, sample.x[:, :size], jnp.nan)
-    values = jnp.sort(values.reshape(-1, values.shape[-1]), axis=0)
-    gaps = jnp.diff(values, axis=0)
-    steps = jnp.nan_to_num(gaps.min(axis=0, where=gaps > 0, initial=jnp.inf), posinf=0)
-    resolution = MIN_STEP_ULPS * jnp.finfo(values.dtype).eps * jnp.nan_to_num(abs(values)).max(axis=0)
-    return jnp.where(steps > 0, jnp.square(jnp.maximum(steps, resolution)) / 12, 0)
 
 
 def typical_variances(
@@ -58,13 +40,12 @@ def make_prior(
     is_present: Array,
     class_weights: Float[Array, " classes"],
     typical: Float[Array, "classes d"],
-    rounding: Float[Array, " d"],
+    blur: Float[Array, " d"],
     shrinkage: Float[Array, " #classes"] | None,
 ) -> Prior:
     """`shrinkage` is the prior's share in a component of its class's mean size, or None for "auto".
 
-    The default blurs each value by its rounding. Without that, components settle on single values of integer
-    features.
+    Only the default takes the `blur`.
     """
     present = as_float(is_present, typical)
     if shrinkage is None:
@@ -72,7 +53,7 @@ def make_prior(
         return Prior(
             rows,
             rows[..., None] * typical[:, None],
-            ROUNDING_FACTOR * rounding[None] + MIN_AUTO_SHRINKAGE * typical,
+            blur[None] + MIN_AUTO_SHRINKAGE * typical,
         )
     # As in `fit_gaussian`, the target is pooled over the classes.
     pooled = safe_divide(clusters.squares.sum(axis=(0, 1)), clusters.seen.sum(axis=(0, 1)))

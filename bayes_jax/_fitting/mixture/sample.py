@@ -5,7 +5,7 @@ draw, and the rows of highest priority are kept.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
-from bayes_jax._core.linalg import diagonal
-from bayes_jax._fitting.observed_rows import Batch
+from bayes_jax._fitting.observed_rows import Batch, error_variances
 
 MIN_PLACES = 4096
 """A smaller sample is not trimmed, since each new size compiles the clustering again."""
@@ -58,10 +57,11 @@ class Sample(NamedTuple):
         size = max(size, MIN_PLACES // len(self.x))
         return Sample(*(host_value(part)[:, :size] for part in self))
 
-    def adjusted_weights(self) -> Float[Array, "classes size"]:
+    def adjusted_weights(self) -> Float[AnyArray, "classes size"]:
         """They sum to about the class's weight. The last row is spent on the threshold for the others."""
-        weights = jnp.where(self.priorities > 0, jnp.maximum(self.weights, self.priorities[:, -1:]), 0)
-        return weights.at[:, -1].set(0)
+        xp, size = namespace(self), self.weights.shape[1]
+        is_kept = (self.priorities > 0) & (np.arange(size) < size - 1)[None]
+        return xp.where(is_kept, xp.maximum(self.weights, self.priorities[:, -1:]), 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,10 +83,9 @@ class Sampler:
         counts = jnp.bincount(owners, length=self.classes).astype(jnp.int32)[:, None]
         places = jnp.arange(self.size, dtype=jnp.int32)[None]
         rows = order[jnp.minimum(jnp.cumsum(counts, 0, jnp.int32) - counts + places, count - 1)]
-        noise: Any = jnp.zeros_like(members.x) if members.noise is None else members.noise
         return Sample(
             jnp.where(places < counts, priorities[rows], 0),
             members.weights[rows],
             jnp.where(members.visible[rows], members.x[rows], jnp.nan),  # type: ignore[index]
-            (noise if noise.ndim == 2 else diagonal(noise))[rows],
+            error_variances(members)[rows],
         )

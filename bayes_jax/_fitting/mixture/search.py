@@ -14,7 +14,8 @@ from bayes_jax._core.arrays import AnyArray, narrow, safe_divide
 from bayes_jax._core.points import Points
 from bayes_jax._fitting.mixture import em
 from bayes_jax._fitting.mixture.em import Parameters, Problem, State
-from bayes_jax._fitting.mixture.prior import Prior, make_prior, rounding_variances, typical_variances
+from bayes_jax._fitting.mixture.grain import Grain
+from bayes_jax._fitting.mixture.prior import Prior, make_prior, typical_variances
 from bayes_jax._fitting.mixture.sample import Sample
 from bayes_jax._fitting.mixture.seeding import Clusters, cluster
 from bayes_jax._fitting.observed_rows import Pieces
@@ -36,7 +37,7 @@ class Setting(NamedTuple):
 
     problem: Problem
     sample: Sample
-    means: Float[Array, "classes d"]
+    grain: Grain
     variances: Float[Array, " d"]
     """They are pooled within the classes."""
     shrinkage: Float[Array, " #classes"] | None
@@ -55,12 +56,18 @@ def best_of_starts(
 ) -> State:
     """All starts share the first one's prior, so that their objectives compare. Each class keeps its best."""
     problem, best, prior = setting.problem, None, None
-    arguments = setting.sample, setting.means, setting.variances, counts.astype(np.int32), most
+    arguments = (
+        setting.sample,
+        setting.grain.means,
+        setting.grain.seed_variances,
+        counts.astype(np.int32),
+        most,
+    )
     for start in range(num_starts):
         clusters = cluster(jax.random.fold_in(key, start), *arguments)
         if prior is None:
             prior, typical = _prior(setting, clusters, None if init is None else init[0])
-        first = _start(problem, clusters, setting.means, typical, init)
+        first = _start(problem, clusters, setting.grain.means, typical, prior.blur, init)
         found = em.search(pieces, problem, prior, first, max_steps)
         best = found if best is None else _better(problem, best, found)
     assert best is not None
@@ -72,11 +79,10 @@ def _prior(
     setting: Setting, clusters: Clusters, proportions: Float[Array, "classes components"] | None
 ) -> tuple[Prior, Float[Array, "classes d"]]:
     """Also returns each class's typical variances. `proportions` are those of a given start."""
-    rounding = rounding_variances(setting.sample)
-    typical = typical_variances(clusters, rounding, setting.variances)
+    typical = typical_variances(clusters, setting.grain.rounding, setting.variances)
     is_present = (clusters.weights if proportions is None else proportions) > 0
     weights = clusters.weights.sum(axis=1) if setting.problem.has_unlabeled else setting.problem.class_weights
-    return make_prior(clusters, is_present, weights, typical, rounding, setting.shrinkage), typical
+    return make_prior(clusters, is_present, weights, typical, setting.grain.blur, setting.shrinkage), typical
 
 
 @jax.jit
@@ -85,6 +91,7 @@ def _start(
     clusters: Clusters,
     means: Float[Array, "classes d"],
     typical: Float[Array, "classes d"],
+    blur: Float[Array, "classes d"],
     init: tuple[Array, Points, Array] | None,
 ) -> Parameters:
     totals = clusters.weights.sum(axis=1, keepdims=True)
@@ -101,9 +108,10 @@ def _start(
         )
         layout = problem.covariance_type.layout
         # Each starts with its own cluster's variances, and one row's worth of its class's.
-        squares, seen = (
-            lax.collapse(own, 0, 2) for own in (clusters.squares + typical[:, None], clusters.seen + 1)
-        )
+        # The first step charges for the blur, so a component that lacked it would lose all its rows.
+        seen = clusters.seen + 1
+        squares = clusters.squares + typical[:, None] + seen * blur[:, None]
+        squares, seen = lax.collapse(squares, 0, 2), lax.collapse(seen, 0, 2)
         covariances = layout.from_diagonals(layout.pool(squares) / layout.pool(seen))
         init = proportions, Points(centers, jnp.zeros_like(centers)), covariances
     points = Points(*(jnp.where(used, part, 0) for part in init[1]))
@@ -116,7 +124,7 @@ def _better(problem: Problem, first: State, second: State) -> State:
     stays = jnp.broadcast_to((ours >= theirs) | jnp.isnan(theirs), first.objectives.shape)
     parameters = em.by_class(stays, first.parameters, second.parameters, tied=problem.covariance_type.tied)
     steps = jnp.maximum(first.steps, second.steps)
-    pairs = zip(first[1:5], second[1:5], strict=True)
+    pairs = zip(first[1:6], second[1:6], strict=True)
     history = jnp.where(stays[None], *(_continued(own, steps) for own in (first, second)))
     return State(parameters, *(jnp.where(stays, *pair) for pair in pairs), steps, history)  # type: ignore[call-arg]
 

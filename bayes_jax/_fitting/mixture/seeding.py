@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int32, PRNGKeyArray
 from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._core.products import matmul
 from bayes_jax._fitting.mixture.sample import Sample
-from bayes_jax._fitting.mixture.spreads import class_spreads, median, trust
+from bayes_jax._fitting.mixture.spreads import median, trust
 
 LLOYD_STEPS = 10
 
@@ -44,7 +44,7 @@ def cluster(
     key: PRNGKeyArray,
     sample: Sample,
     means: Float[Array, "classes d"],
-    variances: Float[Array, " d"],
+    spreads: Float[Array, "classes d"],
     counts: Int32[Array, " classes"],
     most: int,
 ) -> Clusters:
@@ -52,7 +52,7 @@ def cluster(
 
     If the sample has one class more, that is of unlabeled rows. Each joins the class of the nearest cluster.
     """
-    classes, (means, spreads) = len(means), class_spreads(sample, means, variances)
+    classes = len(means)
     everyone = sample.x, sample.noise, sample.adjusted_weights()
 
     def of_class(given: Any, key: PRNGKeyArray, mean: Array, spread: Array, count: Array) -> Clusters:
