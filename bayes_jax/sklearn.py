@@ -221,7 +221,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def _empty_fit(self, data: TrainingSet) -> RunningFit:
         # The model may lack names that are not text, but `categorical` and `binned` can still mean them.
         named = data._replace(feature_names=data.feature_names or self._keys)
-        measured, coded = split_columns(named, self.categorical, strict=True)
+        measured, coded = split_columns(named, self.categorical)
         measured, binned = split_binned(named, measured, self.binned)
         return RunningFit(measured, coded, data.feature_names, family=self.family, binned=binned)
 

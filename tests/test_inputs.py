@@ -531,7 +531,7 @@ def test_a_dict_never_goes_by_position():
 
 def test_a_stray_word_among_numerals_is_named():
     x = FRAME.assign(b=["?", *map(str, X[1:, 1])])
-    with pytest.warns(UserWarning, match=r"'b' holds numbers, but also \['\?'\]"):
+    with pytest.raises(ValueError, match=r"'b' holds numbers, but also \['\?'\]"):
         bj.fit_independent(x, Y)
     with pytest.raises(ValueError, match="'b' holds numbers, but also"):
         BayesClassifier().fit(x, Y)
@@ -546,3 +546,20 @@ def test_a_missing_label_among_words_is_no_class():
 def test_costs_that_would_round_to_zero_are_refused():
     with pytest.raises(ValueError, match="too small for float32"):
         bj.min_risk(1e-50 * (1 - np.eye(3)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y, names: bj.fit_gaussian(X, y, num_classes=3, labels=names).means,
+        lambda y, names: bj.evaluate(Y, y, num_classes=3, labels=names).counts,
+        lambda y, names: bj.reject_curve(pd.DataFrame(X[:, :3], columns=names), y).error_rate,
+        lambda y, names: bj.evaluate_posterior(pd.DataFrame(X[:, :3], columns=names), y).log_loss,
+    ],
+)
+def test_a_y_that_could_hold_labels_is_not_taken_for_indices(call):
+    expected = call(Y, LABELS)
+    for y, names in (Y + 1, [1, 2, 3]), (Y, [1, 2, 3]), (jax.numpy.array(Y), [2, 0, 1]):
+        assert_array_equal(call(y, names), expected)
+    with pytest.raises(ValueError, match="integers in y could be labels"):
+        call(Y, [2, 0, 1])

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -153,7 +154,7 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
     folds = {"folds": settings.folds, "rows": len(classes)}
     folds |= {f"{name}_stderr": own for name, own in vars(found.stderr).items()}
     performance = evaluate(
-        found.actions, classes, num_classes=model.num_classes, rule=rule, labels=model.labels
+        found.actions, jax.device_put(classes), num_classes=model.num_classes, rule=rule, labels=model.labels
     )
     baseline = Baseline.of(np.bincount(classes, minlength=model.num_classes).astype(float), model, rule)
     return Outcome(performance, baseline, tally.result(), folds)

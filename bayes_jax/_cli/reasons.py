@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -87,7 +88,8 @@ class Reasons:
         x, noise = chunk.x[rows], self.decider.noise(None if chunk.bars is None else chunk.bars[rows])
         logs = np.asarray(log_posterior(self.model, x, missing=chunk.has_gaps, noise=noise), float)
         pairs = _pairs(np.nan_to_num(logs, neginf=-1e300), actions[rows], self.loss)
-        weights = weight_of_evidence(self.model, x, pair=pairs, missing=chunk.has_gaps, noise=noise)
+        indices = jax.device_put(pairs)  # A NumPy array could also hold labels.
+        weights = weight_of_evidence(self.model, x, pair=indices, missing=chunk.has_gaps, noise=noise)
         return pairs[:count], np.asarray(weights, self.model.dtype)[:count]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int32, Shaped
 
@@ -57,7 +58,7 @@ def mean_cost(
     labels = _all_labels(classes, y, loss)
     with in_float64():
         rule = class_rule(loss, labels, reject_cost=reject_cost)
-        actions, truth = _indices(predicted, labels), _indices(y, labels)
+        actions, truth = _indices(predicted, labels), jax.device_put(_indices(y, labels))
         found = evaluate(actions, truth, labels=labels, num_classes=len(labels), rule=rule, weights=weights)
         return float(found.expected_cost)
 

@@ -24,7 +24,7 @@ from bayes_jax._evaluation.risks import flat_loss, least_risks, of_actions, of_c
 from bayes_jax._evaluation.totals import right_actions
 from bayes_jax._fitting.training_set import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
-from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, read_labels
+from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.matching import by_name
 from bayes_jax._inputs.names import Names, as_labels, as_names
 from bayes_jax._inputs.tables import column_names
@@ -119,8 +119,9 @@ def reject_curve(
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"log_posterior must have shape (..., classes); got {scores.shape}.")
     names = None if names is None else as_labels(names, scores.shape[-1])
-    classes, row_weights, valid = _labeled(y, weights, scores.shape[:-1], scores.shape[-1], names)
-    rule = rule_for_scores(loss, names or column_names(log_posterior), scores.shape[-1])
+    columns = None if names else column_names(log_posterior)
+    classes, row_weights, valid = _labeled(y, weights, scores.shape[:-1], scores.shape[-1], names, columns)
+    rule = rule_for_scores(loss, names or columns, scores.shape[-1])
     scored, risks, is_wrong, costs = _outcomes(rule, scores, classes)
     xp = namespace(risks)
     risks = xp.where(scored, risks, xp.where(scored, risks, risks.min()).max())
@@ -212,7 +213,12 @@ def _binomial_cdf(count: int, chance: Float[AnyArray, ""]) -> Float[AnyArray, " 
 
 
 def _labeled(
-    y: ArrayInput, weights: ArrayInput | None, shape: tuple[int, ...], count: int, labels: Names | None = None
+    y: ArrayInput,
+    weights: ArrayInput | None,
+    shape: tuple[int, ...],
+    count: int,
+    labels: Names | None = None,
+    columns: Names | None = None,
 ) -> tuple[Int[AnyArray, " rows"], Any, Bool[AnyArray, ""]]:
     """Returns flat class indices, their weights or 1, and whether every index is valid."""
     truth = read_labels(y).on_host()
@@ -224,7 +230,7 @@ def _labeled(
         if not is_concrete(truth.cells):
             raise ValueError("A traced y must hold class indices, so leave labels out.")
         truth = Labels(encode_labels(truth, labels)[0])
-    classes, known = as_indices(truth, count)
+    classes, known = as_indices(indices_or_labels(y, truth, columns), count)
     return classes, 1 if weights is None else checked_weights(weights, shape), namespace(known).all(known)
 
 

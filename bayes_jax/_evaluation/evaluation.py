@@ -29,7 +29,14 @@ from bayes_jax._evaluation.totals import (
 )
 from bayes_jax._fitting.training_set import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array
-from bayes_jax._inputs.labels import Labels, as_indices, check_unmasked, encode_labels, read_labels
+from bayes_jax._inputs.labels import (
+    Labels,
+    as_indices,
+    check_unmasked,
+    encode_labels,
+    indices_or_labels,
+    read_labels,
+)
 from bayes_jax._inputs.names import Names, as_labels
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
@@ -79,6 +86,7 @@ def evaluate(
             raise ValueError(
                 "With num_classes, y must hold class indices. For labels, pass labels=model.labels alone."
             )
+        truth = indices_or_labels(y, truth, names)
     elif labels is not None and is_concrete(truth.cells):
         indices, names = encode_labels(truth, labels)
         truth = Labels(indices)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias, final
 
@@ -159,11 +158,12 @@ def joint_accumulator(blocks: Blocks, feature_names: Names | None) -> Accumulato
 
 
 def split_columns(
-    data: TrainingSet, categorical: Any, *, strict: bool = False
+    data: TrainingSet,
+    categorical: Any,
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The positions of the measurements, and of the columns that are `categorical` or have categories.
 
-    Numerals with a stray word among them get a warning, or if `strict` is set an error.
+    Numerals with a stray word among them are refused.
     """
     count = data.x.shape[1]
     named = (
@@ -174,13 +174,10 @@ def split_columns(
     coded = dict.fromkeys([*named, *(j for j, values in enumerate(data.categories or ()) if values)])
     for j, values in enumerate(data.categories or ()):
         if values and j not in named and (words := stray_words(values)):
-            message = (
+            raise ValueError(
                 f"The {describe_column(j, data.feature_names)} holds numbers, but also {first_few(words)}. "
                 "Convert it to numbers, with NaN for a gap; or, for categories, list it in categorical."
             )
-            if strict:
-                raise ValueError(message)
-            warnings.warn(message, stacklevel=3)
     return tuple(j for j in range(count) if j not in coded), tuple(coded)
 
 

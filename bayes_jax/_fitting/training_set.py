@@ -10,7 +10,7 @@ from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.columns import take_columns
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, is_traced_sparse
-from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, read_labels
+from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.names import Categories, Names, as_labels, pick
 from bayes_jax._inputs.rows import Features, SparseRows, read_features
 from bayes_jax._models.priors import checked_priors
@@ -120,6 +120,7 @@ def labeled(
         truth, weights = truth.on_host(), widen(host_value(weights)) if is_distributed(weights) else weights
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
+        truth = indices_or_labels(y, truth, names)
     elif is_concrete(truth.cells):
         indices, names = encode_labels(truth, labels)
         truth = Labels(indices)

@@ -14,7 +14,7 @@ from bayes_jax._core.checks import host_value, require
 from bayes_jax._inputs import frames
 from bayes_jax._inputs.arrays import ArrayInput, as_array, is_sparse, is_tensor
 from bayes_jax._inputs.columns import Coded, from_values
-from bayes_jax._inputs.names import Names, as_names
+from bayes_jax._inputs.names import Names, as_names, first_few, is_numbered
 from bayes_jax._inputs.tables import with_masks
 
 NO_LABEL = "y has missing labels, or labels of mixed types. Drop or relabel those rows."
@@ -137,6 +137,24 @@ def _distinct(
         return np.flatnonzero(is_present), y if is_present.all() else places[y]
     distinct = np.unique(y)
     return distinct, np.searchsorted(distinct, y)
+
+
+def indices_or_labels(y: Any, truth: Labels, names: Names | None) -> Labels:
+    """A `y` that should hold indices may hold the classes' `names`. It is read in the way that fits."""
+    if not (names and truth.are_numbers) or is_numbered(names) or isinstance(y, jax.Array):
+        return truth
+    cells = truth.cells
+    if not (is_concrete(cells) and cells.size and cells.min().item() in names):
+        return truth
+    if not set(found := np.unique(cells).tolist()) <= set(names):
+        return truth
+    indices = encode_labels(truth, names)[0].reshape(cells.shape)
+    if set(found) <= set(range(len(names))) and (indices != cells).any():
+        raise ValueError(
+            f"The integers in y could be labels, or positions among the labels {first_few(names)}. "
+            "For labels, pass labels=, and no num_classes. For positions, pass y=jnp.array(y)."
+        )
+    return Labels(indices)
 
 
 def as_indices(labels: Labels, count: int) -> tuple[Int[AnyArray, " rows"], AnyArray]:

@@ -10,9 +10,10 @@ from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace
 from bayes_jax._core.checks import require
 from bayes_jax._fitting.training_set import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array
-from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, read_labels
+from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.matching import by_name
 from bayes_jax._inputs.names import Names, as_labels, as_names
+from bayes_jax._inputs.tables import column_names
 
 
 class ScoredRows(NamedTuple):
@@ -43,7 +44,9 @@ def scored_rows(
     shape, count = given.shape[:-1], given.shape[-1]
     names, scores = as_labels(names, count), widen(given).reshape(-1, count)
     amounts = np.ones(len(scores)) if weights is None else checked_weights(weights, shape)
-    classes, known = (None, np.True_) if y is None else _classes(y, shape, names, labels is not None)
+    classes, known = (
+        (None, np.True_) if y is None else _classes(y, shape, names, labels is not None, log_posterior)
+    )
     xp = namespace(scores, amounts, classes)
     if xp is not np:
         scores, amounts = (xp.asarray(own, float_dtype(given)) for own in (scores, amounts))
@@ -60,7 +63,9 @@ def scored_rows(
     return ScoredRows(scores, classes, nan_unless(valid, amounts), names, float_dtype(given))
 
 
-def _classes(y: ArrayInput, shape: tuple[int, ...], names: Names, are_labels: bool) -> tuple[Any, Any]:
+def _classes(
+    y: ArrayInput, shape: tuple[int, ...], names: Names, are_labels: bool, scores: Any
+) -> tuple[Any, Any]:
     truth = read_labels(y).on_host()
     if truth.cells.shape != shape:
         raise ValueError(f"y must have the rows' shape, {shape}; got {truth.cells.shape}.")
@@ -70,6 +75,8 @@ def _classes(y: ArrayInput, shape: tuple[int, ...], names: Names, are_labels: bo
         truth = Labels(encode_labels(truth, names)[0])
     elif not truth.are_numbers:
         raise ValueError("y must hold class indices. For labels, pass labels=model.labels.")
+    else:
+        truth = indices_or_labels(y, truth, column_names(scores))
     return as_indices(truth, len(names))
 
 
