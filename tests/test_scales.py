@@ -193,3 +193,21 @@ def test_what_is_computed_from_a_model_has_no_unit(rng):
         assert_array_equal(chosen, columns)
         for value, right in zip(found, expected, strict=True):
             assert_allclose(value, right, atol=1e-5)
+
+
+@pytest.mark.usefixtures("auto")
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda x, y: bj.fit_gaussian(x, y),
+        lambda x, y: bj.fit_gaussian(x, y, covariance_type="low_rank", rank=1),
+        lambda x, y: bj.fit_gaussian(x, y, covariance_type="tied_low_rank", rank=1, mean_rank=2),
+        lambda x, y: bj.fit_predictive(x, y),
+    ],
+    ids=["full", "low rank", "reduced", "predictive"],
+)
+def test_timestamps_that_move_together_fit_as_they_do_near_zero(fit, rng):
+    y = np.arange(300) % 3
+    x = 300 * rng.normal(size=(300, 1)) + 30 * rng.normal(np.eye(4)[y])
+    expected = bj.posterior(fit(x, y), x[:ROWS])
+    assert_allclose(bj.posterior(fit(x + 1.7e9, y), x[:ROWS] + 1.7e9), expected, atol=1e-4)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bayes_jax._core.arrays import AnyArray, as_float, in_common_dtype, namespace
+from bayes_jax._core.arrays import AnyArray, as_float, in_common_dtype, is_concrete, namespace
 from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, invert_lower, is_symmetric
 from bayes_jax._covariance.base import Covariance
@@ -164,13 +164,30 @@ def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covarianc
         ),
     )
     means, scales, mask = in_common_dtype(means, scales, covariance.column_mask)
+    is_resolved = namespace(means).abs(means) * eps * scales * mask[None] < 1
+    if is_concrete(means, covariance) and not is_resolved.all():
+        is_resolved |= _is_resolved_once_centered(np.asarray(means), covariance, eps)
     return in_range & require(
-        namespace(means).abs(means) * eps * scales * mask[None] < 1,
+        is_resolved,
         lambda c, j: (
             f"Class {naming.labels[c]!r} is narrower in {describe_column(j, naming.feature_names)} than "
             f"{dtype} can resolve so far from 0. Center that column.{_x64_hint(dtype)}"
         ),
     )
+
+
+def _is_resolved_once_centered(
+    means: Float[np.ndarray, "classes d"], covariance: Covariance, eps: float
+) -> Bool[np.ndarray, "classes d"]:
+    """Known means keep their remainders, and wide rows are measured from the means' corner.
+
+    So a component, or what the other columns leave of a class, may be narrower than a step of the dtype. The
+    column as a whole may not, since samples and rows on a device would then all be the same.
+    """
+    corner = np.clip(0, means.min(axis=0), means.max(axis=0))
+    steps, scales = abs(corner) * eps, np.asarray(covariance.scales())
+    spreads = np.sqrt(np.asarray(covariance.variances()).max(axis=0) + means.var(axis=0))
+    return (steps < spreads) & ((abs(means - corner) + steps) * eps * scales < 1)
 
 
 def _finite_means(means: Float[AnyArray, "classes d"], labels: Names, dtype: np.dtype) -> Bool[AnyArray, ""]:
