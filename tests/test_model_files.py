@@ -76,7 +76,7 @@ def rewritten(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=3), "version 3.*Upgrade"),
+        (lambda header, _: header.update(version=4), "version 4.*Upgrade"),
         (lambda header, _: header.update(format="other"), "not a bayes_jax model file"),
         (lambda header, _: header["model"]["blocks"][0].update(family="weibull"), "weibull"),
         (lambda header, _: header["model"].update(labels=[0, 1]), "prior_roots"),

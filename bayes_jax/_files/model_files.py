@@ -21,7 +21,7 @@ from bayes_jax._models.base import Model, check_model
 from bayes_jax._rules.base import Rule, checked_rule
 
 FORMAT = "bayes_jax"
-VERSION = 2
+VERSION = 3
 """The newest that is read. A file gets the oldest that can hold its model, so that older releases open it."""
 MAX_BYTES = 2**30
 MAX_HEADER_BYTES = 2**26

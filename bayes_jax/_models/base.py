@@ -234,6 +234,10 @@ class Family(Model):
         """The classes of `x + shift`. Only a family whose `far_corner` is not 0 is asked."""
         raise NotImplementedError
 
+    def on_lifted_rows(self) -> "tuple[tuple[int, ...], Family] | None":
+        """The columns whose values may be too small for float32, and the classes once those are `lifted`."""
+        return None
+
     def with_noise(self, noise: Any) -> "Family | None":
         """The model of the observed rows, under noise that has a closed form and that all rows share."""
         return None

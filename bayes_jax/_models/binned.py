@@ -1,6 +1,7 @@
 """Classes of independent measurements, each of which counts only by the bin that it falls in."""
 
 import dataclasses
+import math
 from typing import Any, final
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import AnyArray, Scalar, namespace, nan_unless, narrow, widen
 from bayes_jax._core.chernoff import Pair
@@ -20,7 +22,13 @@ from bayes_jax._models.base import Family, is_finite
 from bayes_jax._models.categorical import Categorical
 from bayes_jax._models.chernoff import Classes, ClassesMaker, PairIndex
 from bayes_jax._models.conditionals import TableConditionals
+from bayes_jax._models.tiny_values import lifted, lowered
 from bayes_jax._noise.base import Noise
+
+RANGE_SHARE = 0.1
+"""The test of the columns' ranges gets this share of the outlier level, and that of the bins the rest."""
+LEAST_RANGE_LEVEL = 1e-6
+"""Calibration can make a level so small that no float would lie far enough beyond a range."""
 
 
 @pytree
@@ -36,6 +44,16 @@ class Bins:
     lows: Float[Array, " bins"]
     highs: Float[Array, " bins"]
     sizes: segments.Sizes = static()
+    lifted_columns: tuple[int, ...] = static(default=())
+    """Their ranges are those of the `lifted` values, since some were too small for float32."""
+
+    def _is_lifted(self) -> Bool[np.ndarray, "1 features"]:
+        return np.isin(np.arange(len(self.sizes)), self.lifted_columns)[None]
+
+    def _positions(self, x: Float[Array, "rows features"]) -> Float[Array, "rows features"]:
+        """The values as the ranges measure them."""
+        x = lax.stop_gradient(x - self.origins[None])
+        return jnp.where(self._is_lifted(), lifted(x), x) if self.lifted_columns else x
 
     def lower_edges(self) -> Float[AnyArray, "... bins"]:
         """The least value of each bin, from the origin. That of a column's first bin has no meaning."""
@@ -46,7 +64,7 @@ class Bins:
 
     def codes(self, x: Float[Array, "rows features"]) -> Int[Array, "rows features"]:
         """Finds each value's bin by binary search."""
-        edges, x = lax.stop_gradient((jnp.asarray(self.lower_edges()), x - self.origins[None]))
+        edges, x = lax.stop_gradient(jnp.asarray(self.lower_edges())), self._positions(x)
         first, last = segments.starts(self.sizes)[None], np.array(self.sizes, np.int32)[None] - 1
         codes = jnp.zeros_like(x, jnp.int32)
         for bit in reversed(range((max(self.sizes) - 1).bit_length())):
@@ -54,19 +72,36 @@ class Bins:
             codes = jnp.where(x >= edges.at[first + trial].get(mode="promise_in_bounds"), trial, codes)
         return codes
 
+    def are_far(
+        self, x: Float[Array, "rows features"], log_level: Float[Array, ""]
+    ) -> Bool[Array, "rows features"]:
+        """Whether each value lies so far beyond its column's range that at most this share of rows has one.
+
+        A column's mean is in its range, and its deviation is half the width at most. Chebyshev's bound then
+        limits the share in each column. A constant column has no width to measure by, and is ignored.
+        """
+        first = segments.starts(self.sizes)
+        low, high = jnp.asarray(self.lows)[first], jnp.asarray(self.highs)[first + np.array(self.sizes) - 1]
+        deviations = jnp.exp((math.log(len(self.sizes)) - log_level) / 2).astype(low.dtype)
+        reach, x = jnp.where(high > low, (high - low) / 2 * deviations, jnp.inf), self._positions(x)
+        return (x < (low - reach)[None]) | (x > (high + reach)[None])
+
     def values(
         self, codes: Float[Array, "rows features"], levels: Float[Array, "rows features"] | float
     ) -> Float[Array, "rows features"]:
         """The values that lie these shares of the way through the bins' ranges."""
         places = codes.astype(jnp.int32) + segments.starts(self.sizes)[None]
         low, high = jnp.asarray(self.lows)[places], jnp.asarray(self.highs)[places]
-        return lax.stop_gradient(self.origins[None] + jnp.clip(low + levels * (high - low), low, high))
+        x = jnp.clip(low + levels * (high - low), low, high)
+        x = jnp.where(self._is_lifted(), lowered(x), x) if self.lifted_columns else x
+        return lax.stop_gradient(self.origins[None] + x)
 
     def of_columns(self, keep: tuple[int, ...]) -> "Bins":
         places = segments.split(np.arange(sum(self.sizes)), self.sizes)
         kept = np.concatenate([places[j] for j in keep])
         sizes = tuple(self.sizes[j] for j in keep)
-        return Bins(self.origins[np.array(keep)], self.lows[kept], self.highs[kept], sizes)
+        lifted_columns = tuple(place for place, j in enumerate(keep) if j in self.lifted_columns)
+        return Bins(self.origins[np.array(keep)], self.lows[kept], self.highs[kept], sizes, lifted_columns)
 
     def are_in_order(self) -> Bool[AnyArray, ""]:
         is_first = np.diff(segments.owners(self.sizes), prepend=-1) > 0
@@ -80,7 +115,6 @@ class Binned(Family):
     """See `fit_independent`. A row's likelihood is the probability of its bins, and not a density."""
 
     file_name = "binned"
-    file_version = 2
     sizes = value_names = None  # Its features are measurements, and not codes.
 
     roots: Float[Array, "classes bins"]
@@ -95,6 +129,10 @@ class Binned(Family):
         return len(self.bins.sizes)
 
     @property
+    def file_version(self) -> int:  # type: ignore[override]
+        return 3 if self.bins.lifted_columns else 2
+
+    @property
     def probabilities(self) -> tuple[Float[AnyArray, "... classes _"], ...]:
         return self._of_codes().probabilities
 
@@ -103,7 +141,10 @@ class Binned(Family):
         """For each column, the values at which one bin ends and the next begins."""
         origins = segments.repeat(widen(self.bins.origins), self.bins.sizes)
         edges = segments.split(widen(self.bins.lower_edges()) + origins, self.bins.sizes)
-        return tuple(own[..., 1:] for own in edges)
+        return tuple(
+            (lowered(column) if j in self.bins.lifted_columns else column)[..., 1:]
+            for j, column in enumerate(edges)
+        )
 
     def _of_codes(self) -> Categorical:
         return Categorical(
@@ -114,7 +155,12 @@ class Binned(Family):
         clean = Rows(x, missing=missing).cleaned(self.dtype)
         codes = nan_unless(clean.visible, self.bins.codes(clean.x).astype(self.dtype))
         codes = jnp.where(clean.good & self._has_valid_bins(), codes, jnp.inf)
-        return self._of_codes().score(codes, head, missing, None)
+        if (log_level := head.log_outlier_level) is None:
+            return self._of_codes().score(codes, head, missing, None)
+        scores = self._of_codes().tested_scores(codes, head, missing, log_level + math.log1p(-RANGE_SHARE))
+        range_level = jnp.maximum(log_level, math.log(LEAST_RANGE_LEVEL)) + math.log(RANGE_SHARE)
+        is_far = (self.bins.are_far(clean.x, range_level) & clean.visible).any(axis=1, keepdims=True)
+        return kernels.reduce(dataclasses.replace(scores, outlying=is_far | scores.outlying), head)  # type: ignore[operator]
 
     def has_closed_form(self, noise: Noise) -> bool:
         raise ValueError(
@@ -130,7 +176,14 @@ class Binned(Family):
         return dataclasses.replace(self, bins=dataclasses.replace(self.bins, origins=origins))
 
     def recentered(self) -> "Binned":
-        return dataclasses.replace(self, bins=dataclasses.replace(self.bins, origins=0 * self.bins.origins))
+        bins = dataclasses.replace(self.bins, origins=0 * self.bins.origins, lifted_columns=())
+        return dataclasses.replace(self, bins=bins)
+
+    def on_lifted_rows(self) -> "tuple[tuple[int, ...], Binned] | None":
+        if not self.bins.lifted_columns:
+            return None
+        bins = dataclasses.replace(self.bins, lifted_columns=())
+        return self.bins.lifted_columns, dataclasses.replace(self, bins=bins)
 
     def conditionals(self, noise: Noise | None) -> TableConditionals:
         return TableConditionals(jnp.asarray(self._of_codes().table()), self.bins, self.bins.sizes, None)
@@ -161,13 +214,19 @@ class Binned(Family):
     def record(self) -> Record:
         bins = self.bins
         arrays = {"roots": self.roots, "origins": bins.origins, "lows": bins.lows, "highs": bins.highs}
-        return Record({"num_bins": bins.sizes}, arrays)
+        options = {"lifted_columns": bins.lifted_columns} if bins.lifted_columns else {}
+        return Record({"num_bins": bins.sizes} | options, arrays)
 
     @classmethod
     def from_record(cls, stored: Stored) -> "Binned":
         codes = Categorical.from_record(stored._replace(options={"sizes": stored.options["num_bins"]}))
         lows, highs = (stored.array(name, (sum(codes.sizes),)) for name in ("lows", "highs"))
-        bins = Bins(stored.array("origins", (stored.num_features,)), lows, highs, codes.sizes)
+        origins = stored.array("origins", (stored.num_features,))
+        listed = list(stored.options.get("lifted_columns", ()))
+        columns = tuple(j for j in np.flatnonzero(np.asarray(origins) == 0).tolist() if j in listed)
+        if list(columns) != listed:
+            raise ValueError(f"the lifted columns {listed} are not among those with an origin of 0")
+        bins = Bins(origins, lows, highs, codes.sizes, columns)
         return cls(codes.roots, stored.prior_roots, bins, stored.labels, stored.feature_names)
 
 

@@ -66,19 +66,23 @@ class Discrete(Family):
         return noise is None and not outliers
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
-        rows = Rows(x, missing=missing)
         if noise is not None:
-            return kernels.reduce(Scores(self._flipped_log_likelihood(rows, noise)), head)
-        scorer = self.scorer(whole=not missing)
+            return kernels.reduce(Scores(self._flipped_log_likelihood(Rows(x, missing=missing), noise)), head)
         if head.log_outlier_level is None:
-            return scorer.score(x, head, missing, None)
+            return self.scorer(whole=not missing).score(x, head, missing, None)
+        return kernels.reduce(self.tested_scores(x, head, missing, head.log_outlier_level), head)
+
+    def tested_scores(
+        self, x: Shaped[Array, "rows features"], head: Head, missing: bool, log_level: Float[Array, ""]
+    ) -> Scores:
+        """The log-likelihoods, and the classes for which each row is an outlier."""
+        rows, scorer = Rows(x, missing=missing), self.scorer(whole=not missing)
         log_likelihood = scorer.score(x, head.for_scores("relative"), missing, None)["relative"]
         visible = (
             rows.cleaned(self.dtype, self.missing_code).visible if missing else jnp.ones_like(x[:1], bool)
         )
         cumulants = einsum("tcf,nf->nct", self.surprisal_cumulants(), as_float(visible, self.roots))
-        outlying = is_surprising(log_likelihood, cumulants, EXPONENTS, head.log_outlier_level)
-        return kernels.reduce(Scores(log_likelihood, outlying=outlying), head)
+        return Scores(log_likelihood, outlying=is_surprising(log_likelihood, cumulants, EXPONENTS, log_level))
 
     def _flipped_log_likelihood(self, rows: Rows, noise: Noise) -> Float[Array, "rows classes"]:
         clean, table = rows.cleaned(self.dtype, self.missing_code), jnp.asarray(self.table())

@@ -1,4 +1,4 @@
-"""Centers wide rows before they are narrowed, so that values such as timestamps keep their last digits."""
+"""Moves wide rows before they are narrowed, so that timestamps keep their digits and p-values stay apart."""
 
 import weakref
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from jaxtyping import Float, Shaped
 from bayes_jax._core.arrays import AnyArray, aligned_zeros, default_float, is_concrete
 from bayes_jax._inputs.arrays import as_operand
 from bayes_jax._models.base import Model
+from bayes_jax._models.tiny_values import lifted
 from bayes_jax._noise.base import Noise
 
 MAX_DEVIATIONS = 256
@@ -20,6 +21,7 @@ MAX_DEVIATIONS = 256
 class _Centered(NamedTuple):
     model: Model
     origin: Float[np.ndarray, " features"]
+    lifted_columns: list[int]
 
 
 _kept: weakref.WeakKeyDictionary[Model, _Centered | None] = weakref.WeakKeyDictionary()
@@ -37,16 +39,22 @@ def centered(
 ) -> tuple[Model, Shaped[AnyArray, "*rows features"], Float[np.ndarray, " features"] | None]:
     """`narrowed`, and the origin that was subtracted, if one was."""
     is_wide = isinstance(x, np.ndarray) and x.dtype.itemsize >= 4 and x.dtype != np.float32
+    found = _centered(model) if is_wide and default_float() == np.float32 else None
     # Custom noise is a function of the values as they were given.
-    is_custom = is_wide and any(
-        own is not None and own.additive() is None and own.flip_probability() is None for own in noises
-    )
-    found = _centered(model) if is_wide and not is_custom and default_float() == np.float32 else None
+    if found is not None and (fixed := [block for block, noise in enumerate(noises) if _is_custom(noise)]):
+        found = _center(model, fixed)
     if found is None:
         return model, as_operand(x, "x"), None
     with np.errstate(over="ignore"):  # Too large for float32: infinite, and so a bad row.
         rows = np.subtract(x, found.origin, out=aligned_zeros(x.shape, default_float()))
+    for column in found.lifted_columns:
+        with np.errstate(over="ignore"):
+            rows[..., column] = lifted(np.asarray(x[..., column], np.float64))
     return found.model, rows, found.origin
+
+
+def _is_custom(noise: Noise | None) -> bool:
+    return noise is not None and noise.additive() is None and noise.flip_probability() is None
 
 
 def needs_wide_rows(model: Model) -> bool:
@@ -65,13 +73,18 @@ def _centered(model: Model) -> _Centered | None:
     return found
 
 
-def _center(model: Model) -> _Centered | None:
-    origin = np.zeros(model.num_features)
-    families = []
-    for columns, family in model.blocks:
-        origin[list(columns)] = own = family.far_corner(MAX_DEVIATIONS)
-        if own.any():
+def _center(model: Model, fixed_blocks: Sequence[int] = ()) -> _Centered | None:
+    origin, lifted_columns = np.zeros(model.num_features), []
+    families = [family for _, family in model.blocks]
+    for block, (columns, family) in enumerate(model.blocks):
+        if block in fixed_blocks:
+            continue
+        origin[list(columns)] = corner = family.far_corner(MAX_DEVIATIONS)
+        if corner.any():
             with jax.core.eval_context():  # The result is kept, so it must not belong to a caller's trace.
-                family = family.moved(-own)
-        families.append(family)
-    return _Centered(model.with_blocks(families), origin) if origin.any() else None
+                family = family.moved(-corner)
+        places, families[block] = family.on_lifted_rows() or ((), family)
+        lifted_columns += [columns[place] for place in places]
+    if not origin.any() and not lifted_columns:
+        return None
+    return _Centered(model.with_blocks(families), origin, lifted_columns)
