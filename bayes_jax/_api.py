@@ -76,7 +76,7 @@ from bayes_jax._scoring.stream import stream
 from bayes_jax._scoring.top import top_classes
 from bayes_jax._validation.calibrate import calibrate
 from bayes_jax._validation.calibration import fit_calibration
-from bayes_jax._validation.folds import cross_validate
+from bayes_jax._validation.cross_validation import cross_validate
 from bayes_jax._validation.prior_shift import estimate_priors
 from bayes_jax._validation.quality import evaluate_posterior
 from bayes_jax._validation.review import tune_reject

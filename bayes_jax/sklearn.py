@@ -18,7 +18,7 @@ from bayes_jax._estimator.column_kinds import Kind, column_kinds, has_categories
 from bayes_jax._estimator.coordinates import Projection
 from bayes_jax._estimator.decisions import checked_class_priors, class_rule, predictions
 from bayes_jax._estimator.min_risk import MinRiskClassifier
-from bayes_jax._estimator.running_fit import COUNT_FAMILIES, Options, RunningFit, is_mixture, upgraded
+from bayes_jax._estimator.running_fit import COUNT_FAMILIES, Options, RunningFit, is_mixture
 from bayes_jax._estimator.scorers import accuracy, cost_scorer
 from bayes_jax._fitting.accumulator import warn_unless_converged
 from bayes_jax._fitting.independent import split_binned, split_columns
@@ -145,13 +145,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             tags.transformer_tags = None
         return tags
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release lacks the later parameters."""
-        defaults = BayesClassifier().get_params()
-        super().__setstate__(defaults | (upgraded(state) if "_moments" in state else state))
-
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
-        """Weights count as repeated rows. If they average less than 1, they are scaled up to that."""
+        """Weights count as in `fit_gaussian`."""
         self._add(X, y, sample_weight, None, reset=True)
         self._build_model()
         return self
@@ -196,7 +191,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         ):
             raise ValueError(f"y has {first_few(others)}, but classes has only {first_few(labels)}.")
         with in_float64():
-            data = labeled(features, y, weights, None, labels)
+            data = labeled(features, y, weights, None, labels, is_chunk=True)
             if data.weights is not None and not data.weights.any():
                 raise ValueError("Every sample weight is zero.")
             priors = None if self.priors is None else checked_class_priors(self.priors, labels)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bayes_jax as bj
+from bayes_jax._scoring.windows import lengths_seen
 
 MAX_MEMORY_MAPS = 40_000
 """Each compiled kernel holds memory maps, and Linux allows a process 65,530 of them."""
@@ -40,6 +41,7 @@ def rng():
 @pytest.fixture(autouse=True)
 def _free_executables():
     yield
+    lengths_seen.clear()  # Otherwise the order of the tests would decide which path a call takes.
     maps = Path("/proc/self/maps")
     if next(_finished) % 10 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > MAX_MEMORY_MAPS:
         jax.clear_caches()

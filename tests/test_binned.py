@@ -1,5 +1,7 @@
 """Binned columns."""
 
+import json
+
 import chex
 import jax
 import numpy as np
@@ -96,6 +98,38 @@ def test_a_large_offset_does_not_merge_the_bins(rng):
     assert_allclose(model.blocks[0].model.edges[0] - 1.7e9, [5.5, 15.5], atol=0.1)
     assert_array_equal(bj.posterior(model, x), np.eye(3)[y])
     assert bj.bayes_error(model, key=KEY, num_samples=64).value == 0
+
+
+def test_values_too_small_for_float32_stay_apart(rng, tmp_path):
+    y = np.arange(300) % 3
+    sizes = np.array([[1e-80, -1e-300, 1, 1e-60], [1e-50, 0, 3, 1e-35], [0.3, 1e-300, 9, 1e-33]])
+    x = sizes[y] * rng.uniform(1, 2, (300, 4))
+    model = fit(x, y, 3, smoothing=0)
+    assert_array_equal(digitized(model, x), y[:, None].repeat(4, axis=1))
+    bj.save(tmp_path / "model", model)
+    with np.load(tmp_path / "model") as file:
+        assert json.loads(file["header"].tobytes())["version"] == 3
+    model = bj.load(tmp_path / "model")
+    assert_array_equal(bj.posterior(model, x), np.eye(3)[y])
+    assert_array_equal(np.concatenate([part.action for part in bj.stream(model, x)]), y)
+    assert bj.bayes_error(model, key=KEY, num_samples=64).value == 0
+    last = bj.marginalize(model, [3])
+    for given in (x[:, 3:], np.float32(x[:, 3:])):
+        assert_array_equal(bj.decide(last, given), y)
+
+
+def test_a_value_far_beyond_the_range_is_an_outlier(rng):
+    (x, y), (new, new_y) = rows(rng), rows(rng)
+    x[:, 1], new[:, 1] = 1e3 + x[:, 1], 1e3 + new[:, 1]
+    far, rule = new.copy(), bj.min_risk(outlier_level=0.01)
+    far[:4, :3] = [[1e15, 1e3, 1], [-1e15, 1e3, 1], [1, 1e3, 1e6], [1, np.nan, 1]]
+    binned, mixed = fit(x, y), bj.fit_independent(x, y, binned=[0, 2], num_bins=8)
+    # These wild cells in the Gaussian block drive the calibrated level far below any float.
+    new[:30, 1] += 300 * rng.normal(size=30)
+    for model in binned, mixed, bj.calibrate(mixed, new, new_y, missing=True):
+        is_outlier = np.asarray(bj.decide(model, far, rule, missing=True)) == bj.OUTLIER
+        assert is_outlier[:4].tolist() == [True, True, True, False]
+        assert is_outlier[4:].mean() <= 0.01
 
 
 def test_auto_takes_as_many_bins_as_the_classes_need(rng):

@@ -158,12 +158,62 @@ def test_priors_multiply_in_afterwards_and_densities_are_the_bases(problem, rng)
     assert_allclose(marginal, bj.posterior(model, hidden, missing=True), atol=1e-5)
 
 
-def test_rows_of_other_shares_bring_their_own_priors(rng):
+def test_the_model_keeps_its_priors_whatever_the_rows_shares(rng):
     truth = random_truth(rng)
     x, y = truth.rows(rng, ROWS)
-    model = bj.calibrate(bj.with_priors(truth.model(), [0.9, 0.1, 0]), x, y)
-    assert_allclose(model.priors, np.bincount(y) / ROWS, atol=1e-3)
+    base = bj.with_priors(truth.model(), [0.99, 0.01, 0])
+    model = bj.calibrate(base, x, y)
+    assert_array_equal(model.priors, base.priors)
+    assert np.mean(bj.decide(model, x) == bj.decide(base, x)) > 0.97
     assert abs(bj.posterior(model, x, priors=truth.priors) - np.float32(truth.posterior(x))).mean() < 0.01
+
+
+def test_a_class_that_the_rows_lack_is_found_as_before(rng):
+    truth = random_truth(rng)
+    x, _ = truth.rows(rng, ROWS)
+    y = drawn(rng, np.log(truth.posterior(x)))
+    model, scores = bj.calibrate(truth.model(), x, y, weights=y != 2), bj.log_posterior(truth.model(), x)
+    calibration = bj.fit_calibration(scores, y, weights=y != 2)
+    assert_allclose(model.priors, truth.priors, rtol=1e-6)
+    assert calibration.biases[2] == 0
+    for found in bj.posterior(model, x), np.exp(calibration(scores)):
+        recalls = [np.mean(np.argmax(shares, axis=1)[y == 2] == 2) for shares in (found, scores)]
+        assert recalls[0] > recalls[1] - 0.02 > 0.5
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e-6, 1e3, 1e6, 1e20])
+def test_true_logits_are_recovered_at_any_scale(scale, rng):
+    logits = np.float32(rng.normal(size=(ROWS, 3)) * 4)
+    y, scaled = drawn(rng, logits), logits * np.float32(scale)
+    found = bj.fit_calibration(scaled, y)
+    assert found.converged
+    assert abs(np.exp(found(scaled)) - special.softmax(logits, axis=1)).mean() < 0.01
+
+
+SCORE_CALLS = {
+    "apply_rule": lambda scores, y: bj.apply_rule(bj.min_risk(), scores),
+    "conditional_risk": lambda scores, y: bj.conditional_risk(1 - np.eye(3), scores),
+    "evaluate_posterior": bj.evaluate_posterior,
+    "fit_calibration": bj.fit_calibration,
+    "a calibration": lambda scores, y: bj.fit_calibration(np.zeros((ROWS, 3), np.float32), y)(scores),
+    "estimate_priors": lambda scores, y: bj.estimate_priors(scores, [0.2, 0.3, 0.5]),
+    "tune_reject": lambda scores, y: bj.tune_reject(scores, max_rate=0.1),
+    "reject_curve": bj.reject_curve,
+}
+
+
+@pytest.mark.parametrize("call", SCORE_CALLS)
+def test_probabilities_are_not_taken_for_logits(call, rng):
+    shares, y = np.float32(rng.dirichlet(np.ones(3), ROWS)), np.arange(ROWS) % 3
+    for given in shares, jnp.asarray(shares), pd.DataFrame(shares.round(2)), 100 * shares:
+        with pytest.raises(ValueError, match=r"holds probabilities.*logarithms"):
+            SCORE_CALLS[call](given, y)
+
+
+def test_logits_that_begin_like_probabilities_are_taken(rng):
+    logits = np.float32(rng.dirichlet(np.ones(3), ROWS))
+    logits[-1] *= 2
+    assert_array_equal(bj.apply_rule(bj.min_risk(), logits), logits.argmax(axis=1))
 
 
 def test_it_is_saved_streamed_and_scored_natively(problem, tmp_path):

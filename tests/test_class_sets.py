@@ -79,29 +79,72 @@ def test_a_tied_model_takes_one_row_and_keeps_its_covariance(rows):
     assert_allclose(found.priors, [0.1, 0.1, 0.1, 0.6, 0.1], rtol=1e-6)
 
 
-def test_a_new_reduced_mean_is_the_nearest_in_the_span(rows, rng):
+def test_a_new_reduced_mean_within_its_noise_is_the_nearest_in_the_span(rows, rng):
     model = bj.fit_gaussian(*rows, covariance_type="tied", mean_rank=1)
-    means, row = np.float64(model.means), rng.normal(size=4)
+    means = np.float64(model.means)
+    row = rng.multivariate_normal(means[2], np.float64(model.covariances))
     direction = means[1] - means[0]
     weights = np.linalg.solve(model.covariances, direction)
     expected = means[0] + direction * (weights @ (row - means[0])) / (weights @ direction)
     assert_allclose(bj.add_classes(model, [row], ["d"], None).means[3], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "options", [{"covariance_type": "tied"}, {"covariance_type": "tied_low_rank", "rank": 1}]
+)
+def test_the_span_widens_for_a_mean_that_lies_off_it(options, rng):
+    centers = 10.0 * np.array(
+        [[0, 0, 0, 0], [1, 0, 0, 0], [2, 0, 0, 0], [0, 1, 0, 0], [1, 2, 0, 0], [0, 0, 1, 0]]
+    )
+    y = np.arange(600) % 6
+    x = centers[y] + rng.normal(size=(600, 4))
+    model = bj.fit_gaussian(x[y < 3], y[y < 3], mean_rank="auto", **options)
+    found = bj.add_classes(model, x[y >= 3], y[y >= 3], None)
+    assert (model.mean_rank, found.mean_rank) == (1, 3)
+    assert_allclose(found.means[:3], model.means, atol=1e-6)
+    assert_allclose(found.means[3:], centers[3:], atol=0.5)
+    assert_array_equal(bj.decide(found, x[:64]), y[:64])
+
+
+def test_a_class_that_differs_in_an_ignored_column_is_refused(rows):
+    x, y = rows
+    x[:, 3] = 0.1
+    model = bj.fit_gaussian(x, y, covariance_type="tied")
+    x[:10, 3] = 9
+    assert bj.add_classes(model, x, ["d"] * 300, None).means[3, 3] == np.float32(0.1)
+    with pytest.raises(ValueError, match=r"ignores column 3.*class 'd' differs.*set it to 0\.1 "):
+        bj.add_classes(model, x[:15], ["d"] * 15, None)
+
+
+def test_new_classes_outside_the_bins_get_bins(rng):
+    y = np.arange(300) % 6
+    x = np.array([1, 100, 50, 1e6, 1e-50, 1e-80])[y, None] * rng.uniform(1, 1.1, (300, 4))
+    model = bj.fit_independent(x[y < 2], y[y < 2], binned=True, num_bins=4)
+    found = bj.add_classes(model, x[y >= 2], y[y >= 2], None)
+    assert_array_equal(bj.decide(found, x, bj.min_risk(outlier_level=0.01)), y)
+
+
 def test_few_rows_borrow_the_variances_and_an_ignored_column_stays_so():
     model = bj.gaussian([[0.0, 5.0], [1.0, 5.0]], [[1.0, 0.0], [3.0, 0.0]], covariance_type="diag")
-    found = bj.add_classes(model, [[7.0, 9.0]], [2], None, shrinkage="auto")
+    found = bj.add_classes(model, [[7.0, 5.0]], [2], None, shrinkage="auto")
     assert_allclose(found.covariances, [[1, 0], [3, 0], [2, 0]], rtol=1e-6)
     with pytest.raises(ValueError, match="shrinkage='auto'"):
-        bj.add_classes(model, [[7.0, 9.0]], [2], None)
+        bj.add_classes(model, [[7.0, 5.0]], [2], None)
 
 
 def test_new_classes_use_the_models_categories():
     model = bj.fit_categorical([["blue"], ["red"], ["green"]], ["a", "a", "b"])
     found = bj.add_classes(model, [["red"]], ["c"], None)
     assert_allclose(found.probabilities[0][2], [0.25, 0.25, 0.5], rtol=1e-6)
-    with pytest.raises(ValueError, match="row 0, column 0"):
-        bj.add_classes(model, [["pink"]], ["c"], None)
+
+
+@pytest.mark.parametrize("values", [["blue", "green", "red", "pink"], [0, 1, 3, 2]], ids=["names", "codes"])
+def test_a_new_category_is_as_in_the_whole_fit(values):
+    x = np.array(values)[[0, 0, 1, 0, 1, 1, 1, 0, 2, 2, 3], None]
+    y, new = LABELS.repeat([3, 4, 4]), slice(7, None)
+    whole = bj.fit_categorical(x, y)
+    found = bj.add_classes(bj.fit_categorical(x[:7], y[:7]), x[new], y[new], whole.priors)
+    assert_allclose(bj.log_discriminant(found, x), bj.log_discriminant(whole, x), rtol=1e-6)
 
 
 def test_a_new_mixture_finds_its_modes(rng):
@@ -123,6 +166,10 @@ def test_refusals(rows):
             bj.select_classes(model, labels)
     with pytest.raises(ValueError, match="mask"):
         bj.select_classes(bj.bernoulli([[0.1], [0.2]]), [True, False])
+    with pytest.raises(ValueError, match=r"x is 2 in row 0.*fit_categorical"):
+        bj.add_classes(bj.bernoulli([[0.1]]), [[2]], [1], None)
+    with pytest.raises(ValueError, match=r"x is 1 in row 0.*pass the values"):
+        bj.add_classes(bj.fit_categorical([["red"]], [0]), [[1]], [1], None)
     with pytest.raises(ValueError, match="already has"):
         bj.add_classes(model, *rows, None)
     with pytest.raises(ValueError, match="each of 4 classes"):

@@ -409,7 +409,7 @@ BAD_DATA = {
     "from 0 to 1": {"y": np.array([0, 0, 0, 1, 1, 2])},
     r"y\[0\] is -1": {"y": np.array([-1, 0, 0, 1, 1, 1])},
     r"y\[0\] is 0.5": {"y": np.array([0.5, 0, 0, 1, 1, 1])},
-    "pass ddof=0": {"weights": np.full(6, 1 / 6)},
+    "pass ddof=0": {"weights": np.repeat([0.01, 0.5], 3)},
 }
 
 

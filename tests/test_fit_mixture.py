@@ -395,7 +395,7 @@ def test_names_are_kept_and_matched():
         ({"components": "many"}, "'auto'"),
         ({"components": [2, 2]}, "one for each of 3 classes"),
         ({"tolerance": -1}, "tolerance"),
-        ({"weights": np.full(600, 1 / 600)}, "scale them up"),
+        ({"weights": np.isin(np.arange(600), np.unique(Y, return_index=True)[1])}, "one row each"),
         ({"init": TRUTH.model(), "components": [2, 1, 1]}, "more components in class 1"),
         ({"shrinkage": 2}, "from 0 to 1"),
         ({"init": TRUTH.model(), "components": 3}, "different num_components"),

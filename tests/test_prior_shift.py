@@ -1,5 +1,6 @@
 """Class shares of unlabeled rows."""
 
+import functools
 import tracemalloc
 
 import jax
@@ -14,10 +15,9 @@ import bayes_jax as bj
 ROWS = 1000
 MEANS = np.array([0.0, 1.5, 3.0, 6.0])
 OLD = np.array([0.1, 0.4, 0.3, 0.2])
-traced = jax.jit(lambda *arguments, **options: bj.estimate_priors(*arguments, **options))
-both_ways = pytest.mark.parametrize(
-    "estimate", [lambda *own: bj.estimate_priors(*own), traced], ids=["known", "traced"]
-)
+maximum = functools.partial(bj.estimate_priors, prior_strength=0)
+traced = jax.jit(maximum)
+both_ways = pytest.mark.parametrize("estimate", [maximum, traced], ids=["known", "traced"])
 
 
 def scored(rng, shares, means=MEANS, old=OLD, rows=ROWS):
@@ -56,7 +56,7 @@ def scipy_maximum(scores, old):
 )
 def test_it_matches_a_constrained_maximum(rng, dtype, shares, old):
     scores = scored(rng, shares, old=old).astype(dtype)
-    expected, found = scipy_maximum(scores, old), bj.estimate_priors(scores, old)
+    expected, found = scipy_maximum(scores, old), maximum(scores, old)
     assert_allclose(found.priors, expected, atol=1e-6)
     assert_array_equal(found.priors == 0, expected < 1e-10)
     under_jit = traced(scores, old)
@@ -100,7 +100,7 @@ def test_twin_classes_are_flagged_and_the_others_are_unharmed(rng, estimate):
     scores = scored(rng, [0.6, 0.1, 0.1, 0.2], np.array([0.0, 0.0, 3.0, 6.0]))
     found = estimate(scores, OLD)
     merged = np.column_stack([np.logaddexp(scores[:, 0], scores[:, 1]), scores[:, 2:]])
-    expected = bj.estimate_priors(merged, [0.5, 0.3, 0.2])
+    expected = maximum(merged, [0.5, 0.3, 0.2])
     assert found.converged
     assert_array_equal(found.identified, [False, False, True, True])
     assert_allclose(
@@ -110,7 +110,7 @@ def test_twin_classes_are_flagged_and_the_others_are_unharmed(rng, estimate):
 
 
 def test_a_near_twin_at_zero_is_not_taken_for_certain(rng):
-    found = bj.estimate_priors(scored(rng, [0.3, 0.3, 0.2, 0.2], np.array([0.0, 0.001, 3.0, 6.0])), OLD)
+    found = maximum(scored(rng, [0.3, 0.3, 0.2, 0.2], np.array([0.0, 0.001, 3.0, 6.0])), OLD)
     assert found.priors[:2].min() == 0
     assert_array_equal(found.identified, [False, False, True, True])
 
@@ -118,13 +118,11 @@ def test_a_near_twin_at_zero_is_not_taken_for_certain(rng):
 def test_weights_repeat_rows_and_names_are_matched(rng):
     scores, weights = scored(rng, [0.4, 0.1, 0.2, 0.3]), rng.integers(0, 4, ROWS)
     scores[weights == 0] = np.nan
-    expected = bj.estimate_priors(scores.repeat(weights, axis=0), OLD)
+    expected = maximum(scores.repeat(weights, axis=0), OLD)
     named = dict(zip("dcba", OLD[::-1], strict=True))
     for found in (
-        bj.estimate_priors(
-            scores.reshape(10, -1, 4) + 7, named, weights=weights.reshape(10, -1), labels=list("abcd")
-        ),
-        bj.estimate_priors(pd.DataFrame(scores, columns=list("abcd")), named, weights=weights),
+        maximum(scores.reshape(10, -1, 4) + 7, named, weights=weights.reshape(10, -1), labels=list("abcd")),
+        maximum(pd.DataFrame(scores, columns=list("abcd")), named, weights=weights),
         traced(scores, OLD, weights=weights),
     ):
         assert_allclose([found.priors, found.stderr], [expected.priors, expected.stderr], atol=1e-4)
@@ -150,25 +148,63 @@ def test_bad_input_is_refused_or_gives_nan(rng):
         ("Class 3 has the prior 0", scores, np.array([0.3, 0.3, 0.4, 0])),
     ]:
         with pytest.raises(ValueError, match=message):
-            bj.estimate_priors(*arguments)
+            maximum(*arguments)
         found = traced(*arguments)
         assert np.isnan([found.priors, found.stderr]).all()
         assert not found.converged
     with pytest.raises(ValueError, match="at most 5,000"):
-        bj.estimate_priors(np.zeros((1, 5001)), np.full(5001, 1 / 5001))
+        maximum(np.zeros((1, 5001)), np.full(5001, 1 / 5001))
     with pytest.raises(ValueError, match="no derivative"):
-        jax.grad(lambda own: bj.estimate_priors(own, OLD).priors[0])(scores)
-    assert not bj.estimate_priors(scores, OLD, max_steps=1).converged
+        jax.grad(lambda own: maximum(own, OLD).priors[0])(scores)
+    assert not maximum(scores, OLD, max_steps=1).converged
 
 
 def test_many_rows_converge_in_float32_and_take_linear_memory(rng):
     means = np.arange(4) * 20.0
     scores = scored(rng, [0.05, 0.15, 0.8, 0], means, rows=200_000)
     tracemalloc.start()
-    expected = bj.estimate_priors(scores, OLD)
+    expected = maximum(scores, OLD)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 * scores.nbytes
     found = traced(scores, OLD)
     assert found.converged
     assert_allclose(found.priors, expected.priors, atol=1e-5)
+
+
+def test_a_share_that_the_rows_cannot_rule_out_stays_useful(rng):
+    """Four frauds in 200 rows, whose plain maximum is often 0, and a miss costs 200."""
+
+    def cost(share):
+        threshold = np.log((1 - share) / (200 * share)) / 1.5 + 0.75
+        return 0.98 * stats.norm.sf(threshold) + 0.02 * 200 * stats.norm.cdf(threshold - 1.5)
+
+    x = rng.normal(1.5 * (np.arange(200) < 4), size=(150, 200))
+    samples = stats.norm.logpdf(x[..., None], [0, 1.5]) + np.log([0.98, 0.02])
+    shares = np.array([bj.estimate_priors(scores, [0.98, 0.02]).priors[1] for scores in samples])
+    assert np.mean([maximum(scores, [0.98, 0.02]).priors[1] == 0 for scores in samples[:50]]) > 0.2
+    assert cost(shares).mean() < 1.1 * cost(0.02)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["known", "traced"])
+def test_the_default_prior_moves_a_clear_share_by_under_two_rows(wrap, rng):
+    estimate, old = wrap(bj.estimate_priors), np.array([1e-6, 0.5, 0.3, 0.2 - 1e-6])
+    y = rng.choice(4, ROWS, p=[0.7, 0, 0.29, 0.01])
+    found = estimate(np.where(np.eye(4, dtype=bool)[y], 0, -np.inf).astype(np.float32), old)
+    assert found.converged
+    assert found.identified.all()
+    assert found.priors[1] > 0
+    assert_allclose(ROWS * found.priors[1:], np.bincount(y)[1:], atol=2)
+    blind = estimate(np.tile(np.log(OLD), (ROWS, 1)).astype(np.float32), OLD)
+    assert_allclose(blind.priors, OLD, atol=1e-4)
+    assert not blind.identified.any()
+
+
+def test_a_given_strength_counts_as_rows_of_the_old_shares(rng):
+    scores = scored(rng, [0.5, 0, 0.5, 0])
+    known = np.where(np.eye(4), 0, -np.inf).repeat([5, 20, 15, 10], axis=0)
+    found = bj.estimate_priors(scores, OLD, prior_strength=50)
+    assert_allclose(found.priors, scipy_maximum(np.r_[scores, known], OLD), atol=1e-6)
+    for bad in (-1, "weak", [1, 2]):
+        with pytest.raises(ValueError, match="prior_strength must be"):
+            bj.estimate_priors(scores, OLD, prior_strength=bad)

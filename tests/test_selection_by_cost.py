@@ -180,7 +180,7 @@ def test_a_category_that_the_other_folds_lack_is_a_gap(rows):
 
 def test_bad_input_is_refused(rows):
     x, y = rows
-    with pytest.raises(ValueError, match="Class 7 has one row"):
+    with pytest.raises(ValueError, match="class 7 is singular"):
         bj.cross_validate(NAIVE, x, np.r_[7, y[1:]], KEY)
     with pytest.raises(ValueError, match="num_folds must be at most"):
         bj.cross_validate(NAIVE, x, y, KEY, num_folds=10**9)

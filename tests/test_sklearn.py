@@ -319,18 +319,6 @@ def test_rows_that_are_all_equal_give_the_priors():
     assert_allclose(BayesClassifier().fit(x, [0, 0, 0, 1] * 2).predict_proba(x), [[0.75, 0.25]] * 8)
 
 
-def test_a_pickle_of_the_first_release_goes_on(x64):
-    fitted = BayesClassifier(priors=[0.2, 0.3, 0.5]).fit(X, Y)
-    kept = {name: value for name, value in vars(fitted).items() if name[0] != "_" or name == "_by_action"}
-    del kept["categorical"], kept["smoothing"]
-    old = BayesClassifier.__new__(BayesClassifier)
-    old.__setstate__(kept | {"_moments": bj.moments(X, Y, 3), "_rows": 178, "_fitted": []})
-    assert_allclose(old.predict_proba(X), fitted.predict_proba(X), atol=1e-12)
-    assert_allclose(
-        old.partial_fit(X, Y).predict_proba(X), fitted.partial_fit(X, Y).predict_proba(X), atol=1e-12
-    )
-
-
 def test_a_saved_fit_decides_as_the_estimator_does(tmp_path):
     fitted, path = BayesClassifier(reject_cost=0.01).fit(X, Y), tmp_path / "model.npz"
     bj.save(path, fitted.model_, rule=fitted.rule_)

@@ -193,3 +193,13 @@ def test_ensembles_pass_weights_only_to_an_estimator_that_takes_them():
         for inner in (MinRiskClassifier(LinearDiscriminantAnalysis()), LinearDiscriminantAnalysis())
     )
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X))
+
+
+def test_named_costs_and_priors_are_cut_to_the_classes_of_a_fold():
+    x, y = X[Y != 1], NAMES[Y[Y != 1]]
+    rejects, cut = {"a": 0.2, "b": 0.9, "c": 0.4}, LOSS[::2, ::2]
+    named = BayesClassifier(loss=NAMED_LOSS, reject_cost=rejects, priors={"c": 0.1, "b": 0.5, "a": 0.4})
+    expected = BayesClassifier(loss=cut, reject_cost=[0.2, 0.4], priors=[0.8, 0.2]).fit(x, y)
+    assert_array_equal(named.fit(x, y).predict(X), expected.predict(X))
+    wrapped = (MinRiskClassifier(GaussianNB(), loss).fit(x, y).predict(X) for loss in (NAMED_LOSS, cut))
+    assert_array_equal(*wrapped)

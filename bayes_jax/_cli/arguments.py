@@ -118,6 +118,9 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--json", action="store_true", help="print JSON, for programs")
     for command in (fit, report):
         command.add_argument("--folds", type=folds, metavar="K", help="of cross-validation; 5 by default")
+        command.add_argument(
+            "--groups", metavar="COLUMN", help="rows that share a value here, such as a patient, share a fold"
+        )
     _add_cost_options(fit.add_argument_group("costs, which guide --auto and are saved with the model"))
     for command in (score, report):
         _add_decision_options(command.add_argument_group("deciding"))

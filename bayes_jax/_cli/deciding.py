@@ -27,6 +27,7 @@ from bayes_jax._cli.rule_options import read_priors, read_rule
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table, unpadded
 from bayes_jax._files.model_files import load, load_rule
 from bayes_jax._inputs.names import Names, first_few
+from bayes_jax._kernels import in_float64
 from bayes_jax._models.base import Model
 from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.additive import gaussian_noise
@@ -45,9 +46,9 @@ BINARY_CODES = {"0": 0, "1": 1, "false": 0, "true": 1}
 @contextlib.contextmanager
 def model_and_rule(arguments: Namespace) -> Iterator[tuple[Model, Rule]]:
     """Loads the model and the rule, and keeps x64 on for as long as a float64 model needs it."""
-    with jax.enable_x64(True):
+    with in_float64():
         model, saved = load(arguments.model), load_rule(arguments.model)
-    with jax.enable_x64(model.dtype == np.float64):
+    with in_float64() if model.dtype == np.float64 else jax.enable_x64(False):
         priors = read_priors(arguments.priors, model.labels)
         yield (
             model if priors is None else with_priors(model, priors),

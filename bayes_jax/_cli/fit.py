@@ -35,6 +35,7 @@ from bayes_jax._cli.training_table import TrainingTable
 from bayes_jax._evaluation.performance import aligned
 from bayes_jax._files.model_files import save_with_fit
 from bayes_jax._inputs.names import first_few
+from bayes_jax._kernels import in_float64
 
 
 def run(arguments: Namespace) -> None:
@@ -50,7 +51,8 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"Column {reader.names[min(clash)]!r} is given as both --categorical and --numeric.")
     families, usual = _named_families(arguments, reader, categorical)
     numeric |= families.keys()
-    reserved = {label, *dropped, *error_bar_columns(arguments, reader).values()}
+    groups = [] if arguments.groups is None else [reader.find(arguments.groups)]
+    reserved = {label, *dropped, *groups, *error_bar_columns(arguments, reader).values()}
     offered = {*data_columns(reader), *categorical, *numeric} - reserved
     features = [reader.find(reader.names[j]) for j in sorted(offered)]
     settings = FitSettings.from_options(arguments)
@@ -79,7 +81,7 @@ def run(arguments: Namespace) -> None:
     )
     settings = dataclasses.replace(settings, families=tuple(taken), has_error_bars=bool(arguments.error_bars))
     remarks = []
-    with jax.enable_x64(arguments.float64):
+    with in_float64() if arguments.float64 else jax.enable_x64(False):
         has_costs = arguments.loss is not None or arguments.reject_cost is not None
         rule = read_rule(arguments, labels, None) if has_costs else None
         open_table = functools.partial(TrainingTable, arguments, cells, label, labels, columns)
@@ -169,6 +171,8 @@ def _describe_columns(table: TrainingTable, settings: FitSettings, surveyed: Map
                 )
         elif j in table.bars.values() and j != table.label:
             lines.append([name or "(no name)", "error bars"])
+        elif j in table.groups:
+            lines.append([name or "(no name)", "groups"])
         elif j != table.label:
             cause = f": {surveyed[j].why_left_out or 'empty'}" if j in surveyed else ""
             lines.append([name or "(no name)", f"left out{cause}"])

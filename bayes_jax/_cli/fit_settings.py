@@ -38,6 +38,7 @@ class FitSettings:
     priors: str | None = None
     calibrate: bool = False
     folds: int = 5
+    groups: str | None = None
     has_error_bars: bool = False
     families: tuple[str, ...] = ()
     """For each feature, "gaussian", "categorical", or the option that took it."""
@@ -65,6 +66,8 @@ class FitSettings:
             raise ValueError("--bins needs --binned, which names the columns.")
         if "folds" in given and not (arguments.auto or settings.calibrate):
             raise ValueError("--folds is for --auto and --calibrate. To test a model, pass it to report.")
+        if settings.groups is not None and not (arguments.auto or settings.calibrate):
+            raise ValueError("--groups is for --auto and --calibrate. To leave the column out, pass --drop.")
         checked_num_bins(settings.bins)
         return settings
 

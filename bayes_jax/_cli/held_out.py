@@ -21,16 +21,17 @@ from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._validation.calibrate import Part, calibrate_on_parts
 from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, default_candidates
-from bayes_jax._validation.folds import CrossValidation, Folds, HeldOut, stratified_folds, validate
-from bayes_jax._validation.selection import Fit, Table, compare, fit_of_blocks, held_out_rows
+from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, validate
+from bayes_jax._validation.folds import Fit, Folds, groups_of_copies, stratified_folds
+from bayes_jax._validation.selection import Table, compare, fit_of_blocks, held_out_rows
 
 MAX_ROWS = 2**17
 MAX_SCORES = 2**26
 """The sample has fewer rows if their scores for all classes would be more."""
 LEAST_CLASS_ROWS = 5
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""Labeled rows with their categories as codes, their error bars, if any, and their classes."""
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""Labeled rows with their categories as codes, any error bars, any column of groups, and the classes."""
 
 
 class HeldOutTable:
@@ -50,13 +51,18 @@ class HeldOutTable:
             raise ValueError(f"Cross-validation takes up to {most:,} classes; there are {len(labels):,}.")
         limit = min(MAX_ROWS, MAX_CELLS // len(names), MAX_SCORES // len(labels))
         sample, counts = RowSample(limit, settings.seed, LEAST_CLASS_ROWS), np.zeros(len(labels))
-        for x, bars, classes in batches:
-            sample.add(np.c_[x, bars], classes)
+        for x, bars, groups, classes in batches:
+            sample.add(np.c_[x, bars, groups], classes)
             counts += np.bincount(classes, minlength=len(labels))
         if not counts.all():
             raise ValueError(f"The table has no row of class {labels[int(counts.argmin())]!r} to fit.")
         rows, classes = sample.result()
-        x, bars = np.split(rows, [len(names)], axis=1)
+        x, bars, groups = np.split(rows, [len(names), rows.shape[1] - (settings.groups is not None)], axis=1)
+        self.groups = (
+            np.unique(groups[:, 0], return_inverse=True, equal_nan=False)[1]
+            if groups.size
+            else groups_of_copies(x, classes, np.ones(len(x)))
+        )
         noise = (
             gaussian_noise(bars[:, columns_by_family(settings.families)["gaussian"]]) if bars.size else None
         )
@@ -71,7 +77,9 @@ class HeldOutTable:
     def describe(self) -> str:
         rows = len(self.data.x)
         sample = f"a sample of {rows:,} rows" if rows < self.total else f"all {rows:,} rows"
-        return f"{self.settings.folds} folds of {sample}"
+        groups = "" if self.groups is None else f" in {self.groups.max() + 1:,} groups"
+        copies = " of copies" * (bool(groups) and self.settings.groups is None)
+        return f"{self.settings.folds} folds of {sample}{groups}{copies}"
 
     def choose(self, rule: Rule | None) -> tuple[FitSettings, Table]:
         """The settings that cost least, and how all the candidates did."""
@@ -95,20 +103,20 @@ class HeldOutTable:
         self, model: Model, settings: FitSettings, weights: Any = None, *, outliers: bool = True
     ) -> Model:
         """Calibrates `model` by how fits with these settings score the rows that they have not seen."""
-        folds, fit, parts = self._folds(weights), _naming_folds(self._fit(settings)), []
-        for fold, own in enumerate(folds.training_weights()):
-            fitted, (rows, is_own) = fit(own), folds.rows(fold)
+        folds, parts = self._folds(weights), []
+        for fold, (fitted, is_kept) in enumerate(folds.fits(self._fit(settings))):
+            rows, is_real = folds.rows(fold)
             x, _, options = self._held_out(None).of_fold(fitted, folds, fold)
-            parts.append(Part(fitted, x, folds.classes[rows], folds.weights[rows] * is_own, options))
-        calibrated = calibrate_on_parts(model, parts, outliers=outliers)
-        return calibrated if settings.priors is None else with_priors(calibrated, self.priors)
+            if (amounts := folds.weights[rows] * is_real * ~is_kept[rows]).any():
+                parts.append(Part(fitted, x, folds.classes[rows], amounts, options))
+        if not parts:
+            raise ValueError("No row can be held out to calibrate on. Add rows, or fit without --calibrate.")
+        return calibrate_on_parts(model, parts, outliers=outliers)
 
     def cross_validate(self, rule: Rule, priors: Any) -> CrossValidation:
         """Each fold repeats the whole fit, with any calibration. `priors` replace the fit's."""
         folds = dataclasses.replace(self._folds(None), priors=None)
-        fit = _naming_folds(self._fit(self.settings))
-        if self.settings.calibrate:
-            self._check_rows_to_calibrate()
+        fit = self._fit(self.settings)
 
         def refit(weights: Float[AnyArray, " rows"]) -> Model:
             model = fit(weights)
@@ -116,21 +124,13 @@ class HeldOutTable:
                 model = self.calibrate(model, self.settings, weights, outliers=rule.outlier_level is not None)
             return model if priors is None else with_priors(model, priors)
 
-        return validate(map(refit, folds.training_weights()), folds, self._held_out(rule))
-
-    def _check_rows_to_calibrate(self) -> None:
-        """Each fold's calibration splits the other folds again, so those need two rows of each class."""
-        sizes, least = np.bincount(self.data.classes), 4 if self.settings.folds == 2 else 3
-        if sizes.min() < least:
-            raise ValueError(
-                f"Class {self.data.labels[int(sizes.argmin())]!r} has {sizes.min()} rows, and "
-                f"{self.settings.folds} folds of a calibrated fit need {least}. Add rows, or fit the model "
-                "without --calibrate."
-            )
+        return validate(refit, folds, self._held_out(rule))
 
     def _folds(self, weights: Any) -> Folds:
+        classes, settings = np.asarray(self.data.classes), self.settings
+        weights = np.ones(len(classes)) if weights is None else weights
         folds = stratified_folds(
-            self.data.classes, self.data.labels, weights, self.settings.folds, self.settings.key
+            classes, self.data.labels, weights, self.groups, settings.folds, settings.key
         )
         return dataclasses.replace(folds, priors=self.priors)
 
@@ -143,15 +143,3 @@ class HeldOutTable:
             for family, columns in columns_by_family(settings.families).items()
         ]
         return fit_of_blocks(self.data, blocks, self.priors)
-
-
-def _naming_folds(fit: Fit) -> Fit:
-    """A fit's error counts only the rows that it was given, which the user would not find in the table."""
-
-    def fit_fold(weights: Float[AnyArray, " rows"]) -> Model:
-        try:
-            return fit(weights)
-        except ValueError as error:
-            raise ValueError(f"With a fold of the rows held out, the fit failed. {error}") from None
-
-    return fit_fold

@@ -1,11 +1,13 @@
 """Opens the table that the options name, and finds its columns and error bars."""
 
 import re
+import zlib
 from argparse import Namespace
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from tqdm import tqdm
 
 from bayes_jax._cli.tables.cells import Cells
@@ -51,6 +53,15 @@ def data_columns(reader: Reader) -> list[int]:
     return [
         j for j, name in enumerate(reader.names) if not (name in reader.index or re.fullmatch(NAMELESS, name))
     ]
+
+
+def group_keys(cells: TableBody, column: Any) -> Float[np.ndarray, "rows 1"]:
+    """A number for each value of the column of groups, with no table of them. An empty cell is NaN."""
+    places, values = cells.distinct(column)
+    keys = [
+        zlib.crc32(value.encode()) if value.lower() not in cells.never_a_value else np.nan for value in values
+    ]
+    return np.array([*keys, np.nan])[places, None]
 
 
 def progress_bar(reader: Reader, title: str) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from bayes_jax._cli.deciding import CHUNK_CELLS, Chunk, Decider
 from bayes_jax._cli.fit_settings import FitSettings
 from bayes_jax._cli.held_out import Batch, HeldOutTable
+from bayes_jax._cli.options import group_keys
 from bayes_jax._cli.probabilities import PosteriorTally, as_text
 from bayes_jax._cli.rule_options import read_priors
 from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
@@ -69,16 +70,17 @@ class Outcome(NamedTuple):
 
 
 class _LabeledTable:
-    def __init__(self, arguments: Namespace, model: Model) -> None:
-        self.decider = Decider(arguments, model, [arguments.label])
-        if len(self.decider.others) != 1:
-            raise ValueError("--label takes one column.")
+    def __init__(self, arguments: Namespace, model: Model, groups: str | None = None) -> None:
+        named = [arguments.label] if groups is None else [arguments.label, groups]
+        self.decider = Decider(arguments, model, named)
+        if len(self.decider.others) != len(named):
+            raise ValueError("--label takes one column, and --groups another.")
         self.class_of = code_table(model.labels)
         self.rows = self.labeled = 0
 
     def classes(self, chunk: Chunk) -> Int[np.ndarray, " rows"]:
         """Takes each chunk in turn. A row with no label has a negative class."""
-        (labels,) = chunk.others.values()
+        labels, *_ = chunk.others.values()
         classes = self.decider.cells.codes(labels, self.class_of, labels=True)
         for row in np.flatnonzero(classes == UNKNOWN_CODE):
             raise ValueError(
@@ -97,7 +99,9 @@ class _LabeledTable:
             for row in np.flatnonzero(is_bad & (classes >= 0)):
                 place = self.decider.reader.place(start + int(row))
                 raise ValueError(f"{place} has an infinite value, or lacks a usable error bar.")
-            yield chunk.x[classes >= 0], bars[classes >= 0], classes[classes >= 0]
+            _, *named = chunk.others.values()
+            groups = np.hstack([bars[:, :0], *(group_keys(self.decider.cells, column) for column in named)])
+            yield chunk.x[classes >= 0], bars[classes >= 0], groups[classes >= 0], classes[classes >= 0]
         self.finish()
 
     def finish(self) -> None:
@@ -133,9 +137,12 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
             "with bayes-jax fit, or test it on other rows without --cross-validate."
         )
     settings = dataclasses.replace(
-        settings, folds=arguments.folds or FitSettings.folds, seed=arguments.seed % 2**32
+        settings,
+        folds=arguments.folds or FitSettings.folds,
+        seed=arguments.seed % 2**32,
+        groups=arguments.groups or settings.groups,
     )
-    table = _LabeledTable(arguments, model)
+    table = _LabeledTable(arguments, model, settings.groups)
     if any(settings.families[k] != "gaussian" for k in table.decider.bars):
         raise ValueError("--cross-validate takes error bars only for Gaussian columns.")
     if settings.has_error_bars != bool(table.decider.bars):
@@ -149,12 +156,18 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
     sizes = tuple(model.num_categories[k] or 0 for k in coded)
     held_out = HeldOutTable(table.batches(), model.labels, names, sizes, settings)
     found = held_out.cross_validate(rule, read_priors(arguments.priors, model.labels))
-    classes, tally = np.asarray(held_out.data.classes), PosteriorTally(model.num_classes, arguments.seed)
-    tally.add(np.asarray(found.log_posterior), classes)
+    is_held_out = np.asarray(found.folds) >= 0
+    if kept := np.count_nonzero(~is_held_out):
+        print(f"{kept:,} rows were not held out, since the fit needs them.", file=sys.stderr)
+    classes, actions, logs = (
+        np.asarray(part)[is_held_out] for part in (held_out.data.classes, found.actions, found.log_posterior)
+    )
+    tally = PosteriorTally(model.num_classes, arguments.seed)
+    tally.add(logs, classes)
     folds = {"folds": settings.folds, "rows": len(classes)}
     folds |= {f"{name}_stderr": own for name, own in vars(found.stderr).items()}
     performance = evaluate(
-        found.actions, jax.device_put(classes), num_classes=model.num_classes, rule=rule, labels=model.labels
+        actions, jax.device_put(classes), num_classes=model.num_classes, rule=rule, labels=model.labels
     )
     baseline = Baseline.of(np.bincount(classes, minlength=model.num_classes).astype(float), model, rule)
     return Outcome(performance, baseline, tally.result(), folds)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import jax
 import numpy as np
 
 from bayes_jax._files.model_files import load_rule
+from bayes_jax._kernels import in_float64
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_LINES, END_LINES = 50, 10
@@ -33,7 +33,7 @@ def check_holds_no_data(output: str) -> None:
     """A model may take the place of another model, or of an empty file."""
     if os.path.isfile(output) and os.path.getsize(output):
         try:
-            with jax.enable_x64(True):
+            with in_float64():
                 load_rule(output)
         except ValueError:
             raise ValueError(

@@ -32,8 +32,9 @@ def run(arguments: Namespace) -> None:
         raise ValueError("A test table and --label go together.")
     if arguments.cross_validate and arguments.table is None:
         raise ValueError("--cross-validate needs a table and its --label.")
-    if arguments.folds is not None and not arguments.cross_validate:
-        raise ValueError("--folds is for --cross-validate.")
+    for option in ("folds", "groups"):
+        if getattr(arguments, option) is not None and not arguments.cross_validate:
+            raise ValueError(f"--{option} is for --cross-validate.")
     with model_and_rule(arguments) as (model, rule):
         has_matrices = arguments.json and model.num_classes <= MAX_MATRIX_CLASSES
         test = cross_validate_table if arguments.cross_validate else evaluate_table

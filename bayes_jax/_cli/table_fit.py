@@ -56,7 +56,7 @@ class TableFit:
 
     def model(self) -> Model:
         """Reads the whole table, and builds the model."""
-        for blocks, bars, classes in self.table.batches("fitting"):
+        for blocks, bars, _, classes in self.table.batches("fitting"):
             for family, x in blocks.items():
                 if family == "gaussian":
                     self._add_measurements(x, bars, classes)

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayes_jax._cli.options import error_bar_columns, place_error_bars, progress_bar, read_error_bars
+from bayes_jax._cli.options import (
+    error_bar_columns,
+    group_keys,
+    place_error_bars,
+    progress_bar,
+    read_error_bars,
+)
 from bayes_jax._cli.survey import Column
 from bayes_jax._cli.tables.cells import MISSING_CODE, code_table
 from bayes_jax._cli.totals import TableBody
@@ -21,6 +27,8 @@ class LabeledRows(NamedTuple):
     blocks: dict[str, Float[np.ndarray, "rows _"]]
     """Each family's columns. Categories are codes, and a gap is NaN."""
     bars: Float[np.ndarray, "rows measurements"] | None
+    groups: Float[np.ndarray, "rows _"]
+    """It has one column, or none."""
     classes: Int[np.ndarray, " rows"]
 
 
@@ -55,13 +63,14 @@ class TrainingTable:
         measured = [self.names[k] for k in self.blocks.get("gaussian", ())]
         self.bars = place_error_bars(error_bar_columns(arguments, cells.reader), dict(enumerate(measured)))
         """The column of error bars, by a measurement's place in its block."""
+        self.groups = [] if arguments.groups is None else [cells.reader.find(arguments.groups)]
         self.rows, self.gaps, self.unlabeled = np.zeros(len(labels), int), np.zeros(len(columns), int), 0
         """What has been read so far: the rows of each class, each feature's gaps, and rows with no label."""
 
     def batches(self, title: str) -> Iterator[LabeledRows]:
         start, class_of = 0, code_table(self.labels)
         with progress_bar(self.cells.reader, title) as bar:
-            for batch in self.cells.batches([self.label, *self.columns, *self.bars.values()]):
+            for batch in self.cells.batches([self.label, *self.columns, *self.bars.values(), *self.groups]):
                 classes = self.cells.codes(batch[self.label], class_of, labels=True)
                 labeled = classes >= 0
                 self.unlabeled += int((~labeled).sum())
@@ -73,7 +82,10 @@ class TrainingTable:
                         bars = self._error_bars(x, batch, start, labeled)[labeled]
                     blocks[family] = x[labeled]
                     self.gaps[list(places)] += np.isnan(blocks[family]).sum(axis=0)
-                yield LabeledRows(blocks, bars, classes[labeled])
+                groups = np.hstack(
+                    [np.zeros((len(classes), 0)), *(group_keys(self.cells, batch[j]) for j in self.groups)]
+                )
+                yield LabeledRows(blocks, bars, groups[labeled], classes[labeled])
                 start += len(classes)
                 bar.update(len(classes))
 
@@ -113,13 +125,13 @@ class TrainingTable:
     def _cell(self, row: Any, feature: int) -> str:
         return f"{self.cells.reader.place(int(row))}: column {self.names[feature]!r}"
 
-    def whole_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yields rows and any error bars, with their features in the order of the table, and classes."""
-        for blocks, own_bars, classes in self.batches("sampling"):
+    def whole_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+        """Yields rows and any error bars, with their features in the table's order, groups and classes."""
+        for blocks, own_bars, groups, classes in self.batches("sampling"):
             x = np.empty((len(classes), len(self.names)))
             for family, places in self.blocks.items():
                 x[:, places] = blocks[family]
             bars = np.zeros((len(x), len(self.names) * bool(self.bars)))
             if own_bars is not None:
                 bars[:, self.blocks["gaussian"]] = own_bars
-            yield x, bars, classes
+            yield x, bars, groups, classes

@@ -1,6 +1,5 @@
 """The hyperplanes of a model whose classes share a covariance, as scikit-learn lays them out."""
 
-import jax
 import numpy as np
 from jaxtyping import Float
 

@@ -26,7 +26,7 @@ def check_options(estimator: Any, *, has_counts: bool) -> None:
 
 
 def check_not_negative(estimator: Any, x: Rows, columns: Sequence[int]) -> None:
-    cells: Any = x.matrix if isinstance(x, SparseRows) else x
+    cells: Any = x.canonical().matrix if isinstance(x, SparseRows) else x
     cells = cells if len(columns) == x.shape[1] else cells[:, list(columns)]
     if ((cells.data if isinstance(x, SparseRows) else cells) < 0).any():
         raise ValueError(

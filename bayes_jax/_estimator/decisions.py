@@ -9,6 +9,7 @@ from jaxtyping import Float
 from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._inputs.matching import as_prior_array, axis_of, names_of, reordered
 from bayes_jax._inputs.names import Names, first_few, is_numbered
+from bayes_jax._models.priors import checked_priors
 from bayes_jax._rules.min_risk import MinRisk, min_risk
 
 RENUMBERED = (
@@ -17,7 +18,16 @@ RENUMBERED = (
 )
 
 
+def _with_absent_classes(labels: Names, *arguments: Any) -> Names:
+    """The classes that the arguments name, if they are more than the labels. A fold may lack a rare one."""
+    named = (names_of(argument) or () for argument in arguments)
+    return next((names for names in named if set(names) > set(labels)), labels)
+
+
 def checked_class_priors(priors: Any, labels: Names) -> Float[np.ndarray, "... classes"]:
+    if (named := _with_absent_classes(labels, priors)) != labels:
+        shares = np.asarray(checked_priors(priors, named), np.float64)[list(map(named.index, labels))]
+        return shares / shares.sum()
     try:
         return np.array(as_prior_array(priors, labels), np.float64)
     except ValueError as error:
@@ -28,6 +38,8 @@ def checked_class_priors(priors: Any, labels: Names) -> Float[np.ndarray, "... c
 
 def class_rule(loss: Any, labels: Names, **options: Any) -> MinRisk:
     """`min_risk`, whose actions are the classes."""
+    if (named := _with_absent_classes(labels, loss, options.get("reject_cost"))) != labels:
+        return _cut(class_rule(loss, named, **options), tuple(map(named.index, labels)), labels)
     rows = names_of(loss, -2)
     rows = None if rows and is_numbered(rows) and set(rows) != set(labels) else rows
     rule = min_risk(loss, action_labels=rows, **options)
@@ -56,6 +68,18 @@ def class_rule(loss: Any, labels: Names, **options: Any) -> MinRisk:
     fields = {name: getattr(rule, name) for name in ("loss", "loss_remainder")}
     moved: Any = {name: reordered(value, places, -2) for name, value in fields.items() if value is not None}
     return dataclasses.replace(rule, action_labels=labels, **moved)
+
+
+def _cut(rule: MinRisk, places: tuple[int, ...], labels: Names) -> MinRisk:
+    """The rule for the classes at these places."""
+    kept: dict[str, Any] = {name: labels for name in ("action_labels", "class_labels") if getattr(rule, name)}
+    for name in ("loss", "loss_remainder"):
+        if (table := getattr(rule, name)) is not None:
+            kept[name] = reordered(reordered(table, places), places, -2)
+    for name in ("reject_cost", "reject_remainder"):
+        if (costs := getattr(rule, name)) is not None and costs.shape[-1] > 1:
+            kept[name] = reordered(costs, places)
+    return dataclasses.replace(rule, **kept)
 
 
 def predictions(classes: np.ndarray, rule: MinRisk, reject_label: Any) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._estimator.held_bins import HeldRows
@@ -23,7 +24,8 @@ from bayes_jax._fitting.online import OnlineGaussian
 from bayes_jax._fitting.rates import MultinomialAccumulator, PoissonAccumulator
 from bayes_jax._fitting.shrinkage import checked_pooling
 from bayes_jax._fitting.training_set import TrainingSet
-from bayes_jax._inputs.names import Names, as_names, describe_column
+from bayes_jax._fitting.weights import WeightSums, weight_sums
+from bayes_jax._inputs.names import Names, describe_column
 from bayes_jax._inputs.rows import has_nan
 from bayes_jax._models.bernoulli import Bernoulli
 from bayes_jax._models.categorical import Categorical
@@ -98,17 +100,17 @@ class RunningFit:
     """The binned columns, unless a whole fit has placed their bins. `bins` then has only the options."""
     rows: int = 0
     """How many rows have a weight."""
-    class_weights: Any = 0.0
+    weight_sums: WeightSums | None = None
 
     @property
     def scale(self) -> float:
-        """The factor that brings the weights to an average of at least 1. The statistics include it.
+        """The factor that turns the weights so far into numbers of rows. The statistics include it."""
+        return 1.0 if self.weight_sums is None else float(self.weight_sums.factor())
 
-        Boosting passes weights that sum to 1, which shrinkage and smoothing would take for a single row.
-        Counts keep their weights, as in scikit-learn's naive Bayes.
-        """
-        is_scaled = self.rows and self.family == "gaussian"
-        return max(1.0, self.rows / float(self.class_weights.sum())) if is_scaled else 1.0
+    @property
+    def class_weights(self) -> Float[np.ndarray, " classes"]:
+        assert self.weight_sums is not None
+        return np.asarray(self.weight_sums.totals)
 
     def update(self, data: TrainingSet, options: Options, *, is_whole: bool) -> "RunningFit":
         """If `data` `is_whole`, EM runs on all of it at once."""
@@ -121,15 +123,21 @@ class RunningFit:
         if options.family != self.family:
             raise ValueError(f"The fit so far is of family={self.family!r}. Call fit to start another.")
         weights = np.ones(len(data.x)) if data.weights is None else data.weights
+        sums = weight_sums(weights, data.classes, len(data.labels))
         fit = dataclasses.replace(
             self,
             rows=self.rows + int(np.count_nonzero(weights)),
-            class_weights=self.class_weights + np.bincount(data.classes, weights, len(data.labels)),
+            weight_sums=sums if self.weight_sums is None else sums.plus(self.weight_sums),
         )
         data = data if fit.scale == 1 else data._replace(weights=weights * fit.scale)
         factor = fit.scale / self.scale
         counts = dataclasses.replace(self.counts.scaled(factor), smoothing=options.smoothing)
-        fit = dataclasses.replace(fit, gaussian=self.gaussian.scaled(factor), counts=counts)
+        fit = dataclasses.replace(
+            fit,
+            gaussian=self.gaussian.scaled(factor),
+            counts=counts,
+            sums=self.sums and self.sums.scaled(factor),
+        )
         if self.measured:
             block = data.select(self.measured) if self.coded or self.binned else data
             fit = fit._with_measurements(block._replace(missing=has_nan(block.x)), options, is_whole)
@@ -190,30 +198,12 @@ class RunningFit:
             return self.sums
         if isinstance(self.at_once, MixtureAccumulator):
             return self.at_once
-        if self.rows == 1 and self.class_weights.sum() <= 1:
+        if self.rows == 1 and self.scale * self.class_weights.sum() < 2:
             raise ValueError("There is 1 sample, and a covariance needs more.")
         if self.at_once is not None:
             return _floor_unique_variances(self.at_once)
         fit = self.gaussian.result()
         return dataclasses.replace(fit, statistics=_floor_variances(fit.moments), columns=None)
-
-
-def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of an estimator that version 0.1.0 pickled, which held the moments of its rows."""
-    state = dict(state)
-    moments, rows = state.pop("_moments"), state.pop("_rows")
-    labels, names = as_names(state["classes_"], None, "classes"), moments.feature_names
-    fit = RunningFit(tuple(range(moments.means.shape[1])), (), names, rows=rows, class_weights=moments.counts)
-    options = moments.covariance_type, state["shrinkage"], state["ddof"]
-    settled = GaussianAccumulator(*options, statistics=moments, labels=labels).scaled(fit.scale)
-    fit = dataclasses.replace(fit, gaussian=OnlineGaussian(settled))
-    return state | {
-        "_fit": fit,
-        "_fitted": [],
-        "_priors": state["priors"],
-        "_keys": names,
-        "_is_mixed": False,
-    }
 
 
 def _lacking_variances(moments: Moments) -> np.ndarray:

@@ -22,11 +22,12 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._evaluation.confusion import counts_as_floats
 from bayes_jax._evaluation.risks import flat_loss, least_risks, of_actions, of_classes, rule_for_scores
 from bayes_jax._evaluation.totals import right_actions
-from bayes_jax._fitting.training_set import checked_weights
+from bayes_jax._fitting.weights import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
 from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.matching import by_name
 from bayes_jax._inputs.names import Names, as_labels, as_names
+from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.base import Rule
 
@@ -121,6 +122,7 @@ def reject_curve(
     names = None if names is None else as_labels(names, scores.shape[-1])
     columns = None if names else column_names(log_posterior)
     classes, row_weights, valid = _labeled(y, weights, scores.shape[:-1], scores.shape[-1], names, columns)
+    check_not_probabilities(scores, "log_posterior")
     rule = rule_for_scores(loss, names or columns, scores.shape[-1])
     scored, risks, is_wrong, costs = _outcomes(rule, scores, classes)
     xp = namespace(risks)

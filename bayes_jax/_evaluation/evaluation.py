@@ -27,7 +27,7 @@ from bayes_jax._evaluation.totals import (
     row_costs,
     row_totals,
 )
-from bayes_jax._fitting.training_set import checked_weights
+from bayes_jax._fitting.weights import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.labels import (
     Labels,

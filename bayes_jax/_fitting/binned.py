@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Self, final
+from collections.abc import Sequence
+from typing import Any, Self, final
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from bayes_jax._core import segments
 from bayes_jax._core.arrays import is_concrete, narrow
 from bayes_jax._core.checks import as_count, host_value
 from bayes_jax._fitting.accumulator import Accumulator
-from bayes_jax._fitting.bins import check_column, from_origin, place_bins
+from bayes_jax._fitting.bins import Ranges, check_column, place_bins, positions
 from bayes_jax._fitting.counts import CountAccumulator, checked_smoothing
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
@@ -55,9 +56,7 @@ class BinAccumulator(Accumulator[Binned]):
             raise ValueError("Bins cannot be placed with traced labels or weights. Fit outside jit.")
         if count is None and not is_concrete(smoothing):
             raise ValueError('num_bins="auto" cannot take a traced smoothing. Pass a number of bins.')
-        origins, lows, highs = zip(*place_bins(data, count, smoothing), strict=True)
-        sizes = tuple(map(len, lows))
-        return Bins(np.array(origins, data.dtype), np.concatenate(lows), np.concatenate(highs), sizes)  # type: ignore[arg-type]
+        return joined_bins(place_bins(data, count, smoothing), data.dtype)
 
     def scaled(self, factor: float) -> Self:
         """The accumulator of the same rows with `factor` times the weights."""
@@ -73,6 +72,14 @@ class BinAccumulator(Accumulator[Binned]):
         codes = dataclasses.replace(self.counts, smoothing=self.smoothing).finish(priors)
         bins = jax.tree.map(lambda leaf: narrow(leaf, codes.dtype), self.bins)
         return Binned(codes.roots, codes.prior_roots, bins, codes.labels, codes.feature_names)
+
+
+def joined_bins(columns: Sequence[Ranges], dtype: np.dtype) -> Bins:
+    origins, lows, highs, are_lifted = zip(*columns, strict=True)
+    arrays: Any = np.array(origins, dtype), np.concatenate(lows), np.concatenate(highs)
+    return Bins(
+        arrays[0], arrays[1], arrays[2], tuple(map(len, lows)), tuple(np.flatnonzero(are_lifted).tolist())
+    )
 
 
 def checked_num_bins(num_bins: int | str) -> int | None:
@@ -103,6 +110,6 @@ def _coded(data: TrainingSet, bins: Bins) -> TrainingSet:
     for j, edges in enumerate(segments.split(bins.lower_edges(), bins.sizes)):
         cells = x[:, j].astype(np.float64)
         check_column(cells, is_read, data, j)
-        found = edges[1:].searchsorted(from_origin(cells, bins.origins[j], edges.dtype), "right")
-        codes[:, j] = np.where(np.isnan(cells), np.nan, found)
+        values = positions(cells, bins.origins[j], j in bins.lifted_columns, edges.dtype)
+        codes[:, j] = np.where(np.isnan(cells), np.nan, edges[1:].searchsorted(values, "right"))
     return data._replace(x=codes, categories=None)

@@ -7,9 +7,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bayes_jax._core.checks import host_value
+from bayes_jax._fitting.copies import copied_weights, find_copies
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._inputs.rows import SparseRows
+from bayes_jax._models.tiny_values import lifted, needs_lift
 
 CANDIDATES = (2, 4, 8, 16, 32, 64, 128, 256)
 """The numbers of bins that `"auto"` tries."""
@@ -24,6 +26,7 @@ class Ranges(NamedTuple):
     origin: float
     lows: Float[np.ndarray, " bins"]
     highs: Float[np.ndarray, " bins"]
+    is_lifted: bool
 
 
 class _Column(NamedTuple):
@@ -33,9 +36,11 @@ class _Column(NamedTuple):
     masses: Float[np.ndarray, " distinct"]
     places: Int[np.ndarray, " rows"]
     """Where each row's value is among them, or -1 for a gap or a row of weight 0."""
+    is_lifted: bool
 
     def ranges(self, starts: Int[np.ndarray, " bins"]) -> Ranges:
-        return Ranges(self.origin, self.values[starts], self.values[np.append(starts[1:], 0) - 1])
+        lows, highs = self.values[starts], self.values[np.append(starts[1:], 0) - 1]
+        return Ranges(self.origin, lows, highs, self.is_lifted)
 
 
 def place_bins(data: TrainingSet, num_bins: int | None, smoothing: Any) -> list[Ranges]:
@@ -78,22 +83,32 @@ def bin_starts(masses: Float[np.ndarray, " distinct"], count: int) -> Int[np.nda
     return np.flatnonzero(is_start)
 
 
-def _columns(data: TrainingSet, weights: Float[np.ndarray, " rows"]) -> Iterator[_Column]:
-    """Sparse rows are made dense one column at a time."""
+def column_cells(data: TrainingSet, weights: Float[np.ndarray, " rows"]) -> Iterator[tuple[Any, Any]]:
+    """Each column in float64, and which of its cells count. Sparse rows are made dense a column at a time."""
     x = data.x.matrix.tocsc() if isinstance(data.x, SparseRows) else host_value(data.x)
     for j in range(x.shape[1]):
         cells = x[:, j] if isinstance(x, np.ndarray) else x[:, [j]].toarray()[:, 0]
         cells = cells.astype(np.float64)
         is_read = weights != 0
         check_column(cells, is_read, data, j)
-        is_read &= ~np.isnan(cells)
+        yield cells, is_read & ~np.isnan(cells)
+
+
+def _columns(data: TrainingSet, weights: Float[np.ndarray, " rows"]) -> Iterator[_Column]:
+    for cells, is_read in column_cells(data, weights):
         wide, places = np.unique(cells[is_read], return_inverse=True)
-        origin = _origin(wide, np.bincount(places, weights[is_read]), data.dtype)
-        values, merged = np.unique(from_origin(wide, origin, data.dtype), return_inverse=True)
+        # Of the rising values, only those beside 0 can tell whether any is too small.
+        zero = wide.searchsorted(0)
+        is_lifted = data.x.dtype.itemsize > 4 and needs_lift(wide[max(zero - 1, 0) : zero + 2], data.dtype)
+        origin = _origin(wide, np.bincount(places, weights[is_read]), is_lifted, data.dtype)
+        is_lifted &= origin == 0
+        values, merged = np.unique(positions(wide, origin, is_lifted, data.dtype), return_inverse=True)
         all_places = np.full(len(cells), -1)
         all_places[is_read] = merged[places]
         masses = np.bincount(merged[places], weights[is_read], 1).astype(float)
-        yield _Column(origin, values if len(values) else np.zeros(1, data.dtype), masses, all_places)
+        yield _Column(
+            origin, values if len(values) else np.zeros(1, data.dtype), masses, all_places, is_lifted
+        )
 
 
 def check_column(x: Float[np.ndarray, " rows"], is_read: Any, data: TrainingSet, column: int) -> None:
@@ -109,19 +124,24 @@ def check_column(x: Float[np.ndarray, " rows"], is_read: Any, data: TrainingSet,
         )
 
 
-def from_origin(x: Float[np.ndarray, "*shape"], origin: Any, dtype: np.dtype) -> Float[np.ndarray, "*shape"]:
+def positions(
+    x: Float[np.ndarray, "*shape"], origin: Any, is_lifted: bool, dtype: np.dtype
+) -> Float[np.ndarray, "*shape"]:
     """The values as scoring will see them. Devices read subnormal numbers as 0."""
     with np.errstate(over="ignore"):
-        values = (x - origin).astype(dtype)
+        values = (lifted(x) if is_lifted else x - origin).astype(dtype)
     return np.where(abs(values) < np.finfo(dtype).tiny, dtype.type(0), values)
 
 
-def _origin(values: Float[np.ndarray, " distinct"], masses: Any, dtype: np.dtype) -> float:
+def _origin(values: Float[np.ndarray, " distinct"], masses: Any, is_lifted: bool, dtype: np.dtype) -> float:
     """The median, if clearly more of the values stay distinct in `dtype` when measured from there."""
     if len(values) < 2:
         return 0.0
     median = float(dtype.type(values[masses.cumsum().searchsorted(masses.sum() / 2)]))
-    plain, centered = (1 + np.count_nonzero(np.diff(from_origin(values, own, dtype))) for own in (0, median))
+    plain, centered = (
+        1 + np.count_nonzero(np.diff(positions(values, origin, lifts, dtype)))
+        for origin, lifts in ((0, is_lifted), (median, False))
+    )
     return median if centered > 1.05 * plain else 0.0
 
 
@@ -139,8 +159,12 @@ class _LeaveOneOut:
         most = max(MIN_HELD_OUT, HELD_OUT_TERMS // (count * max(8, data.x.shape[1])))
         self.rows = rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
         self.is_own = self.classes[self.rows, None] == np.arange(count)
-        # A weight counts as so many rows, of which one is left out.
-        self.removed = self.is_own * np.minimum(weights[self.rows], 1)[:, None]
+        # A weight counts as so many rows, of which one is left out, unless they are copies.
+        firsts = find_copies(
+            data.x if isinstance(data.x, SparseRows) else host_value(data.x), self.classes, weights
+        )
+        removed = np.maximum(np.minimum(weights, 1), 0 if firsts is None else copied_weights(firsts, weights))
+        self.removed = self.is_own * removed[self.rows, None]
         totals = np.bincount(self.classes, weights, count)
         log_priors = np.log(np.maximum(totals - self.removed, 1e-300))
         self.scores = np.repeat(log_priors[None], len(CANDIDATES), axis=0)
@@ -156,8 +180,12 @@ class _LeaveOneOut:
             size = len(starts)
             bin_of = np.repeat(np.arange(size), np.diff(starts, append=len(column.values)))
             counts = np.bincount(bin_of[places] * count + classes, weights, size * count).reshape(size, count)
-            own = counts[bin_of[held[seen]]] - removed
-            scores[seen] += np.log((own + self.smoothing) / (totals + size * self.smoothing))
+            bins = bin_of[held[seen]]
+            # A bin that holds only this row would not exist without it, and the row would fall in a neighbor.
+            is_alone = (counts.sum(axis=1)[bins] < 1.5 * removed.sum(axis=1)) & (size > 1)
+            neighbors = np.where(bins > 0, bins - 1, size > 1)
+            others = np.where(is_alone[:, None], counts[neighbors], np.maximum(counts[bins] - removed, 0))
+            scores[seen] += np.log((others + self.smoothing) / (totals + size * self.smoothing))
 
     def best(self) -> int:
         """The place among the `CANDIDATES`. A tie goes to the fewest bins."""

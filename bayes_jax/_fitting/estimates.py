@@ -10,9 +10,7 @@ from bayes_jax._fitting.moments import Moments
 from bayes_jax._fitting.shrinkage import blend, checked_pooling, pooled_dof, shrinkage_amount
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 
-FEW_WEIGHTS = (
-    "A class's weights sum to no more than ddof. They count as repeated rows: scale them up, or pass ddof=0."
-)
+FEW_WEIGHTS = "A class's weights are worth no more rows than ddof. Give it more weight, or pass ddof=0."
 
 
 class Estimates(NamedTuple):

@@ -43,6 +43,8 @@ def gaussian_from_moments(
     check_size(kind, moments.means.shape, FIT_COPIES, None if is_concrete(moments) else precision)
     if is_concrete(moments):
         moments = jax.tree.map(widen, moments)
+    if moments.weight_sums is not None:
+        moments = moments.scaled(moments.weight_sums.factor())
     names = as_labels(labels, len(moments.counts))
     xp = namespace(moments)
     require(

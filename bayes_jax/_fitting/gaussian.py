@@ -88,7 +88,8 @@ def fit_gaussian(  # type: ignore[misc]
             those that stand above sampling noise, and at least one. A tied model then has `.mean_rank`,
             and is scored in that small space.
         priors: the class frequencies by default. They never change a covariance.
-        weights: count as repeated rows.
+        weights: whole ones count as repeated rows. Others are relative: whatever their scale, they count as
+            their effective number of rows.
         num_classes: makes the fit work under `jit`, `vmap` and `grad`. There, a class with no rows
             gets prior 0 and pooled parameters. A low-rank fit, or one with `mean_rank`, can be traced but
             not differentiated, and `mean_rank="auto"` cannot be traced.
@@ -236,11 +237,7 @@ class GaussianAccumulator(Accumulator[Any]):
 
     def scaled(self, factor: float) -> Self:
         """The accumulator of the same rows with `factor` times the weights."""
-        moments, columns = self.statistics, self.columns
-        if moments is not None:
-            moments = dataclasses.replace(
-                moments, counts=moments.counts * factor, scatter=moments.scatter * factor
-            )
+        moments, columns = self.statistics and self.statistics.scaled(factor), self.columns
         if columns is not None:
             counts, seen, means, squares = columns
             columns = ColumnMoments(counts * factor, seen * factor, means, squares * factor)

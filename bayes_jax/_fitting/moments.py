@@ -1,22 +1,26 @@
 """Counts, means and scatter of each class: statistics that merge exactly across chunks."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray
+from bayes_jax._core.arrays import AnyArray, namespace
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
 from bayes_jax._core.pytree import pytree, static, static_names
 from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._covariance.types import CovarianceType, covariance_type_of
 from bayes_jax._fitting.sizes import MOMENTS_COPIES, check_size
-from bayes_jax._fitting.training_set import TrainingSet, training_set
+from bayes_jax._fitting.training_set import TrainingSet, labeled
+from bayes_jax._fitting.weights import WeightSums, weight_sums
 from bayes_jax._inputs.arrays import ArrayInput, as_operand
 from bayes_jax._inputs.names import Names, describe_column
+from bayes_jax._inputs.rows import read_features
 from bayes_jax._kernels import Members, Statistics
 from bayes_jax._scoring.sharding import RowLayout, map_shards, row_layout
 
@@ -33,6 +37,8 @@ class Moments:
     dtype: np.dtype = static()
     """The precision of the model to be built."""
     feature_names: Names | None = static_names(default=None)
+    weight_sums: WeightSums | None = None
+    """They are given while the weights are still to become numbers of rows."""
 
     @property
     def layout(self) -> Layout:
@@ -41,6 +47,11 @@ class Moments:
     @property
     def statistics(self) -> Statistics:
         return Statistics(self.counts, self.means, self.scatter)
+
+    def scaled(self, factor: Any) -> "Moments":
+        """The moments of the same rows with `factor` times the weights, which are then numbers of rows."""
+        counts, scatter = self.counts * factor, self.scatter * factor
+        return dataclasses.replace(self, counts=counts, scatter=scatter, weight_sums=None)
 
 
 def moments(
@@ -53,8 +64,8 @@ def moments(
 ) -> Moments:
     """The statistics of a chunk of rows, for `merge_moments` and `gaussian_from_moments`.
 
-    `y` holds class indices, and classes may be absent. Weights count as repeated rows; a row of
-    weight 0 is not read. Row-sharded arrays are reduced where they lie.
+    `y` holds class indices, and classes may be absent. Weights are as in `fit_gaussian`, over all
+    the chunks; a row of weight 0 is not read. Row-sharded arrays are reduced where they lie.
 
     Returns:
         A pytree with `.counts` `(C,)` and `.means` `(C, d)`.
@@ -64,9 +75,16 @@ def moments(
     [[1.0], [7.0]]
     """
     kind = matrix_type(covariance_type, "moments")
-    data = training_set(x, y, weights, num_classes, None)
+    data = labeled(read_features(x), y, weights, num_classes, None, is_chunk=True)
     check_size(kind, (len(data.labels), data.x.shape[1]), MOMENTS_COPIES, device_dtype(data))
-    return summarize(data, kind)
+    found = summarize(data, kind)
+    if weights is None or data.weights is None:
+        sums = WeightSums(found.counts, found.counts.copy(), 0 * found.counts)
+    else:
+        sums = weight_sums(data.weights, data.classes, len(data.labels))
+    xp = namespace(found)
+    sums = WeightSums(*(xp.asarray(part, found.counts.dtype) for part in sums))
+    return dataclasses.replace(found, weight_sums=sums)
 
 
 def matrix_type(covariance_type: str, subject: str) -> CovarianceType:
@@ -95,7 +113,8 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
             raise ValueError(f"Cannot merge moments with different {what}: {left} and {right}.")
     counts, means, scatter = a.statistics.merge(b.statistics, a.layout)
     dtype = np.promote_types(a.dtype, b.dtype)
-    return Moments(counts, means, scatter, a.covariance_type, dtype, a.feature_names or b.feature_names)
+    sums = a.weight_sums and b.weight_sums and a.weight_sums.plus(b.weight_sums)
+    return Moments(counts, means, scatter, a.covariance_type, dtype, a.feature_names or b.feature_names, sums)
 
 
 def summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:

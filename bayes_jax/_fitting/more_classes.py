@@ -1,4 +1,4 @@
-"""Fits new classes beside a model's own, which are left as they are."""
+"""Fits new classes beside a model's own, which are not fitted again."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -13,16 +13,24 @@ from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import Accumulator, warn_unless_converged
 from bayes_jax._fitting.binned import BinAccumulator
-from bayes_jax._fitting.column_moments import wide_column_moments
-from bayes_jax._fitting.counts import CountAccumulator
+from bayes_jax._fitting.column_moments import ColumnMoments, wide_column_moments
+from bayes_jax._fitting.counts import CountAccumulator, checked_smoothing
 from bayes_jax._fitting.gaussian import GaussianAccumulator, gaussian_accumulator
 from bayes_jax._fitting.mixture.accumulator import MixtureAccumulator
 from bayes_jax._fitting.rates import MultinomialAccumulator, PoissonAccumulator
 from bayes_jax._fitting.shrinkage import blend, by_class, shrinkage_amount
+from bayes_jax._fitting.tallies import largest_codes
 from bayes_jax._fitting.training_set import TrainingSet, class_priors, labeled
+from bayes_jax._fitting.widening import (
+    Smoothing,
+    categories_with_unseen,
+    with_more_bins,
+    with_more_categories,
+    with_wider_span,
+)
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
 from bayes_jax._inputs.names import describe_column, first_few
-from bayes_jax._inputs.rows import Features
+from bayes_jax._inputs.rows import Features, read_rows
 from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._models.calibrated import refuse_calibrated
 from bayes_jax._models.class_sets import appended
@@ -41,6 +49,8 @@ class _Options(NamedTuple):
     ddof: Any
     smoothing: Any
     key: Any
+    priors: np.ndarray
+    """Those of all classes, old and then new."""
 
 
 def add_classes(
@@ -60,8 +70,8 @@ def add_classes(
 ) -> M:
     """The model with the classes in `y` appended, each fitted to its rows. It cannot be traced.
 
-    What the classes share stays as it is: a tied covariance, the span of reduced-rank means, ignored
-    columns, categories and bins. So with a tied covariance, one row is enough for a class.
+    A tied covariance stays as it is, so with one, a row is enough for a class. The span of reduced-rank
+    means, the categories and the bins grow where a new class lies outside them.
 
     Args:
         x: rows of the new classes only, with the model's columns.
@@ -95,13 +105,47 @@ def add_classes(
     if known := set(data.labels) & set(model.labels):
         raise ValueError(f"The model already has {first_few(known)}. Drop those with select_classes first.")
     roots = prior_roots(priors, model.labels + data.labels, model.dtype)
-    options, others = _Options(shrinkage, ddof, smoothing, key), []
+    if (categories := categories_with_unseen(model, x, data)) != model.categories:
+        data = data._replace(x=read_rows(x, model.feature_names, categories).reshape(data.x.shape))  # type: ignore[union-attr]
+    data = data._replace(categories=categories)
+    options, families, others = (
+        _Options(shrinkage, ddof, smoothing, key, np.asarray(roots, float) ** 2),
+        [],
+        [],
+    )
     for (columns, family), own in zip(model.blocks, noise_by_block(model, noise, x), strict=True):
         if own is not None and family.ellipsoids() is None:
             raise ValueError("A fit takes noise in Gaussian columns only.")
         block = (data if family is model else data.select(columns))._replace(missing=missing, noise=own)
-        others.append(_FITS[family.file_name](family, block, options))
-    return appended(model, others, roots)
+        _check_ignored_columns(family, block)
+        old, new = _FITS[family.file_name](family, block, options)
+        families.append(old)
+        others.append(new)
+    return appended(model.with_blocks(families), others, roots)  # type: ignore[return-value]
+
+
+def _check_ignored_columns(family: Family, data: TrainingSet) -> None:
+    """The model has no spread to measure a difference by. One in a minority of rows stays ignored."""
+    if (gaussians := family.ellipsoids()) is None or not (
+        ignored := np.flatnonzero(~np.asarray(gaussians.used))
+    ).size:
+        return
+    constants, count = np.asarray(gaussians.means)[0, ignored], len(data.labels)
+    data = data.select(tuple(ignored.tolist())).with_labels_on_host()
+    votes = np.zeros((count, len(ignored)))
+    for piece in data.dense_pieces():
+        with np.errstate(over="ignore"):
+            x = np.asarray(piece.x).astype(constants.dtype)
+        signs = np.where(np.isnan(x), 0, np.where(x == constants, -1, 1))
+        np.add.at(votes, piece.classes, signs * np.asarray(piece.weights)[:, None])
+    require(
+        votes <= 0,
+        lambda c, j: (
+            f"The model ignores {describe_column(j, data.feature_names)}, which was constant, but class "
+            f"{data.labels[c]!r} differs there. To use it, fit all classes again with it in categorical or "
+            f"binned of fit_independent. To go on ignoring it, set it to {constants[j]!s} in the new rows."
+        ),
+    )
 
 
 def _is_tied(family: Any) -> bool:
@@ -114,17 +158,17 @@ def _fitted(accumulator: Accumulator[Any], data: TrainingSet) -> Any:
     return accumulator.finish()
 
 
-def _means(data: TrainingSet) -> np.ndarray:
-    """Each class's mean of the values seen, in float64. Noise adds nothing to a mean."""
+def _seen_moments(data: TrainingSet) -> ColumnMoments:
+    """Each class's moments of the values seen, in float64. Noise adds nothing to a mean."""
     columns = wide_column_moments(lambda: [data], len(data.labels), data.dtype, is_eager=True)
     class_priors(columns.counts, None, data.labels, traced=False)
     columns.check_seen(data.labels, data.feature_names)
-    return np.asarray(columns.means)
+    return columns
 
 
 def _gaussian(family: Gaussian, data: TrainingSet, options: _Options) -> Gaussian:
     if family.covariance.tied:
-        means, dtype = _means(data), family.dtype
+        means, dtype = _seen_moments(data).means, family.dtype
         means = np.where(family.used, means, family.means[:1])
         remainders = narrow(means - means.astype(dtype), dtype)
         return dataclasses.replace(
@@ -170,13 +214,11 @@ def _with_same_columns(new: Any, family: Any) -> Any:
     return new
 
 
-def _reduced_rank(family: Any, data: TrainingSet, options: _Options) -> Family:
-    """Each new mean is the nearest point, in Mahalanobis distance, of the model's span."""
-    wide = jax.tree.map(widen, family)
-    whiten = wide.core.covariance.whiten
-    offsets = whiten(_means(data) - wide.core.precise_means())
-    coordinates = np.linalg.lstsq(whiten(wide.basis).T, offsets.T)[0].T
-    return dataclasses.replace(family, coordinates=narrow(coordinates, family.dtype), labels=data.labels)
+def _reduced_rank(family: Any, data: TrainingSet, options: _Options) -> tuple[Family, Family]:
+    wider, coordinates = with_wider_span(family, _seen_moments(data))
+    return wider, dataclasses.replace(
+        wider, coordinates=narrow(coordinates, family.dtype), labels=data.labels
+    )
 
 
 def _mixture(family: Any, data: TrainingSet, options: _Options) -> Family:
@@ -189,23 +231,48 @@ def _mixture(family: Any, data: TrainingSet, options: _Options) -> Family:
 
 
 def _discrete(family: Any, data: TrainingSet, options: _Options) -> Family:
-    return _fitted(CountAccumulator(type(family), family.sizes, options.smoothing), data)
+    try:
+        return _fitted(CountAccumulator(type(family), family.sizes, options.smoothing), data)
+    except ValueError as error:
+        if all((largest_codes(piece) < family.sizes).all() for piece in data.dense_pieces()):
+            raise
+        remedy = (
+            "A binary column cannot grow, so fit the model with fit_categorical."
+            if family.fixed_size
+            else "To add a category that has a name, pass the values in place of their codes."
+        )
+        raise ValueError(f"{error} {remedy}") from None
+
+
+def _smoothing(data: TrainingSet, options: _Options) -> Smoothing:
+    """The old classes are taken to have had rows in the proportion of the priors."""
+    old, new = np.split(options.priors, [-len(data.labels)])
+    rows = np.sum(data.with_labels_on_host().weights) * old / max(new.sum(), 1e-30)  # type: ignore[arg-type]
+    return Smoothing(float(checked_smoothing(options.smoothing)[0]), rows)
+
+
+def _categorical(family: Any, data: TrainingSet, options: _Options) -> tuple[Family, Family]:
+    wider = with_more_categories(family, data, _smoothing(data, options))
+    return wider, _discrete(wider, data, options)
+
+
+def _binned(family: Any, data: TrainingSet, options: _Options) -> tuple[Family, Family]:
+    wider = with_more_bins(family, data, _smoothing(data, options))
+    return wider, _fitted(BinAccumulator(smoothing=options.smoothing, bins=jax.device_get(wider.bins)), data)
 
 
 def _poisson(family: Any, data: TrainingSet, options: _Options) -> Family:
     return _fitted(PoissonAccumulator(options.smoothing, np.asarray(family.rates, np.float64)), data)
 
 
-_FITS: dict[str | None, Callable[[Any, TrainingSet, _Options], Family]] = {
-    "gaussian": _gaussian,
+_FITS: dict[str | None, Callable[[Any, TrainingSet, _Options], tuple[Family, Family]]] = {
+    "gaussian": lambda old, data, options: (old, _gaussian(old, data, options)),
     "reduced_rank_gaussian": _reduced_rank,
-    "gaussian_mixture": _mixture,
-    "bernoulli": _discrete,
-    "categorical": _discrete,
-    "multinomial": lambda own, data, options: _fitted(MultinomialAccumulator(options.smoothing), data),
-    "poisson": _poisson,
-    "binned": lambda own, data, options: _fitted(
-        BinAccumulator(smoothing=options.smoothing, bins=jax.device_get(own.bins)), data
-    ),
+    "gaussian_mixture": lambda old, data, options: (old, _mixture(old, data, options)),
+    "bernoulli": lambda old, data, options: (old, _discrete(old, data, options)),
+    "categorical": _categorical,
+    "multinomial": lambda old, data, options: (old, _fitted(MultinomialAccumulator(options.smoothing), data)),
+    "poisson": lambda old, data, options: (old, _poisson(old, data, options)),
+    "binned": _binned,
 }
-"""By each family's name: the fit of new classes that can be appended to it."""
+"""By each family's name: the family with room for the new classes, and those classes, to be appended."""

@@ -21,6 +21,7 @@ from bayes_jax._core.linalg import diagonal
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._core.rowwise import check_row_axes, map_row_fields, split_per_row
+from bayes_jax._fitting.copies import row_hashes
 from bayes_jax._fitting.fences import Fences
 from bayes_jax._fitting.frame import Frame
 from bayes_jax._fitting.training_set import TrainingSet
@@ -186,10 +187,12 @@ class Pieces:
         is_eager: bool,
         frame: Frame | None = None,
         numbered: bool = False,
+        by_value: bool = False,
     ) -> None:
-        """The rows are moved into the `frame`, and get an index if they are `numbered`."""
+        """The rows are moved into the `frame`. If `numbered`, they get an index: a hash if `by_value`."""
         self.frame = frame
         self.numbered = numbered
+        self.by_value = by_value
         self.fences: Fences | None = None
         self.source = source
         self.dtype = dtype
@@ -238,6 +241,7 @@ class Pieces:
                     for rank, value in enumerate(errors, 1)
                 )
                 index = (done + np.arange(len(piece.x))).astype(np.uint32) if self.numbered else None
+                index = row_hashes(host_value(piece.x)).astype(np.uint32) if self.by_value else index
                 done += len(piece.x)
                 rows = ObservedRows(
                     *piece[:3], deviations, covariances, data.missing, self.dtype, mixing, index, self.fences

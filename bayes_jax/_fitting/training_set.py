@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.columns import take_columns
+from bayes_jax._fitting.weights import as_row_counts, checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, is_traced_sparse
 from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.names import Categories, Names, as_labels, pick
@@ -107,8 +108,13 @@ def labeled(
     num_classes: int | None,
     labels: Iterable[Any] | None,
     unlabeled: ArrayInput | None = None,
+    *,
+    is_chunk: bool = False,
 ) -> TrainingSet:
-    """Joins rows that have been read to their classes and weights."""
+    """Joins rows that have been read to their classes and weights.
+
+    The weights become numbers of rows, unless this `is_chunk` of a fit, whose `WeightSums` decide that.
+    """
     x = features.x
     skipped = None if unlabeled is None else _checked_mask(unlabeled, x.shape[:-1])
     truth = read_labels(y, skipped)
@@ -127,14 +133,15 @@ def labeled(
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")
     classes, known = as_indices(truth, len(names))
+    if skipped is not None:
+        classes = namespace(classes, skipped).where(skipped.reshape(-1), np.int32(len(names)), classes)
+    if weights is not None and not is_chunk:
+        weights = as_row_counts(weights, classes, len(names))
     if not is_concrete(known):
         weights = _invalidate(weights, known)
     rows = x if isinstance(x, SparseRows) else x.reshape(len(classes), x.shape[-1])
     data = TrainingSet(rows, classes, weights, names, features.names, shape, features.categories)
-    if skipped is None:
-        return data
-    classes = namespace(classes, skipped).where(skipped.reshape(-1), np.int32(len(names)), classes)
-    return data._replace(classes=classes, has_unlabeled=True)
+    return data._replace(has_unlabeled=skipped is not None)
 
 
 def _checked_mask(unlabeled: ArrayInput, shape: tuple[int, ...]) -> Bool[AnyArray, "*rows"] | None:
@@ -150,22 +157,6 @@ def _checked_mask(unlabeled: ArrayInput, shape: tuple[int, ...]) -> Bool[AnyArra
     if mask.all():
         raise ValueError("Every row is unlabeled. Each class needs at least one labeled row.")
     return mask if mask.any() else None
-
-
-def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
-    weights = as_array(given, "weights")
-    weights = weights.astype(float_dtype(weights)) if is_distributed(weights) else widen(weights)
-    if weights.shape != shape:
-        raise ValueError(f"weights must have the shape of y, {shape}; got {weights.shape}.")
-    weights = weights.reshape(-1)
-    allowed = (weights >= 0) & (weights < np.inf)
-    require(
-        allowed,
-        lambda row: (
-            f"The weight of row {row} is {host_value(weights)[row]}; it must be finite and 0 or more."
-        ),
-    )
-    return nan_unless(allowed, weights)
 
 
 def _invalidate(weights: Float[AnyArray, " rows"] | None, known: AnyArray) -> Float[AnyArray, " rows"]:

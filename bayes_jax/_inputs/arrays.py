@@ -86,7 +86,7 @@ def as_csr(matrix: Any) -> Any:
         entries = as_bcoo(matrix)
     values, places = np.asarray(entries.data), np.asarray(entries.indices)
     is_real = (places < np.array(matrix.shape)).all(axis=1)  # JAX pads with indices that are out of range.
-    values = values.astype(np.float32) if values.itemsize < 4 else values
+    values = values.astype(np.float32) if values.itemsize < 4 and values.dtype.kind not in "biu" else values
     return coo_array((values[is_real], tuple(places[is_real].T)), matrix.shape).tocsr()
 
 

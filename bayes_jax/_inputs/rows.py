@@ -1,5 +1,7 @@
 """Users' rows as an array of features: with a new schema for a fit, or with a model's for scoring."""
 
+import contextlib
+import math
 import numbers
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +10,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from bayes_jax._core.arrays import AnyArray, is_concrete
+from bayes_jax._core.checks import host_value
 from bayes_jax._inputs import frames
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_csr, is_sparse, is_tensor
 from bayes_jax._inputs.columns import holds_words
@@ -145,6 +148,27 @@ def read_rows(
             f"x must have shape (..., {len(categories)}); got {(*table.row_shape, len(table.keys))}."
         )
     return encode(table, categories)
+
+
+def comparable_rows(x: Any) -> Shaped[np.ndarray, "..."] | SparseRows:
+    """Known rows as numbers on the host, equal where the rows are. A column of lists counts as 0."""
+    table = any_table(x)
+    if table is None:
+        rows = _as_rows(x)
+        return rows if isinstance(rows, SparseRows) else host_value(rows)
+    if not table.maybe_text():
+        return table.numbers("x")
+
+    def read(j: int) -> Shaped[np.ndarray, " rows"]:
+        with contextlib.suppress(ValueError):
+            column = table.column(j)
+            if not isinstance(column, np.ndarray):
+                return column.places
+            if column.ndim == 1:
+                return column.astype(np.float64)
+        return np.zeros(math.prod(table.row_shape))
+
+    return table.stack(read)
 
 
 def _as_rows(x: Any) -> Rows:

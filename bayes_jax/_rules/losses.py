@@ -20,6 +20,7 @@ from bayes_jax._core.products import einsum
 from bayes_jax._core.rowwise import check_row_axes
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
 from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.remainders import without_common_part
 
@@ -96,6 +97,7 @@ def conditional_risk(loss: ArrayInput, log_posterior: ArrayInput) -> Float[Array
     scores = as_array(log_posterior, "log_posterior")
     if scores.ndim == 0:
         raise ValueError("log_posterior must have shape (..., classes); got a scalar.")
+    check_not_probabilities(scores, "log_posterior")
     check_loss_columns(loss, scores.shape[-1])
     if scores.ndim > 1:
         check_row_axes(loss.shape, 2, scores.shape[:-1], "loss")

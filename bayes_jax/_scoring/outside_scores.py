@@ -14,12 +14,14 @@ from bayes_jax._core.arrays import float_dtype
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
 from bayes_jax._inputs.matching import axis_of, reordered
 from bayes_jax._inputs.names import as_names, find_names
+from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.remainders import without_common_part
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.sharding import RowLayout, row_layout
+from bayes_jax._scoring.windows import with_any_length
 
 
 def apply_rule(
@@ -57,6 +59,7 @@ def apply_rule(
     scores = as_array(given, name)
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"{name} must have shape (..., classes); got {scores.shape}.")
+    check_not_probabilities(scores, name)
     scores = as_operand(without_common_part(scores), name)
     names = column_names(given) if labels is None else as_names(labels, scores.shape[-1], "labels")
     scores = reordered(scores, find_names(axis_of(given), names, name))
@@ -66,7 +69,8 @@ def apply_rule(
         raise ValueError("outlier_level needs a model's distances: use decide, or a rule without it.")
     keys = as_row_keys(key, "This rule is randomized, and") if rule.is_randomized else None
     settings = Settings(rule, RowPriors(), (), keys)
-    return _apply(row_layout(scores, settings), scores, settings)
+    layout = row_layout(scores, settings)
+    return with_any_length("apply_rule", lambda *given: [_apply(layout, *given)], None, scores, settings)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -12,7 +12,7 @@ from scipy import special
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.actions import OUTLIER
 from bayes_jax._core.arrays import Keys, is_concrete, narrow
-from bayes_jax._fitting.training_set import checked_weights
+from bayes_jax._fitting.weights import as_row_counts, checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import Names
 from bayes_jax._models.base import Model, check_model, with_roots
@@ -23,7 +23,7 @@ from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.min_risk import min_risk
 from bayes_jax._scoring.inputs import Options, observe, run
 from bayes_jax._validation.calibration import calibration_of
-from bayes_jax._validation.scores import ScoredRows, normalized, scored_rows
+from bayes_jax._validation.scores import ScoredRows, below_best, scored_rows
 
 SHIFT_LEVEL = 1e-3
 """Class shares that the model's priors would give less often than this are not taken for chance."""
@@ -56,9 +56,8 @@ def calibrate(
     Args:
         x: rows that played no part in the fit.
         y: their labels.
-        priors: those of the result. By default they are the model's, or the rows' class shares if those
-            differ from the model's by more than chance.
-        weights: count as repeated rows.
+        priors: those of the result. By default they are the model's, whatever the rows' class shares.
+        weights: as in `fit_gaussian`.
 
     The other arguments are those of `decide`.
 
@@ -102,24 +101,24 @@ def calibrate_on_parts(
         scored.append(scored_rows(logs, y, weights, labels))
     joined: Any = {
         name: np.concatenate([getattr(own, name) for own in scored])
-        for name in ("log_posterior", "classes", "weights")
+        for name in ("logits", "classes", "weights")
     }
     rows = scored[0]._replace(**joined)
-    own = _priors_of_rows(np.asarray(base.priors, np.float64), rows)
-    log_priors = np.log(np.maximum(own, LEAST_PRIOR))
-    fitted = calibration_of(rows._replace(log_posterior=normalized(rows.log_posterior + log_priors)))
+    rows = rows._replace(weights=as_row_counts(rows.weights, rows.classes, base.num_classes))
+    shares = _priors_of_rows(np.asarray(base.priors, np.float64), rows)
+    log_priors = np.log(np.maximum(shares, LEAST_PRIOR))
+    fitted = calibration_of(rows._replace(logits=below_best(rows.logits + log_priors)))
     if not fitted.converged:
         warnings.warn("The calibration's search did not converge.", RuntimeWarning, stacklevel=3)
-    base = with_priors(base, own)
     calibration = kernels.Calibration(
         *(narrow(part, base.dtype) for part in (fitted.curve, fitted.biases, log_priors))
     )
     table: Any = None, None
     if outliers and _tests_outliers(parts[0].model, parts[0].x, parts[0].options):
-        trials = [[part._replace(model=with_priors(part.model, own)) for part in parts]]
+        trials = [[part._replace(model=with_priors(part.model, shares)) for part in parts]]
         if len(parts) > 1:
             # With few rows, `base` may find more outliers than the folds' models do, even among its own rows.
-            trials.append([part._replace(model=base) for part in parts])
+            trials.append([part._replace(model=with_priors(base, shares)) for part in parts])
 
         def flagged(log_level: float) -> list[float]:
             return [float(rows.weights[_are_outliers(own, calibration, log_level)].sum()) for own in trials]
@@ -142,12 +141,18 @@ def _check_scored(logs: Float[np.ndarray, "... classes"], weights: Any, *, is_wh
 
 
 def _priors_of_rows(priors: Float[np.ndarray, " classes"], rows: ScoredRows) -> Float[np.ndarray, " classes"]:
-    """The model's priors come from more rows, so they stand unless a G-test tells against them."""
+    """The shares that the curve is fitted under. The model's come from more rows, so they stand by default.
+
+    A G-test may tell against them. A class that the rows lack keeps its share in any case.
+    """
     counts, priors = np.bincount(rows.classes, rows.weights, len(priors)), priors / priors.sum()  # type: ignore[arg-type]
-    statistic = 2 * special.rel_entr(counts, counts.sum() * priors).sum()
-    if special.chdtrc(max(1, np.count_nonzero(priors) - 1), max(statistic, 0)) >= SHIFT_LEVEL:
-        return priors
-    return (counts + priors) / (counts.sum() + 1)
+    is_present = counts > 0
+    mass = max(priors[is_present].sum(), LEAST_PRIOR)
+    counts, expected = counts[is_present], priors[is_present] / mass
+    statistic = 2 * special.rel_entr(counts, counts.sum() * expected).sum()
+    if special.chdtrc(max(1, np.count_nonzero(expected) - 1), max(statistic, 0)) < SHIFT_LEVEL:
+        priors[is_present] = mass * (counts + expected) / (counts.sum() + expected.sum())
+    return priors / priors.sum()
 
 
 def _tests_outliers(model: Model, x: Any, options: Options) -> bool:

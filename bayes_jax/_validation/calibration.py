@@ -1,5 +1,6 @@
 """Fits the curve that turns any classifier's scores into probabilities that hold."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import as_float, cast_floats, float_dtype, nan_unless, narrow
+from bayes_jax._core.arrays import as_float, cast_floats, float_dtype, nan_unless, narrow, safe_divide
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.pytree import pytree
+from bayes_jax._fitting.weights import as_row_counts
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
+from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._rules.remainders import without_common_part
 from bayes_jax._validation.scores import ScoredRows, scored_rows
 
@@ -21,6 +24,8 @@ CURVE_CENTERS = np.log([1.0, 10.0, 30.0])
 CURVE_WIDTHS = np.array([0.25, 1.5, 1.5])
 """They set the prior on the logarithms of the slope, the scale, and a ruled-out class's gap."""
 BIAS_WIDTH = 0.5
+MAX_UNIT_PRICE = 10.0
+"""No scale of the scores is less likely than this many nats, however extreme."""
 MAX_STEPS, MAX_SOLVER_STEPS = 100, 30
 TOLERANCE = 1e-6
 """The search ends when a whole step promises to lower the mean log loss by less."""
@@ -45,7 +50,9 @@ class Calibration:
         return self.curve[..., 1]
 
     def __call__(self, log_posterior: ArrayInput) -> Float[Array, "... classes"]:
-        scores = as_operand(without_common_part(as_array(log_posterior, "log_posterior")), "log_posterior")
+        scores = as_array(log_posterior, "log_posterior")
+        check_not_probabilities(scores, "log_posterior")
+        scores = as_operand(without_common_part(scores), "log_posterior")
         if scores.shape[-1:] != self.biases.shape:
             raise ValueError(
                 f"log_posterior must have shape (..., {self.biases.shape[-1]}); got {scores.shape}."
@@ -78,10 +85,11 @@ def fit_calibration(
 
     With `g` each class's gap below its row's best score, the result is the softmax of
     `bias - slope scale ln(1 + g / scale)`, fitted by log loss. A weak prior keeps it sane on few rows.
-    A score of minus infinity stays so, unless such a class turned out true in these rows.
+    A score of minus infinity stays so, unless such a class turned out true in these rows. A class that
+    they lack gets no bias.
 
-    The arguments are those of `evaluate_posterior`. The rows must have played no part in training. It can be
-    traced, and has no derivative.
+    The arguments are those of `evaluate_posterior`, and weights count as in `fit_gaussian`. The rows must
+    have played no part in training. It can be traced, and has no derivative.
 
     Returns:
         A pytree to call on new scores. It has `.slope`, `.scale`, `.biases` and `.converged`.
@@ -91,11 +99,15 @@ def fit_calibration(
     >>> np.exp(calibration([0.0, 9.0])).round(2)
     array([0.2, 0.8], dtype=float32)
     """
-    return calibration_of(scored_rows(log_posterior, y, weights, labels))
+    rows = scored_rows(log_posterior, y, weights, labels)
+    if weights is not None:
+        rows = rows._replace(weights=as_row_counts(rows.weights, rows.classes, len(rows.labels)))
+    return calibration_of(rows)
 
 
 def calibration_of(rows: ScoredRows) -> Calibration:
-    logs, weights = (narrow(own, rows.dtype) for own in (rows.log_posterior, rows.weights))
+    """The weights must be numbers of rows."""
+    logs, weights = narrow(rows.logits, rows.dtype), narrow(rows.weights, rows.dtype)
     message = "fit_calibration has no derivative. The calibration that it returns has."
     return _fit(*refuse_derivatives(message, (logs, weights)), jnp.asarray(rows.classes))
 
@@ -116,7 +128,10 @@ def _fit(
     gaps, shares = logs.max(axis=1, keepdims=True) - logs, (weights / total)[:, None]
     is_true = jnp.arange(count, dtype=classes.dtype)[None] == classes[:, None]
     # If a class that was ruled out turned out true, such classes get a finite gap.
-    is_kept = (gaps < jnp.inf) | (is_true & (gaps == jnp.inf) & (shares > 0)).any()
+    is_ruled_out = (gaps == jnp.inf) & ~(is_true & (gaps == jnp.inf) & (shares > 0)).any()
+    # The rows say nothing of a class that they lack, so the others are compared among themselves.
+    is_present = (is_true & (shares > 0)).any(axis=0, keepdims=True)
+    is_kept = (is_present & ~is_ruled_out) | (shares == 0)
     centers = np.append(CURVE_CENTERS, np.zeros(count)).astype(dtype)
     widths = np.append(CURVE_WIDTHS, np.full(count, BIAS_WIDTH)).astype(dtype)
 
@@ -124,18 +139,25 @@ def _fit(
         """They grow only linearly beyond a width, so that clear evidence soon outweighs them."""
         return jnp.sqrt(1 + ((point - centers) / widths) ** 2)
 
-    def logits_at(point: Array) -> Float[Array, "rows classes"]:
-        return point[None, 3:] - kernels.bent_gaps(gaps, jnp.exp(point[:3]))
+    def logits_at(point: Array, unit: Array) -> Float[Array, "rows classes"]:
+        return point[None, 3:] - kernels.bent_gaps(gaps / unit, jnp.exp(point[:3]))
+
+    def log_loss(point: Array, unit: Array) -> Float[Array, ""]:
+        logs = jax.nn.log_softmax(jnp.where(is_kept, logits_at(point, unit), -jnp.inf))
+        return -(jnp.where(is_true, logs, 0).sum(axis=1, keepdims=True) * shares).sum()
+
+    # Scores on another scale are measured in a unit of their own, if the rows pay the prior's price for that.
+    units = jnp.stack([jnp.ones((), dtype), _typical_gap(gaps, shares)])
+    losses = lax.map(functools.partial(log_loss, jnp.asarray(centers)), units)
+    unit = units[(losses * total + jnp.minimum(abs(jnp.log(units)) / widths[0], MAX_UNIT_PRICE)).argmin()]
 
     def objective(point: Array) -> Float[Array, ""]:
-        logs = jax.nn.log_softmax(jnp.where(is_kept, logits_at(point), -jnp.inf))
-        loss = -(jnp.where(is_true, logs, 0).sum(axis=1, keepdims=True) * shares).sum()
-        return loss + (penalties(point) - 1).sum() / total
+        return log_loss(point, unit) + (penalties(point) - 1).sum() / total
 
     def step(search: _Search) -> _Search:
         point = search.point
         precisions = 1 / (widths**2 * penalties(point) * total)
-        logits, along = jax.linearize(logits_at, point)
+        logits, along = jax.linearize(functools.partial(logits_at, unit=unit), point)
         back = jax.linear_transpose(along, point)
         posterior = jax.nn.softmax(jnp.where(is_kept, logits, -jnp.inf))
         gradient = back((posterior - as_float(is_true, logits)) * shares)[0] + precisions * (point - centers)
@@ -167,9 +189,16 @@ def _fit(
     point, promise, _ = lax.while_loop(
         lambda own: (own.promise > TOLERANCE) & (own.steps < MAX_STEPS), step, start
     )
-    curve = jnp.exp(point[:3])
-    curve = curve.at[2].set(jnp.where((is_kept & (gaps == jnp.inf)).any(), curve[2], jnp.inf))
+    curve = jnp.exp(point[:3]) * jnp.stack([1 / unit, unit, unit])
+    curve = curve.at[2].set(jnp.where((~is_ruled_out & (gaps == jnp.inf)).any(), curve[2], jnp.inf))
     return Calibration(nan_unless(total > 0, curve), point[3:], promise <= TOLERANCE)
+
+
+def _typical_gap(gaps: Float[Array, "rows classes"], shares: Float[Array, "rows 1"]) -> Float[Array, ""]:
+    """The geometric mean of the runner-up's gap."""
+    nearest = gaps.min(axis=1, keepdims=True, where=gaps > 0, initial=jnp.inf)
+    shares = jnp.where(nearest < jnp.inf, shares, 0)
+    return jnp.exp(safe_divide((shares * jnp.log(jnp.where(shares > 0, nearest, 1))).sum(), shares.sum()))
 
 
 def _solve(multiply: Any, diagonal: Float[Array, " n"], right: Float[Array, " n"]) -> Float[Array, " n"]:

@@ -97,7 +97,7 @@ def default_candidates(measured: TrainingSet) -> list[Candidate]:
     passes = EM_STEPS if data.missing or data.noise is not None else 1
     size = Size(len(data.x), data.x.shape[1], len(counts), int(counts.min()), passes)
     is_sparse = isinstance(data.x, SparseRows)
-    values = data.x.matrix.data if is_sparse else host_value(data.x)[is_read]
+    values = data.x.canonical().matrix.data if is_sparse else host_value(data.x)[is_read]
     others = [] if data.noise is not None else list(_for_counts(values, size, is_sparse=is_sparse))
     if is_sparse and others:
         return others

@@ -1,4 +1,4 @@
-"""Finds the class shares of unlabeled rows, by maximum likelihood."""
+"""Finds the class shares of unlabeled rows."""
 
 import functools
 from collections.abc import Iterable
@@ -11,11 +11,12 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from bayes_jax._core import linalg
-from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, widen
+from bayes_jax._core.arrays import AnyArray, as_float, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, refuse_derivatives, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
-from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_rate
+from bayes_jax._fitting.weights import as_row_counts
+from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, as_rate
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._models.priors import checked_priors
 from bayes_jax._validation.scores import scored_rows
@@ -28,6 +29,8 @@ FIRST_BARRIER = 0.01
 EM_STEPS = 5
 """They bring a share that has moved by orders of magnitude within reach of Newton's method."""
 HALVINGS = 6
+AUTO_ROWS = 1.5
+"""By default, the prior adds so many rows to a class, or takes them from it, at most."""
 
 
 @pytree
@@ -44,6 +47,7 @@ def estimate_priors(
     log_posterior: ArrayInput,
     priors: NamedInput,
     *,
+    prior_strength: ArrayInput | str = "auto",
     weights: ArrayInput | None = None,
     labels: Iterable[Any] | None = None,
     max_steps: int = 100,
@@ -51,22 +55,26 @@ def estimate_priors(
 ) -> PriorEstimate:
     """Estimates the class shares of unlabeled rows from any classifier's scores.
 
-    It maximizes `Σ_n ln Σ_j P_j posterior[n, j] / priors[j]` over the shares `P` (Saerens, Latinne and
-    Decaestecker, 2002). The scores must be calibrated, and each class's rows must look as they did before.
+    The shares `P` have the log-likelihood `Σ_n ln Σ_j P_j posterior[n, j] / priors[j]` (Saerens, Latinne and
+    Decaestecker, 2002), and a weak prior around the old ones.
+    The scores must be calibrated, and each class's rows must look as they did before.
     It can be traced, and has no derivative. A step takes time in proportion to `rows * C²`, and `C` may be
     5,000 at most.
 
     Args:
         log_posterior: `(..., C)`. Logits will do.
         priors: those that the rows were scored under. A class whose prior is 0 keeps it.
-        weights: count as repeated rows.
+        prior_strength: the old shares count as so many rows of known class. 0 gives the plain maximum of the
+            likelihood, which can be exactly 0. `"auto"` moves each share toward its old value by under two
+            rows, however rare the class.
+        weights: whole ones count as repeated rows, and others as their effective number of rows.
         labels: the classes' labels, for `priors` or scores that have names.
         tolerance: how far the mean log-likelihood may stay below its maximum. It is near rounding by default.
 
     Returns:
         A record.
 
-        - `.priors`: the shares. That of a class for which the rows give no evidence is exactly 0.
+        - `.priors`: the shares.
         - `.stderr`: their standard errors, which take the scores as right. They are infinite for classes that
           cannot be told apart, whose total is then split by the old priors.
         - `.identified`: False for a class of whose share the scores say nothing. Its standard error is over
@@ -74,12 +82,13 @@ def estimate_priors(
         - `.converged`.
 
     >>> scores = np.log([[0.8, 0.2]] * 65 + [[0.2, 0.8]] * 35)
-    >>> found = bj.estimate_priors(scores, [0.5, 0.5])
+    >>> found = bj.estimate_priors(scores, [0.5, 0.5], prior_strength=0)
     >>> found.priors.round(3).tolist(), found.stderr.round(3).tolist()
     ([0.75, 0.25], [0.079, 0.079])
     """
     max_steps = as_count(max_steps, "max_steps")
     limit = None if tolerance is None else as_rate(tolerance, "tolerance")
+    strength = _checked_strength(prior_strength)
     if priors is None:
         raise ValueError("priors must be those that the rows were scored under, such as model.priors.")
     rows = scored_rows(
@@ -90,8 +99,9 @@ def estimate_priors(
             f"estimate_priors takes at most {MAX_CLASSES:,} classes; got {len(rows.labels):,}. "
             "Merge the rare ones, by the logsumexp of their scores and the sum of their priors."
         )
-    logs, amounts, old = rows.log_posterior, rows.weights, widen(checked_priors(priors, rows.labels))
-    xp = namespace(logs, amounts, old, limit)
+    logs, old = rows.logits, widen(checked_priors(priors, rows.labels))
+    amounts = rows.weights if weights is None else as_row_counts(rows.weights)
+    xp = namespace(logs, amounts, old, limit, strength)
     if xp is not np:
         logs, amounts, old = (xp.asarray(own, rows.dtype) for own in (logs, amounts, old))
     valid = require(
@@ -107,10 +117,21 @@ def estimate_priors(
         nan_unless(valid, amounts),
         old,
         xp.asarray(default if limit is None else limit, old.dtype),
+        None if strength is None else xp.asarray(strength, old.dtype),
     )
     if xp is np:
         return _estimate(*arguments, max_steps)
     return _traced(*refuse_derivatives("estimate_priors has no derivative.", arguments), max_steps)
+
+
+def _checked_strength(given: Any) -> Float[AnyArray, ""] | None:
+    """It is None for "auto"."""
+    if isinstance(given, str) and given == "auto":
+        return None
+    message = f"prior_strength must be 'auto', or one finite number of 0 or more; got {given!r}."
+    if given is None or isinstance(given, str) or (strength := widen(as_array(given, "prior_strength"))).ndim:
+        raise ValueError(message)
+    return nan_unless(require((strength >= 0) & (strength < np.inf), message), strength)
 
 
 class _Search(NamedTuple):
@@ -128,23 +149,34 @@ def _estimate(
     amounts: Float[AnyArray, " rows"],
     old: Float[AnyArray, " classes"],
     tolerance: Float[AnyArray, ""],
+    strength: Float[AnyArray, ""] | None,
     max_steps: int,
 ) -> PriorEstimate:
     """A primal-dual interior-point method. Unlike EM, it does not slow down near a share of 0.
 
     It maximizes the mean log-likelihood less the sum of the shares, whose best shares sum to 1 by themselves.
+    The prior adds `Σ_j a_j ln P_j - b_j P_j`. That is `a_j` more rows of class j, and another unit for `P_j`.
     """
-    xp, count, total = namespace(logs), len(old), amounts.sum()
-    weights, eps = amounts / total, float(np.finfo(logs.dtype).eps)
-    likelihoods = _likelihoods(logs, old)
+    xp, count, rows = namespace(logs), len(old), amounts.sum()
+    eps, likelihoods = float(np.finfo(logs.dtype).eps), _likelihoods(logs, old)
     # The barrier is centered on the old priors, so it does not pull on shares that have not moved.
     center = xp.maximum(old, 1e-3 / count)
     center /= center.sum()
 
+    def em_step(shares: Any) -> Any:
+        expected = shares * matmul(amounts / rows / matmul(likelihoods, shares), likelihoods)
+        return (expected + FIRST_BARRIER * center) / (1 + FIRST_BARRIER)
+
+    start = functools.reduce(lambda shares, _: em_step(shares), range(EM_STEPS), center)
+    added, rates = _prior_terms(old, start, strength)
+    total = rows + added.sum()
+    weights, units = amounts / total, total / (rows + rates)
+    likelihoods, added = likelihoods * units[None], added / total
+
     def at(shares: Any, multipliers: Any, steps: Any) -> _Search:
         ratios = likelihoods / matmul(likelihoods, shares)[:, None]
         gradient = matmul(weights, ratios) if xp is np else _tree_sum(ratios * weights[:, None])
-        return _Search(shares, multipliers, ratios, gradient, steps)
+        return _Search(shares, multipliers, ratios, gradient + added / shares, steps)
 
     def shortfall(search: _Search) -> Any:
         """By concavity, the mean log-likelihood is within this of its maximum."""
@@ -165,13 +197,15 @@ def _estimate(
             / 20
         )
         uphill = gradient - 1 + barrier / shares
-        move = _solve(curvature(search) + linalg.diagonal_matrices(multipliers / shares), uphill, eps)
+        move = _solve(
+            curvature(search) + linalg.diagonal_matrices((multipliers + added / shares) / shares), uphill, eps
+        )
         dual_move = (barrier - multipliers * move) / shares - multipliers
         changes, own_changes = matmul(ratios, move), move / shares
 
         def slope(length: Any) -> Any:
             of_rows = (weights * changes**2 / (1 + length * changes)).sum()
-            of_barrier = (barrier * own_changes**2 / (1 + length * own_changes)).sum()
+            of_barrier = ((barrier + added) * own_changes**2 / (1 + length * own_changes)).sum()
             return (uphill * move).sum() - length * (of_rows + of_barrier)
 
         # The step is halved while it goes well past the maximum along its line.
@@ -181,11 +215,7 @@ def _estimate(
         multipliers = multipliers + _longest_step(dual_move / multipliers) * dual_move
         return at(shares + length * move, multipliers, steps + 1)
 
-    def em_step(shares: Any) -> Any:
-        expected = shares * matmul(weights / matmul(likelihoods, shares), likelihoods)
-        return (expected + FIRST_BARRIER * center) / (1 + FIRST_BARRIER)
-
-    start = functools.reduce(lambda shares, _: em_step(shares), range(EM_STEPS), center)
+    start = (start * rows / total + added) / (rows / total + added.sum())
     search = at(start, FIRST_BARRIER * center / start, xp.int32(0))
     if xp is np:
         while is_unfinished(search):
@@ -198,8 +228,12 @@ def _estimate(
         shares * xp.where(weights[:, None] > 0, search.ratios, 0).max(axis=0) < 0.01
     )
     converged = shortfall(search) <= tolerance
-    shares = xp.where((is_absent & converged) | (old == 0), 0, shares)
-    shares, stderr = share_errors(shares / shares.sum(), old, gradient, hessian, total)
+    # The errors are those that the rows alone leave, in the shares' true units.
+    scales = (shares * units).sum() / units
+    gradient = (gradient - added / shares) * scales * total / rows
+    hessian = hessian * linalg.outer(scales) * total / rows
+    shares = xp.where((is_absent & converged & (added == 0)) | (old == 0), 0, shares / scales)
+    shares, stderr = share_errors(shares / shares.sum(), old, gradient, hessian, rows)
     valid = xp.isfinite(shortfall(search)) & xp.isfinite(old).all()
     return PriorEstimate(
         nan_unless(valid, shares),
@@ -209,7 +243,21 @@ def _estimate(
     )
 
 
-_traced = jax.jit(_estimate, static_argnums=4)
+_traced = jax.jit(_estimate, static_argnums=5)
+
+
+def _prior_terms(
+    old: Float[AnyArray, " classes"], guess: Float[AnyArray, " classes"], strength: Float[AnyArray, ""] | None
+) -> tuple[Float[AnyArray, " classes"], Float[AnyArray, " classes"]]:
+    """The `a` and `b` of the prior. A given `strength` is Dirichlet's.
+
+    One strength cannot suit both rare and common classes. So the default is `(P / (P + old)²)^a` for each,
+    whose long tails let a share move by orders of magnitude. Its `b` is the tangent at the `guess`.
+    """
+    if strength is not None:
+        return strength * old, strength + 0 * old
+    added = AUTO_ROWS * as_float(old > 0, old)
+    return added, 2 * added / (old + guess)
 
 
 def _likelihoods(

@@ -81,7 +81,8 @@ def evaluate_posterior(
     bins = as_count(num_bins, "num_bins")
     if bins > MAX_BINS:
         raise ValueError(f"num_bins must be at most {MAX_BINS:,}; got {bins:,}.")
-    logs, classes, amounts, _, _ = scored_rows(log_posterior, y, weights, labels)
+    rows = scored_rows(log_posterior, y, weights, labels)
+    logs, classes, amounts = rows.log_posterior(), rows.classes, rows.weights
     assert classes is not None
     xp, total = namespace(logs, classes), amounts.sum()
     posterior, is_true = xp.exp(logs), xp.arange(logs.shape[1], dtype=classes.dtype)[None] == classes[:, None]

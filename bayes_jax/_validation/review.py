@@ -12,6 +12,7 @@ from jaxtyping import Float
 from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, narrow, widen
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._evaluation.risks import flat_loss, least_risks, of_classes, rule_for_scores
+from bayes_jax._fitting.weights import as_row_counts
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.min_risk import MinRisk
@@ -56,7 +57,7 @@ def tune_reject(
             It holds for new rows with confidence `1 - delta`, calibrated or not, if these rows are an
             independent sample of them and played no part in fitting or calibration. If no threshold can
             promise that, as with too few rows, every row is rejected.
-        weights: count as repeated rows. The confidence holds only if they are counts.
+        weights: whole ones count as repeated rows, and others as their effective number of rows.
 
     Returns:
         `min_risk(loss, reject_cost=threshold)`. The threshold is a risk, and not what a review costs.
@@ -72,7 +73,9 @@ def tune_reject(
         raise ValueError("max_cost needs the true classes of the rows, y. Without them, use max_rate.")
     delta = as_rate(delta, "delta")
     limit = _as_limit(max_rate, "max_rate") if max_cost is None else _as_limit(max_cost, "max_cost")
-    logs, classes, amounts, names, dtype = scored_rows(log_posterior, y, weights, labels)
+    scored = scored_rows(log_posterior, y, weights, labels)
+    logs, (_, classes, amounts, names, dtype) = scored.log_posterior(), scored
+    amounts = amounts if weights is None or max_cost is None else as_row_counts(amounts)
     given = as_array(log_posterior, "log_posterior")
     rule = rule_for_scores(loss, column_names(log_posterior) if labels is None else names, len(names))
     if max_cost is not None and rule.loss is not None and rule.loss.ndim > 2:

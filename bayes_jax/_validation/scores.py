@@ -8,25 +8,30 @@ from jaxtyping import Float, Int
 
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import require
-from bayes_jax._fitting.training_set import checked_weights
+from bayes_jax._fitting.weights import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.matching import by_name
 from bayes_jax._inputs.names import Names, as_labels, as_names
+from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
 
 
 class ScoredRows(NamedTuple):
     """The arrays are NumPy float64 if all values are known, and otherwise JAX's."""
 
-    log_posterior: Float[AnyArray, "rows classes"]
-    """Each row is normalized. One of weight 0 is uniform, whatever it held."""
+    logits: Float[AnyArray, "rows classes"]
+    """The largest in each row is 0. A row of weight 0 is all 0, whatever it held."""
     classes: Int[AnyArray, " rows"] | None
     weights: Float[AnyArray, " rows"]
     """They are all NaN if a traced value is bad."""
     labels: Names
     dtype: np.dtype
     """The precision of the scores as they were given."""
+
+    def log_posterior(self) -> Float[AnyArray, "rows classes"]:
+        xp = namespace(self.logits)
+        return self.logits - xp.log(xp.exp(self.logits).sum(axis=1, keepdims=True))
 
 
 def scored_rows(
@@ -47,6 +52,7 @@ def scored_rows(
     classes, known = (
         (None, np.True_) if y is None else _classes(y, shape, names, labels is not None, log_posterior)
     )
+    check_not_probabilities(given, "log_posterior")
     xp = namespace(scores, amounts, classes)
     if xp is not np:
         scores, amounts = (xp.asarray(own, float_dtype(given)) for own in (scores, amounts))
@@ -59,7 +65,7 @@ def scored_rows(
         ),
     )
     valid &= require(amounts.sum() > 0, "Every weight is 0.") & (known | ~is_read).all()
-    scores = normalized(xp.where((is_read & is_good)[:, None], scores, 0))
+    scores = below_best(xp.where((is_read & is_good)[:, None], scores, 0))
     return ScoredRows(scores, classes, nan_unless(valid, amounts), names, float_dtype(given))
 
 
@@ -80,8 +86,6 @@ def _classes(
     return as_indices(truth, len(names))
 
 
-def normalized(scores: Float[AnyArray, "rows classes"]) -> Float[AnyArray, "rows classes"]:
+def below_best(scores: Float[AnyArray, "rows classes"]) -> Float[AnyArray, "rows classes"]:
     """Each row must have a finite score."""
-    xp = namespace(scores)
-    shifted = scores - scores.max(axis=1, keepdims=True)
-    return shifted - xp.log(xp.exp(shifted).sum(axis=1, keepdims=True))
+    return scores - scores.max(axis=1, keepdims=True)

@@ -23,18 +23,10 @@ from bayes_jax._models.priors import checked_priors
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.inputs import Options
 from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, default_candidates
-from bayes_jax._validation.folds import (
-    CrossValidation,
-    Folds,
-    HeldOut,
-    StandardErrors,
-    read_folds,
-    validate,
-)
+from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, StandardErrors, validate
+from bayes_jax._validation.folds import Fit, Folds, read_folds
 
 NUM_SAMPLES = 1024
-Fit = Callable[[Float[AnyArray, " rows"]], Model]
-"""It takes the rows' weights."""
 
 
 class Trial(NamedTuple):
@@ -83,6 +75,7 @@ def fit_best(
     candidates: Mapping[str, Callable[..., Model]] | None = None,
     num_folds: int = 5,
     weights: ArrayInput | None = None,
+    groups: ArrayInput | None = None,
     missing: bool = False,
     noise: Any = None,
     categorical: Sequence[Any] | ArrayInput | None = None,
@@ -120,7 +113,7 @@ def fit_best(
     """
     if not is_concrete(x, y, key, weights, noise, rule, jnp.zeros(())):
         raise ValueError("fit_best cannot be traced. Under jit, use cross_validate.")
-    folds = read_folds(y, weights, num_folds, key)
+    folds = read_folds(x, y, weights, groups, num_folds, key)
     if candidates is None:
         data = training_set(x, y, weights, None, labels, encode_text=True, missing=missing)
         data = data._replace(noise=gaussian_block_noise(noise))
@@ -205,7 +198,7 @@ def compare(fits: Mapping[str, Fit], folds: Folds, held_out: HeldOut) -> tuple[T
     best, first_error = None, None
     for name, fit in fits.items():
         try:
-            found = validate(map(fit, folds.training_weights()), folds, held_out)
+            found = validate(fit, folds, held_out)
         except ValueError as error:
             first_error = first_error or error
             trials.append(Trial(name, np.nan, np.nan, StandardErrors(*np.full(2, np.nan)), str(error)))

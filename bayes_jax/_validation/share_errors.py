@@ -9,6 +9,8 @@ from bayes_jax._core.products import matmul
 
 FIRM_DEVIATIONS = 3.0
 """A share stays at 0 from sample to sample if its gradient points outward by this many standard errors."""
+MIN_PUSH = 1e-3
+"""A share that only the prior holds above 0 also needs this much of a gradient. Less may be rounding."""
 
 
 def share_errors(
@@ -20,12 +22,14 @@ def share_errors(
 ) -> tuple[Float[AnyArray, " classes"], Float[AnyArray, " classes"]]:
     """Returns the shares, with ties between classes settled by the `old` ones, and their standard errors.
 
-    The gradient and the curvature are those of the mean log-likelihood of `total` rows, at its maximum.
+    The gradient and the curvature are those of the mean log-likelihood of `total` rows, near its maximum.
     """
     xp, own = namespace(curvature), linalg.diagonal(curvature)
     eps = float(np.finfo(curvature.dtype).eps)
     noise = xp.sqrt(xp.maximum(own - gradient**2, 0) / total)
-    is_firm = (old == 0) | ((shares == 0) & (1 - gradient > FIRM_DEVIATIONS * noise + 100 * eps))
+    is_firm = (old == 0) | (
+        1 - gradient > FIRM_DEVIATIONS * noise + xp.where(shares == 0, 100 * eps, MIN_PUSH)
+    )
     is_firm |= own == 0
     scales = xp.where(is_firm, 0, xp.where(is_firm, 1, own) ** -0.5)
     scaled = curvature * linalg.outer(scales) + linalg.diagonal_matrices(as_float(is_firm, own))

@@ -186,9 +186,9 @@ def shifted(two_features, rng):
 
 def test_priors_are_estimated_from_the_scored_rows(cli, shifted, small_batches):
     out, err = cli("score model.npz rows.csv --estimate-priors --posteriors")
-    share = optimize.minimize_scalar(
-        lambda p: -np.log(shifted @ [1 - p, p]).sum(), bounds=(0, 1), options={"xatol": 1e-9}
-    ).x
+    share = bj.estimate_priors(np.log(shifted * [0.3, 0.7]), [0.3, 0.7]).priors[1]
+    plain = optimize.minimize_scalar(lambda p: -np.log(shifted @ [1 - p, p]).sum(), bounds=(0, 1)).x
+    assert plain < share < plain + 3 / 400
     assert_allclose(table(out).posterior_1, share * shifted[:, 1] / (shifted @ [1 - share, share]), atol=1e-4)
     assert f"{share:.4g}" in err
     assert "--calibrate" in err
@@ -296,8 +296,8 @@ def test_options_that_do_not_go_together_are_refused(cli, flowers, command, mess
 
 
 def test_failures_on_folds_are_told_in_the_commands_own_terms(cli, flowers):
-    rare = np.where(np.arange(len(Y)) % 30 == 0, 3, Y)
-    flowers.assign(kind=rare).to_csv("train.csv", index=False)
+    pairs = np.arange(200) // 2
+    pd.DataFrame({"u": np.sqrt(np.arange(200) + 0.5) % 1, "kind": pairs}).to_csv("train.csv", index=False)
     error = cli(f"{FIT} --calibrate", status=1)[1]
     assert "With a fold of the rows held out" in error
     assert "--shrinkage auto" in error
@@ -308,12 +308,30 @@ def test_failures_on_folds_are_told_in_the_commands_own_terms(cli, flowers):
     assert "calibrate. If every class rules it out, fit with a larger --smoothing." in error
 
 
-def test_a_calibrated_fit_needs_more_rows_of_a_class_to_be_tested():
-    settings = FitSettings(calibrate=True, families=("gaussian",))
-    batch = X[:8, :1], X[:8, :0], np.array([0] * 6 + [1] * 2)
-    rows = held_out.HeldOutTable([batch], ("common", "rare"), ("x",), (), settings)
-    with pytest.raises(ValueError, match="'rare' has 2 rows, and 5 folds of a calibrated fit need 3"):
-        rows.cross_validate(bj.min_risk(), None)
+def test_classes_of_one_and_two_rows_are_calibrated_and_tested(cli, flowers):
+    kinds = np.r_[3, 4, 4, Y[3:]]
+    flowers.assign(x3=np.arange(len(Y)) == 1, kind=kinds).astype({"x3": int}).to_csv("train.csv", index=False)
+    cli(f"{FIT} --covariance-type tied --calibrate")
+    assert_allclose(bj.load("model.npz").priors, np.bincount(kinds) / len(Y), rtol=1e-5)
+    out, err = cli(f"{REPORT} --cross-validate --json")
+    assert "2 rows were not held out" in err
+    assert json.loads(out)["test"]["error_rate"] < 0.2
+
+
+def test_copies_and_groups_share_a_fold(cli, rng):
+    patients = np.arange(120) % 40
+    copies = pd.DataFrame(rng.normal(size=(40, 12))[patients]).add_prefix("x").assign(kind=patients % 2)
+    copies.to_csv("train.csv", index=False)
+    cli(f"{FIT} --shrinkage auto")
+    honest = outcome(cli, f"{REPORT} --cross-validate")["error_rate"]
+    visits = copies.assign(x0=copies.x0 + rng.normal(0, 1e-3, 120), patient=[f"p{n}" for n in patients])
+    visits.to_csv("train.csv", index=False)
+    assert outcome(cli, f"{REPORT} --cross-validate")["error_rate"] < 0.2 < 0.3 < honest
+    assert outcome(cli, f"{REPORT} --cross-validate --groups patient")["error_rate"] > 0.3
+    assert "in 40 groups" in cli(f"{FIT} --shrinkage auto --calibrate --groups patient")[0]
+    model = bj.load("model.npz")
+    assert "patient" not in model.feature_names
+    assert bj.posterior(model, visits).max(axis=1).mean() < 0.8
 
 
 def test_a_candidate_that_fails_under_auto_names_flags(cli, flowers, monkeypatch):

@@ -36,7 +36,7 @@ from bayes_jax._fitting.mixture.options import (
     checked_tolerance,
 )
 from bayes_jax._fitting.mixture.search import CANDIDATES, PADDED_SIZES, Setting, best_of_starts, choose_counts
-from bayes_jax._fitting.mixture.survey import survey, survey_in_frame
+from bayes_jax._fitting.mixture.survey import copies_per_row, survey, survey_in_frame
 from bayes_jax._fitting.moments import matrix_type
 from bayes_jax._fitting.observed_rows import Pieces, Source
 from bayes_jax._fitting.sizes import MIXTURE_COPIES, check_size
@@ -44,7 +44,7 @@ from bayes_jax._fitting.training_set import TrainingSet, class_priors
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._models.mixture import GaussianMixture, assemble_mixture
 
-FEW_ROWS = "The classes have one row each at most. Weights count as repeated rows: scale them up."
+FEW_ROWS = "The classes have one row each at most, so they show no spread. Add rows."
 SMALLER = "Use fewer components or features, a simpler covariance_type, or fit_gaussian with 'low_rank'."
 REMEDY = "Pass shrinkage='auto' or a larger shrinkage, or use fewer components."
 
@@ -120,7 +120,9 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
             )
         frame, means, variances = choose_frame(columns, kind, dtype)
 
-        pieces = Pieces(source, dtype, is_eager=is_eager, frame=frame, numbered=True)
+        # Copies must be held out together, or ever more components would seem to predict new rows.
+        copies = copies_per_row(sample) if counts is None else 1.0
+        pieces = Pieces(source, dtype, is_eager=is_eager, frame=frame, numbered=True, by_value=copies > 1)
         sample, fences = survey_in_frame(sample, fences, frame, dtype)
         pieces = pieces.with_fences(fences)
         problem = Problem(
@@ -136,7 +138,7 @@ class MixtureAccumulator(Accumulator[GaussianMixture]):
         )
         pooled = narrow(variances, dtype)
         grain = grain_of(sample, narrow(means[: len(labels)], dtype), pooled)
-        setting = Setting(problem, sample, grain, pooled, shrinkage)
+        setting = Setting(problem, sample, grain, pooled, shrinkage, narrow(np.array(copies), dtype))
         if counts is None:
             counts = choose_counts(pieces, setting, seed_key, max_steps)
             most = next(size for size in PADDED_SIZES if size >= counts.max())

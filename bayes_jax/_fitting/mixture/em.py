@@ -131,7 +131,7 @@ def _search_compiled(
 def _first_state(problem: Problem, start: Parameters, max_steps: int) -> State:
     zeros = jnp.zeros_like(problem.class_weights)
     history = jnp.full((max_steps + 1, len(zeros)), jnp.nan, zeros.dtype)
-    is_done, has_collapsed = ~problem.is_wanted, jnp.zeros_like(problem.is_wanted)
+    is_done, has_collapsed = jnp.logical_not(problem.is_wanted), jnp.zeros_like(problem.is_wanted)
     return State(
         start, zeros, zeros - jnp.inf, zeros + jnp.inf, is_done, has_collapsed, jnp.int32(-1), history
     )

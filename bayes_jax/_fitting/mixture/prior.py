@@ -42,14 +42,17 @@ def make_prior(
     typical: Float[Array, "classes d"],
     blur: Float[Array, " d"],
     shrinkage: Float[Array, " #classes"] | None,
+    copies: Float[Array, ""],
 ) -> Prior:
     """`shrinkage` is the prior's share in a component of its class's mean size, or None for "auto".
 
-    Only the default takes the `blur`.
+    Only the default takes the `blur`, and gives its own rows as many `copies` as the data's have.
     """
     present = as_float(is_present, typical)
     if shrinkage is None:
-        rows = (AUTO_ROWS + AUTO_ROWS_PER_FEATURE * as_float(typical[0] > 0, typical).sum()) * present
+        rows = (
+            (AUTO_ROWS + AUTO_ROWS_PER_FEATURE * as_float(typical[0] > 0, typical).sum()) * copies * present
+        )
         return Prior(
             rows,
             rows[..., None] * typical[:, None],

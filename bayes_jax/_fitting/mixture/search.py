@@ -41,6 +41,8 @@ class Setting(NamedTuple):
     variances: Float[Array, " d"]
     """They are pooled within the classes."""
     shrinkage: Float[Array, " #classes"] | None
+    copies: Float[Array, ""]
+    """How often a typical row occurs, if the number of components is chosen. Copies add no evidence."""
 
 
 def best_of_starts(
@@ -82,7 +84,8 @@ def _prior(
     typical = typical_variances(clusters, setting.grain.rounding, setting.variances)
     is_present = (clusters.weights if proportions is None else proportions) > 0
     weights = clusters.weights.sum(axis=1) if setting.problem.has_unlabeled else setting.problem.class_weights
-    return make_prior(clusters, is_present, weights, typical, setting.grain.blur, setting.shrinkage), typical
+    options = setting.grain.blur, setting.shrinkage, setting.copies
+    return make_prior(clusters, is_present, weights, typical, *options), typical
 
 
 @jax.jit
@@ -161,7 +164,7 @@ def choose_counts(
         rows = np.asarray(held_out.statistics.counts, float).reshape(len(weights), -1).sum(axis=1)
         if problem.is_joint:
             scores, rows = np.full_like(scores, scores.sum()), rows.sum()
-        margins = MIN_GAIN * np.sqrt(count - chosen) + MIN_GAIN_PER_ROW * rows
+        margins = float(setting.copies) * MIN_GAIN * np.sqrt(count - chosen) + MIN_GAIN_PER_ROW * rows
         is_better = is_wanted & (scores > best + margins)
         chosen, best = np.where(is_better, count, chosen), np.where(is_better, scores, best)
         failures = np.where(is_better, 0, failures + 1)

@@ -22,7 +22,7 @@ def class_spreads(
 ) -> tuple[Float[Array, "classes d"], Float[Array, "classes d"]]:
     """Each class's means and variances, over the trusted values. The given ones are a fallback."""
     x, noise = sample.x[: len(means)], sample.noise[: len(means)]
-    weights = sample.adjusted_weights()[: len(means), :, None] * as_float(~jnp.isnan(x), x)
+    weights = jnp.asarray(sample.adjusted_weights())[: len(means), :, None] * as_float(~jnp.isnan(x), x)
     x, noise = (jnp.where(weights > 0, own, 0) for own in (x, noise))
 
     def mean_of(values: Array, weights: Array) -> Float[Array, "classes 1 d"]:

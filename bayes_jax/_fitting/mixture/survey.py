@@ -2,10 +2,11 @@
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import namespace, narrow, widen
+from bayes_jax._core.arrays import AnyArray, namespace, narrow, widen
 from bayes_jax._fitting.column_moments import BY_CELL, ColumnMoments, column_moments
+from bayes_jax._fitting.copies import copied_weights, find_copies
 from bayes_jax._fitting.fences import Fences, fences_of
 from bayes_jax._fitting.frame import Frame
 from bayes_jax._fitting.mixture.sample import Sample, Sampler
@@ -37,10 +38,20 @@ def survey(
     return sample, fences, columns
 
 
+def copies_per_row(sample: Sample) -> float:
+    """How often the average row of a known sample occurs, counting only copies that chance cannot explain."""
+    classes, places = np.nonzero(sample.priorities)
+    weights = np.asarray(sample.weights, np.float64)[classes, places]
+    firsts = find_copies(np.asarray(sample.x)[classes, places], classes, weights)
+    return (
+        1.0 if firsts is None else float(np.average(copied_weights(firsts, weights).clip(1), weights=weights))
+    )
+
+
 def survey_in_frame(
     sample: Sample, fences: Fences | None, frame: Frame, dtype: np.dtype
 ) -> tuple[Sample, Fences | None]:
-    def moved(values: jax.Array) -> jax.Array:
+    def moved(values: Float[AnyArray, "... d"]) -> Float[Array, "... d"]:
         return narrow(frame.rows(values.reshape(-1, values.shape[-1])).reshape(values.shape), dtype)
 
     scales = namespace(sample).asarray(frame.scales, sample.noise.dtype)[None, None]

@@ -1,0 +1,119 @@
+"""Finds rows that are copies of each other, as after oversampling or a careless join.
+
+A held-out row whose copy was fitted makes noise look learnable. Discrete rows that merely recur are no
+copies: new rows will repeat them too.
+"""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped, UInt64
+
+from bayes_jax._inputs.rows import SparseRows
+
+MAX_CHANCE = 1e-3
+"""Equal rows are copies if a table like this would hold another such row less often, by chance."""
+MIN_DISTINCT_ROWS = 20
+"""A table with fewer different rows is discrete."""
+FIRST_COLUMNS = 3
+"""They tell most tables' rows apart, which saves reading the others."""
+CONTINUOUS_CHANCE = 1e-12
+"""The chance of meeting a given value in a column that lies on no grid."""
+ODD_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+
+HostRows = Shaped[np.ndarray, "rows d"] | SparseRows
+
+
+def find_copies(
+    x: HostRows, classes: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
+) -> Int[np.ndarray, " rows"] | None:
+    """Each row's first copy, which may be itself, or -1 if it has none. It is None if no row has one.
+
+    A weight of 2 or more counts as copies, and a row of weight 0 is not read.
+    """
+    read = np.flatnonzero(weights)
+    if not isinstance(x, SparseRows) and weights.max(initial=0) < 2:
+        first_columns = np.sort(row_hashes(x[:, :FIRST_COLUMNS])[read])
+        if (first_columns[1:] != first_columns[:-1]).all():
+            return None
+    _, firsts, groups = np.unique(row_hashes(x)[read], return_index=True, return_inverse=True)
+    firsts, totals = read[firsts], np.bincount(groups, weights[read])
+    is_copied = (np.bincount(groups) > 1) | (totals >= 2)
+    is_copied[groups[classes[read] != classes[firsts][groups]]] = False
+    if len(firsts) < MIN_DISTINCT_ROWS or not is_copied.any():
+        return None
+    log_chances = (
+        _of_entries(x, firsts, totals) if isinstance(x, SparseRows) else _of_values(x[firsts], totals)
+    )
+    is_copied &= log_chances + np.log(totals.sum()) < np.log(MAX_CHANCE)
+    found = np.full(len(weights), -1)
+    found[read] = np.where(is_copied, firsts, -1)[groups]
+    return found if is_copied.any() else None
+
+
+def copied_weights(
+    firsts: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
+) -> Float[np.ndarray, " rows"]:
+    """The weight of each row and its copies together, from `find_copies`. It is 0 for a row with none."""
+    return np.where(firsts < 0, 0, np.bincount(firsts + 1, weights)[firsts + 1])
+
+
+def row_hashes(x: HostRows) -> UInt64[np.ndarray, " rows"]:
+    """Equal rows, gaps included, have equal hashes."""
+    if isinstance(x, SparseRows):
+        matrix = x.canonical().matrix
+        running = np.append(np.uint64(0), np.where(matrix.data == 0, 0, _entry_hashes(matrix)).cumsum())
+        return np.diff(running[matrix.indptr])
+    hashes = np.full(len(x), ODD_FACTOR)
+    for column in x.T:
+        hashes = _mixed(hashes ^ _bits(column))
+    return hashes
+
+
+def _entry_hashes(matrix: Any) -> UInt64[np.ndarray, " entries"]:
+    return _mixed(_mixed(matrix.indices.astype(np.uint64) + ODD_FACTOR) ^ _bits(matrix.data))
+
+
+def _bits(values: Shaped[np.ndarray, " count"]) -> UInt64[np.ndarray, " count"]:
+    values = values.astype(np.float64) + 0.0  # This turns -0 into 0.
+    values[values != values] = np.nan
+    return values.view(np.uint64)
+
+
+def _mixed(words: UInt64[np.ndarray, " count"]) -> UInt64[np.ndarray, " count"]:
+    """The shifts carry a float's high bits down, which a product alone would not."""
+    words = (words ^ (words >> np.uint64(32))) * ODD_FACTOR
+    return words ^ (words >> np.uint64(29))
+
+
+def _of_values(distinct: Shaped[np.ndarray, "rows d"], totals: Float[np.ndarray, " rows"]) -> Any:
+    """The log-chance of each distinct row, if its values were drawn one by one from the other rows."""
+    log_chances = np.zeros(len(distinct))
+    for column in distinct.T:
+        values, places = np.unique(column.astype(np.float64), return_inverse=True)
+        elsewhere = np.bincount(places, totals)[places] - totals
+        shares = np.where(np.bincount(places)[places] > 1, elsewhere / (totals.sum() - totals), 0)
+        log_chances += np.log(np.maximum(shares, _chance_of_new_value(values[np.isfinite(values)])))
+    return log_chances
+
+
+def _chance_of_new_value(values: Float[np.ndarray, " distinct"]) -> float:
+    """One over the number of points of the grid that these rising values lie on."""
+    gaps = np.diff(values)
+    if not gaps.size:
+        return 1 / 2
+    steps = gaps / gaps.min()
+    is_on_grid = (values == np.round(values)).all() or abs(steps - np.round(steps)).max() < 0.01
+    return max(CONTINUOUS_CHANCE, is_on_grid / (1 + steps.sum()))
+
+
+def _of_entries(x: SparseRows, firsts: Int[np.ndarray, " rows"], totals: Float[np.ndarray, " rows"]) -> Any:
+    """`_of_values` for the stored entries alone. A new value that is no count is taken for continuous."""
+    matrix = x.canonical().matrix[firsts]
+    owners = np.repeat(np.arange(len(firsts)), np.diff(matrix.indptr))
+    places = np.unique(_entry_hashes(matrix), return_inverse=True)[1]
+    elsewhere = np.bincount(places, totals[owners])[places] - totals[owners]
+    values = matrix.data.astype(np.float64)
+    of_new_value = np.where(values == np.round(values), 1 / totals.sum(), CONTINUOUS_CHANCE)
+    shares = np.maximum(elsewhere / totals.sum(), of_new_value)
+    return np.bincount(owners, np.where(values == 0, 0, np.log(shares)), len(firsts))

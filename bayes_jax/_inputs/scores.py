@@ -1,0 +1,45 @@
+"""Any classifier's scores. Probabilities would pass for logits, and give plausible wrong answers."""
+
+import jax
+import numpy as np
+from jaxtyping import Shaped
+
+from bayes_jax._core.arrays import AnyArray
+
+SUM_TOLERANCE = 0.02
+"""Probabilities that were rounded to two decimals still sum to 1 within about this."""
+FIRST_ROWS = 16
+
+
+def check_not_probabilities(scores: Shaped[AnyArray, "..."], name: str) -> None:
+    """Refuses known scores `(..., C)` that have no negative entry, and whose rows all sum to 1, or to 100."""
+    if isinstance(scores, jax.core.Tracer) or scores.ndim == 0 or scores.shape[-1] < 2 or not scores.size:
+        return
+    if isinstance(scores, jax.Array):
+        # The first value settles it for log-posteriors, so they stay on their devices.
+        shard = scores if len(scores.sharding.device_set) == 1 else scores.addressable_data(0)
+        if next(iter(shard.devices())).platform != "cpu" and _first_value(shard) < 0:
+            return
+        scores = np.asarray(shard)
+    if scores.item(0) < 0:
+        return
+    rows = np.atleast_2d(scores)
+    first_rows = rows[(0,) * (rows.ndim - 2)][:FIRST_ROWS]
+    if _may_be_probabilities(first_rows) and _may_be_probabilities(rows) and (rows > 0).any():
+        raise ValueError(
+            f"{name} holds probabilities: no entry is negative, and each row has the same sum. "
+            "Pass their logarithms. If they really are logits, subtract 1 from all of them."
+        )
+
+
+def _first_value(scores: jax.Array) -> float:
+    with jax.core.eval_context():
+        return float(scores[(0,) * scores.ndim])
+
+
+def _may_be_probabilities(rows: Shaped[np.ndarray, "... classes"]) -> bool:
+    """A row that is NaN or all 0 is padding, and says nothing."""
+    if (rows < 0).any():
+        return False
+    sums = rows.astype(np.float64).sum(axis=-1)
+    return any((abs(sums[sums > 0] / whole - 1) < SUM_TOLERANCE).all() for whole in (1, 100))
