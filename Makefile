@@ -10,10 +10,13 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 10
 # uv leaves bytecode to the first import. If that may not be saved, each process compiles JAX's source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs chart test test-devices test-docs test-cuda test-sanitized lint lint-cpp bench accelerator clean
+.PHONY: demo docs chart quick test test-devices test-docs test-cuda test-sanitized lint lint-cpp bench accelerator clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m bayes_jax demo
+
+quick: $(VENV)/.has-test
+	$(PYTEST) -m quick $(ARGS)
 
 test: $(VENV)/.has-test
 	$(PYTEST) -m 'not docs and not cuda' $(ARGS)

@@ -11,7 +11,14 @@ project = "bayes_jax"
 release = bayes_jax.__version__
 
 root_doc = "README"
-include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "notebooks/*.md", "notebooks/*.ipynb"]
+include_patterns = [
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "docs/*.md",
+    "notebooks/*.md",
+    "notebooks/*.ipynb",
+]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "navigation", "reference", "mathml"]
 nitpicky = True
 

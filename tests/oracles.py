@@ -228,3 +228,9 @@ def random_tables(rng, sizes=(3, 2, 5, 4), classes=3):
 
 def normalized(joint):
     return joint / joint.sum(axis=-1, keepdims=True)
+
+
+def as_effective_rows(weights, y):
+    """Survey statisticians' rule: a class's rows, over the design effect of its weights."""
+    rows = sum((y == c).sum() / (1 + stats.variation(weights[y == c]) ** 2) for c in np.unique(y))
+    return weights * rows / weights.sum()

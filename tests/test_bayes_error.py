@@ -29,6 +29,7 @@ pytestmark = pytest.mark.usefixtures("auto")
 
 
 @reference_cases("gaussian_bayes_error", "gaussian_chernoff", "regions_1d")
+@pytest.mark.quick
 def test_reference_values(inputs, expected, dtype):
     truth = reference_truth(inputs)
     result = bj.bayes_error((padded(truth) if len(truth.means) == 2 else truth).model())

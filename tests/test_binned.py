@@ -37,6 +37,7 @@ def digitized(model, x):
     return np.column_stack([np.digitize(column, own) for column, own in zip(x.T, edges, strict=True)])
 
 
+@pytest.mark.quick
 def test_scores_match_scikit_learn_on_the_bins_also_beyond_the_ends(dtype, rng):
     x, y = rows(rng)
     model = fit(x, y, smoothing=0.5)

@@ -41,6 +41,7 @@ def least_log_bound(truth, pair=(0, 1), priors=None):
 
 
 @reference_cases("gaussian_chernoff")
+@pytest.mark.quick
 def test_reference_values(inputs, expected, dtype):
     model = padded(reference_truth(inputs), 4).model()
     tolerance = 1e-4 if dtype is np.float32 else 1e-9
@@ -222,7 +223,7 @@ def test_bad_arguments(rng):
         ((0, 3), "0 to 2"),
         ((-1, 0), "0 to 2"),
         ((1, 1), "different"),
-        ((0.5, 1), "indices"),
+        ((0.5, 1), "not among the labels"),
     ):
         with pytest.raises(ValueError, match=message):
             bj.chernoff_bound(model, pair=pair)

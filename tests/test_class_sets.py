@@ -57,6 +57,7 @@ def test_mixtures_and_custom_classes_are_selected_under_jit(rng):
 
 
 @pytest.mark.parametrize("name", ["full", "low rank", "bernoulli", "multinomial", "blocks"])
+@pytest.mark.quick
 def test_a_class_that_is_added_back_is_as_in_the_whole_fit(name, rows):
     (whole, x), y = fits(*rows)[name](), rows[1]
     new = sparse.csr_array(x[y == "c"]) if name == "multinomial" else x[y == "c"]

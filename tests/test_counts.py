@@ -55,6 +55,7 @@ def outcomes(family):
 
 @families
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array], ids=["dense", "sparse"])
+@pytest.mark.quick
 def test_scores_match_scipy_with_gaps_and_row_priors(family, container, rng):
     model, x, priors = build(family), rows(rng)[0], rng.dirichlet(np.ones(3), 300)
     expected = scipy_logs(family, x)
@@ -146,8 +147,9 @@ def scrambled(x, rng):
 
 
 @pytest.mark.parametrize("name", ["multinomial", "bernoulli"])
+@pytest.mark.quick
 def test_fits_match_scikit_learn_in_every_container(name, rng):
-    (x, y), weights = rows(rng), rng.uniform(size=300)
+    (x, y), weights = rows(rng), rng.integers(4, size=300)
     x = x if name == "multinomial" else 1.0 * (x > 0)
     peer = getattr(naive_bayes, f"{name.title()}NB")(alpha=0.3).fit(x, y, weights)
     untidy = scrambled(x, rng)
@@ -178,6 +180,7 @@ def test_sparse_rows_are_never_made_dense(name, rng, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["multinomial", "poisson", "bernoulli"])
+@pytest.mark.quick
 def test_fits_agree_on_the_host_in_sparse_rows_and_traced(name, rng):
     (x, y), weights = rows(rng), rng.uniform(size=300)
     x = with_gaps(rng, 1.0 * (x > 0) if name == "bernoulli" else x)
@@ -195,6 +198,7 @@ def test_fits_agree_on_the_host_in_sparse_rows_and_traced(name, rng):
         fit(matrix, y, weights + 1)
 
 
+@pytest.mark.quick
 def test_gaps_do_not_bias_the_fits(rng):
     y = np.arange(30_000) % 3
     x = rng.poisson(RATES[y]).astype(float)

@@ -80,6 +80,7 @@ def test_reference_gaussian_detectors(inputs, expected, dtype):
 
 
 @pytest.mark.parametrize("features", [1, 3, 10])
+@pytest.mark.quick
 def test_tails_down_to_1e_9_match_noncentral_chi_squares(features, dtype):
     alphas = np.array([1e-9, 1e-5, 0.01, 0.4, 0.7, 0.95])
     for variance, gap in [(4.0, 0.0), (1.2, 1.0), (30.0, 5.0), (0.8, 3.0)]:
@@ -244,6 +245,7 @@ def linear_program(masses, loss, priors=None, limit=None):
     return optimize.linprog(*problem, one_action, np.ones(outcomes), bounds).fun
 
 
+@pytest.mark.quick
 def test_discrete_detectors_with_impossible_outcomes_match_linprog(x64, rng):
     truth = random_tables(rng, classes=2)
     truth.tables[2][:] = [[0, 0.5, 0.2, 0.3, 0], [0.1, 0, 0.5, 0.4, 0]]
@@ -351,6 +353,7 @@ def with_parts(rule, count):
     )
 
 
+@pytest.mark.quick
 def test_discrete_minimax_and_constrained_rules_match_linprog(dtype, rng):
     classes = 8
     for trial in range(4):

@@ -14,6 +14,7 @@ import bayes_jax as bj
 from tests.oracles import (
     Tables,
     all_finite,
+    as_effective_rows,
     directional_difference,
     random_tables,
     reference_cases,
@@ -26,6 +27,7 @@ both_families = pytest.mark.parametrize("sizes", [(2,) * 6, (3, 2, 5, 4)], ids=[
 
 
 @both_families
+@pytest.mark.quick
 def test_scores_match_enumeration_with_gaps_flips_and_row_priors(sizes, rng):
     truth = random_tables(rng, sizes)
     model, x = truth.model(), truth.rows(rng, 300)[0]
@@ -136,10 +138,12 @@ def test_bad_traced_tables_give_invalid():
 
 
 @pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.quick
 def test_digits_match_scikit_learn(binary, dtype, rng):
     x, y = datasets.load_digits(return_X_y=True)
     x, weights = (x > 7 if binary else x // 4).astype(np.int8), rng.uniform(size=len(y))
-    peer = (naive_bayes.BernoulliNB if binary else naive_bayes.CategoricalNB)(alpha=0.5).fit(x, y, weights)
+    peer = (naive_bayes.BernoulliNB if binary else naive_bayes.CategoricalNB)(alpha=0.5)
+    peer.fit(x, y, as_effective_rows(weights, y))
     model = (bj.fit_bernoulli if binary else bj.fit_categorical)(x, y, smoothing=0.5, weights=weights)
     assert_allclose(
         bj.posterior(model, x), peer.predict_proba(x), atol=2e-5 if dtype is np.float32 else 1e-12
@@ -294,3 +298,11 @@ def test_no_array_of_rows_features_and_values_is_formed(rng):
     model = random_tables(rng, (5000,) * 8).model()
     compiled = jax.jit(bj.decide).lower(model, jax.ShapeDtypeStruct((10**7, 8), np.int16)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 32 * 2**20
+
+
+def test_unused_codes_do_not_favor_the_larger_class(rng):
+    y = (np.arange(1000) < 100).astype(int)
+    places = np.where(rng.random(1000) < 0.3, y, rng.integers(20, size=1000))[:, None]
+    postcodes = 1067 + 3000 * places
+    expected = naive_bayes.CategoricalNB().fit(places, y).predict_proba(places)
+    assert_allclose(bj.posterior(bj.fit_categorical(postcodes, y), postcodes), expected, atol=5e-3)

@@ -48,6 +48,7 @@ def test_deconvolution_recovers_what_ignoring_the_noise_does_not(rng, auto):
     ("covariance_type", "correlated"),
     [("full", True), ("tied", False), ("diag", True), ("tied_spherical", False)],
 )
+@pytest.mark.quick
 def test_em_reaches_the_maximum_that_scipy_finds(covariance_type, correlated, rng):
     truth = random_truth(rng, covariance_type, 2, 2, condition=2)
     x, y = truth.rows(rng, 60)

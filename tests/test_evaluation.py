@@ -14,6 +14,7 @@ import bayes_jax as bj
 
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.quick
 def test_metrics_match_scikit_learn(traced, weighted, rng):
     actions, y = rng.choice([-3, -2, -1, 0, 1, 2], 5000), rng.integers(4, size=5000)
     weights, loss = rng.uniform(size=5000) if weighted else None, rng.uniform(size=(4, 4))

@@ -102,6 +102,7 @@ def test_a_source_of_error_may_be_huge_or_infinite(rng):
     check(bj.weight_of_evidence(model, x, pair=(0, 1), missing=True, noise=noise), expected, 1e-3)
 
 
+@pytest.mark.quick
 def test_mixtures_match_scipy(rng):
     truth = random_mixtures(rng)
     x = truth.rows(rng, ROWS)[0]

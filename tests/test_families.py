@@ -39,6 +39,7 @@ def t_log_likelihood(means, scales, df, x):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
+@pytest.mark.quick
 def test_student_t_matches_scipy(covariance_type, rng):
     truth = random_truth(rng, covariance_type, features=3)
     model = bj.student_t(truth.means, truth.covariances, DF, covariance_type=covariance_type)
@@ -96,6 +97,7 @@ def test_student_t_through_noise_matches_quadrature():
     assert_allclose(ours, expected, atol=0.04)
 
 
+@pytest.mark.quick
 def test_the_predictive_fit_is_the_ratio_of_marginal_likelihoods(x64, rng):
     """The evidence of a normal-inverse-Wishart prior, with and without the new row."""
     x, y = random_truth(rng, classes=2, features=3).rows(rng, 11)
@@ -177,6 +179,7 @@ def mixture(params=MIXTURE, sample=mixture_sample):
     return bj.custom(mixture_log_prob, params, [0.6, 0.4], num_features=1, sample=sample)
 
 
+@pytest.mark.quick
 def test_a_hand_written_mixture(rng):
     x = with_gaps(rng, rng.normal(size=(300, 1)) * 3)
     expected = normalized(np.nan_to_num(mixture_density(x[:, 0]), nan=1) * [0.6, 0.4])
@@ -261,6 +264,7 @@ def mixed_problem(rng):
     return model, x, gaussian, tables, coins
 
 
+@pytest.mark.quick
 def test_blocks_multiply_with_gaps_and_noise_of_their_own(rng):
     model, x, gaussian, tables, coins = mixed_problem(rng)
 
@@ -310,6 +314,7 @@ def test_the_bounds_and_error_of_blocks_match_quadrature(x64, rng):
     assert abs(result.value - (density * [0.45, 0.55]).min(axis=-1).sum()) < 4 * result.stderr < 0.003
 
 
+@pytest.mark.quick
 def test_a_mixed_table_fits_as_its_parts_do(rng):
     x, y = datasets.load_iris(return_X_y=True)
     codes = np.c_[x[:, 2] // 2, x[:, 3] > 1.5, rng.integers(3, size=150)].astype(int)

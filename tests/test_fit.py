@@ -81,6 +81,7 @@ def test_posteriors_match_scikit_learn(name, covariance_type, dtype):
 
 @pytest.mark.parametrize("covariance_type", TYPES)
 @pytest.mark.parametrize(("ddof", "shrinkage"), [(1, 0.0), (0, 0.3)])
+@pytest.mark.quick
 def test_covariances_match_numpy(covariance_type, ddof, shrinkage, x64):
     x, y = load("wine")
     own = np.stack([np.cov(x[y == c].T, ddof=ddof) for c in range(3)])

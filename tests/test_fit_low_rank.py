@@ -61,6 +61,7 @@ def residuals(x, y):
 
 @pytest.mark.parametrize("covariance_type", TYPES)
 @pytest.mark.parametrize(("sizes", "features"), [((150, 120, 200), 6), ((30, 31, 33), 120)])
+@pytest.mark.quick
 def test_it_finds_scikit_learns_maximum(covariance_type, sizes, features):
     x, y = draw(sizes, features)
     found = matrices(fit(x, y, covariance_type, ddof=0, tolerance=1e-8))

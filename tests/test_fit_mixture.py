@@ -44,6 +44,7 @@ def assert_sound(model, info, x, y=Y, **options):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag", "spherical"])
+@pytest.mark.quick
 def test_steps_match_scikit_learn(covariance_type):
     init = random_mixtures(np.random.default_rng(2), covariance_type, features=3).model()
     options = {
@@ -89,6 +90,7 @@ def textbook_step(truth, x, y, noise):
         yield k, shares[:, k].sum(), np.average(rows, 0, shares[:, k]), covariance
 
 
+@pytest.mark.quick
 def test_a_step_of_extreme_deconvolution(rng):
     x, std = with_gaps(rng, X), rng.uniform(0, 1, X.shape)
     seen = {"missing": True, "noise": bj.gaussian_noise(std)}

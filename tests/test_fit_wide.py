@@ -55,6 +55,7 @@ def peak_bytes(call):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag"])
+@pytest.mark.quick
 def test_pooling_comes_before_shrinkage(covariance_type):
     x, y = draw()
     _, _, own, pooled = summary(x, y)
@@ -94,6 +95,7 @@ def test_pooling_fits_a_small_class_with_gaps():
 @pytest.mark.parametrize(
     "covariance_type", ["tied", "tied_diag", "tied_spherical", "tied_low_rank", "full", "diag"]
 )
+@pytest.mark.quick
 def test_reduced_means_solve_the_generalized_eigenproblem(covariance_type, classes, features):
     x, y = draw(classes, features, span=3)
     counts, means, *_ = summary(x, y)

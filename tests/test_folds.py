@@ -25,6 +25,7 @@ def splits(folds, groups):
     return int((pd.Series(folds).groupby(groups).nunique() > 1).sum())
 
 
+@pytest.mark.quick
 def test_copies_do_not_make_noise_look_learnable(rng):
     x, y = rng.normal(size=(100, 20))[ORIGINALS], ORIGINALS % 2
     found = bj.cross_validate(FULL, x, y, KEY)

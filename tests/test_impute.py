@@ -26,6 +26,7 @@ def expected(components, log_weights, x, noise):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])
+@pytest.mark.quick
 def test_gaps_and_error_bars_of_any_size(covariance_type, rng):
     truth = random_mixtures(rng, covariance_type)
     x, std = with_gaps(rng, truth.rows(rng, 100)[0]), 10 ** rng.uniform(-4, 2, (100, 4))

@@ -139,6 +139,7 @@ def test_poisson_counts(scale):
     check(bj.value_of_information(model, NOTHING, RULE), [[expected]], 1e-5)
 
 
+@pytest.mark.quick
 def test_discrete_features_are_exact(rng):
     truth = random_tables(rng)
     x, flips = with_gaps(rng, truth.rows(rng, 12)[0]), rng.uniform(0, 0.2, (12, 4))

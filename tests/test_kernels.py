@@ -123,7 +123,7 @@ def test_tuned_code_under_vmap_scan_and_disabled_jit(rng):
         found = jax.jit(lambda models, x: jax.lax.map(lambda rows: posterior(models, rows), x))(models, x)
     assert_allclose(found.swapaxes(0, 1), [truth.posterior(x) for truth in truths], atol=1e-5)
     with jax.disable_jit():
-        assert bj.apply_rule(bj.min_risk(), jnp.array([[0.0, 1], [1, 0]])).tolist() == [1, 0]
+        assert bj.apply_rule(bj.min_risk(), jnp.array([[0.0, 2], [2, 0]])).tolist() == [1, 0]
 
 
 def test_the_footprint_counts_what_lives_at_once_and_depends_on_the_rows():

@@ -36,6 +36,7 @@ def chernoff_k(truth, beta):
 
 
 @both_types
+@pytest.mark.quick
 def test_densities_gaps_and_every_gaussian_noise(kind, rng):
     model, truth = problem(rng, kind)
     x, std = truth.rows(rng, 64)[0], rng.random((64, 4))
@@ -192,6 +193,7 @@ def test_bad_traced_parameters_give_invalid():
 
 
 @pytest.mark.parametrize("kind", ["tied", "tied_diag", "tied_low_rank"])
+@pytest.mark.quick
 def test_reduced_rank_means_act_as_the_means_written_out(kind, rng, auto, tmp_path):
     model, truth = problem(rng, kind) if "low_rank" in kind else (None, random_truth(rng, kind))
     center, basis, coordinates = 100 + rng.normal(size=4), rng.normal(size=(2, 4)), rng.normal(size=(3, 2))

@@ -48,7 +48,9 @@ def test_tied_distances_hold_for_near_classes_far_from_the_others(rng):
     for table in (bj.bhattacharyya_distance, bj.chernoff_information):
         assert_allclose(table(model), distance.squareform(expected), rtol=3e-4)
     pairs, distances = closest_pairs(model, 5)
-    assert_array_equal(pairs, np.transpose(np.triu_indices(CLASSES, 1))[np.argsort(expected)[:5]])
+    assert_array_equal(
+        pairs, np.transpose(np.triu_indices(CLASSES, 1))[np.argsort(expected, stable=True)[:5]]
+    )
     assert_allclose(distances, np.sort(expected)[:5], rtol=3e-4)
 
 

@@ -35,6 +35,7 @@ def assert_scores_match(truth, x, noise_covariance=0.0, tolerance=2e-5, **option
 
 
 @reference_cases("missing_features")
+@pytest.mark.quick
 def test_reference_values(inputs, expected, x64):
     assert_allclose(
         bj.posterior(reference_truth(inputs).model(), inputs["x"], missing=True),
@@ -180,6 +181,7 @@ def test_shared_noise_is_a_model_of_the_simplest_type(covariance_type, x64, rng)
 @pytest.mark.parametrize(
     ("covariance_type", "correlated"), [("full", False), ("tied", True), ("diag", False), ("spherical", True)]
 )
+@pytest.mark.quick
 def test_noise_for_each_row_with_gaps(covariance_type, correlated, rng):
     truth = random_truth(rng, covariance_type, features=3)
     x = with_gaps(rng, truth.rows(rng, 300)[0]).astype(np.float32)

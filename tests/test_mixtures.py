@@ -24,6 +24,7 @@ DENSITIES = np.exp(LINE.log_likelihood(GRID[:, None]))
 
 
 @pytest.mark.parametrize("covariance_type", TYPES)
+@pytest.mark.quick
 def test_scores_match_scipy(covariance_type, rng):
     truth = random_mixtures(rng, covariance_type)
     model, x = truth.model(), truth.rows(rng, 100)[0]
@@ -37,6 +38,7 @@ def test_scores_match_scipy(covariance_type, rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied_diag"])
+@pytest.mark.quick
 def test_gaps_and_gaussian_noise_in_closed_form(covariance_type, rng):
     truth = random_mixtures(rng, covariance_type)
     model, x = truth.model(), with_gaps(rng, truth.rows(rng, 100)[0])

@@ -27,6 +27,7 @@ def assert_identical(loaded, saved):
     chex.assert_trees_all_equal(loaded, saved, strict=True)
 
 
+@pytest.mark.quick
 def test_every_model_and_rule_comes_back_bit_for_bit(dtype, tmp_path, rng):
     frame = pd.DataFrame(
         {

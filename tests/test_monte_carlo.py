@@ -58,6 +58,7 @@ def assert_within_error(result, expected):
 
 
 @reference_cases("noisy_features")
+@pytest.mark.quick
 def test_reference_values(inputs, expected, x64):
     model, family = reference_truth(inputs).model(), inputs["noise"]
     if family == "gaussian":

@@ -48,6 +48,7 @@ def imports_of(file):
     ]
 
 
+@pytest.mark.quick
 def test_imports_go_one_way():
     imports = {
         (file.name, rank, [*name.split("."), "public"][1])
@@ -99,6 +100,7 @@ def test_every_dependency_has_a_lower_bound():
     ],
     ids=["core", "plot", "sklearn", "cli", "test", "docs", "bench"],
 )
+@pytest.mark.quick
 def test_whatever_is_imported_is_declared(paths, extras):
     files = [
         file for path in paths for file in ([ROOT / path] if ".py" in path else (ROOT / path).rglob("*.py"))

@@ -54,6 +54,7 @@ def scipy_maximum(scores, old):
         ([0.6, 0.1, 0.1, 0.2], np.array([1e-9, 0.5, 0.5, 1e-20])),
     ],
 )
+@pytest.mark.quick
 def test_it_matches_a_constrained_maximum(rng, dtype, shares, old):
     scores = scored(rng, shares, old=old).astype(dtype)
     expected, found = scipy_maximum(scores, old), maximum(scores, old)

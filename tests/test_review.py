@@ -32,6 +32,7 @@ def rejected(rule, logits):
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.quick
 def test_a_budget_goes_to_the_rows_of_most_risk(rng, loss):
     logits, _ = scored(rng)
     order = np.argsort(-risks_of(logits, None if loss is None else loss - loss.min()).min(axis=1))

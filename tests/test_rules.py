@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
@@ -14,6 +15,7 @@ LINE = {"means": [[0.0], [2.0]], "covariances": 1.0, "covariance_type": "tied_sp
 
 
 @pytest.mark.parametrize(("actions", "classes", "per_row"), [(3, 2, False), (2, 5, True), (40, 35, False)])
+@pytest.mark.quick
 def test_least_risk_with_reject(actions, classes, per_row, rng):
     truth = random_truth(rng, "diag", classes)
     x, lead = truth.rows(rng, 700)[0], (700,) * per_row
@@ -32,6 +34,7 @@ def test_least_risk_with_reject(actions, classes, per_row, rng):
     assert_allclose(bj.conditional_risk(loss, logits), risks[:, :-1], atol=1e-5)
 
 
+@pytest.mark.quick
 def test_chows_threshold_and_margin(rng):
     logits = rng.normal(size=(500, 4))
     ranked, best = np.sort(logits), logits.argmax(axis=1)
@@ -51,6 +54,7 @@ def test_ties_go_to_the_lowest_action_and_beat_reject(rng):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied"])
+@pytest.mark.quick
 def test_outliers_are_beyond_every_chi_square_tail(covariance_type, rng):
     truth = random_truth(rng, covariance_type)
     x = rng.normal(size=(800, 4)) * 3
@@ -125,7 +129,7 @@ def test_apply_rule_says_what_it_lacks():
     with pytest.raises(ValueError, match="needs log_posterior"):
         bj.apply_rule(bj.min_risk(), log_likelihood=[0.0, 1.0])
     with pytest.raises(ValueError, match="needs a model's distances"):
-        bj.apply_rule(bj.min_risk(outlier_level=0.01), [0.0, 1.0])
+        bj.apply_rule(bj.min_risk(outlier_level=0.01), [0.0, 2.0])
 
 
 def test_three_actions_for_two_classes_have_their_own_names():
@@ -159,3 +163,17 @@ def test_an_invalid_model_spoils_even_a_row_with_nothing_visible(rng):
     truth = random_truth(rng)
     model = jax.jit(bj.gaussian)(truth.means * np.nan, truth.covariances)
     assert bj.decide(model, np.full(4, np.nan), missing=True) == bj.INVALID
+
+
+def test_costs_named_out_of_order_are_not_applied_by_position():
+    loss = pd.DataFrame([[0, 1], [9, 0]], index=["pass", "stop"], columns=["bad", "good"])
+    scores = np.log([[0.5, 0.5]])
+    assert bj.apply_rule(bj.min_risk(loss), scores).tolist() == [0]
+    swapped = bj.min_risk(loss[["good", "bad"]])
+    assert bj.apply_rule(swapped, scores, labels=["bad", "good"]).tolist() == [0]
+    for call in (
+        lambda: bj.apply_rule(swapped, scores),
+        lambda: bj.evaluate([0], [1], num_classes=2, rule=swapped),
+    ):
+        with pytest.raises(ValueError, match=r"out of order.*Pass labels="):
+            call()

@@ -23,6 +23,7 @@ SCORES = [
 
 
 @pytest.mark.parametrize("covariance_type", TYPES)
+@pytest.mark.quick
 def test_every_score_matches_scipy(covariance_type, dtype, rng):
     truth = random_truth(rng, covariance_type)
     x = truth.rows(rng, 50)[0].astype(dtype)

@@ -41,6 +41,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.quick
 def test_held_out_scores_match_scikit_learn_on_the_same_folds(rows):
     x, y = rows
     found = bj.cross_validate(NAIVE, x, y, KEY, rule=bj.min_risk(LOSS, reject_cost=0.8))

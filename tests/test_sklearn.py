@@ -32,6 +32,7 @@ def test_scikit_learns_own_checks(estimator, check):
     ("covariance_type", "peer"),
     [("tied", LinearDiscriminantAnalysis(solver="lsqr")), ("diag", naive_bayes.GaussianNB(var_smoothing=0))],
 )
+@pytest.mark.quick
 def test_it_matches_scikit_learn_whole_and_in_chunks(covariance_type, peer):
     whole, chunked = (BayesClassifier(covariance_type=covariance_type, shrinkage=0) for _ in range(2))
     for rows in np.split(np.arange(178), [1, 50, 51]):

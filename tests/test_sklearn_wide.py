@@ -16,6 +16,7 @@ import bayes_jax as bj
 from bayes_jax._estimator import held_bins
 from bayes_jax._inputs.rows import SparseRows
 from bayes_jax.sklearn import BayesClassifier
+from tests.oracles import as_effective_rows
 
 pytestmark = pytest.mark.usefixtures("auto")
 
@@ -128,7 +129,7 @@ def test_sparse_counts_stay_sparse(family, peer, rng, monkeypatch):
                 bj.fit_poisson(x.toarray(), y, smoothing=0.5, weights=weights), x.toarray()
             )
     else:
-        expected = peer(alpha=0.5).fit(x, y, weights).predict_proba(x)
+        expected = peer(alpha=0.5).fit(x, y, as_effective_rows(weights, y)).predict_proba(x)
     monkeypatch.setattr(SparseRows, "__getitem__", lambda *_: pytest.fail("The rows were made dense."))
     whole, chunked = (BayesClassifier(family=family, smoothing=0.5) for _ in range(2))
     for rows in (slice(2), slice(2, None)):

@@ -31,6 +31,7 @@ def ragged(values):
     return np.split(values, EDGES[1:-1])
 
 
+@pytest.mark.quick
 def test_a_memory_map_with_gaps_noise_and_priors_for_each_row(tmp_path, rng):
     truth = random_truth(rng)
     x = with_gaps(rng, truth.rows(rng, 500)[0])

@@ -28,6 +28,7 @@ def objective(model, x):
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied_diag"])
+@pytest.mark.quick
 def test_the_fit_is_the_fit_of_its_own_soft_labels(covariance_type, rng):
     x = np.where(rng.random(X.shape) < 0.1, np.nan, X)
     options = {"covariance_type": covariance_type, "missing": True}

@@ -59,6 +59,7 @@ def test_the_scale_does_not_matter(call):
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["known", "traced"])
+@pytest.mark.quick
 def test_one_class_has_numpys_covariance_for_reliability_weights(wrap):
     def covariance(weights):
         return bj.fit_gaussian(X, 0 * Y, num_classes=1, weights=weights).covariances[0]

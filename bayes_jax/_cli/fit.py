@@ -90,7 +90,7 @@ def run(arguments: Namespace) -> None:
             sizes = tuple(map(len, table.categories))
             held_out = HeldOutTable(table.whole_rows(), labels, table.names, sizes, settings)
         if arguments.auto:
-            settings, trials = held_out.choose(rule)
+            settings, trials = held_out.choose(settings, rule)
             remarks += [
                 f"\n{with_flags(str(trials))}\n",
                 f"Chose {trials[0].name}, by {held_out.describe()}.",

@@ -40,6 +40,8 @@ class FitSettings:
     folds: int = 5
     groups: str | None = None
     has_error_bars: bool = False
+    before_auto: dict[str, Any] | None = None
+    """The settings that `--auto` started from, if it chose these."""
     families: tuple[str, ...] = ()
     """For each feature, "gaussian", "categorical", or the option that took it."""
 

@@ -81,19 +81,20 @@ class HeldOutTable:
         copies = " of copies" * (bool(groups) and self.settings.groups is None)
         return f"{self.settings.folds} folds of {sample}{groups}{copies}"
 
-    def choose(self, rule: Rule | None) -> tuple[FitSettings, Table]:
-        """The settings that cost least, and how all the candidates did."""
+    def choose(
+        self, settings: FitSettings, rule: Rule | None, weights: Any = None
+    ) -> tuple[FitSettings, Table]:
+        """The changes to `settings` that cost least, and how all the candidates did."""
         choices, fits = {}, {}
-        for name, settings, padded_size in self._candidates():
-            choices[name], fits[name] = settings, self._fit(settings, padded_size)
-        table, _ = compare(fits, self._folds(None), self._held_out(rule))
-        return choices[table[0].name], table
+        for name, choice, padded_size in self._candidates(settings, weights):
+            choices[name], fits[name] = choice, self._fit(choice, padded_size)
+        table, _ = compare(fits, self._folds(weights), self._held_out(rule))
+        return dataclasses.replace(choices[table[0].name], before_auto=dataclasses.asdict(settings)), table
 
-    def _candidates(self) -> Iterator[tuple[str, FitSettings, int]]:
+    def _candidates(self, settings: FitSettings, weights: Any) -> Iterator[tuple[str, FitSettings, int]]:
         """They are models of the measurements; or if there are none, amounts of smoothing."""
-        settings = self.settings
         if measured := columns_by_family(settings.families).get("gaussian"):
-            for own in default_candidates(self.data.select(measured)):
+            for own in default_candidates(self.data.select(measured)._replace(weights=weights)):
                 yield *settings.with_candidate(own), own.padded_size
         else:
             for smoothing in (own * settings.smoothing for own in CATEGORY_SMOOTHINGS):
@@ -114,14 +115,17 @@ class HeldOutTable:
         return calibrate_on_parts(model, parts, outliers=outliers)
 
     def cross_validate(self, rule: Rule, priors: Any) -> CrossValidation:
-        """Each fold repeats the whole fit, with any calibration. `priors` replace the fit's."""
+        """Each fold repeats the whole fit, with any choice and calibration. `priors` replace the fit's."""
         folds = dataclasses.replace(self._folds(None), priors=None)
-        fit = self._fit(self.settings)
+        before_auto = self.settings.before_auto
 
         def refit(weights: Float[AnyArray, " rows"]) -> Model:
-            model = fit(weights)
-            if self.settings.calibrate:
-                model = self.calibrate(model, self.settings, weights, outliers=rule.outlier_level is not None)
+            settings = self.settings
+            if before_auto is not None:
+                settings, _ = self.choose(FitSettings(**before_auto), rule, weights)
+            model = self._fit(settings)(weights)
+            if settings.calibrate:
+                model = self.calibrate(model, settings, weights, outliers=rule.outlier_level is not None)
             return model if priors is None else with_priors(model, priors)
 
         return validate(refit, folds, self._held_out(rule))

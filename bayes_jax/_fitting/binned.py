@@ -35,7 +35,7 @@ class BinAccumulator(Accumulator[Binned]):
     bins: Bins | None = None
     """Its leaves are NumPy's."""
     counts: CountAccumulator[Categorical] = dataclasses.field(
-        default_factory=lambda: CountAccumulator(Categorical)
+        default_factory=lambda: CountAccumulator(Categorical, has_all_classes=False)
     )
 
     def update(self, data: TrainingSet) -> Self:

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import (
     AnyArray,
+    as_float,
     default_float,
     in_common_dtype,
     is_concrete,
@@ -31,6 +32,9 @@ from bayes_jax._inputs.names import Categories, Names, describe_column
 from bayes_jax._inputs.rows import SparseRows
 from bayes_jax._inputs.schema import MAX_CATEGORIES, categories_of
 from bayes_jax._models.discrete import D, from_table
+
+MAX_UNUSED, MAX_UNUSED_PER_USED = 32, 2
+"""Up to so many codes that no row has, and so many more for each that is used, are smoothed like the rest."""
 
 
 class _Counts(NamedTuple):
@@ -59,6 +63,8 @@ class CountAccumulator(Accumulator[D]):
     smoothing: ArrayInput = 1.0
     _: dataclasses.KW_ONLY
     statistics: _Counts | None = None
+    has_all_classes: bool = True
+    """Otherwise a value that no row has may still belong to another class."""
 
     def update(self, data: TrainingSet) -> Self:
         sizes = _table_sizes(data, self.num_categories)
@@ -86,7 +92,7 @@ class CountAccumulator(Accumulator[D]):
     def finish(self, priors: NamedInput | None = None) -> D:
         if self.statistics is None:
             raise ValueError("There are no rows to fit.")
-        return _from_counts(self.family, self.statistics, self.smoothing, priors)
+        return _from_counts(self.family, self.statistics, self.smoothing, priors, self.has_all_classes)
 
 
 def _merge_counts(a: _Counts, b: _Counts) -> _Counts:
@@ -185,7 +191,22 @@ def checked_smoothing(given: ArrayInput) -> tuple[Float[AnyArray, ""], Bool[AnyA
     )
 
 
-def _from_counts(family: type[D], counts: _Counts, smoothing: ArrayInput, priors: NamedInput | None) -> D:
+def _smoothing_shares(
+    values: Float[AnyArray, "classes values"], sizes: segments.Sizes
+) -> Float[AnyArray, " values"]:
+    """It is 1, unless most of a feature's codes are unused, as postcodes are. Those then share one value's.
+
+    Otherwise their smoothing would outweigh the rows, and make the larger classes likelier for every value.
+    """
+    xp, is_unused = namespace(values), (values == 0).all(axis=0)
+    unused = segments.total(as_float(is_unused, values), sizes)
+    is_sparse = unused > MAX_UNUSED + MAX_UNUSED_PER_USED * (np.array(sizes, values.dtype) - unused)
+    return xp.where(is_unused, segments.repeat(1 / xp.where(is_sparse, unused, 1), sizes), 1)
+
+
+def _from_counts(
+    family: type[D], counts: _Counts, smoothing: ArrayInput, priors: NamedInput | None, has_all_classes: bool
+) -> D:
     rows, values, sizes, labels, feature_names, categories, dtype = counts
     smoothing, valid = checked_smoothing(smoothing)
     valid &= require(rows.sum() > 0, "There are no rows to fit.")
@@ -193,6 +214,8 @@ def _from_counts(family: type[D], counts: _Counts, smoothing: ArrayInput, priors
     # A class with no rows takes the counts of all classes together.
     values = namespace(values).where(rows[:, None] == 0, values.sum(axis=0, keepdims=True), values)
     values, smoothing = in_common_dtype(values, smoothing)
+    if has_all_classes and max(sizes) > MAX_UNUSED:
+        smoothing = smoothing * _smoothing_shares(values, sizes)[None]
     smoothed = values + smoothing
     totals = segments.total(smoothed, sizes)
     valid &= require(

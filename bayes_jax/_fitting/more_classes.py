@@ -232,7 +232,8 @@ def _mixture(family: Any, data: TrainingSet, options: _Options) -> Family:
 
 def _discrete(family: Any, data: TrainingSet, options: _Options) -> Family:
     try:
-        return _fitted(CountAccumulator(type(family), family.sizes, options.smoothing), data)
+        fit = CountAccumulator(type(family), family.sizes, options.smoothing, has_all_classes=False)
+        return _fitted(fit, data)
     except ValueError as error:
         if all((largest_codes(piece) < family.sizes).all() for piece in data.dense_pieces()):
             raise

@@ -9,16 +9,18 @@ from bayes_jax._core.arrays import AnyArray
 SUM_TOLERANCE = 0.02
 """Probabilities that were rounded to two decimals still sum to 1 within about this."""
 FIRST_ROWS = 16
+MAX_COPIED_VALUES = 2**20
+"""Fewer scores come from a device in less time than it takes to pick one out there."""
 
 
 def check_not_probabilities(scores: Shaped[AnyArray, "..."], name: str) -> None:
-    """Refuses known scores `(..., C)` that have no negative entry, and whose rows all sum to 1, or to 100."""
+    """Refuses known scores `(..., C)` that have no negative entry, and whose rows all sum to 1."""
     if isinstance(scores, jax.core.Tracer) or scores.ndim == 0 or scores.shape[-1] < 2 or not scores.size:
         return
     if isinstance(scores, jax.Array):
-        # The first value settles it for log-posteriors, so they stay on their devices.
+        # The first value settles it for log-posteriors, so many need not leave their device.
         shard = scores if len(scores.sharding.device_set) == 1 else scores.addressable_data(0)
-        if next(iter(shard.devices())).platform != "cpu" and _first_value(shard) < 0:
+        if shard.size > MAX_COPIED_VALUES and _first_value(shard) < 0:
             return
         scores = np.asarray(shard)
     if scores.item(0) < 0:
@@ -27,7 +29,7 @@ def check_not_probabilities(scores: Shaped[AnyArray, "..."], name: str) -> None:
     first_rows = rows[(0,) * (rows.ndim - 2)][:FIRST_ROWS]
     if _may_be_probabilities(first_rows) and _may_be_probabilities(rows) and (rows > 0).any():
         raise ValueError(
-            f"{name} holds probabilities: no entry is negative, and each row has the same sum. "
+            f"{name} holds probabilities: no entry is negative, and each row sums to 1. "
             "Pass their logarithms. If they really are logits, subtract 1 from all of them."
         )
 
@@ -42,4 +44,4 @@ def _may_be_probabilities(rows: Shaped[np.ndarray, "... classes"]) -> bool:
     if (rows < 0).any():
         return False
     sums = rows.astype(np.float64).sum(axis=-1)
-    return any((abs(sums[sums > 0] / whole - 1) < SUM_TOLERANCE).all() for whole in (1, 100))
+    return bool((abs(sums[sums > 0] - 1) < SUM_TOLERANCE).all())

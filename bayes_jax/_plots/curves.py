@@ -31,7 +31,8 @@ def risk_lines(rule: Rule, *, labels: Iterable[Any] | None = None, ax: Axes | No
 
     The lowest line is the action taken. `labels` names the two classes.
     """
-    checked_rule(rule)
+    if not isinstance(rule, Rule):
+        checked_rule(rule)  # This raises. A real rule is checked below, once the labels are known.
     names = as_labels(rule.class_labels if labels is None else labels, 2)
     rule = checked_rule(rule, names)
     if per_row_bytes(rule) or not rule.reads_priors:

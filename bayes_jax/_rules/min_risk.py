@@ -66,6 +66,14 @@ class MinRisk(Rule):
         return rule if places is None else rule._reordered(places, fields, class_labels=labels)
 
     def by_position(self) -> "MinRisk":
+        # Classifiers sort their labels, so costs in that order mean the same by position as by name.
+        is_series = self.reject_axis is not None and not self.reject_axis.is_binding
+        for names in (self.class_labels, self.reject_axis.names if self.reject_axis and is_series else None):
+            if names and len(set(map(type, names))) == 1 and list(names) != sorted(names):  # type: ignore[type-var]
+                raise ValueError(
+                    f"The costs name the classes {first_few(names)}, out of order, and nothing else here has "
+                    "names. Pass labels=, such as model.labels, or the costs as arrays."
+                )
         if self.reject_axis is None or not self.reject_axis.is_binding:
             return self
         places = find_names(self.reject_axis, tuple(range(len(self.reject_axis.names))), "reject_cost")

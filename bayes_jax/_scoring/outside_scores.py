@@ -40,8 +40,8 @@ def apply_rule(
         log_likelihood: read by Neyman-Pearson, constrained and minimax rules.
         key: read by randomized rules.
         labels: the classes of the scores' columns, such as a classifier's `classes_`; by default, a table's
-            column names. A loss or a reject cost that has names is matched to these. Without any, a loss's
-            columns go by position.
+            column names. A loss or a reject cost that has names is matched to these. Without any, those
+            names must be in sorted order.
 
     Raises:
         ValueError: if the rule needs an input that it was not given.

@@ -142,8 +142,8 @@ def cross_validate(
 
         - `.log_posterior` and `.actions` of each row when it was held out, for the classes in `.labels`.
         - `.expected_cost` and `.log_loss`: means over the rows, as in `evaluate` and `evaluate_posterior`.
-        - `.stderr.expected_cost` and `.stderr.log_loss`. They take the groups' losses as independent, and leave
-          out how the fit would vary with other training rows.
+        - `.stderr.expected_cost` and `.stderr.log_loss`. They take the groups' losses as independent, and
+          leave out how the fit would vary with other training rows.
         - `.folds`: each row's fold. It is -1 for a row that the fit cannot do without, such as a class's
           only one. That row is scored by a model that has seen it, and is left out of the means.
 

@@ -14,7 +14,6 @@ from sklearn import metrics, naive_bayes
 
 import bayes_jax as bj
 from bayes_jax._cli import first_pass, held_out, reasons, spool
-from bayes_jax._cli.fit_settings import FitSettings
 from bayes_jax._cli.sampling import RowSample
 from bayes_jax._validation.candidates import Candidate
 from tests.cli.samples import GAPPY, X, Y, table, write
@@ -44,6 +43,7 @@ def posterior_of(model):
     return Truth(*parts, model.covariance_type).posterior(X)
 
 
+@pytest.mark.quick
 def test_costs_are_saved_with_the_model(cli, flowers):
     cli(f"{FIT} --covariance-type diag --loss loss.csv --reject-cost 0.4")
     risks = posterior_of(bj.load("model.npz")) @ LOSS.T
@@ -332,6 +332,19 @@ def test_copies_and_groups_share_a_fold(cli, rng):
     model = bj.load("model.npz")
     assert "patient" not in model.feature_names
     assert bj.posterior(model, visits).max(axis=1).mean() < 0.8
+
+
+def test_each_fold_of_a_report_makes_its_own_choice(cli, flowers, monkeypatch):
+    rows_seen = []
+
+    def candidates(data):
+        rows_seen.append(len(Y) if data.weights is None else np.count_nonzero(data.weights))
+        return [Candidate(covariance_type="tied"), Candidate("binned", num_bins=8)]
+
+    monkeypatch.setattr(held_out, "default_candidates", candidates)
+    cli(f"{FIT} --auto")
+    assert outcome(cli, f"{REPORT} --cross-validate")["error_rate"] < 0.1
+    assert rows_seen == [len(Y)] + [len(Y) * 4 // 5] * 5
 
 
 def test_a_candidate_that_fails_under_auto_names_flags(cli, flowers, monkeypatch):
