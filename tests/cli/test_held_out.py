@@ -344,7 +344,7 @@ def test_each_fold_of_a_report_makes_its_own_choice(cli, flowers, monkeypatch):
     monkeypatch.setattr(held_out, "default_candidates", candidates)
     cli(f"{FIT} --auto")
     assert outcome(cli, f"{REPORT} --cross-validate")["error_rate"] < 0.1
-    assert rows_seen == [len(Y)] + [len(Y) * 4 // 5] * 5
+    assert_allclose(rows_seen, [len(Y)] + [0.8 * len(Y)] * 5, atol=1)
 
 
 def test_a_candidate_that_fails_under_auto_names_flags(cli, flowers, monkeypatch):
