@@ -231,6 +231,6 @@ def normalized(joint):
 
 
 def as_effective_rows(weights, y):
-    """Survey statisticians' rule: a class's rows, over the design effect of its weights."""
-    rows = sum((y == c).sum() / (1 + stats.variation(weights[y == c]) ** 2) for c in np.unique(y))
-    return weights * rows / weights.sum()
+    """Survey statisticians' rule: no class has fewer than its rows over its weights' design effect."""
+    by_class = [weights[y == c] for c in np.unique(y)]
+    return weights * max(len(part) / (1 + stats.variation(part) ** 2) / part.sum() for part in by_class)

@@ -212,6 +212,11 @@ def test_probabilities_are_not_taken_for_logits(call, rng):
             SCORE_CALLS[call](given, y)
 
 
+def test_many_rounded_probabilities_are_refused(rng):
+    with pytest.raises(ValueError, match="holds probabilities"):
+        bj.evaluate_posterior(rng.dirichlet(np.ones(30), ROWS).round(2), np.zeros(ROWS, int))
+
+
 def test_logits_that_begin_like_probabilities_are_taken(rng):
     logits = np.float32(rng.dirichlet(np.ones(3), ROWS))
     logits[-1] *= 2

@@ -267,12 +267,19 @@ def test_a_wild_cell_neither_hides_timestamps_nor_takes_a_component():
     assert bj.decide(wild, spoiled, bj.min_risk(outlier_level=1e-6))[0] == bj.OUTLIER
 
 
-def test_a_far_cluster_of_more_than_a_few_rows_keeps_its_component():
-    x, far = X.copy(), np.flatnonzero(Y == 2)[:12]
+@pytest.mark.parametrize("rows", [4, 12])
+def test_a_far_cluster_keeps_its_component(rows):
+    x, far = X.copy(), np.flatnonzero(Y == 2)[:rows]
     x[far, 0] += 1e5
     model, _ = fit(x)
     assert_allclose(on_host(model)[1][2, :, 0].max(), x[far, 0].mean(), rtol=1e-6)
     assert shortfalls(model)[Y < 2].mean() < 0.02
+
+
+def test_a_long_tail_is_not_wild(rng):
+    x = np.c_[X[:, :2], rng.lognormal(0, 2, 600)]
+    means = on_host(fit(x, components=[1, 1, 2])[0])[1]
+    assert_allclose(means[:2, 0, 2], [x[c == Y, 2].mean() for c in (0, 1)], rtol=1e-5)
 
 
 def test_a_common_code_for_no_data_does_not_hide_its_column(rng):

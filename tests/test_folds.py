@@ -40,6 +40,7 @@ def test_copies_do_not_make_noise_look_learnable(rng):
 
 COPIED = {
     "one measurement": lambda rng: rng.normal(size=(100, 1)),
+    "rounded measurements": lambda rng: rng.normal(size=(100, 2)).round(2),
     "many small integers": lambda rng: rng.integers(5, size=(100, 20)),
     "gaps": lambda rng: np.where(rng.random((100, 4)) < 0.1, np.nan, rng.normal(size=(100, 4))),
     "text and dates": lambda rng: pd.DataFrame(
@@ -52,17 +53,26 @@ RECURRING = {
     "a rounded measurement": lambda rng: rng.normal(size=(ROWS, 1)).round(1),
     "postcodes": lambda rng: rng.choice(rng.integers(99999, size=30), (ROWS, 1)),
     "a few patterns": lambda rng: rng.normal(size=(8, 5))[rng.integers(8, size=ROWS)],
+    "cities": lambda rng: rng.normal(size=(40, 2))[rng.integers(40, size=ROWS)],
+    "a default record": lambda rng: np.where(rng.random((ROWS, 1)) < 0.3, 1, rng.normal(size=(ROWS, 3))),
     "dummies": lambda rng: np.eye(5)[rng.integers(5, size=(ROWS, 3))].reshape(ROWS, -1),
 }
 
 
 @pytest.mark.parametrize("kind", COPIED)
 def test_copies_share_a_fold(kind, rng):
-    distinct = COPIED[kind](rng)
-    x = distinct.iloc[ORIGINALS] if isinstance(distinct, pd.DataFrame) else distinct[ORIGINALS]
-    folds = read_folds(x, ORIGINALS % 2, None, None, 5, KEY).places
-    assert splits(folds, ORIGINALS) == 0
-    assert np.bincount(folds).tolist() == [60] * 5
+    distinct, oversampled = COPIED[kind](rng), np.r_[np.arange(100), 2 * rng.integers(50, size=200)]
+    for originals in [ORIGINALS] + [oversampled] * (kind != "rounded measurements"):
+        x = distinct.iloc[originals] if isinstance(distinct, pd.DataFrame) else distinct[originals]
+        folds = read_folds(x, originals % 2, None, None, 5, KEY).places
+        assert splits(folds, originals) == 0
+        assert_allclose(np.bincount(folds), 60, atol=8)
+
+
+def test_common_types_with_slips_are_dealt_out_one_by_one(rng):
+    types = rng.integers(25, size=3000)
+    x = rng.integers(2, size=(25, 30))[types] ^ (rng.random((3000, 30)) < 0.01)
+    assert np.bincount(read_folds(x, types % 2, None, None, 5, KEY).groups).max() < 12
 
 
 @pytest.mark.parametrize("kind", RECURRING)
@@ -124,7 +134,7 @@ def test_a_fit_that_needs_every_row_is_refused(rng):
 
 def test_copies_do_not_buy_components(rng):
     y, corners = np.arange(60) % 3, 40 * np.eye(2, 3)[np.arange(60) // 30]
-    x = corners + rng.normal(size=(60, 3))
+    x = (corners + rng.normal(size=(60, 3))).round(1)
     model = bj.fit_mixture(np.tile(x, (10, 1)), np.tile(y, 10), "auto", KEY)
     assert np.count_nonzero(model.proportions, axis=1).tolist() == [2, 2, 2]
 

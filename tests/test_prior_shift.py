@@ -201,6 +201,11 @@ def test_the_default_prior_moves_a_clear_share_by_under_two_rows(wrap, rng):
     assert not blind.identified.any()
 
 
+def test_many_absent_classes_take_little_from_the_present_ones():
+    scores = np.where(np.arange(150) == np.arange(200)[:, None] % 2, 0, -30.0)
+    assert bj.estimate_priors(scores, np.full(150, 1 / 150)).priors[:2].sum() > 200 / 206
+
+
 def test_a_given_strength_counts_as_rows_of_the_old_shares(rng):
     scores = scored(rng, [0.5, 0, 0.5, 0])
     known = np.where(np.eye(4), 0, -np.inf).repeat([5, 20, 15, 10], axis=0)

@@ -64,9 +64,21 @@ def test_one_class_has_numpys_covariance_for_reliability_weights(wrap):
     def covariance(weights):
         return bj.fit_gaussian(X, 0 * Y, num_classes=1, weights=weights).covariances[0]
 
-    weights = np.float32(WEIGHTS**4 / 1e12)
+    weights = np.float32(WEIGHTS**4 / 1e33)
     assert_allclose(wrap(covariance)(weights), np.cov(X.T, aweights=weights), rtol=1e-4, atol=1e-5)
     assert_allclose(wrap(covariance)(np.float32(Y + 1)), np.cov(X.T, fweights=Y + 1), rtol=1e-4, atol=1e-5)
+
+
+def test_a_lightly_weighted_class_keeps_its_rows():
+    model = bj.fit_gaussian(X, Y, weights=np.where(Y == 1, 1, 199.5))
+    assert_allclose(model.covariances[1], np.cov(X[Y == 1].T), atol=1e-6)
+
+
+def test_counts_that_are_whole_up_to_rounding_are_counts():
+    model = bj.fit_bernoulli(
+        [[0], [1], [0], [1]], [0, 0, 1, 1], weights=np.array([0.57, 0.43, 0.07, 0.29]) * 100
+    )
+    assert_allclose(model.probabilities[:, 0], [44 / 102, 30 / 38], rtol=1e-6)
 
 
 def test_chunks_give_the_whole_fit():

@@ -14,7 +14,11 @@ MIN_ROWS_FOR_AN_OFFSET_COUNTER = 100
 MIN_ROWS_PER_VALUE = 5
 """Categories with digits in them, or with the name of an ID, are doubtful if they have fewer rows each."""
 YEARS = range(1700, 2101)
-ID_NAME = r"(?i:(^|[ _.-])id)$|[a-z]I[dD]$"
+MIN_SINGLE_STEPS = 0.7
+"""A counter that has lost some rows still goes on by 1 in this share of its steps."""
+ID_NAME = r"((?i:(^|[ _.-])id)|[a-z]I[dD])[ _]?\d*$"
+ID_ENDING = r"(?i)\w{4}id$"
+"""Such a name may be a word too, so its numbers must also be in order."""
 COUNTER_NAME = r"(?i)(index|idx|#|n[or]\.?|row([ _.-]?(names?|n[or]\.?|num(ber)?))?)$"
 TIME_NAME = r"(?i)(.*[ _.-])?(age|year|month|week|day|hour|time)s?$"
 
@@ -30,8 +34,9 @@ class IdEvidence:
         """Whether no number is negative or has a fraction, so that they could be codes."""
         self.rows = 0
         self.first = self.last = 0.0
-        self.steps = {-1, 1}
-        """Those of the two that lead from each number to the next."""
+        self.directions = {-1, 1}
+        """The numbers have only fallen, or only risen, if that is still among these."""
+        self.single_steps = 0
         self.values: set[float] = set()
         """The first different numbers, if the name makes them matter."""
         self.sampled_rows = 0
@@ -43,13 +48,10 @@ class IdEvidence:
         has_fractions = numbers.dtype.kind == "f" and (numbers != np.floor(numbers)).any()
         self.are_whole = bool(not has_fractions and numbers.min() >= 0)
         first, last = float(numbers[0]), float(numbers[-1])
-        self.steps = {
-            step
-            for step in self.steps
-            if last - first == step * (len(numbers) - 1)
-            and (not self.rows or first == self.last + step)
-            and (np.diff(numbers.astype(float)) == step).all()
-        }
+        if self.directions:
+            steps = np.diff(numbers.astype(float), prepend=[self.last] if self.rows else [])
+            self.directions = {sign for sign in self.directions if (sign * steps > 0).all()}
+            self.single_steps += int(np.count_nonzero(abs(steps) == 1))
         if (self.has_id_name or self.has_counter_name) and len(self.values) < MIN_ROWS_FOR_AN_OFFSET_COUNTER:
             self.values.update(np.unique(numbers).tolist())
             self.sampled_rows += len(numbers)
@@ -63,10 +65,13 @@ class IdEvidence:
         if self.has_id_name:
             return "an ID" if len(self.values) > min(MAX_LEVELS, self.rows / 2) else None
         is_long = self.rows >= MIN_ROWS_FOR_AN_ID
+        if is_long and self.directions and re.search(ID_ENDING, self.name):
+            return "an ID"
+        counts = bool(self.directions) and self.single_steps >= MIN_SINGLE_STEPS * (self.rows - 1)
         # Shuffled or filtered rows keep their numbers, and then only the name tells.
-        if self.has_counter_name and len(self.values) == self.sampled_rows and (is_long or self.steps):
+        if self.has_counter_name and len(self.values) == self.sampled_rows and (is_long or counts):
             return "counts the rows"
-        if not (self.steps and is_long) or re.match(TIME_NAME, self.name):
+        if not (counts and is_long) or re.match(TIME_NAME, self.name):
             return None
         low, high = sorted((int(self.first), int(self.last)))
         are_years = low in YEARS and high in YEARS

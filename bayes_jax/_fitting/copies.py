@@ -7,7 +7,7 @@ copies: new rows will repeat them too.
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped, UInt64
+from jaxtyping import Bool, Float, Int, Shaped, UInt64
 
 from bayes_jax._inputs.rows import SparseRows
 
@@ -15,6 +15,9 @@ MAX_CHANCE = 1e-3
 """Equal rows are copies if a table like this would hold another such row less often, by chance."""
 MIN_DISTINCT_ROWS = 20
 """A table with fewer different rows is discrete."""
+MIN_EVEN_SHARE, MIN_UNIQUE_SHARE = 0.7, 0.25
+MAX_EXCESS = 8
+"""A row that occurs over this much more than thrice as often as its class's median is a common pattern."""
 FIRST_COLUMNS = 3
 """They tell most tables' rows apart, which saves reading the others."""
 CONTINUOUS_CHANCE = 1e-12
@@ -38,17 +41,34 @@ def find_copies(
             return None
     _, firsts, groups = np.unique(row_hashes(x)[read], return_index=True, return_inverse=True)
     firsts, totals = read[firsts], np.bincount(groups, weights[read])
-    is_copied = (np.bincount(groups) > 1) | (totals >= 2)
-    is_copied[groups[classes[read] != classes[firsts][groups]]] = False
-    if len(firsts) < MIN_DISTINCT_ROWS or not is_copied.any():
+    if len(firsts) < MIN_DISTINCT_ROWS or totals.max() < 2:
         return None
-    log_chances = (
-        _of_entries(x, firsts, totals) if isinstance(x, SparseRows) else _of_values(x[firsts], totals)
-    )
-    is_copied &= log_chances + np.log(totals.sum()) < np.log(MAX_CHANCE)
+    counts, owners = np.round(totals).astype(np.int64), classes[firsts]
+    is_copied = _are_even(counts, owners) | _are_even(counts, 0 * owners)
+    # Otherwise copies stand out only among rows that are mostly unique, and occur about as often as the rest.
+    is_suspect = (counts > 1) & ~is_copied & (counts <= MAX_EXCESS + 3 * _medians(counts, owners))
+    is_suspect[groups[classes[read] != owners[groups]]] = False
+    if is_suspect.any() and np.mean(counts <= 1) >= MIN_UNIQUE_SHARE:
+        logs = _of_entries(x, firsts, totals) if isinstance(x, SparseRows) else _of_values(x[firsts], totals)
+        is_copied |= is_suspect & (logs + np.log(totals.sum()) < np.log(MAX_CHANCE))
     found = np.full(len(weights), -1)
     found[read] = np.where(is_copied, firsts, -1)[groups]
     return found if is_copied.any() else None
+
+
+def _medians(counts: Int[np.ndarray, " rows"], classes: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+    """The median count in each row's class."""
+    sizes = np.bincount(classes)
+    return counts[np.lexsort((counts, classes))][(sizes.cumsum() - sizes + sizes // 2)[classes]]
+
+
+def _are_even(
+    counts: Int[np.ndarray, " rows"], classes: Int[np.ndarray, " rows"]
+) -> Bool[np.ndarray, " rows"]:
+    """Whether most distinct rows of a row's class occur equally often, which rows that recur never do."""
+    usual, sizes = _medians(counts, classes), np.bincount(classes)[classes]
+    is_even = np.bincount(classes, counts == usual)[classes] >= MIN_EVEN_SHARE * sizes
+    return is_even & (usual > 1) & (counts > 1) & (sizes >= MIN_DISTINCT_ROWS)
 
 
 def copied_weights(

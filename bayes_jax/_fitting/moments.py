@@ -79,7 +79,7 @@ def moments(
     check_size(kind, (len(data.labels), data.x.shape[1]), MOMENTS_COPIES, device_dtype(data))
     found = summarize(data, kind)
     if weights is None or data.weights is None:
-        sums = WeightSums(found.counts, found.counts.copy(), 0 * found.counts)
+        sums = WeightSums(found.counts, 0 * found.counts + 1, 0 * found.counts)
     else:
         sums = weight_sums(data.weights, data.classes, len(data.labels))
     xp = namespace(found)

@@ -1,18 +1,18 @@
 """Rows' weights. Whole ones count as repeated rows, and others by the rows that they are worth.
 
 Survey weights, importance weights and those of boosting have no natural scale, yet priors, smoothing and
-tests of significance need a number of rows. That is Kish's `(Σ w)² / Σ w²`. It is taken in each class, so
-that weights which only balance the classes lose no rows.
+tests of significance need a number of rows. That is Kish's `(Σ w)² / Σ w²`, taken in each class. One factor
+scales all the weights, so that the classes keep their shares, and none counts for fewer rows than that.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._core.arrays import (
     AnyArray,
@@ -27,6 +27,10 @@ from bayes_jax._core.arrays import (
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._scoring.sharding import RowLayout, is_distributed, map_shards, row_layout
+
+WHOLE_TOLERANCE = 1e-6
+MIN_CLASS_ROWS = 4
+"""A class that is worth fewer rows may have small weights by chance, and does not set the scale."""
 
 
 def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray, " rows"]:
@@ -46,50 +50,71 @@ def checked_weights(given: ArrayInput, shape: tuple[int, ...]) -> Float[AnyArray
 
 
 class WeightSums(NamedTuple):
-    """They add up across chunks, so a fit in chunks scales its weights as the whole fit does."""
+    """They merge across chunks, so a fit in chunks scales its weights as the whole fit does."""
 
     totals: Float[AnyArray, " classes"]
-    squares: Float[AnyArray, " classes"]
+    typical: Float[AnyArray, " classes"]
+    """`Σ w² / Σ w`, the weight that is worth one row. The squares themselves could underflow."""
     fractions: Float[AnyArray, " classes"]
-    """It is 0 where all weights are whole."""
+    """The number of weights that are not whole."""
 
     def plus(self, other: "WeightSums") -> "WeightSums":
-        return WeightSums(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+        totals = self.totals + other.totals
+        typical = sum(part.typical * safe_divide(part.totals, totals) for part in (self, other))
+        return WeightSums(totals, typical, self.fractions + other.fractions)  # type: ignore[arg-type]
 
     def factor(self) -> Float[AnyArray, ""]:
         """What turns the weights into numbers of rows."""
-        rows = (self.totals * safe_divide(self.totals, self.squares)).sum()
-        return namespace(self).where(self.fractions.any(), safe_divide(rows, self.totals.sum()), 1)
+        xp, rows = namespace(self), safe_divide(self.totals, self.typical)
+        overall = safe_divide(self.totals.sum(), rows.sum())
+        least = xp.where(rows >= MIN_CLASS_ROWS, self.typical, overall).min(initial=np.inf)
+        return 1 / xp.where(self.fractions.any() & (least > 0), least, 1)
 
 
 def weight_sums(weights: Float[AnyArray, " rows"], classes: Int[AnyArray, " rows"], count: int) -> WeightSums:
     """Rows of the classes from `count` on are left out."""
     if isinstance(weights, np.ndarray) and is_concrete(classes):
-        classes = host_value(classes)
-        terms = weights, weights * weights, weights - np.floor(weights)
-        return WeightSums(*(np.bincount(classes, term, count)[:count].astype(float) for term in terms))
+        indices = host_value(classes)
+        return _sums(
+            weights, weights.max(initial=0), lambda terms: np.bincount(indices, terms, count)[:count] + 0.0
+        )
     layout = row_layout(weights[:, None]) or row_layout(classes[:, None])
     return _sums_of_shards(weights, classes, count, layout)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _sums_of_shards(
-    weights: jax.Array, classes: jax.Array, count: int, shards: RowLayout | None
+    weights: Float[Array, " rows"], classes: Int[Array, " rows"], count: int, shards: RowLayout | None
 ) -> WeightSums:
-    def on_shard(rows: tuple[jax.Array, jax.Array], _: None) -> WeightSums:
+    axes = shards.mesh_axes if shards else ()
+
+    def on_shard(rows: tuple[Array, Array], _: None) -> WeightSums:
         weights, classes = rows
-        terms = weights, weights * weights, as_float(weights > jnp.floor(weights), weights)
-        sums = WeightSums(*(jax.ops.segment_sum(term, classes, count) for term in terms))
-        return lax.psum(sums, shards.mesh_axes) if shards and shards.mesh_axes else sums
+        largest = lax.pmax(lax.stop_gradient(weights).max(initial=0), axes)
+        return _sums(
+            weights, largest, lambda terms: lax.psum(jax.ops.segment_sum(terms, classes, count), axes)
+        )
 
     return map_shards(on_shard, shards, (weights, classes), None, reduces=True)
+
+
+def _sums(weights: Float[AnyArray, " rows"], largest: Any, by_class: Callable[[Any], Any]) -> WeightSums:
+    totals, squares = by_class(weights), by_class(weights * safe_divide(weights, largest))
+    fractions = by_class(as_float(_are_fractions(weights), weights))
+    return WeightSums(totals, safe_divide(squares, totals) * largest, fractions)
+
+
+def _are_fractions(weights: Float[AnyArray, " rows"]) -> Bool[AnyArray, " rows"]:
+    """Counts that were worked out from shares are whole only up to rounding."""
+    xp = namespace(weights)
+    return abs(weights - xp.round(weights)) > xp.minimum(WHOLE_TOLERANCE * weights, 0.01)
 
 
 def as_row_counts(
     weights: Float[AnyArray, " rows"], classes: Int[AnyArray, " rows"] | None = None, count: int = 1
 ) -> Float[AnyArray, " rows"]:
-    """Scales weights that are not whole to sum to their effective number of rows."""
-    if isinstance(weights, np.ndarray) and (weights == np.floor(weights)).all():
+    """Scales weights that are not whole, so that they count as their effective number of rows."""
+    if isinstance(weights, np.ndarray) and not _are_fractions(weights).any():
         return weights
     if classes is None:
         classes = namespace(weights).zeros_like(weights, np.int32)

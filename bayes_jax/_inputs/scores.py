@@ -6,8 +6,8 @@ from jaxtyping import Shaped
 
 from bayes_jax._core.arrays import AnyArray
 
-SUM_TOLERANCE = 0.02
-"""Probabilities that were rounded to two decimals still sum to 1 within about this."""
+ROUNDING, MAX_SUM_ERROR = 0.0051, 0.3
+"""Probabilities may have two decimals, so each may move their sum by the first, up to the second in all."""
 FIRST_ROWS = 16
 MAX_COPIED_VALUES = 2**20
 """Fewer scores come from a device in less time than it takes to pick one out there."""
@@ -44,4 +44,4 @@ def _may_be_probabilities(rows: Shaped[np.ndarray, "... classes"]) -> bool:
     if (rows < 0).any():
         return False
     sums = rows.astype(np.float64).sum(axis=-1)
-    return bool((abs(sums[sums > 0] - 1) < SUM_TOLERANCE).all())
+    return bool((abs(sums[sums > 0] - 1) < min(ROUNDING * rows.shape[-1], MAX_SUM_ERROR)).all())

@@ -29,8 +29,8 @@ FIRST_BARRIER = 0.01
 EM_STEPS = 5
 """They bring a share that has moved by orders of magnitude within reach of Newton's method."""
 HALVINGS = 6
-AUTO_ROWS = 1.5
-"""By default, the prior adds so many rows to a class, or takes them from it, at most."""
+AUTO_ROWS, MAX_AUTO_ROWS = 1.5, 6.0
+"""By default, the prior adds so many rows to a class at most, or takes them from it; and so many in all."""
 
 
 @pytree
@@ -65,8 +65,8 @@ def estimate_priors(
         log_posterior: `(..., C)`. Logits will do.
         priors: those that the rows were scored under. A class whose prior is 0 keeps it.
         prior_strength: the old shares count as so many rows of known class. 0 gives the plain maximum of the
-            likelihood, which can be exactly 0. `"auto"` moves each share toward its old value by under two
-            rows, however rare the class.
+            likelihood, which can be exactly 0. `"auto"` moves each share toward its old value by adding or
+            taking under two rows, however rare the class, and six at most over all classes.
         weights: whole ones count as repeated rows, and others as their effective number of rows.
         labels: the classes' labels, for `priors` or scores that have names.
         tolerance: how far the mean log-likelihood may stay below its maximum. It is near rounding by default.
@@ -256,7 +256,8 @@ def _prior_terms(
     """
     if strength is not None:
         return strength * old, strength + 0 * old
-    added = AUTO_ROWS * as_float(old > 0, old)
+    is_possible = as_float(old > 0, old)
+    added = is_possible * namespace(old).minimum(AUTO_ROWS, MAX_AUTO_ROWS / is_possible.sum())
     return added, 2 * added / (old + guess)
 
 
