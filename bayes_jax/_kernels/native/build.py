@@ -109,24 +109,23 @@ def _compile(command: list[str], headers: Path, targets: dict[str, str], folder:
         tempfile.TemporaryDirectory() as scratch,
         concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
     ):
-        objects = {name: Path(scratch, f"{name}.o") for name in (*targets, "ffi")}
+        handler = Path(scratch, "ffi.o")
+        kernels = sorted(set(SOURCES.glob("*.cc")) - {SOURCES / "ffi.cc"})
+        objects = {name: [Path(scratch, f"{name}_{file.stem}.o") for file in kernels] for name in targets}
         steps = [
-            [*shlex.split(own), "-c", SOURCES / "kernels.cc", "-o", objects[name]]
-            for name, own in targets.items()
+            [*shlex.split(flags), "-c", source, "-o", output]
+            for name, flags in targets.items()
+            for source, output in zip(kernels, objects[name], strict=True)
         ]
-        steps.append(["-isystem", headers, "-c", SOURCES / "ffi.cc", "-o", objects["ffi"]])
+        steps.append(["-isystem", headers, "-c", SOURCES / "ffi.cc", "-o", handler])
         if sys.platform == "linux":  # The CPU kernels serve even if this fails.
             pool.submit(
                 run, ["-isystem", headers, "-shared", LAUNCHER / "ffi.cc", "-ldl", "-o", folder / "cuda.so"]
             )
         list(pool.map(run, steps))
         # Each set is a library of its own, so the linker cannot mix code that a processor lacks into another.
-        list(
-            pool.map(
-                run,
-                [["-shared", objects["ffi"], objects[name], "-o", folder / f"{name}.so"] for name in targets],
-            )
-        )
+        links = [["-shared", handler, *objects[name], "-o", folder / f"{name}.so"] for name in targets]
+        list(pool.map(run, links))
 
 
 if __name__ == "__main__":
