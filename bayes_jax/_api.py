@@ -33,7 +33,7 @@ from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whi
 from bayes_jax._geometry.quadrics import decision_boundary, discriminant_coefficients
 from bayes_jax._geometry.regions import decision_regions_1d
 from bayes_jax._kernels import kernels, register_early
-from bayes_jax._kernels.info import kernel_info
+from bayes_jax._kernels.dispatch.info import kernel_info
 from bayes_jax._models.base import Model
 from bayes_jax._models.bernoulli import bernoulli
 from bayes_jax._models.categorical import categorical

@@ -24,9 +24,9 @@ import numpy as np
 from jax.experimental import topologies
 
 import bayes_jax as bj
-from bayes_jax._kernels.choice import using
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.cuda.card import Card
+from bayes_jax._kernels.dispatch.choice import using
 from benchmarks.peers import jax_scipy_decide
 from benchmarks.problems import SHAPES
 

@@ -17,10 +17,10 @@ import jax
 import numpy as np
 
 import bayes_jax as bj
-from bayes_jax._kernels.choice import using
 from bayes_jax._kernels.cuda import compiler
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.cuda.card import Card
+from bayes_jax._kernels.dispatch.choice import using
 
 ROWS = 2**24
 

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bayes_jax as bj
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.layout import Layout
-from bayes_jax._kernels.choice import using
+from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._models.abilities import observed
 from bayes_jax._models.base import with_roots
 from bayes_jax._models.calibrated import Calibrated, Corrections

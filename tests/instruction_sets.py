@@ -12,8 +12,8 @@ import functools
 import jax
 
 from bayes_jax._kernels.backend import Backend
-from bayes_jax._kernels.choice import NATIVE_CPU, using
 from bayes_jax._kernels.cpu.backend import call_handler
+from bayes_jax._kernels.dispatch.choice import NATIVE_CPU, using
 from bayes_jax._kernels.native import library
 
 NAMES = library.installation().instruction_sets

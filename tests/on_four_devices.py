@@ -10,8 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
-from bayes_jax._kernels.choice import using
 from bayes_jax._kernels.cuda.backend import NativeCuda
+from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._scoring import stream
 from tests import emulator
 from tests.oracles import random_mixtures, random_tables, random_truth, with_gaps

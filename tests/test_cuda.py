@@ -12,9 +12,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
-from bayes_jax._kernels import choice
 from bayes_jax._kernels.backend import Target
 from bayes_jax._kernels.cuda.backend import NativeCuda
+from bayes_jax._kernels.dispatch import choice
 from tests import conformance, emulator
 from tests.oracles import random_truth, stack, with_gaps
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import bayes_jax as bj
-from bayes_jax._kernels import choice
 from bayes_jax._kernels.cuda import card, compiler
 from bayes_jax._kernels.cuda.backend import NativeCuda
+from bayes_jax._kernels.dispatch import choice
 from benchmarks import gpu_kernels
 from tests.oracles import random_truth, stack
 

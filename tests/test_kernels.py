@@ -14,9 +14,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_jax as bj
-from bayes_jax._kernels import choice
 from bayes_jax._kernels.backend import Backend
-from bayes_jax._kernels.footprint import HEADROOM, bytes_per_row
+from bayes_jax._kernels.dispatch import choice
+from bayes_jax._kernels.memory.footprint import HEADROOM, bytes_per_row
 from tests import conformance
 from tests.oracles import random_truth, stack
 
@@ -33,7 +33,7 @@ class Altered(Backend):
         return None
 
     def supports(self, call, target):
-        return self.output in call.head.outputs
+        return self.output in call.result_types()
 
     def run(self, call, target):
         summary = choice.REFERENCE.run(call, target)
@@ -64,13 +64,16 @@ def test_the_choice_is_part_of_the_cache_key_and_is_undone(rng):
     assert_array_equal(decide(model, x), usual)
 
 
-def test_derivatives_come_from_the_reference(rng):
+def test_a_back_end_serves_the_value_and_the_backward_pass_but_not_forward_mode(rng):
     model, x = random_truth(rng).model(), np.zeros(4, np.float32)
+    value, gradient = jax.value_and_grad(bj.log_evidence, 1)(model, x)
     with choice.using(Altered("log_evidence", jnp.zeros_like)):
-        assert bj.log_evidence(model, x) == 0
-        found = jax.jit(jax.value_and_grad(bj.log_evidence, 1))(model, x)
-    assert_allclose(found[0], bj.log_evidence(model, x), rtol=1e-6)
-    assert np.all(found[1] != 0)
+        found = jax.value_and_grad(bj.log_evidence, 1)(model, x)
+    assert found[0] == 0 != value
+    assert_allclose(found[1], gradient, rtol=1e-5)
+    with choice.using(Altered("rows.x", jnp.negative)):
+        assert_allclose(jax.grad(bj.log_evidence, 1)(model, x), -gradient, rtol=1e-5)
+        assert_allclose(jax.jacfwd(bj.log_evidence, 1)(model, x), gradient, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "rows", "is_tuned"), [("reference", 2048, False), ("xla", 64, True)])
@@ -150,7 +153,7 @@ def test_only_the_kernel_layer_speaks_of_tuning():
         (file.name, line.strip())
         for file in outside
         for line in file.read_text("utf-8").splitlines()
-        if words.search(line) and "jnp.tile(" not in line and "_kernels.info" not in line
+        if words.search(line) and "jnp.tile(" not in line and "_kernels.dispatch.info" not in line
     }
     assert len(outside) > 100
     assert found == set()

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import bayes_jax as bj
-from bayes_jax._kernels.choice import using
+from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._kernels.xla import plans
 from bayes_jax._kernels.xla.backend import Xla
 from tests.oracles import (

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import bayes_jax as bj
-from bayes_jax._kernels.choice import using
 from bayes_jax._kernels.cpu.backend import NativeCpu
+from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._kernels.native import library
 from tests import conformance
 from tests.instruction_sets import NAMES, on_each_set

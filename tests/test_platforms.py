@@ -11,7 +11,8 @@ from scipy import special
 
 import bayes_jax as bj
 from bayes_jax._estimator.batches import score_in_batches
-from bayes_jax._kernels import devices, units
+from bayes_jax._kernels.memory import devices
+from bayes_jax._kernels.numerics import units
 from tests.oracles import random_tables, random_truth, with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")

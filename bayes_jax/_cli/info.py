@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from bayes_jax._kernels.info import kernel_info
+from bayes_jax._kernels.dispatch.info import kernel_info
 
 
 def run(arguments: Namespace) -> None:

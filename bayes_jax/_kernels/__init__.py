@@ -4,13 +4,40 @@ The rest of the package uses only the names below, and knows nothing of tiles or
 """
 
 from bayes_jax._kernels.accuracy import forms_rounding_error, weights_rounding_error
-from bayes_jax._kernels.calibration import bent_gaps
-from bayes_jax._kernels.choice import kernels
-from bayes_jax._kernels.codes import MISSING_CODE, as_codes
-from bayes_jax._kernels.components import mix_components
-from bayes_jax._kernels.devices import batch_bytes, has_float64, in_float64, is_on_host
-from bayes_jax._kernels.host_rows import joined, without_copy
+from bayes_jax._kernels.calls import (
+    component_moments,
+    linear,
+    lookup,
+    moments,
+    quadratic,
+    quadratic_observed,
+    quadratic_sampled,
+    reduce,
+    sparse_sums,
+    true_rows,
+)
+from bayes_jax._kernels.dispatch.choice import kernels
+from bayes_jax._kernels.host.rows import joined, without_copy
+from bayes_jax._kernels.memory.devices import batch_bytes, has_float64, in_float64, is_on_host
+from bayes_jax._kernels.memory.tiling import fold_rows, map_rows
 from bayes_jax._kernels.native.library import register_early
+from bayes_jax._kernels.numerics.calibration import bent_gaps
+from bayes_jax._kernels.numerics.codes import MISSING_CODE, as_codes
+from bayes_jax._kernels.numerics.components import mix_components
+from bayes_jax._kernels.numerics.outputs import TIE_ULPS
+from bayes_jax._kernels.numerics.radial import LOG_SQRT_2PI, RadialDensity
+from bayes_jax._kernels.numerics.sources import with_sources
+from bayes_jax._kernels.numerics.statistics import Expectations, Statistics, center_by_class
+from bayes_jax._kernels.numerics.tied import with_hyperplanes, with_subspace
+from bayes_jax._kernels.numerics.units import (
+    column_exponents,
+    exponents_of,
+    forms_in_units,
+    powers_of_two,
+    scale_columns,
+    scale_covariances,
+    unit_exponents,
+)
 from bayes_jax._kernels.operands import (
     Calibration,
     Entries,
@@ -30,20 +57,6 @@ from bayes_jax._kernels.operands import (
     clean_deviations,
     is_visible,
 )
-from bayes_jax._kernels.operations import (
-    component_moments,
-    linear,
-    lookup,
-    moments,
-    quadratic,
-    quadratic_observed,
-    quadratic_sampled,
-    reduce,
-    sparse_sums,
-    true_rows,
-)
-from bayes_jax._kernels.outputs import TIE_ULPS
-from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
 from bayes_jax._kernels.sampling.channel import Channel, additive_channel
 from bayes_jax._kernels.sampling.groups import ClassIndex, group_size, integrate, map_classes
 from bayes_jax._kernels.sampling.importance import (
@@ -55,19 +68,6 @@ from bayes_jax._kernels.sampling.importance import (
     has_error_covariance,
 )
 from bayes_jax._kernels.sampling.shapes import NoiseShape, NormalShape, noise_shape
-from bayes_jax._kernels.sources import with_sources
-from bayes_jax._kernels.statistics import Expectations, Statistics, center_by_class
-from bayes_jax._kernels.tied import with_hyperplanes, with_subspace
-from bayes_jax._kernels.tiling import fold_rows, map_rows
-from bayes_jax._kernels.units import (
-    column_exponents,
-    exponents_of,
-    forms_in_units,
-    powers_of_two,
-    scale_columns,
-    scale_covariances,
-    unit_exponents,
-)
 
 __all__ = [
     "LOG_SQRT_2PI",

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bayes_jax._kernels.numerics.tied import LinearRule
 from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Forms
-from bayes_jax._kernels.tied import LinearRule
 from bayes_jax._kernels.xla.discrete import complement_rounding_error
 from bayes_jax._kernels.xla.distances import triangular_rounding_error
 from bayes_jax._kernels.xla.plans import CPU

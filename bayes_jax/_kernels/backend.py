@@ -3,7 +3,7 @@
 import abc
 from typing import Any, ClassVar, NamedTuple
 
-from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.operations import Call
 
 
 class Map(NamedTuple):
@@ -36,7 +36,7 @@ class Target(NamedTuple):
 class Backend(abc.ABC):
     """One way to compute the operations. It must be hashable, and agree with the reference.
 
-    A back end is never differentiated. The dispatcher takes derivatives from the reference.
+    A back end is never differentiated. It may serve the `vjp` of an operation, which is one too.
     """
 
     name: ClassVar[str]

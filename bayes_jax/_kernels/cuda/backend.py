@@ -7,23 +7,23 @@ from typing import Any, final
 import jax
 import numpy as np
 
+from bayes_jax._kernels import operations
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.batching import separate_calls, with_vmap_rule
 from bayes_jax._kernels.cuda import moments, sampled, scoring, self_check
 from bayes_jax._kernels.cuda.card import Card
-from bayes_jax._kernels.cuda.program import C_TYPES
-from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.cuda.program import C_TYPES, Kernel
+from bayes_jax._kernels.native.batching import separate_calls, with_vmap_rule
+from bayes_jax._kernels.operations import Call, Operation
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.xla.backend import Xla
 
-OPERATIONS = {
-    "quadratic": scoring,
-    "quadratic_observed": scoring,
-    "quadratic_sampled": sampled,
-    "linear": scoring,
-    "moments": moments,
+KERNELS: dict[Operation, Kernel] = {
+    operations.QUADRATIC: scoring.QUADRATIC,
+    operations.QUADRATIC_OBSERVED: scoring.OBSERVED,
+    operations.QUADRATIC_SAMPLED: Kernel(sampled.supports, sampled.program, sampled.finish),
+    operations.LINEAR: scoring.LINEAR,
+    operations.MOMENTS: Kernel(moments.supports, moments.program, moments.finish),
 }
-"""Each module says what it `supports`, makes the `program`, and can `finish` the result from its outputs."""
 MIN_ROWS = 1024
 """Fewer rows do not repay a kernel's compilation."""
 MIN_ROWS_TO_FILL = 2**17
@@ -59,10 +59,10 @@ class NativeCuda(Backend):
 
     def supports(self, call: Call, target: Target) -> bool:
         return (
-            call.operation in OPERATIONS
+            call.operation in KERNELS
             and call.dtype == np.float32
             and all(leaf.dtype in C_TYPES for leaf in jax.tree.leaves(call))
-            and OPERATIONS[call.operation].supports(call)
+            and KERNELS[call.operation].supports(call)
             and self._is_trusted(call, target)
         )
 
@@ -76,8 +76,8 @@ class NativeCuda(Backend):
         return with_vmap_rule(checked)(call)
 
     def _launch(self, call: Call) -> Any:
-        operation = OPERATIONS[call.operation]
-        return operation.finish(call, self.card.launch(operation.program(call)))
+        kernel = KERNELS[call.operation]
+        return kernel.finish(call, self.card.launch(kernel.program(call)))
 
     def _is_trusted(self, call: Call, target: Target) -> bool:
         if self.card.architecture or self.card in _failures:
@@ -85,7 +85,7 @@ class NativeCuda(Backend):
         devices = self_check.devices_for(target)
         kernel = (self.card, *devices, self_check.signature(call))
         if kernel not in _checked:
-            examples = self_check.examples_like(call)
+            examples = call.operation.examples(call, np.random.default_rng(0))
             if problem := self_check.disagreement(self._launch, examples, devices, target.platform):
                 _failures[self.card] = f"The GPU kernel for {call.operation} failed its check: {problem}."
                 warnings.warn(

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from bayes_jax._kernels.cuda.program import THREADS, Program
-from bayes_jax._kernels.operands import Call
-from bayes_jax._kernels.statistics import Statistics
+from bayes_jax._kernels.numerics.statistics import Statistics
+from bayes_jax._kernels.operations import Call
 
 TILE_VALUES = 2048
 MAX_SUMS = 9 * 1024

@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from bayes_jax._core.arrays import as_float
 from bayes_jax._core.products import matmul
+from bayes_jax._kernels.memory.tiling import even_part
+from bayes_jax._kernels.numerics.tied import LinearRule
 from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Forms, Scale, Weights
-from bayes_jax._kernels.tied import LinearRule
-from bayes_jax._kernels.tiling import even_part
 
 MAX_BAND = 16
 """The rows of a triangular factor whose sums a thread holds at a time."""

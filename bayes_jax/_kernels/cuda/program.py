@@ -1,12 +1,14 @@
 """A kernel for one shape: its source, its operands and the size of its launch."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from bayes_jax._kernels.operations import Call
 
 THREADS = 128
 """The threads of a block."""
@@ -58,6 +60,15 @@ class Program:
             f'#include "{self.file}"',
         ]
         return "\n".join(lines) + "\n"
+
+
+class Kernel(NamedTuple):
+    """How the GPU serves one operation."""
+
+    supports: Callable[[Call], bool]
+    program: Callable[[Call], Program]
+    finish: Callable[[Call, dict[str, Any]], Any] = lambda call, outputs: outputs
+    """It makes the operation's result from the program's outputs."""
 
 
 def _member(name: str, value: Any, qualifier: str) -> str:

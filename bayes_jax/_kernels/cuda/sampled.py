@@ -11,12 +11,13 @@ from bayes_jax._core.linalg import diagonal_matrices
 from bayes_jax._kernels.cuda import packing
 from bayes_jax._kernels.cuda.program import THREADS, Program
 from bayes_jax._kernels.cuda.scoring import MAX_FACTORED_FEATURES
-from bayes_jax._kernels.operands import Call, NoisyRows, Summary
-from bayes_jax._kernels.radial import RadialDensity
+from bayes_jax._kernels.numerics.radial import RadialDensity
+from bayes_jax._kernels.numerics.units import forms_in_units, log_volume, scale_columns
+from bayes_jax._kernels.operands import NoisyRows, Summary
+from bayes_jax._kernels.operations import Call
 from bayes_jax._kernels.sampling import importance
 from bayes_jax._kernels.sampling.posterior_fit import NEWTON_STEPS
 from bayes_jax._kernels.sampling.shapes import StudentTShape, noise_shape
-from bayes_jax._kernels.units import forms_in_units, log_volume, scale_columns
 
 FAMILIES = ("gaussian", "laplace", "uniform", "student_t")
 """They are in the order of `Family` in `noise.cuh`."""

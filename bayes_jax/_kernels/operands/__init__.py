@@ -1,6 +1,5 @@
 """What the operations take and give. Rows run along the first axis."""
 
-from bayes_jax._kernels.operands.call import Call
 from bayes_jax._kernels.operands.head import Calibration, Head, Summary
 from bayes_jax._kernels.operands.parameters import (
     MAX_ROUNDING_ERROR,
@@ -29,7 +28,6 @@ from bayes_jax._kernels.operands.rows import (
 __all__ = [
     "MAX_ROUNDING_ERROR",
     "Calibration",
-    "Call",
     "CleanRows",
     "Entries",
     "Forms",

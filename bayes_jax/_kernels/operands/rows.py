@@ -175,7 +175,7 @@ class LabeledRows:
 
 @pytree
 class SplitRows:
-    """The values of a row-major array, in parts. `host_rows.py` says why."""
+    """The values of a row-major array, in parts. `host/rows.py` says why."""
 
     middle: Shaped[AnyArray, " many"]
     ends: Shaped[AnyArray, " few"]

@@ -16,10 +16,10 @@ from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import einsum
+from bayes_jax._kernels.numerics.radial import LOG_SQRT_2PI
+from bayes_jax._kernels.numerics.statistics import Expectations, Statistics
 from bayes_jax._kernels.operands import Forms, LabeledRows, Rows
-from bayes_jax._kernels.radial import LOG_SQRT_2PI
 from bayes_jax._kernels.reference.observed import observer
-from bayes_jax._kernels.statistics import Expectations, Statistics
 
 TILE_VALUES = 2**21
 MIN_TILE_ROWS, MAX_TILE_ROWS = 16, 8192

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import as_float, nan_unless
 from bayes_jax._core.products import einsum
-from bayes_jax._kernels.codes import MISSING_CODE, as_codes
+from bayes_jax._kernels.numerics.codes import MISSING_CODE, as_codes
 from bayes_jax._kernels.operands import Rows, Scores, Table, Weights
 
 

@@ -12,9 +12,9 @@ from bayes_jax._core import lapack
 from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._core.linalg import diagonal, diagonal_matrices, outer
 from bayes_jax._core.products import einsum
+from bayes_jax._kernels.memory.tiling import fold_rows
+from bayes_jax._kernels.numerics.statistics import Statistics, center_by_class
 from bayes_jax._kernels.operands import Groups, Members
-from bayes_jax._kernels.statistics import Statistics, center_by_class
-from bayes_jax._kernels.tiling import fold_rows
 
 TILE_VALUES, MAX_TILE_VALUES = 2**21, 2**25
 MAX_MASKED_CLASSES = 32

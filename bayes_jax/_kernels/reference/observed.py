@@ -13,10 +13,10 @@ from bayes_jax._core import lapack, low_rank
 from bayes_jax._core.arrays import as_float, safe_divide
 from bayes_jax._core.linalg import diagonal, diagonal_matrices, outer
 from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.numerics.radial import LOG_SQRT_2PI, RadialDensity
+from bayes_jax._kernels.numerics.sources import orthonormalize, split_sources
+from bayes_jax._kernels.numerics.units import log_volume, rows_in_units
 from bayes_jax._kernels.operands import Forms, Rows, Scale, Scores
-from bayes_jax._kernels.radial import LOG_SQRT_2PI, RadialDensity
-from bayes_jax._kernels.sources import orthonormalize, split_sources
-from bayes_jax._kernels.units import log_volume, rows_in_units
 
 Vectors: TypeAlias = Float[Array, "classes rows _"]
 Visible: TypeAlias = Bool[Array, "rows d"]

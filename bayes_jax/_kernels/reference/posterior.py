@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from bayes_jax._core.actions import INVALID, REJECT
 from bayes_jax._core.products import matmul
+from bayes_jax._kernels.numerics.outputs import TIE_ULPS
 from bayes_jax._kernels.operands import Head
-from bayes_jax._kernels.outputs import TIE_ULPS
 
 
 class PlainPosterior:

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from bayes_jax._core import low_rank
 from bayes_jax._core.products import einsum
+from bayes_jax._kernels.numerics.radial import RadialDensity
+from bayes_jax._kernels.numerics.tied import LinearRule
 from bayes_jax._kernels.operands import Forms, Rows, Scores
-from bayes_jax._kernels.radial import RadialDensity
-from bayes_jax._kernels.tied import LinearRule
 
 
 def scorer(forms: Forms, dtype: np.dtype, log_outlier_level: Array | None) -> Callable[[Rows], Scores]:

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import as_float
+from bayes_jax._kernels.memory.tiling import TileFunction
+from bayes_jax._kernels.numerics.radial import RadialDensity
 from bayes_jax._kernels.operands import Forms, NoisyRows, Summary
-from bayes_jax._kernels.radial import RadialDensity
 from bayes_jax._kernels.sampling.channel import additive_channel
 from bayes_jax._kernels.sampling.groups import ClassIndex, group_size, integrate
 from bayes_jax._kernels.sampling.importance import ChunkWeigher, as_summary, chunk_weigher
 from bayes_jax._kernels.sampling.shapes import noise_shape
-from bayes_jax._kernels.tiling import TileFunction
 
 
 def prepare(outputs: tuple[str, ...], memory_budget: int | None, forms: Forms) -> TileFunction:

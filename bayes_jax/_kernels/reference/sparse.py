@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bayes_jax._kernels.memory.tiling import fold_rows
 from bayes_jax._kernels.operands import Entries, is_usable
-from bayes_jax._kernels.tiling import fold_rows
 
 BATCH_VALUES = 2**20
 """This many products are held at a time."""

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bayes_jax._kernels.devices import MIB
+from bayes_jax._kernels.memory.devices import MIB
 from bayes_jax._kernels.sampling.importance import ChunkWeigher, Sampling, average, chunk_draws
 
 MIN_GROUP_BYTES, MAX_GROUP_BYTES = 4 * MIB, 8 * MIB

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,22 @@ from jaxtyping import Array
 
 from bayes_jax._core.rowwise import join_per_row, per_row_bytes, split_per_row
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.calibration import calibrated
-from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Call, Scores, Summary
-from bayes_jax._kernels.outputs import Outputs, class_major
+from bayes_jax._kernels.memory.tiling import map_in_place
+from bayes_jax._kernels.numerics.calibration import calibrated
+from bayes_jax._kernels.numerics.outputs import Outputs, class_major
+from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Scores, Summary
+from bayes_jax._kernels.operations import (
+    LINEAR,
+    LOOKUP,
+    MOMENTS,
+    QUADRATIC,
+    QUADRATIC_OBSERVED,
+    REDUCE,
+    Call,
+    Operation,
+)
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.reference.moments import moments
-from bayes_jax._kernels.tiling import map_in_place
 from bayes_jax._kernels.xla import discrete, observed, quadratic
 from bayes_jax._kernels.xla.plans import CPU, GPU, TPU, Plan
 from bayes_jax._kernels.xla.posterior import TunedPosterior
@@ -33,12 +43,49 @@ def _given_scores(call: Call, plan: Plan) -> Scorer:
     return Scorer(transposed, sum(leaf.shape[-1] for leaf in jax.tree.leaves(call.rows)))
 
 
-SCORERS: dict[str, Callable[[Call, Plan], Scorer]] = {
-    "quadratic": quadratic.scorer,
-    "quadratic_observed": observed.scorer,
-    "linear": discrete.linear_scorer,
-    "lookup": discrete.lookup_scorer,
-    "reduce": _given_scores,
+SCORERS: dict[Operation, Callable[[Call, Plan], Scorer]] = {
+    QUADRATIC: quadratic.scorer,
+    QUADRATIC_OBSERVED: observed.scorer,
+    LINEAR: discrete.linear_scorer,
+    LOOKUP: discrete.lookup_scorer,
+    REDUCE: _given_scores,
+}
+
+
+def _score(call: Call, plan: Plan, target: Target) -> Summary:
+    scorer = SCORERS[call.operation](call, plan)
+    if scorer.rounding_error is None:
+        return _summarize(scorer, plan, call)
+    return lax.cond(
+        scorer.rounding_error < MAX_ROUNDING_ERROR,
+        functools.partial(_summarize, scorer, plan),
+        functools.partial(Reference().run, target=target),
+        call,
+    )
+
+
+def _has_rows(call: Call, plan: Plan) -> bool:
+    return call.num_rows != 0
+
+
+def _has_plain_errors(call: Call, plan: Plan) -> bool:
+    return _has_rows(call, plan) and call.rows.sources is None and not call.parameters.scale.is_low_rank
+
+
+class Kernel(NamedTuple):
+    supports: Callable[[Call, Plan], bool]
+    run: Callable[[Call, Plan, Target], Any]
+
+
+KERNELS: dict[Operation, Kernel] = {
+    **dict.fromkeys(SCORERS, Kernel(_has_rows, _score)),
+    QUADRATIC_OBSERVED: Kernel(_has_plain_errors, _score),
+    MOMENTS: Kernel(
+        lambda call, plan: call.parameters.current is not None and plan is CPU,
+        lambda call, plan, _: moments(
+            call.rows, call.parameters, functools.partial(inverse_products, plan=plan)
+        ),
+    ),
 }
 
 
@@ -58,27 +105,10 @@ class Xla(Backend):
         return jax.export.is_symbolic_dim(call.num_rows) or call.num_rows >= 1024
 
     def supports(self, call: Call, target: Target) -> bool:
-        if call.operation == "moments":
-            return call.parameters.current is not None and self._plan_for(target) is CPU
-        if call.operation == "quadratic_observed" and (
-            call.rows.sources is not None or call.parameters.scale.is_low_rank
-        ):
-            return False
-        return call.operation in SCORERS and call.num_rows != 0
+        return call.operation in KERNELS and KERNELS[call.operation].supports(call, self._plan_for(target))
 
     def run(self, call: Call, target: Target) -> Any:
-        plan = self._plan_for(target)
-        if call.operation == "moments":
-            return moments(call.rows, call.parameters, functools.partial(inverse_products, plan=plan))
-        scorer = SCORERS[call.operation](call, plan)
-        if scorer.rounding_error is None:
-            return _summarize(scorer, plan, call)
-        return lax.cond(
-            scorer.rounding_error < MAX_ROUNDING_ERROR,
-            functools.partial(_summarize, scorer, plan),
-            functools.partial(Reference().run, target=target),
-            call,
-        )
+        return KERNELS[call.operation].run(call, self._plan_for(target), target)
 
     def _plan_for(self, target: Target) -> Plan:
         return self.plan or {"cpu": CPU, "tpu": TPU}.get(target.platform, GPU)

@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import AnyArray, as_float, nan_unless
-from bayes_jax._kernels.codes import MISSING_CODE, as_codes
-from bayes_jax._kernels.operands import Call, Rows, Scores, Table, Weights, is_visible
+from bayes_jax._kernels.numerics.codes import MISSING_CODE, as_codes
+from bayes_jax._kernels.operands import Rows, Scores, Table, Weights, is_visible
+from bayes_jax._kernels.operations import Call
 from bayes_jax._kernels.xla.distances import inner_products
 from bayes_jax._kernels.xla.plans import Plan
 from bayes_jax._kernels.xla.scorer import Scorer

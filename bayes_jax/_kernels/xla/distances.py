@@ -15,8 +15,8 @@ from bayes_jax._core.arrays import safe_divide
 from bayes_jax._core.layout import DENSE
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import einsum, matmul
-from bayes_jax._kernels.tiling import even_part
-from bayes_jax._kernels.units import column_exponents, scale_columns
+from bayes_jax._kernels.memory.tiling import even_part
+from bayes_jax._kernels.numerics.units import column_exponents, scale_columns
 from bayes_jax._kernels.xla.plans import Plan
 
 Tile: TypeAlias = Float[Array, "blocks lanes features"]

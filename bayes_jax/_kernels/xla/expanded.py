@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core import lapack
 from bayes_jax._core.products import einsum, matmul
+from bayes_jax._kernels.memory.tiling import even_part
 from bayes_jax._kernels.operands import Forms
-from bayes_jax._kernels.tiling import even_part
 from bayes_jax._kernels.xla.distances import (
     MAX_STACKED_OUTPUTS,
     ClassScores,

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import as_float, nan_unless
 from bayes_jax._core.linalg import outer
-from bayes_jax._kernels.operands import Call, Forms, Rows, Scores
-from bayes_jax._kernels.radial import RadialDensity
-from bayes_jax._kernels.units import log_volume, rows_in_units
+from bayes_jax._kernels.numerics.radial import RadialDensity
+from bayes_jax._kernels.numerics.units import log_volume, rows_in_units
+from bayes_jax._kernels.operands import Forms, Rows, Scores
+from bayes_jax._kernels.operations import Call
 from bayes_jax._kernels.xla import row_whitening
 from bayes_jax._kernels.xla.fused_rows import FusedDistances
 from bayes_jax._kernels.xla.grouping import GROUPS, map_by_size

@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int32, Shaped
 
 from bayes_jax._core.products import einsum
-from bayes_jax._kernels.devices import MIB
-from bayes_jax._kernels.tiling import MAX_PADDED_ROWS, WorkingSet, even_tile
+from bayes_jax._kernels.memory.devices import MIB
+from bayes_jax._kernels.memory.tiling import MAX_PADDED_ROWS, WorkingSet, even_tile
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from bayes_jax._kernels.operands import Call, Forms, Rows, Scores
-from bayes_jax._kernels.radial import RadialDensity
-from bayes_jax._kernels.tied import LinearRule
+from bayes_jax._kernels.numerics.radial import RadialDensity
+from bayes_jax._kernels.numerics.tied import LinearRule
+from bayes_jax._kernels.operands import Forms, Rows, Scores
+from bayes_jax._kernels.operations import Call
 from bayes_jax._kernels.xla import distances
 from bayes_jax._kernels.xla.expanded import expanded_distances
 from bayes_jax._kernels.xla.plans import Plan

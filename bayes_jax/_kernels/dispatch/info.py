@@ -6,7 +6,7 @@ import jax
 
 from bayes_jax import __version__
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.choice import backends_for, current_choice
+from bayes_jax._kernels.dispatch.choice import backends_for, current_choice
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

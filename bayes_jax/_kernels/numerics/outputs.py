@@ -6,18 +6,16 @@ the axis that is long enough to fill a vector register or a warp.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from bayes_jax._core.actions import INVALID, OUTLIER
 from bayes_jax._core.arrays import nan_unless
-from bayes_jax._kernels.operands import Call, Head, Scores
-from bayes_jax._kernels.statistics import Expectations, Statistics
+from bayes_jax._kernels.operands import Head, Scores
 
 BY_ROW = ("action", "risk", "confidence", "log_evidence")
 BY_CLASS = (
@@ -33,51 +31,6 @@ BY_PLACE = ("top_indices", "top_log_posterior")
 """They have the `top` most probable classes, best first. Of equals, the lower index comes first."""
 TIE_ULPS = 4
 """Risks this close are a tie, because equal sums differ by rounding if their terms come in another order."""
-
-
-def result_types(call: Call) -> dict[str, jax.ShapeDtypeStruct]:
-    """The name, shape and dtype of each result, in the order of the result's leaves."""
-    if call.operation == "moments":
-        classes, features = call.parameters.num_classes, call.rows.x.shape[1]
-        shapes = (classes,), (classes, features), call.parameters.layout.shape(classes, features)
-        return {
-            name: jax.ShapeDtypeStruct(shape, call.dtype)
-            for name, shape in zip(Statistics._fields, shapes, strict=True)
-        }
-    if call.operation == "component_moments":
-        (count, components), layout = call.parameters.log_proportions.shape, call.parameters.scale.layout
-        zeros = jax.tree.leaves(
-            Expectations.zeros(count, components, call.rows.x.shape[1], layout, call.dtype)
-        )
-        names = "counts", "shifts", "scatter", "log_likelihoods"
-        return {
-            name: jax.ShapeDtypeStruct(own.shape, call.dtype) for name, own in zip(names, zeros, strict=True)
-        }
-    if call.operation == "sparse_sums":
-        return {"sums": jax.ShapeDtypeStruct((call.num_rows, call.parameters.shape[1]), call.dtype)}
-    if call.operation == "true_rows":
-        return dict.fromkeys(call.head.outputs, jax.ShapeDtypeStruct(call.rows.x.shape, call.dtype))
-    ranks = dict.fromkeys(BY_ROW, 0) | {"error_covariance": 2}
-    classes = (call.head.log_priors.shape[-1],)
-    dtypes = {"action": jnp.int32, "top_indices": jnp.int32, "outlying": jnp.bool_}
-    return {
-        name: jax.ShapeDtypeStruct(
-            (call.num_rows, *((call.head.top,) if name in BY_PLACE else classes * ranks.get(name, 1))),
-            dtypes.get(name, call.dtype),
-        )
-        for name in sorted(call.head.outputs)
-    }
-
-
-def to_result(call: Call, leaves: Sequence[Array]) -> Any:
-    """The `Summary`, `Statistics`, `Expectations` or array with these leaves."""
-    if call.operation == "moments":
-        return Statistics(*leaves)
-    if call.operation == "component_moments":
-        return Expectations(Statistics(*leaves[:3]), leaves[3])
-    if call.operation == "sparse_sums":
-        return leaves[0]
-    return dict(zip(sorted(call.head.outputs), leaves, strict=True))
 
 
 def class_major(head: Head, row_axes: int) -> Head:

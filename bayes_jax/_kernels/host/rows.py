@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Shaped
 
 from bayes_jax._core.arrays import ALIGNMENT, AnyArray
-from bayes_jax._kernels.choice import prefers_native_cpu
+from bayes_jax._kernels.dispatch.choice import prefers_native_cpu
 from bayes_jax._kernels.operands import SplitRows
 
 MIN_BYTES = 2**18
@@ -67,7 +67,7 @@ def joined(rows: SplitRows | Shaped[Array, "..."]) -> Iterator[Shaped[Array, "..
         _joined.reset(token)
 
 
-def parts_of(x: Shaped[AnyArray, "..."]) -> SplitRows | None:
+def parts_of(x: object) -> SplitRows | None:
     """The parts from which this very array was `joined`, if it was."""
     whole, parts = _joined.get()
     return parts if x is whole else None

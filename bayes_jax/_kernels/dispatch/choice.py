@@ -9,7 +9,7 @@ import jax
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.cpu.backend import NativeCpu
 from bayes_jax._kernels.cuda.backend import NativeCuda
-from bayes_jax._kernels.operands import Call
+from bayes_jax._kernels.operations import Call
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.xla.backend import Xla
 
@@ -29,12 +29,13 @@ def kernels(choice: str) -> Iterator[None]:
     """Chooses the code that scores and fits rows, within a `with` block and on this thread.
 
     The answers differ only by rounding. The default is the environment variable `BAYES_JAX_KERNELS`, or else
-    `"auto"`. A jitted function compiles again for each choice. Derivatives always come from the reference.
+    `"auto"`. A jitted function compiles again for each choice.
 
     Args:
         choice: `"auto"` takes the fastest code for each call. `"reference"` is plain `jax.numpy`, and
             defines the answer. `"xla"` is tuned for XLA's compilers. `"native"` raises `ValueError` for a
             call that no native kernel serves, so that a benchmark cannot time a fallback by mistake.
+            Derivatives and bounds may still fall back.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
     >>> with bj.kernels("reference"):
@@ -81,7 +82,7 @@ def backends_for(target: Target) -> list[Backend]:
 
 def choose(choice: str | Backend, call: Call, target: Target) -> Backend:
     """The first back end that the choice allows and that can serve the call, or else the reference."""
-    if choice == "native" and target.exported:
+    if choice == "native" and (target.exported or call.operation.may_fall_back):
         choice = "auto"
     if isinstance(choice, Backend):
         candidates = [choice]

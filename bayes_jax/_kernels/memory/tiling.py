@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree, Shaped
 
-from bayes_jax._kernels.devices import MIB
-from bayes_jax._kernels.footprint import bytes_per_row
+from bayes_jax._kernels.memory.devices import MIB
+from bayes_jax._kernels.memory.footprint import bytes_per_row
 
 MATMUL_ROWS = 3072
 """A matmul needs this many rows to repay the packing of its weights."""

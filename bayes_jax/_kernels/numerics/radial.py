@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_jax._core.arrays import as_float
 from bayes_jax._core.logspace import log_gamma_ratio
 from bayes_jax._core.quantiles import chi_square_upper_quantile, student_upper_quantile
-from bayes_jax._kernels.components import mix_components
+from bayes_jax._kernels.numerics.components import mix_components
 from bayes_jax._kernels.operands import Forms, Scores
 
 LOG_SQRT_2PI = math.log(2 * math.pi) / 2

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import as_float, safe_divide, with_rank
 from bayes_jax._core.logspace import safe_sqrt
+from bayes_jax._kernels.numerics.units import scale_columns
 from bayes_jax._kernels.operands import Forms, Rows
-from bayes_jax._kernels.units import scale_columns
 
 ROUNDING_MARGIN = 32
 """An error bar counts as infinite once the narrowest class is only this many of its roundings wide."""

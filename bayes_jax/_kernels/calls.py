@@ -1,4 +1,4 @@
-"""The operations. Those that score rows exactly also decide, so that the scores need not be written.
+"""Calls of the operations. Those that score rows exactly also decide, so that no scores need be written.
 
 Each one works in memory that does not grow with the rows, and under every JAX transformation. A bad row
 gets NaN scores and the action `INVALID`.
@@ -15,11 +15,12 @@ from bayes_jax._core.layout import Layout
 from bayes_jax._core.linalg import invert_lower
 from bayes_jax._core.low_rank import dense_root
 from bayes_jax._core.products import matmul
-from bayes_jax._kernels.devices import is_on_host
-from bayes_jax._kernels.dispatch import dispatch
-from bayes_jax._kernels.host_moments import host_moments
+from bayes_jax._kernels import operations
+from bayes_jax._kernels.dispatch.primitive import dispatch
+from bayes_jax._kernels.host.moments import host_moments
+from bayes_jax._kernels.memory.devices import is_on_host
+from bayes_jax._kernels.numerics.statistics import Expectations, Statistics
 from bayes_jax._kernels.operands import (
-    Call,
     Entries,
     Forms,
     Groups,
@@ -34,18 +35,18 @@ from bayes_jax._kernels.operands import (
     Table,
     Weights,
 )
-from bayes_jax._kernels.statistics import Expectations, Statistics
+from bayes_jax._kernels.operations import Call
 
 
 def quadratic(rows: Rows, forms: Forms, head: Head) -> Summary:
     """Scores whole, exact rows under Gaussian or Student-t classes."""
-    return dispatch(Call("quadratic", rows, forms, head))
+    return dispatch(Call(operations.QUADRATIC, rows, forms, head))
 
 
 def quadratic_observed(rows: Rows, forms: Forms, head: Head) -> Summary:
     """Scores rows that have gaps, Gaussian errors of their own, or both."""
     forms = _dense(forms) if rows.has_correlated_errors else forms
-    return dispatch(Call("quadratic_observed", rows, forms, head))
+    return dispatch(Call(operations.QUADRATIC_OBSERVED, rows, forms, head))
 
 
 def _dense(forms: Forms) -> Forms:
@@ -65,12 +66,12 @@ def quadratic_sampled(rows: NoisyRows, forms: Forms, head: Head) -> Summary:
 
     Its outputs are the `log_likelihood`, and the `error_covariance` and `ess` of `Sampling`.
     """
-    return dispatch(Call("quadratic_sampled", rows, forms, head))
+    return dispatch(Call(operations.QUADRATIC_SAMPLED, rows, forms, head))
 
 
 def linear(rows: Rows, weights: Weights, head: Head) -> Summary:
     """Scores rows by `bias + Σ weights x + Σ complement (1 - x)`, summed over the visible features."""
-    return dispatch(Call("linear", rows, weights, head))
+    return dispatch(Call(operations.LINEAR, rows, weights, head))
 
 
 def sparse_sums(entries: Entries, table: Float[Array, "features outputs"]) -> Float[Array, "rows outputs"]:
@@ -78,19 +79,19 @@ def sparse_sums(entries: Entries, table: Float[Array, "features outputs"]) -> Fl
 
     A value that is negative or not finite, or a column out of range, makes its row NaN.
     """
-    return dispatch(Call("sparse_sums", entries, table, None))
+    return dispatch(Call(operations.SPARSE_SUMS, entries, table, None))
 
 
 def lookup(rows: Rows, table: Table, head: Head) -> Summary:
     """Scores rows of codes by adding one entry for each visible feature. The code -1 is a gap, like NaN."""
-    return dispatch(Call("lookup", rows, table, head))
+    return dispatch(Call(operations.LOOKUP, rows, table, head))
 
 
 def reduce(scores: Scores, head: Head) -> Summary:
     """Decides on `(rows, classes)` scores that were computed elsewhere."""
     if head.log_outlier_level is not None and scores.outlying is None:
         raise ValueError("outlier_level needs the classes' tail probabilities, and this model has none.")
-    return dispatch(Call("reduce", scores, None, head))
+    return dispatch(Call(operations.REDUCE, scores, None, head))
 
 
 def moments(
@@ -107,13 +108,13 @@ def moments(
     if current is None and is_on_host(members):
         return host_moments(members, Groups(num_classes, layout, np.dtype(np.float64)))
     groups = Groups(num_classes, layout, float_dtype(members.x), current)
-    return dispatch(Call("moments", members, groups, None))
+    return dispatch(Call(operations.MOMENTS, members, groups, None))
 
 
 def true_rows(rows: Rows, forms: Forms, head: Head) -> Summary:
     """Each true feature's `true_mean` and `true_variance`, in the forms' units. The head gives the priors."""
     head = dataclasses.replace(head, outputs=("true_mean", "true_variance"))
-    return dispatch(Call("true_rows", rows, _dense(forms), head))
+    return dispatch(Call(operations.TRUE_ROWS, rows, _dense(forms), head))
 
 
 def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
@@ -123,13 +124,13 @@ def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
     """
     rows = labeled.rows
     if rows.errors is not None or rows.sources is not None:
-        return dispatch(Call("component_moments", labeled, forms, None))
+        return dispatch(Call(operations.COMPONENT_MOMENTS, labeled, forms, None))
     plain = dataclasses.replace(forms.scale, covariances=None, unit_exponents=None)
     has_gap = jnp.isnan(rows.x).any(axis=1) if rows.missing else jnp.zeros(len(rows.x), bool)
     whole = LabeledRows(Rows(rows.x), jnp.where(has_gap, -1, labeled.classes), labeled.weights)
-    found = dispatch(Call("component_moments", whole, dataclasses.replace(forms, scale=plain), None))
+    found = dispatch(Call(operations.COMPONENT_MOMENTS, whole, dataclasses.replace(forms, scale=plain), None))
     if not rows.missing:
         return found
     # A row with a gap costs many times as much as a whole one.
     gappy = dataclasses.replace(labeled, classes=jnp.where(has_gap, labeled.classes, -1))
-    return found.merge(dispatch(Call("component_moments", gappy, forms, None)), plain.layout)
+    return found.merge(dispatch(Call(operations.COMPONENT_MOMENTS, gappy, forms, None)), plain.layout)

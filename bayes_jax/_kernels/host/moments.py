@@ -10,11 +10,12 @@ from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._core.layout import Layout
 from bayes_jax._kernels.backend import Target
-from bayes_jax._kernels.choice import NATIVE_CPU, prefers_native_cpu
-from bayes_jax._kernels.dispatch import dispatch
-from bayes_jax._kernels.host_rows import joined, without_copy
-from bayes_jax._kernels.operands import Call, Groups, Members
-from bayes_jax._kernels.statistics import Statistics
+from bayes_jax._kernels.dispatch.choice import NATIVE_CPU, prefers_native_cpu
+from bayes_jax._kernels.dispatch.primitive import dispatch
+from bayes_jax._kernels.host.rows import joined, without_copy
+from bayes_jax._kernels.numerics.statistics import Statistics
+from bayes_jax._kernels.operands import Groups, Members
+from bayes_jax._kernels.operations import MOMENTS, Call
 
 CHUNK_VALUES = 2**16
 MAX_PRODUCT_ROWS = 2048
@@ -25,7 +26,7 @@ MIN_NATIVE_VALUES = 2**22
 def host_moments(members: Members, groups: Groups) -> Statistics:
     """A class with a value that is not finite gets statistics that are not finite."""
     if _suits_native(members, groups):
-        call = Call("moments", members, groups, None)
+        call = Call(MOMENTS, members, groups, None)
         if NATIVE_CPU.supports(call, Target("cpu")):
             # Known rows give known statistics, even while a caller is being traced.
             with jax.enable_x64(True), jax.core.eval_context():
@@ -39,7 +40,7 @@ def host_moments(members: Members, groups: Groups) -> Statistics:
 @jax.jit
 def _natively(groups: Groups, classes: Any, weights: Any, x: Any) -> Statistics:
     with joined(x) as rows:
-        return dispatch(Call("moments", Members(rows, classes, weights), groups, None))
+        return dispatch(Call(MOMENTS, Members(rows, classes, weights), groups, None))
 
 
 def _suits_native(members: Members, groups: Groups) -> bool:

@@ -1,0 +1,92 @@
+"""The operations that the CPU kernels serve, and the shapes at which they do."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from bayes_jax._kernels import operations
+from bayes_jax._kernels.cpu import arguments
+from bayes_jax._kernels.cpu.arguments import Arguments, Launch
+from bayes_jax._kernels.operations import Call, Operation
+
+SCRATCH_ROWS = 192
+"""A thread holds about this many copies of all that one row brings, such as a loss of its own."""
+FACTORED_ROWS = 32
+"""A thread factors the loadings of this many rows at once."""
+MIN_SCRATCH_BYTES, USUAL_SCRATCH_BYTES = 2**22, 2**27
+"""A thread may always take the first, and takes the second if there is no `memory_budget`."""
+MAX_COUNTED = 2**24 - 1
+"""Classes, actions and codes are counted in floats."""
+MAX_FACTORED_FEATURES = 256
+"""Each lane factors a matrix of its own. With more features, LAPACK's blocked code wins."""
+MAX_SCATTER_FEATURES = 128
+"""With more features, a dense scatter matrix is a matmul, at which XLA and NumPy are as good."""
+MAX_SCATTER_VALUES = 2**24
+"""`moments` holds a matrix for each class, even if they are tied."""
+MAX_COMPONENT_VALUES = 2**21
+"""`component_moments` holds, in each lane, a matrix for each component of one class."""
+
+
+class Kernel(NamedTuple):
+    supports: Callable[[Call], bool]
+    run: Callable[[Call, Launch], Any]
+
+
+def one_job(read: Callable[[Call], Arguments]) -> Callable[[Call, Launch], Any]:
+    """Runs an operation whose results are the outputs of the job of its name."""
+    return lambda call, launch: call.operation.result(
+        launch(call.operation.name, read(call), call.result_types())
+    )
+
+
+def _has_room(call: Call, more_values: int = 0) -> bool:
+    """Whether a thread's tiles fit in the memory budget."""
+    settings = [getattr(call.head, name) for name, is_by_row in call.head.by_row().items() if is_by_row]
+    values = more_values + sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves((call.rows, settings)))
+    allowed = max(call.head.memory_budget or USUAL_SCRATCH_BYTES, MIN_SCRATCH_BYTES)
+    return SCRATCH_ROWS * values * call.dtype.itemsize <= allowed
+
+
+def _can_score(call: Call) -> bool:
+    sizes = (size for leaf in jax.tree.leaves(call.parameters) for size in leaf.shape)
+    return _has_room(call) and all(size <= MAX_COUNTED for size in sizes)
+
+
+def _can_observe(call: Call) -> bool:
+    scale = call.parameters.scale
+    if scale.layout.dense or call.rows.has_correlated_errors:
+        # Gaps alone need a matrix of half the size.
+        most = MAX_FACTORED_FEATURES * (2 if call.rows.errors is None else 1)
+        return _has_room(call) and call.rows.x.shape[1] <= most
+    loadings = 0 if scale.loadings is None else math.prod(scale.loadings.shape[1:])
+    return _can_score(call) and _has_room(call, loadings * FACTORED_ROWS // SCRATCH_ROWS)
+
+
+def _can_sum_moments(call: Call) -> bool:
+    groups, features = call.parameters, call.rows.x.shape[1]
+    is_small = math.prod(groups.layout.shape(1, features)) * groups.num_classes <= MAX_SCATTER_VALUES
+    is_dense = groups.layout.dense or (call.rows.noise is not None and call.rows.noise.ndim == 3)
+    return is_small and (features <= MAX_SCATTER_FEATURES or not is_dense) and call.num_rows < 2**31
+
+
+def _can_sum_components(call: Call) -> bool:
+    forms, features = call.parameters, call.rows.x.shape[1]
+    sums = math.prod(forms.scale.layout.shape(1, features)) * forms.log_proportions.shape[1]
+    is_dense = forms.scale.layout.dense or call.rows.rows.has_correlated_errors
+    is_narrow = features <= MAX_SCATTER_FEATURES or not (is_dense or forms.mixing is not None)
+    return is_narrow and sums <= MAX_COMPONENT_VALUES and call.num_rows < 2**31
+
+
+KERNELS: dict[Operation, Kernel] = {
+    operations.QUADRATIC: Kernel(_can_score, one_job(arguments.quadratic)),
+    operations.QUADRATIC_OBSERVED: Kernel(_can_observe, one_job(arguments.observed)),
+    operations.TRUE_ROWS: Kernel(_can_observe, one_job(arguments.quadratic)),
+    operations.LINEAR: Kernel(_can_score, one_job(arguments.linear)),
+    operations.LOOKUP: Kernel(_can_score, one_job(arguments.lookup)),
+    operations.REDUCE: Kernel(_can_score, one_job(arguments.scores)),
+    operations.SPARSE_SUMS: Kernel(lambda call: True, one_job(arguments.entries)),
+    operations.MOMENTS: Kernel(_can_sum_moments, one_job(arguments.members)),
+    operations.COMPONENT_MOMENTS: Kernel(_can_sum_components, one_job(arguments.components)),
+}

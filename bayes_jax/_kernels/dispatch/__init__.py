@@ -1,0 +1,1 @@
+"""The way from a call to the back end that serves it, under every JAX transformation."""

@@ -1,0 +1,1 @@
+"""The devices at hand, and loops that keep working memory within their bounds."""

@@ -1,0 +1,1 @@
+"""Formulas that the operations and several back ends share."""
