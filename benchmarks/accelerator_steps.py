@@ -71,7 +71,7 @@ def benchmark(record, small, step):
     import jax
 
     from benchmarks import harness, peers
-    from benchmarks.suites import full, gradients, missing, noise, stream
+    from benchmarks.suites import bounds, full, gradients, missing, noise, stream
 
     harness.settings = harness.Settings(
         rounds=2,
@@ -84,7 +84,7 @@ def benchmark(record, small, step):
         "full": full.run,
         "gaps": missing.run,
         "error bars": noise.error_bars,
-        "gradients": gradients.run,
+        "gradients": lambda: (gradients.run(), bounds.log_union()),
         "stream": stream.from_host_memory,
     }
     steps[step]()

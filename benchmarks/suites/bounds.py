@@ -1,12 +1,23 @@
-"""Bounds and exact errors of 2,000 pairs of classes with 10 features, float64"""
+"""Gradients of the union bound in float32, and bounds and exact errors of 2,000 pairs in float64"""
 
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness
+import bayes_jax
+from benchmarks import harness, peers
+from benchmarks.problems import gaussian_problem
+from benchmarks.suites.gradients import (
+    agree,
+    parameters,
+    with_gradient,
+    with_peer_gradient,
+    with_torch_gradient,
+)
 
+UNION_CASES = [(16, 10), (64, 10), (16, 100)]
 PAIRS = 2000
 FEATURES = 10
 PRIORS = np.array([0.4, 0.6])
@@ -60,7 +71,47 @@ def from_parameters(function, means, covariances, bj):
     return partial(jax.jit(batched), means, covariances)
 
 
-def run():
+def our_log_union(problem, bj):
+    return with_gradient(lambda model: bj.error_bounds(model, beta=0.5).log_union, problem.fit(bj))
+
+
+def jax_scipy_log_union(model):
+    """The Bhattacharyya coefficient is a normal density of the gap in the means, times determinants."""
+    first, second = np.triu_indices(len(model.means), 1)
+    blends = (model.covariances[first] + model.covariances[second]) / 2
+    gaps = (model.means[first] - model.means[second]) / 2
+    densities = jax.vmap(jax.scipy.stats.multivariate_normal.logpdf)(gaps, jnp.zeros_like(gaps), blends)
+    log_roots = jnp.log(jnp.diagonal(jnp.linalg.cholesky(model.covariances), axis1=1, axis2=2)).sum(axis=1)
+    halves = (jnp.log(model.priors) + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
+    return jax.nn.logsumexp(densities + halves[first] + halves[second])
+
+
+def torch_log_union(torch, model):
+    first, second = torch.triu_indices(len(model.means), len(model.means), 1, device=model.means.device)
+    blends = (model.covariances[first] + model.covariances[second]) / 2
+    gaps = (model.means[first] - model.means[second]) / 2
+    normal = torch.distributions.MultivariateNormal(torch.zeros_like(gaps), blends, validate_args=False)
+    log_roots = torch.linalg.cholesky(model.covariances).diagonal(dim1=1, dim2=2).log().sum(1)
+    halves = (model.priors.log() + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
+    return torch.logsumexp(normal.log_prob(gaps) + halves[first] + halves[second], 0)
+
+
+def log_union():
+    for features, classes in harness.cases(UNION_CASES):
+        problem = gaussian_problem(classes, features, classes)
+        model = parameters(problem.fit(bayes_jax))
+        harness.race(
+            f"gradient of log_union: {features} features x {classes} classes",
+            {"bayes_jax": partial(our_log_union, problem)},
+            {
+                peers.JAX_SCIPY: partial(with_peer_gradient, jax_scipy_log_union, model),
+                peers.TORCH: partial(with_torch_gradient, torch_log_union, model),
+            },
+            agree,
+        )
+
+
+def two_classes():
     rng = np.random.default_rng(0)
     pairs = 4 if harness.settings.small else PAIRS
     means = rng.normal(size=(pairs, 2, FEATURES)) / 2
@@ -78,3 +129,8 @@ def run():
                 "bayes_jax, with factoring": partial(from_parameters, function, means, covariances),
             }
             harness.race(title, ours, {name: partial(peer, means, covariances)}, harness.close(1e-4), rounds)
+
+
+def run():
+    log_union()
+    two_classes()

@@ -12,7 +12,6 @@ from benchmarks import harness, peers
 from benchmarks.problems import SHAPES, gaussian_problem
 
 LOG_LOSS_CASES = [("full", shape) for shape in SHAPES[:3]] + [("tied", SHAPES[1]), ("diag", SHAPES[1])]
-UNION_CASES = [(16, 10), (64, 10), (16, 100)]
 
 
 class Parameters(NamedTuple):
@@ -54,10 +53,6 @@ def our_log_loss(problem, covariance_type, bj):
     )
 
 
-def our_log_union(problem, bj):
-    return with_gradient(lambda model: bj.error_bounds(model, beta=0.5).log_union, problem.fit(bj))
-
-
 def jax_scipy_log_loss(covariance_type, model, x, y):
     def log_density(mean, covariance):
         if covariance_type == "diag":
@@ -69,17 +64,6 @@ def jax_scipy_log_loss(covariance_type, model, x, y):
     return mean_loss(jax.nn.log_softmax(scores), y)
 
 
-def jax_scipy_log_union(model):
-    """The Bhattacharyya coefficient is a normal density of the gap in the means, times determinants."""
-    first, second = np.triu_indices(len(model.means), 1)
-    blends = (model.covariances[first] + model.covariances[second]) / 2
-    gaps = (model.means[first] - model.means[second]) / 2
-    densities = jax.vmap(jax.scipy.stats.multivariate_normal.logpdf)(gaps, jnp.zeros_like(gaps), blends)
-    log_roots = jnp.log(jnp.diagonal(jnp.linalg.cholesky(model.covariances), axis1=1, axis2=2)).sum(axis=1)
-    halves = (jnp.log(model.priors) + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
-    return jax.nn.logsumexp(densities + halves[first] + halves[second])
-
-
 def torch_log_loss(covariance_type, torch, model, x, y):
     if covariance_type == "diag":
         normal = torch.distributions.Normal(model.means, model.covariances.sqrt(), validate_args=False)
@@ -88,16 +72,6 @@ def torch_log_loss(covariance_type, torch, model, x, y):
         normal = torch.distributions.MultivariateNormal(model.means, model.covariances, validate_args=False)
         scores = normal.log_prob(x[:, None])
     return torch.nn.functional.cross_entropy(scores + model.priors.log(), y)
-
-
-def torch_log_union(torch, model):
-    first, second = torch.triu_indices(len(model.means), len(model.means), 1, device=model.means.device)
-    blends = (model.covariances[first] + model.covariances[second]) / 2
-    gaps = (model.means[first] - model.means[second]) / 2
-    normal = torch.distributions.MultivariateNormal(torch.zeros_like(gaps), blends, validate_args=False)
-    log_roots = torch.linalg.cholesky(model.covariances).diagonal(dim1=1, dim2=2).log().sum(1)
-    halves = (model.priors.log() + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
-    return torch.logsumexp(normal.log_prob(gaps) + halves[first] + halves[second], 0)
 
 
 def with_torch_gradient(function, model, *data):
@@ -135,21 +109,5 @@ def log_loss():
         )
 
 
-def log_union():
-    for features, classes in harness.cases(UNION_CASES):
-        problem = gaussian_problem(classes, features, classes)
-        model = parameters(problem.fit(bayes_jax))
-        harness.race(
-            f"gradient of log_union: {features} features x {classes} classes",
-            {"bayes_jax": partial(our_log_union, problem)},
-            {
-                peers.JAX_SCIPY: partial(with_peer_gradient, jax_scipy_log_union, model),
-                peers.TORCH: partial(with_torch_gradient, torch_log_union, model),
-            },
-            agree,
-        )
-
-
 def run():
     log_loss()
-    log_union()
