@@ -47,9 +47,11 @@ def describe_machine():
 def conformance(record, small, index, processes):
     import jax
 
+    from tests import conformance_sampled
     from tests.conformance import CASES, GPU_CASES, check
 
-    names = list(CASES | GPU_CASES if jax.default_backend() == "gpu" else CASES)
+    cases = CASES | GPU_CASES | conformance_sampled.CASES if jax.default_backend() == "gpu" else CASES
+    names = list(cases)
     if small:
         names = names[:: -(-len(names) // SMALL_CASES)]
     machine = describe_machine()
@@ -59,7 +61,7 @@ def conformance(record, small, index, processes):
     for name in names[index::processes]:
         error = ""
         try:
-            check(name, "auto")
+            check(name, "auto", cases=cases)
         except Exception as failure:
             traceback.print_exc()
             error = f"{type(failure).__name__}: {' '.join(str(failure).split())[:300]}"

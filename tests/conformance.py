@@ -399,40 +399,6 @@ def _outside_scores(case, rng):
     yield Trial("bad scores", lambda: {"action": bj.apply_rule(rule, scores, **options)})
 
 
-def _sampled(case, rng):
-    """`observed` names the noise. Its 400 samples take a block of GPU threads more than one round."""
-    rows, classes, features = 41, case.classes, case.features
-    roots = np.eye(features) + rng.normal(size=(classes, features, features)) * 0.3 / features**0.5
-    means, x = rng.normal(size=(classes, features)) / 2, np.float32(rng.normal(size=(rows, features)))
-    scales = np.float32(rng.uniform(-0.2, 2, x.shape).clip(0))
-    x[3, 0], scales[5, -1], x[7] = np.inf, np.nan, 6
-    noise_df = (np.float32(rng.uniform(1, 9, features)),) * (case.observed == "student_t")
-    outputs = ["log_likelihood", "posterior", "stderr", "ess"]
-
-    def trial(name, used, edit=lambda model: model, units=1.0, x=x, scales=scales, means=means):
-        noise = getattr(bj, f"{case.observed}_noise")(*noise_df, np.float32(scales * units))
-        options = Options(None, False, noise, jax.random.key(0), 400, None, always_sample=True)
-        rows, used = np.float32(x * units), used * units
-        covariances = (roots * used[:, None]) @ (roots * used[:, None]).mT
-        covariances = {"full": covariances, "tied_diag": np.diag(covariances[0])}[case.kind]
-        df = (np.linspace(3, 9, classes),) * (case.observed == "laplace")
-        model = (bj.student_t if df else bj.gaussian)(
-            means * used, covariances, *df, covariance_type=case.kind
-        )
-        model = edit(model)
-        return Trial(
-            name, lambda: dict(zip(outputs, run(outputs, model, rows, None, options), strict=True)), 1e-3
-        )
-
-    yield trial("bad rows", np.ones(features))
-    yield trial("a constant column", np.arange(features) > 0)
-    yield trial("extreme units", np.ones(features), units=np.resize([2e-19, 3e19, 1e-27, 1e27], features))
-    yield trial("an invalid model", np.ones(features), _invalid)
-    wide = 1e8 * np.eye(1, features)
-    far = {"x": x + wide / 2, "scales": scales + wide, "means": means * (1 + wide / 1e4)}
-    yield trial("wide noise, distant classes", np.ones(features), **far)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _statistics(members, classes, layout, current):
     found = kernels.moments(members, classes, layout, current)
@@ -565,21 +531,17 @@ GPU_CASES = {
     "error covariances, tied": Case(_elliptical, 3, 5, "tied", observed="error covariances"),
     "binary, groups of classes": Case(_discrete, 37, 49, "binary", rule="costs", observed="gaps"),
     "moments, tied": Case(_moments, 3, 40, "tied"),
-    "sampled, Gaussian noise": Case(_sampled, 3, 4, observed="gaussian"),
-    "sampled, Laplace noise": Case(_sampled, 3, 4, observed="laplace"),
-    "sampled, uniform noise": Case(_sampled, 3, 4, "tied_diag", observed="uniform"),
-    "sampled, Student-t noise, in chunks": Case(_sampled, 23, 16, observed="student_t"),
 }
 """These reach the edges and the operations that only the GPU kernels have."""
 
 
-def check(name, *backends, identical=0):
+def check(name, *backends, identical=0, cases=None):
     """Raises `AssertionError` unless each back end, or choice of `kernels`, agrees with the reference.
 
     A function stands for the back end that its context manager chooses. As many of the first back ends as
-    `identical` says must also give the same bits.
+    `identical` says must also give the same bits. Another part of the table brings its own `cases`.
     """
-    case = (CASES | CPU_CASES | GPU_CASES)[name]
+    case = (cases or CASES | CPU_CASES | GPU_CASES)[name]
     with jax.enable_x64(case.dtype is np.float64):
         for trial, expected in _answered_trials(case):
             for place, backend in enumerate(backends):

@@ -15,13 +15,13 @@ import bayes_jax as bj
 from bayes_jax._kernels.backend import Target
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.dispatch import choice
-from tests import conformance, emulator
+from tests import conformance, conformance_sampled, emulator
 from tests.oracles import random_truth, stack, with_gaps
 
 pytestmark = pytest.mark.cuda
 
 CHECKED = NativeCuda(emulator.EmulatedCard())
-CASES = conformance.CASES | conformance.GPU_CASES
+CASES = conformance.CASES | conformance.GPU_CASES | conformance_sampled.CASES
 LEFT_TO_XLA = {
     "full, float64",
     "full, groups of classes",
@@ -65,7 +65,7 @@ def kernels():
 @pytest.mark.parametrize("name", [name for name in CASES if name not in LEFT_TO_XLA])
 def test_the_kernels_conform(name):
     backend, before = CHECKED if name in CHECKED_CASES else emulator.UNCHECKED, emulator.launches()
-    conformance.check(name, backend)
+    conformance.check(name, backend, cases=CASES)
     assert backend.why_unavailable(Target("cpu")) is None
     assert emulator.launches() > before
 
