@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from bayes_jax._core.actions import INVALID
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.extras import needing
 from bayes_jax._estimator import counts, validation
 from bayes_jax._estimator.availability import Unless, why_no_partial_fit, why_no_transform
@@ -274,7 +275,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             frequencies = self._fit.class_weights / self._fit.class_weights.sum()
             priors = frequencies if self._priors is None else self._priors
             model = jax.device_get(accumulator.finish(priors))
-            self._fitted[:] = model, value_limits(model)
+            plain = unpacked(model)
+            self._fitted[:] = model, value_limits(plain), plain
         warn_unless_converged(accumulator.info)
 
     @property
@@ -297,7 +299,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         return x
 
     def _score(self, function: Callable[..., Any], X: Data, *arguments: Any) -> np.ndarray:
-        model, limits, x = self.model_, self._fitted[1], self._read_rows(X)
+        x = self._read_rows(X)
+        _, limits, model, *_ = self._fitted
         result = score_in_batches(function, model, limits, x, *arguments)
         if self._fit.coded:  # Unseen codes are rare, so only the rows that failed are searched for them.
             failed = np.flatnonzero(result == INVALID if result.ndim == 1 else np.isnan(result[:, 0]))
@@ -336,9 +339,9 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     @property
     def _projection(self) -> Projection:
         model = self.model_
-        if len(self._fitted) == 2:
+        if len(self._fitted) == 3:
             self._fitted.append(Projection.of(model))
-        return self._fitted[2]
+        return self._fitted[3]
 
     @property
     def _n_features_out(self) -> int:
@@ -350,7 +353,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         There are `mean_rank`, or else one fewer than the classes, and no more than the features. It needs one
         Gaussian a class, with a tied covariance. A gap counts as the value that `impute` gives it.
         """
-        return self._projection.apply(self.model_, self._fitted[1], self._read_rows(X))
+        return self._projection.apply(self._fitted[2], self._fitted[1], self._read_rows(X))
 
     def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Data:
         """`fit`, and then `transform`."""

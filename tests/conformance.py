@@ -18,7 +18,6 @@ from bayes_jax import _kernels as kernels
 from bayes_jax._core.layout import Layout
 from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._models.abilities import observed
-from bayes_jax._models.base import with_roots
 from bayes_jax._models.calibrated import Calibrated, Corrections
 from bayes_jax._models.reduced_rank import with_reduced_rank
 from bayes_jax._rules.fixed_weights import FixedWeights
@@ -125,11 +124,7 @@ def _scoring(case, rng):
         with np.errstate(over="ignore"):
             rows = x.astype(case.rows_dtype or case.dtype)
         seen = options._replace(noise=noise)
-        model = (
-            model
-            if corrections is None
-            else Calibrated(with_roots(model, None), corrections, model.prior_roots)
-        )
+        model = model if corrections is None else Calibrated.of(model, corrections)
         return lambda: dict(zip(outputs, run(outputs, model, rows, rule, seen), strict=True))
 
     return score

@@ -13,6 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticD
 from sklearn.naive_bayes import GaussianNB
 
 import bayes_jax as bj
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._fitting.counts import CountAccumulator
 from bayes_jax._fitting.gaussian import GaussianAccumulator
 from bayes_jax._fitting.independent import IndependentAccumulator
@@ -152,7 +153,7 @@ ACCUMULATORS = {
 
 def assert_same_leaves(left, right, tolerance):
     assert jax.tree.structure(left) == jax.tree.structure(right)
-    for ours, theirs in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True):
+    for ours, theirs in zip(*(jax.tree.leaves(unpacked(tree)) for tree in (left, right)), strict=True):
         assert_allclose(ours, theirs, atol=tolerance)
 
 

@@ -177,5 +177,5 @@ def test_posteriors_do_not_change_under_an_affine_map(seed, x64):
 def test_a_model_prints_in_one_line_and_a_rule_with_what_it_was_given():
     model = bj.gaussian(MEANS, [EYE, EYE], labels=["a", "b"])
     assert repr(model) == "Gaussian(labels=['a', 'b'], num_features=2, covariance_type='full')"
-    assert "means=(2, 2)" in repr(jax.tree.map(np.shape, model))
+    assert "'means': (2, 2)" in repr(jax.tree.map(np.shape, model))
     assert repr(bj.min_risk(action_labels=["x", "y"])) == "MinRisk(action_labels=('x', 'y'))"

@@ -144,7 +144,7 @@ def test_a_block_of_an_independent_model_that_is_saved_and_streamed(rng, tmp_pat
 
 def test_training_keeps_the_model_valid_and_the_padding_empty(rng):
     truth = random_mixtures(rng)
-    (x, y), model, optimizer = truth.rows(rng, 100), random_mixtures(rng).model(), optax.adam(0.05)
+    (x, y), model, optimizer = truth.rows(rng, 100), random_mixtures(rng).model(), optax.adam(0.1)
 
     @jax.jit
     def step(model, state):

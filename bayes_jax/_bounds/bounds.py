@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._bounds.best_beta import at_least, pair_bound
 from bayes_jax._bounds.pair_batches import Pairs, pair_batches
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import Scalar, nan_unless, narrow
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree
@@ -38,7 +39,7 @@ def chernoff_k(model: Model, beta: ArrayInput, *, pair: ArrayInput | None = None
     [0.0, 0.5, 0.0]
     """
     check_chernoff_function(model, "chernoff_k")
-    return _chernoff_k(model, checked_pair(model, pair), checked_beta(beta, model))
+    return _chernoff_k(unpacked(model), checked_pair(model, pair), checked_beta(beta, model))
 
 
 def chernoff_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffBound:
@@ -56,7 +57,7 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffB
     0.008190 at 0.4972
     """
     check_chernoff_function(model, "chernoff_bound")
-    return _bound(model, checked_pair(model, pair), optimize=True)
+    return _bound(unpacked(model), checked_pair(model, pair), optimize=True)
 
 
 def bhattacharyya_bound(model: Model, *, pair: ArrayInput | None = None) -> ChernoffBound:
@@ -67,7 +68,7 @@ def bhattacharyya_bound(model: Model, *, pair: ArrayInput | None = None) -> Cher
     4.1116
     """
     check_chernoff_function(model, "bhattacharyya_bound")
-    return _bound(model, checked_pair(model, pair), optimize=False)
+    return _bound(unpacked(model), checked_pair(model, pair), optimize=False)
 
 
 def chernoff_information(model: Model) -> Float[Array, "classes classes"]:
@@ -78,7 +79,7 @@ def chernoff_information(model: Model) -> Float[Array, "classes classes"]:
     [[0.0, 2.0], [2.0, 0.0]]
     """
     check_chernoff_function(model, "chernoff_information")
-    return _pairwise_k(model, optimize=True)
+    return _pairwise_k(unpacked(model), optimize=True)
 
 
 def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
@@ -89,7 +90,7 @@ def bhattacharyya_distance(model: Model) -> Float[Array, "classes classes"]:
     [0.0, 2.0, 0.5]
     """
     check_chernoff_function(model, "bhattacharyya_distance")
-    return _pairwise_k(model, optimize=False)
+    return _pairwise_k(unpacked(model), optimize=False)
 
 
 def checked_beta(beta: ArrayInput, model: Model) -> Float[Array, "..."]:

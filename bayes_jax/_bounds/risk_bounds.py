@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_jax._bounds.best_beta import at_least
 from bayes_jax._bounds.bounds import checked_beta
 from bayes_jax._bounds.pair_batches import Pairs, pair_batches
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import Scalar, nan_unless, narrow, safe_divide, safe_log
 from bayes_jax._core.logspace import log_sum_exp, safe_sqrt
 from bayes_jax._core.pytree import pytree
@@ -75,7 +76,7 @@ def error_bounds(
         beta = checked_beta(beta, model)
         if beta.ndim:
             raise ValueError(f"beta must be a scalar; got shape {beta.shape}.")
-    return _error_bounds(model, beta, None if loss is None else _checked_costs(loss, model))
+    return _error_bounds(unpacked(model), beta, None if loss is None else _checked_costs(loss, model))
 
 
 def _checked_costs(loss: ArrayInput, model: Model) -> _Costs:

@@ -1,10 +1,13 @@
 """Points held to twice the working precision, because a mean may lie far out in its own deviations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
+
+from bayes_jax._core.arrays import AnyArray, is_concrete
 
 
 class Points(NamedTuple):
@@ -21,3 +24,9 @@ class Points(NamedTuple):
     def corner(self) -> Float[Array, " features"]:
         """The corner of the points' bounding box nearest to 0. Subtracting it makes no point larger."""
         return lax.stop_gradient(jnp.clip(0, self.high.min(axis=0), self.high.max(axis=0)))
+
+
+def rounded(points: Float[AnyArray, "points features"], dtype: np.dtype) -> Points:
+    """Narrows the points. Known ones keep what rounding takes off."""
+    high: Any = points.astype(dtype)
+    return Points(high, (points - high).astype(dtype) if is_concrete(points) else jnp.zeros_like(high))

@@ -48,6 +48,18 @@ class Covariance(abc.ABC):
         """Whether each column counts."""
         return self.column_mask != 0
 
+    def arrays(self) -> dict[str, Any]:
+        """The leaves by name."""
+        return {name: getattr(self, name) for name in (*self.class_fields, "column_mask")}
+
+    def mean_units(self) -> Float[AnyArray, "stack d"]:
+        """Moving a mean by this much in one column moves it by one Mahalanobis unit at most."""
+        return 1 / self.scales()
+
+    @abc.abstractmethod
+    def leaf_units(self) -> dict[str, Any]:
+        """For each leaf that trains, the change in an entry that moves a typical whitened row by about 1."""
+
     @abc.abstractmethod
     def scales(self) -> Float[AnyArray, "stack d"]:
         """For each column, the inverse of its deviation once some of the others are known."""

@@ -48,6 +48,19 @@ class Dense(Triangular):
     def precision_diagonals(self) -> Float[AnyArray, "stack d"]:
         return (self.factors() ** 2).sum(axis=-2)
 
+    def _unitless_factors(self) -> Float[AnyArray, "stack d d"]:
+        """`W` with each column over its diagonal entry, so that no square is out of range."""
+        return self.factors() / self.scales()[:, None]
+
+    def mean_units(self) -> Float[AnyArray, "stack d"]:
+        return (self._unitless_factors() ** 2).sum(axis=-2) ** -0.5 / self.scales()
+
+    def leaf_units(self) -> dict[str, Any]:
+        inverse_deviations = (
+            self.scales() * (invert_lower(self._unitless_factors()) ** 2).sum(axis=-1) ** -0.5
+        )
+        return {"inverse_factors": inverse_deviations if self.tied else inverse_deviations[:, None]}
+
     def marginal(self, columns: Int[np.ndarray, " kept"]) -> "Dense":
         exponents = self.unit_exponents()
         matrices = self.layout.take(self.in_units(exponents).matrices(), columns)

@@ -28,6 +28,9 @@ class Uncorrelated(Triangular):
     def precision_diagonals(self) -> Float[AnyArray, "stack d"]:
         return self.factors() ** 2
 
+    def leaf_units(self) -> dict[str, Any]:
+        return {"inverse_factors": abs(self.inverse_factors)}
+
     def conditioner(self, *, correlated: bool) -> Conditioner:
         if correlated:
             return super().conditioner(correlated=True)

@@ -61,6 +61,13 @@ class LowRank(Covariance):
     def scales(self) -> Float[AnyArray, "stack d"]:
         return self.diagonal_part().scales()
 
+    def leaf_units(self) -> dict[str, Any]:
+        loadings, scales = self.whitened_loadings, namespace(self).abs(self.inverse_factors)
+        return {
+            "inverse_factors": scales * (1 + (loadings**2).sum(axis=-1)) ** -0.5,
+            "whitened_loadings": np.ones((1,) * loadings.ndim, loadings.dtype),
+        }
+
     def variances(self) -> Float[AnyArray, "stack d"]:
         return self.diagonal_part().variances() * (1 + (self.stacked_loadings() ** 2).sum(axis=-1))
 

@@ -47,9 +47,6 @@ class CovarianceType:
     def factor(self, matrices: Any, used: Bool[AnyArray, " d"] | None = None) -> Triangular:
         return self.kind.from_matrices(matrices, used, tied=self.tied)
 
-    def from_leaves(self, inverse_factors: Any, column_mask: Any) -> Triangular:
-        return self.kind(inverse_factors, column_mask, self.tied)  # type: ignore[call-arg]
-
 
 _TYPES = {
     kind.names[tied]: CovarianceType(kind, tied)
@@ -68,6 +65,13 @@ def covariance_type_of(name: str) -> CovarianceType:
     if name not in _TYPES:
         raise ValueError(f"covariance_type must be one of {list(_TYPES)}; got {name!r}.")
     return _TYPES[name]
+
+
+def covariance_from(name: str, arrays: dict[str, Any]) -> Covariance:
+    """The covariances of this `covariance_type` whose leaves are among the `arrays`."""
+    kind: Any = LowRank if name in LowRank.names else _TYPES[name].kind
+    leaves = {field: arrays[field] for field in (*kind.class_fields, "column_mask")}
+    return kind(**leaves, tied=name == kind.names[True])
 
 
 def dense_type_like(covariance: Covariance) -> CovarianceType:

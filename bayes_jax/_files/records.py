@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import widen
 from bayes_jax._files.names import names_from_json, names_to_json
 from bayes_jax._inputs.names import Names
 from bayes_jax._models.abilities import Stored
-from bayes_jax._models.base import Family, Model, with_roots
+from bayes_jax._models.base import Family, Model
 from bayes_jax._models.bernoulli import Bernoulli
 from bayes_jax._models.binned import Binned
 from bayes_jax._models.calibrated import Calibrated, Corrections
@@ -84,10 +85,12 @@ def build_model(description: dict[str, Any], arrays: Arrays) -> Model:
     base = _build_base(description, arrays)
     if "calibration" not in description:
         return base
-    own = {name: _array(arrays, f"calibration.{name}", None) for name in description["calibration"]}
-    return Calibrated(
-        with_roots(base, None), Corrections.from_arrays(own, base.num_classes), base.prior_roots
+    corrections = Corrections.from_arrays(
+        {name: _array(arrays, f"calibration.{name}", None) for name in description["calibration"]}
     )
+    if not corrections.fits(base.num_classes):
+        raise ValueError("its calibration has the wrong shape")
+    return Calibrated.of(base, corrections)
 
 
 def _build_base(description: dict[str, Any], arrays: Arrays) -> Model:
@@ -133,7 +136,7 @@ def check_usable(model: Model) -> None:
     """It works on the host, because each operation on a device would first be compiled."""
     if (corrections := model.corrections()) is not None and not jax.tree.map(widen, corrections).is_valid():
         raise ValueError("The model is invalid: its calibration has NaN, or a curve that does not rise.")
-    wide = jax.tree.map(widen, model.uncalibrated())
+    wide = unpacked(jax.tree.map(widen, model.uncalibrated()))
     with np.errstate(all="ignore"):
         parts = jax.tree.leaves((wide, wide.priors, [family.normalizers() for _, family in wide.blocks]))
     if not all(np.isfinite(part).all() for part in parts):

@@ -5,11 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Self, final
 
-import jax
 import numpy as np
 
 from bayes_jax._core import segments
-from bayes_jax._core.arrays import is_concrete, narrow
+from bayes_jax._core.arrays import cast_floats, is_concrete
 from bayes_jax._core.checks import as_count, host_value
 from bayes_jax._fitting.accumulator import Accumulator
 from bayes_jax._fitting.bins import Ranges, check_column, place_bins, positions
@@ -70,8 +69,7 @@ class BinAccumulator(Accumulator[Binned]):
 
     def finish(self, priors: NamedInput | None = None) -> Binned:
         codes = dataclasses.replace(self.counts, smoothing=self.smoothing).finish(priors)
-        bins = jax.tree.map(lambda leaf: narrow(leaf, codes.dtype), self.bins)
-        return Binned(codes.roots, codes.prior_roots, bins, codes.labels, codes.feature_names)
+        return Binned.of(codes, cast_floats(self.bins, codes.dtype))
 
 
 def joined_bins(columns: Sequence[Ranges], dtype: np.dtype) -> Bins:

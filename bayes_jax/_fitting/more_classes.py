@@ -1,14 +1,14 @@
 """Fits new classes beside a model's own, which are not fitted again."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from bayes_jax._core.arrays import is_concrete, narrow, safe_divide, widen
+from bayes_jax._core.arrays import is_concrete, safe_divide, widen
 from bayes_jax._core.checks import one_key, require
+from bayes_jax._core.points import rounded
 from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.accumulator import Accumulator, warn_unless_converged
@@ -168,12 +168,8 @@ def _seen_moments(data: TrainingSet) -> ColumnMoments:
 
 def _gaussian(family: Gaussian, data: TrainingSet, options: _Options) -> Gaussian:
     if family.covariance.tied:
-        means, dtype = _seen_moments(data).means, family.dtype
-        means = np.where(family.used, means, family.means[:1])
-        remainders = narrow(means - means.astype(dtype), dtype)
-        return dataclasses.replace(
-            family, labels=data.labels, means=narrow(means, dtype), mean_remainders=remainders
-        )
+        means = np.where(family.used, _seen_moments(data).means, family.means[:1])
+        return family.with_parameters(rounded(means, family.dtype), family.covariance, labels=data.labels)
     shrinkage = 0.0 if options.shrinkage is None else options.shrinkage
     if isinstance(covariance := family.covariance, LowRank):
         fit = gaussian_accumulator(covariance.name, shrinkage, options.ddof, rank=covariance.rank)
@@ -216,9 +212,7 @@ def _with_same_columns(new: Any, family: Any) -> Any:
 
 def _reduced_rank(family: Any, data: TrainingSet, options: _Options) -> tuple[Family, Family]:
     wider, coordinates = with_wider_span(family, _seen_moments(data))
-    return wider, dataclasses.replace(
-        wider, coordinates=narrow(coordinates, family.dtype), labels=data.labels
-    )
+    return wider, wider.with_span(wider.basis, coordinates, labels=data.labels)
 
 
 def _mixture(family: Any, data: TrainingSet, options: _Options) -> Family:

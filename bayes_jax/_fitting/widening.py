@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from scipy import special
 
 from bayes_jax._core import segments
-from bayes_jax._core.arrays import narrow, widen
+from bayes_jax._core.anchors import unpacked
+from bayes_jax._core.arrays import cast_floats, widen
 from bayes_jax._fitting.binned import joined_bins
 from bayes_jax._fitting.bins import Ranges, bin_starts, column_cells, positions
 from bayes_jax._fitting.column_moments import ColumnMoments
@@ -48,7 +49,7 @@ def with_wider_span(
 
     Also gives the coordinates of each mean's nearest point in that span, by Mahalanobis distance.
     """
-    wide = jax.tree.map(widen, family)
+    wide = jax.tree.map(widen, unpacked(family))
     used, whiten, basis = wide.core.used, wide.core.covariance.whiten, wide.basis
     offsets = (columns.means - wide.core.precise_means()) * used
 
@@ -68,10 +69,7 @@ def with_wider_span(
         left, white = left - along * direction, white - along * white_direction
         added.append(direction)
     basis, coordinates = np.vstack([basis, *added]), np.pad(wide.coordinates, ((0, 0), (0, len(added))))
-    wider = dataclasses.replace(
-        family, basis=narrow(basis, family.dtype), coordinates=narrow(coordinates, family.dtype)
-    )
-    return wider, nearest(basis)
+    return family.with_span(basis, coordinates), nearest(basis)
 
 
 def categories_with_unseen(model: Model, x: ArrayInput, data: TrainingSet) -> Categories | None:
@@ -124,12 +122,10 @@ def with_more_bins(family: Binned, data: TrainingSet, smoothing: Smoothing) -> B
         )
         columns.append(column)
         places.append(old_places)
-    wider = jax.tree.map(lambda leaf: narrow(leaf, family.dtype), joined_bins(columns, family.dtype))
+    wider = cast_floats(joined_bins(columns, family.dtype), family.dtype)
     if wider.sizes == bins.sizes:
-        return dataclasses.replace(family, bins=wider)
-    return dataclasses.replace(
-        family, roots=_roots_with_room(family, places, wider.sizes, smoothing), bins=wider
-    )
+        return family.with_bins(wider, family.roots)
+    return family.with_bins(wider, _roots_with_room(family, places, wider.sizes, smoothing))
 
 
 def _with_more_ranges(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import AnyArray
 from bayes_jax._inputs.names import Categories, Names, first_few
 from bayes_jax._kernels import Head, Summary
@@ -29,7 +30,7 @@ class Block(NamedTuple):
 
 
 class Model(abc.ABC):
-    """Class densities with their priors: an immutable pytree that an optimizer can train directly.
+    """Class densities with their priors: an immutable pytree that an optimizer can train, in any units.
 
     Build one with a constructor such as `gaussian` or a fit such as `fit_gaussian`. The stable
     attributes are `priors`, `labels`, `feature_names`, `categories`, `num_classes`, `num_features` and
@@ -277,7 +278,7 @@ def _all_columns(count: int) -> tuple[int, ...]:
 
 
 def is_finite(tree: Any) -> Bool[Array, ""]:
-    return _are_finite(jax.tree.leaves(tree))
+    return _are_finite(jax.tree.leaves(unpacked(tree)))
 
 
 @functools.partial(jax.jit, inline=True)  # Outside `jit`, each leaf would compile two programs.
@@ -300,6 +301,6 @@ def check_model(model: object) -> None:
 
 
 def simplified(model: Model) -> Model:
-    """Checks the model, and gives it in the form that has the most abilities."""
+    """Checks the model, and gives it unpacked, in the form that has the most abilities."""
     check_model(model)
-    return model.simplified()
+    return unpacked(model).simplified()

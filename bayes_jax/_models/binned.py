@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
+from bayes_jax._core.anchors import Arrays, fixed, unpacked
 from bayes_jax._core.arrays import AnyArray, Scalar, namespace, nan_unless, narrow, widen
 from bayes_jax._core.chernoff import Pair
 from bayes_jax._core.pytree import pytree, static, static_names
@@ -47,6 +48,9 @@ class Bins:
     lifted_columns: tuple[int, ...] = static(default=())
     """Their ranges are those of the `lifted` values, since some were too small for float32."""
 
+    def arrays(self) -> dict[str, Any]:
+        return {"origins": self.origins, "lows": self.lows, "highs": self.highs}
+
     def _is_lifted(self) -> Bool[np.ndarray, "1 features"]:
         return np.isin(np.arange(len(self.sizes)), self.lifted_columns)[None]
 
@@ -64,7 +68,7 @@ class Bins:
 
     def codes(self, x: Float[Array, "rows features"]) -> Int[Array, "rows features"]:
         """Finds each value's bin by binary search."""
-        edges, x = lax.stop_gradient(jnp.asarray(self.lower_edges())), self._positions(x)
+        edges, x = jnp.asarray(self.lower_edges()), self._positions(x)
         first, last = segments.starts(self.sizes)[None], np.array(self.sizes, np.int32)[None] - 1
         codes = jnp.zeros_like(x, jnp.int32)
         for bit in reversed(range((max(self.sizes) - 1).bit_length())):
@@ -120,17 +124,34 @@ class Binned(Family):
     roots: Float[Array, "classes bins"]
     """Those of a categorical model of the bins."""
     prior_roots: Float[Array, " classes"]
-    bins: Bins
+    ranges: Arrays
+    """The arrays of the `bins`."""
+    bin_counts: segments.Sizes = static()
+    lifted_columns: tuple[int, ...] = static()
     labels: Names = static_names()
     feature_names: Names | None = static_names()
 
+    @classmethod
+    def of(cls, codes: Any, bins: Bins) -> "Binned":
+        """`codes` is the model of the bins' numbers."""
+        ranges = fixed(bins.arrays())
+        names = codes.labels, codes.feature_names
+        return cls(codes.roots, codes.prior_roots, ranges, bins.sizes, bins.lifted_columns, *names)
+
+    def with_bins(self, bins: Bins, roots: Float[Array, "classes bins"]) -> "Binned":
+        return self.of(dataclasses.replace(self._of_codes(), roots=roots), bins)
+
+    @property
+    def bins(self) -> Bins:
+        return Bins(**unpacked(self.ranges), sizes=self.bin_counts, lifted_columns=self.lifted_columns)
+
     @property
     def num_features(self) -> int:
-        return len(self.bins.sizes)
+        return len(self.bin_counts)
 
     @property
     def file_version(self) -> int:  # type: ignore[override]
-        return 3 if self.bins.lifted_columns else 2
+        return 3 if self.lifted_columns else 2
 
     @property
     def probabilities(self) -> tuple[Float[AnyArray, "... classes _"], ...]:
@@ -148,7 +169,7 @@ class Binned(Family):
 
     def _of_codes(self) -> Categorical:
         return Categorical(
-            self.roots, self.prior_roots, self.bins.sizes, self.labels, self.feature_names, None
+            self.roots, self.prior_roots, self.bin_counts, self.labels, self.feature_names, None
         )
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
@@ -173,17 +194,18 @@ class Binned(Family):
 
     def moved(self, shift: Float[np.ndarray, " features"]) -> "Binned":
         origins = narrow(widen(self.bins.origins) + shift, self.bins.origins.dtype)
-        return dataclasses.replace(self, bins=dataclasses.replace(self.bins, origins=origins))
+        return dataclasses.replace(self, ranges=unpacked(self.ranges) | {"origins": origins})
 
     def recentered(self) -> "Binned":
-        bins = dataclasses.replace(self.bins, origins=0 * self.bins.origins, lifted_columns=())
-        return dataclasses.replace(self, bins=bins)
+        ranges = self.bins.arrays()
+        return dataclasses.replace(
+            self, ranges=ranges | {"origins": 0 * ranges["origins"]}, lifted_columns=()
+        )
 
     def on_lifted_rows(self) -> "tuple[tuple[int, ...], Binned] | None":
-        if not self.bins.lifted_columns:
+        if not self.lifted_columns:
             return None
-        bins = dataclasses.replace(self.bins, lifted_columns=())
-        return self.bins.lifted_columns, dataclasses.replace(self, bins=bins)
+        return self.lifted_columns, dataclasses.replace(self, lifted_columns=())
 
     def conditionals(self, noise: Noise | None) -> TableConditionals:
         return TableConditionals(jnp.asarray(self._of_codes().table()), self.bins, self.bins.sizes, None)
@@ -207,15 +229,13 @@ class Binned(Family):
         return self.bins.values(codes, jax.random.uniform(level_key, codes.shape, codes.dtype))
 
     def marginal(self, keep: tuple[int, ...]) -> "Binned":
-        kept = self._of_codes().marginal(keep)
+        kept: Any = self._of_codes().marginal(keep)
         roots = nan_unless(self._has_valid_bins(), kept.roots)
-        return Binned(roots, self.prior_roots, self.bins.of_columns(keep), self.labels, kept.feature_names)
+        return self.of(dataclasses.replace(kept, roots=roots), self.bins.of_columns(keep))
 
     def record(self) -> Record:
-        bins = self.bins
-        arrays = {"roots": self.roots, "origins": bins.origins, "lows": bins.lows, "highs": bins.highs}
-        options = {"lifted_columns": bins.lifted_columns} if bins.lifted_columns else {}
-        return Record({"num_bins": bins.sizes} | options, arrays)
+        options = {"lifted_columns": self.lifted_columns} if self.lifted_columns else {}
+        return Record({"num_bins": self.bin_counts} | options, {"roots": self.roots} | self.bins.arrays())
 
     @classmethod
     def from_record(cls, stored: Stored) -> "Binned":
@@ -226,8 +246,7 @@ class Binned(Family):
         columns = tuple(j for j in np.flatnonzero(np.asarray(origins) == 0).tolist() if j in listed)
         if list(columns) != listed:
             raise ValueError(f"the lifted columns {listed} are not among those with an origin of 0")
-        bins = Bins(origins, lows, highs, codes.sizes, columns)
-        return cls(codes.roots, stored.prior_roots, bins, stored.labels, stored.feature_names)
+        return cls.of(codes, Bins(origins, lows, highs, codes.sizes, columns))
 
 
 @final

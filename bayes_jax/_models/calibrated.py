@@ -6,9 +6,9 @@ from typing import Any, final
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayes_jax._core.anchors import Arrays, fixed, unpacked
 from bayes_jax._core.arrays import AnyArray, namespace
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.names import Categories, Names
@@ -35,7 +35,7 @@ class Corrections:
                 "This model was calibrated on rows that allow no test for outliers. Use model.base, or "
                 "calibrate it without that noise."
             )
-        rates, levels = lax.stop_gradient((self.log_rates, self.log_levels))
+        rates, levels = self.log_rates, self.log_levels
         log_rate = log_rate.astype(rates.dtype)
         # Beyond the rarest held-out row, the logarithms grow in proportion.
         beyond = levels[0] * log_rate / rates[0]
@@ -47,7 +47,7 @@ class Corrections:
         return xp.isfinite(xp.concatenate(parts)).all() & (own.curve > 0).all()
 
     def arrays(self) -> dict[str, Any]:
-        """By name, for a model file."""
+        """The leaves by name."""
         own = self.calibration
         arrays = {"curve": own.curve, "biases": own.biases, "log_priors": own.log_priors}
         return (
@@ -57,29 +57,22 @@ class Corrections:
         )
 
     @staticmethod
-    def from_arrays(arrays: dict[str, Any], classes: int) -> "Corrections":
-        """Raises `ValueError` or `KeyError` unless they fit together."""
-        own, rates = (
-            Calibration(arrays["curve"], arrays["biases"], arrays["log_priors"]),
-            arrays.get("log_rates"),
-        )
-        levels = None if rates is None else arrays["log_levels"]
-        fits = rates is None or (rates.ndim == 1 and rates.size > 1 and rates.shape == levels.shape)  # type: ignore[union-attr]
-        if not fits or (own.curve.shape, own.biases.shape, own.log_priors.shape) != (
-            (3,),
-            (classes,),
-            (classes,),
-        ):
-            raise ValueError("its calibration has the wrong shape")
-        return Corrections(own, rates, levels)
+    def from_arrays(arrays: dict[str, Any]) -> "Corrections":
+        calibration = Calibration(arrays["curve"], arrays["biases"], arrays["log_priors"])
+        rates = arrays.get("log_rates")
+        return Corrections(calibration, rates, None if rates is None else arrays["log_levels"])
+
+    def fits(self, classes: int) -> bool:
+        """Whether the arrays have the shapes for a model of this many classes."""
+        shapes = [array.shape for array in self.arrays().values()]
+        points = () if self.log_rates is None else [(max(self.log_rates.size, 2),)] * 2
+        return shapes == [(3,), (classes,), (classes,), *points]
 
     def applied(self, head: Head) -> Head:
         level = head.log_outlier_level
-        # The priors of calibration are a record of the past, which training must not move.
-        priors = lax.stop_gradient(self.calibration.log_priors)
         return dataclasses.replace(
             head,
-            calibration=dataclasses.replace(self.calibration, log_priors=priors),
+            calibration=self.calibration,
             log_outlier_level=None if level is None else self.base_level(level),
         )
 
@@ -91,8 +84,13 @@ class Calibrated(Wrapper):
 
     core: Model
     """It has no priors."""
-    correction: Corrections
+    arrays: Arrays
+    """Those of the `corrections`. They were learned from held-out rows, so training must not move them."""
     prior_roots: Float[Array, " classes"]
+
+    @classmethod
+    def of(cls, base: Model, corrections: Corrections) -> "Calibrated":
+        return cls(with_roots(base, None), fixed(corrections.arrays()), base.prior_roots)
 
     @property
     def base(self) -> Model:
@@ -101,7 +99,7 @@ class Calibrated(Wrapper):
 
     @property
     def calibration_priors(self) -> Float[Array, "... classes"]:
-        return jnp.exp(self.correction.calibration.log_priors)
+        return jnp.exp(self.arrays["log_priors"])
 
     @property
     def labels(self) -> Names:  # type: ignore[override]
@@ -116,7 +114,7 @@ class Calibrated(Wrapper):
         return self.base.blocks
 
     def corrections(self) -> Corrections:
-        return self.correction
+        return Corrections.from_arrays(unpacked(self.arrays))
 
     def uncalibrated(self) -> Model:
         return self.base
@@ -132,10 +130,10 @@ class Calibrated(Wrapper):
 
     def marginal(self, keep: tuple[int, ...]) -> "Calibrated":
         marginal = self.base.marginal(keep)
-        return Calibrated(with_roots(marginal, None), self.correction, marginal.prior_roots)
+        return Calibrated(with_roots(marginal, None), self.arrays, marginal.prior_roots)
 
     def is_valid(self) -> Bool[Array, ""]:
-        return jnp.logical_and(self.base.is_valid(), self.correction.is_valid())
+        return jnp.logical_and(self.base.is_valid(), self.corrections().is_valid())
 
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows features"]:
         return self.base.draw(key, classes)

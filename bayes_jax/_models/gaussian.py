@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayes_jax._core.anchors import Anchored, Arrays, anchored, shape_of, unpacked
 from bayes_jax._core.arrays import (
     AnyArray,
     as_float,
+    cast_floats,
     float_dtype,
     is_concrete,
     namespace,
@@ -21,18 +23,17 @@ from bayes_jax._core.arrays import (
     widen,
 )
 from bayes_jax._core.checks import as_count, require
-from bayes_jax._core.points import Points
+from bayes_jax._core.points import Points, rounded
 from bayes_jax._core.products import einsum, matmul
-from bayes_jax._core.pytree import pytree, static_names
+from bayes_jax._core.pytree import pytree, static, static_names
 from bayes_jax._covariance.base import Covariance
 from bayes_jax._covariance.checks import Naming, factor_covariances
 from bayes_jax._covariance.low_rank import LowRank
-from bayes_jax._covariance.types import CovarianceType, covariance_type_of, sum_with_noise
+from bayes_jax._covariance.types import CovarianceType, covariance_from, covariance_type_of, sum_with_noise
 from bayes_jax._inputs.arrays import NamedInput
 from bayes_jax._inputs.names import Names, pick
 from bayes_jax._kernels import LOG_SQRT_2PI, Forms
 from bayes_jax._models.abilities import Polynomials, Quadric, Record, Stored
-from bayes_jax._models.base import with_roots
 from bayes_jax._models.chernoff import ClassesMaker, GaussianClasses
 from bayes_jax._models.elliptical import Elliptical
 from bayes_jax._models.priors import prior_roots
@@ -47,24 +48,27 @@ class Gaussian(Elliptical):
 
     file_name = "gaussian"
 
-    means: Float[Array, "classes d"]
-    mean_remainders: Float[Array, "classes d"]
-    """What rounding took off the means. It has no gradient."""
-    covariance: Covariance
+    arrays: Arrays
+    """The means, what rounding took off them, and the covariance's leaves."""
     prior_roots: Float[Array, " classes"]
+    covariance_type: str = static()
     labels: Names = static_names()
     feature_names: Names | None = static_names()
 
     @property
     def num_features(self) -> int:
-        return self.means.shape[-1]
+        return shape_of(self.arrays, "means")[-1]
 
     @property
-    def covariance_type(self) -> str:
-        return self.covariance.name
+    def means(self) -> Any:
+        return self.arrays["means"]
 
     @property
-    def used(self) -> Bool[AnyArray, " d"]:
+    def covariance(self) -> Covariance:
+        return covariance_from(self.covariance_type, unpacked(self.arrays))
+
+    @property
+    def used(self) -> Bool[AnyArray, "... d"]:
         """False for a column that is ignored, because it never varies."""
         return self.covariance.used
 
@@ -98,41 +102,61 @@ class Gaussian(Elliptical):
 
     def widened(self) -> "Gaussian":
         """The model with float64 NumPy leaves if they are known, for work on the parameters alone."""
-        return jax.tree.map(widen, self) if is_concrete(self) else self
+        return jax.tree.map(widen, self._plain()) if is_concrete(self) else self._plain()
+
+    def _plain(self) -> "Gaussian":
+        """The unpacked model, with NumPy leaves if they are known."""
+        return unpacked(jax.tree.map(np.asarray, self) if is_concrete(self) else self)
+
+    def points(self) -> Points:
+        """The means, and what rounding took off them, which has no gradient."""
+        arrays = unpacked(self.arrays)
+        remainders = arrays["mean_remainders"]
+        return Points(
+            arrays["means"], remainders if is_concrete(remainders) else lax.stop_gradient(remainders)
+        )
 
     def centers(self) -> Points:
         """The means, which are 0 in ignored columns. NaN stays NaN."""
-        used = as_float(self.used, self.means)[None]
-        return Points(self.means * used, lax.stop_gradient(self.mean_remainders) * used)
+        plain = unpacked(self)
+        used = as_float(plain.used, plain.means)[None]
+        return Points(*(part * used for part in plain.points()))
 
     def precise_means(self) -> Float[AnyArray, "classes d"]:
         """They have all their digits if the model is `widened`."""
-        remainders = self.mean_remainders
-        return self.means + (remainders if is_concrete(remainders) else lax.stop_gradient(remainders))
+        high, low = self.points()
+        return high + low
+
+    def with_parameters(self, means: Points, covariance: Covariance, **changes: Any) -> "Gaussian":
+        """The result is anchored if this model is. It has the precision of the `means`."""
+        hold = anchored_parameters if isinstance(self.arrays, Anchored) else _narrowed_parameters
+        arrays = hold(means, covariance)
+        return dataclasses.replace(self, arrays=arrays, covariance_type=covariance.name, **changes)
 
     def recentered(self) -> "Gaussian":
-        centers = self.centers()
+        plain = unpacked(self)
+        centers = plain.centers()
         moved = centers.minus(centers.corner())
-        return dataclasses.replace(self, means=moved, mean_remainders=jnp.zeros_like(moved))
+        return plain.with_parameters(Points(moved, jnp.zeros_like(moved)), plain.covariance)
 
     def far_corner(self, deviations: float) -> Float[np.ndarray, " d"]:
         """The point of the means' bounding box nearest to 0, or 0 where that is within `deviations`."""
-        means, covariance = np.asarray(self.means), self.covariance
-        if float(abs(means).max()) * float(abs(np.asarray(covariance.inverse_factors)).max()) <= deviations:
+        on_host = self._plain()
+        means, covariance = on_host.means, on_host.covariance
+        if float(abs(means).max()) * float(abs(covariance.inverse_factors).max()) <= deviations:
             return np.zeros(self.num_features)
-        covariance = jax.tree.map(np.asarray, covariance)
         corner = np.clip(0, means.min(axis=0), means.max(axis=0)).astype(np.float64)
         scales = covariance.scales().max(axis=0)
         return np.where(covariance.used & (abs(corner) * scales > deviations), corner, 0)
 
     def moved(self, shift: Float[np.ndarray, " features"]) -> "Gaussian":
-        means, dtype = self.widened().precise_means() + shift, float_dtype(self.means)
-        return dataclasses.replace(
-            self, means=narrow(means, dtype), mean_remainders=narrow(means - means.astype(dtype), dtype)
-        )
+        plain = unpacked(self)
+        means = rounded(self.widened().precise_means() + shift, float_dtype(plain.means))
+        return plain.with_parameters(means, plain.covariance)
 
     def forms(self, *, with_covariances: bool = False) -> Forms:
-        return self.covariance.forms(self.centers(), with_covariances=with_covariances)
+        plain = unpacked(self)
+        return plain.covariance.forms(plain.centers(), with_covariances=with_covariances)
 
     def as_gaussian(self) -> "Gaussian":
         return self
@@ -149,22 +173,17 @@ class Gaussian(Elliptical):
 
     def marginal(self, keep: tuple[int, ...]) -> "Gaussian":
         columns = np.array(keep)
-        covariance = self.widened().covariance.marginal(columns)
-        return dataclasses.replace(
-            self,
-            means=nan_unless(self.is_valid(), self.means[:, columns]),
-            mean_remainders=self.mean_remainders[:, columns],
-            covariance=jax.tree.map(lambda leaf: narrow(leaf, self.dtype), covariance),
+        high, low = (part[:, columns] for part in self.points())
+        return self.with_parameters(
+            Points(nan_unless(self.is_valid(), high), low),
+            self.widened().covariance.marginal(columns),
             feature_names=pick(self.feature_names, keep),
         )
 
     def map_classes(self, function: Callable[..., Any], labels: Names, *others: Any) -> "Gaussian":
-        means, remainders = (
-            function(*(getattr(own, name) for own in (self, *others)))
-            for name in ("means", "mean_remainders")
-        )
-        covariance = self.covariance.map_classes(function, *(own.covariance for own in others))
-        return Gaussian(means, remainders, covariance, self.prior_roots, labels, self.feature_names)
+        means = jax.tree.map(function, *(model.points() for model in (self, *others)))
+        covariance = self.covariance.map_classes(function, *(model.covariance for model in others))
+        return self.with_parameters(means, covariance, labels=labels)
 
     def has_closed_form(self, noise: Noise) -> bool:
         check_for_measurements(noise)
@@ -179,29 +198,26 @@ class Gaussian(Elliptical):
         )
         if not is_concrete(noise):
             valid &= noise.cleaned(jnp.asarray(self.used))[1].all()
-        wide = self.widened()
+        wide, (high, low) = self.widened(), self._plain().points()
         if extra.ndim < 2 and (total := wide.covariance.plus_noise(extra)) is not None:
-            total = jax.tree.map(lambda leaf: narrow(leaf, self.dtype), total)
-            return dataclasses.replace(self, means=nan_unless(valid, self.means), covariance=total)
+            return self.with_parameters(Points(nan_unless(valid, high), low), total)
         covariance_type, matrices, exponents = sum_with_noise(
             wide.covariance.triangular(), extra, is_isotropic=not noise.depends_on_order
         )
-        noisy = assemble(
-            nan_unless(valid, wide.precise_means() * (1 if exponents is None else 0)),
+        # Traced sums are in other units, so they are checked about means of 0.
+        means = nan_unless(valid, wide.precise_means() * (1 if exponents is None else 0))
+        total, valid = factor_covariances(
+            means,
             matrices,
+            covariance_type,
+            Naming(self.labels, self.feature_names, self.dtype),
             None,
-            covariance_type=covariance_type,
-            labels=self.labels,
-            dtype=self.dtype,
-            feature_names=self.feature_names,
-            advice=lambda _: "The noise swamps the classes along some directions and not along others.",
+            lambda _: "The noise swamps the classes along some directions and not along others.",
         )
-        if exponents is None:
-            return with_roots(noisy, self.prior_roots)
-        # The sums were factored in other units, about means of 0 that are NaN if a check failed.
-        covariance = noisy.covariance.in_units(-exponents)
-        means = nan_unless(jnp.isfinite(covariance.log_dets()).all(), self.means + noisy.means)
-        return dataclasses.replace(self, means=means, covariance=covariance)
+        if exponents is not None:
+            total = cast_floats(total, self.dtype).in_units(-exponents)
+            valid &= jnp.isfinite(total.log_dets()).all()
+        return self.with_parameters(Points(nan_unless(valid, high), low), total)
 
     def chernoff_classes(self) -> ClassesMaker:
         return lambda index, log_priors, valid: GaussianClasses(
@@ -219,36 +235,53 @@ class Gaussian(Elliptical):
         return Polynomials(-precisions / 2, linear, log_peaks - (linear * means).sum(axis=1) / 2, means)
 
     def record(self) -> Record:
-        arrays = {
-            "means": self.means,
-            "mean_remainders": self.mean_remainders,
-            "inverse_factors": self.covariance.inverse_factors,
-            "column_mask": self.covariance.column_mask,
-        }
         options: dict[str, Any] = {"covariance_type": self.covariance_type}
-        if isinstance(self.covariance, LowRank):
-            options["rank"], arrays["whitened_loadings"] = (
-                self.covariance.rank,
-                self.covariance.whitened_loadings,
-            )
-        return Record(options, arrays)
+        if isinstance(covariance := self.covariance, LowRank):
+            options["rank"] = covariance.rank
+        return Record(options, unpacked(self.arrays))
 
     @classmethod
     def from_record(cls, stored: Stored) -> "Gaussian":
-        shape = len(stored.labels), stored.num_features
-        name, mask = stored.options["covariance_type"], stored.array("column_mask", shape[1:])
-        means, remainders = stored.array("means", shape), stored.array("mean_remainders", shape)
-        covariance: Covariance
+        shape, name = (len(stored.labels), stored.num_features), stored.options["covariance_type"]
+        shapes = {"column_mask": shape[1:], "means": shape, "mean_remainders": shape}
         if name in LowRank.names:
             tied, rank = name == LowRank.names[True], as_count(stored.options["rank"], "rank")
-            loadings = stored.array("whitened_loadings", (*shape[tied:], rank))
-            covariance = LowRank(stored.array("inverse_factors", shape[tied:]), loadings, mask, tied)
+            shapes |= {"whitened_loadings": (*shape[tied:], rank), "inverse_factors": shape[tied:]}
         else:
-            kind = covariance_type_of(name)
-            covariance = kind.from_leaves(stored.array("inverse_factors", kind.shape(*shape)), mask)
-        return Gaussian(
-            means, remainders, covariance, stored.prior_roots, stored.labels, stored.feature_names
-        )
+            shapes["inverse_factors"] = covariance_type_of(name).shape(*shape)
+        arrays = {field: stored.array(field, expected) for field, expected in shapes.items()}
+        means = Points(arrays["means"], arrays["mean_remainders"])
+        parameters = anchored_parameters(means, covariance_from(name, arrays))
+        return Gaussian(parameters, stored.prior_roots, name, stored.labels, stored.feature_names)
+
+
+def _parameters(means: Points, covariance: Covariance) -> dict[str, Any]:
+    return {"means": means.high, "mean_remainders": means.low, **covariance.arrays()}
+
+
+def _narrowed_parameters(means: Points, covariance: Covariance) -> dict[str, Any]:
+    dtype = means.high.dtype
+    return {name: narrow(array, dtype) for name, array in _parameters(means, covariance).items()}
+
+
+def anchored_parameters(means: Points, covariance: Covariance) -> Anchored:
+    """The parameters in the precision of the `means`, to be trained in units of each class's own spread."""
+    dtype = means.high.dtype
+    if is_concrete(covariance):
+        with np.errstate(all="ignore"):
+            covariance = jax.tree.map(lambda leaf: np.asarray(leaf, dtype), covariance)
+            units = _units(covariance)
+    else:
+        covariance = cast_floats(covariance, dtype)
+        units = _compiled_units(lax.stop_gradient(covariance))
+    return anchored(_parameters(means, covariance), units, means.high.shape[-1])
+
+
+def _units(covariance: Covariance) -> dict[str, Any]:
+    return {"means": covariance.mean_units(), **covariance.leaf_units()}
+
+
+_compiled_units = jax.jit(_units)
 
 
 def assemble(
@@ -287,9 +320,6 @@ def from_covariance(
         covariance.used.any() | may_be_constant,
         lambda: f"{naming.covariance(0, covariance.tied)} is zero: no column varies. {advice(0)}",
     )
-    dtype = naming.dtype
-    means = nan_unless(valid, means)
-    remainders = means - means.astype(dtype) if is_concrete(means) else jnp.zeros_like(means)
-    leaves = jax.tree.map(lambda leaf: narrow(leaf, dtype), (means, remainders, covariance))
-    roots = prior_roots(priors, naming.labels, dtype)
-    return Gaussian(leaves[0], leaves[1], leaves[2], roots, naming.labels, naming.feature_names)
+    arrays = anchored_parameters(rounded(nan_unless(valid, means), naming.dtype), covariance)
+    roots = prior_roots(priors, naming.labels, naming.dtype)
+    return Gaussian(arrays, roots, covariance.name, naming.labels, naming.feature_names)

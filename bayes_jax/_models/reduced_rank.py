@@ -1,6 +1,7 @@
 """Gaussian classes that share a covariance, and whose means span few dimensions."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, final
 
 import jax
@@ -9,8 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray, as_float, is_concrete, namespace, narrow, widen
+from bayes_jax._core.anchors import Anchored, Arrays, anchored, shape_of, unpacked
+from bayes_jax._core.arrays import AnyArray, as_float, cast_floats, is_concrete, namespace, widen
 from bayes_jax._core.checks import as_count
+from bayes_jax._core.points import rounded
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static_names
 from bayes_jax._inputs.names import Names
@@ -18,7 +21,7 @@ from bayes_jax._kernels import Forms
 from bayes_jax._models.abilities import Quadric, Record, Stored
 from bayes_jax._models.base import with_roots
 from bayes_jax._models.chernoff import ClassesMaker
-from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.gaussian import Gaussian, anchored_parameters
 from bayes_jax._models.wrappers import GaussianWrapper
 from bayes_jax._noise.additive import AdditiveNoise
 from bayes_jax._noise.base import Noise
@@ -31,18 +34,35 @@ class ReducedRankGaussian(GaussianWrapper):
 
     file_name = "reduced_rank_gaussian"
     file_version = 2
-    class_fields = ("coordinates",)
 
     core: Gaussian
     """It has one class, with the center as its mean, and the tied covariance. It has no priors."""
-    basis: Float[Array, "rank d"]
-    coordinates: Float[Array, "classes rank"]
+    span: Arrays
+    """The basis and the coordinates."""
     prior_roots: Float[Array, " classes"]
     labels: Names = static_names()
 
     @property
     def mean_rank(self) -> int:
-        return self.coordinates.shape[-1]
+        return shape_of(self.span, "coordinates")[-1]
+
+    @property
+    def basis(self) -> Any:
+        return self.span["basis"]
+
+    @property
+    def coordinates(self) -> Any:
+        return self.span["coordinates"]
+
+    def with_span(
+        self, basis: Float[AnyArray, "rank d"], coordinates: Float[AnyArray, "classes rank"], **changes: Any
+    ) -> "ReducedRankGaussian":
+        """The model with other means about the same center."""
+        return dataclasses.replace(self, span=_anchored_span(self.core, basis, coordinates), **changes)
+
+    def map_classes(self, function: Callable[..., Any], labels: Names, *others: Any) -> "ReducedRankGaussian":
+        coordinates = function(*(model.coordinates for model in (self, *others)))
+        return self.with_span(self.basis, coordinates, labels=labels)
 
     @property
     def center(self) -> Float[AnyArray, "... d"]:
@@ -75,10 +95,16 @@ class ReducedRankGaussian(GaussianWrapper):
             return self._expanded()
 
     def _expanded(self) -> Gaussian:
-        core, offsets = self.core, matmul(self.coordinates, self.basis)
-        means = core.means + offsets
-        remainders = (core.means - means) + offsets + core.mean_remainders
-        return Gaussian(means, remainders, core.covariance, self.prior_roots, self.labels, self.feature_names)
+        plain = unpacked(self)
+        (high, low), offsets = plain.core.points(), matmul(plain.coordinates, plain.basis)
+        means = high + offsets
+        arrays = unpacked(plain.core.arrays) | {
+            "means": means,
+            "mean_remainders": (high - means) + offsets + low,
+        }
+        return dataclasses.replace(
+            plain.core, arrays=arrays, prior_roots=self.prior_roots, labels=self.labels
+        )
 
     def ellipsoids(self) -> Gaussian:
         return self.as_gaussian()
@@ -92,7 +118,7 @@ class ReducedRankGaussian(GaussianWrapper):
     def marginal(self, keep: tuple[int, ...]) -> "ReducedRankGaussian":
         reduced = self.with_core(self._one_class().marginal(keep))
         spoiled = jnp.where(self.is_valid(), self.basis[:, np.array(keep)], jnp.nan)
-        return dataclasses.replace(reduced, basis=spoiled)
+        return reduced.with_span(spoiled, self.coordinates)
 
     def has_closed_form(self, noise: Noise) -> bool:
         return self.core.has_closed_form(noise)
@@ -101,11 +127,12 @@ class ReducedRankGaussian(GaussianWrapper):
         return self.with_core(self._one_class().with_noise(noise))
 
     def forms(self, *, with_covariances: bool = False) -> Forms:
-        forms = self.as_gaussian().forms(with_covariances=with_covariances)
+        plain = unpacked(self)
+        forms = plain.as_gaussian().forms(with_covariances=with_covariances)
         if with_covariances:
             return forms
-        basis = self.basis * as_float(self.core.used, self.basis)[None]
-        return kernels.with_subspace(forms, self.core.centers(), basis, self.coordinates)
+        basis = plain.basis * as_float(plain.core.used, plain.basis)[None]
+        return kernels.with_subspace(forms, plain.core.centers(), basis, plain.coordinates)
 
     def draw(self, key: PRNGKeyArray, classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
         return self.as_gaussian().draw(key, classes)
@@ -118,8 +145,7 @@ class ReducedRankGaussian(GaussianWrapper):
 
     def record(self) -> Record:
         options, arrays = self.core.record()
-        own = {"basis": self.basis, "coordinates": self.coordinates}
-        return Record(options | {"mean_rank": self.mean_rank}, arrays | own)
+        return Record(options | {"mean_rank": self.mean_rank}, arrays | unpacked(self.span))
 
     @classmethod
     def from_record(cls, stored: Stored) -> "ReducedRankGaussian":
@@ -129,7 +155,7 @@ class ReducedRankGaussian(GaussianWrapper):
             raise ValueError("reduced-rank means need a tied covariance")
         basis = stored.array("basis", (rank, stored.num_features))
         coordinates = stored.array("coordinates", (len(stored.labels), rank))
-        return ReducedRankGaussian(core, basis, coordinates, stored.prior_roots, stored.labels)
+        return cls(core, _anchored_span(core, basis, coordinates), stored.prior_roots, stored.labels)
 
 
 def with_reduced_rank(
@@ -139,11 +165,25 @@ def with_reduced_rank(
     coordinates: Float[AnyArray, "classes rank"],
 ) -> ReducedRankGaussian:
     """The tied `gaussian` with other means, from widened parameters. If it is invalid, so is the result."""
-    dtype = gaussian.dtype
-    center = widen(center)[None]
-    remainders = center - center.astype(dtype) if is_concrete(center) else jnp.zeros_like(center)
-    leaves: Any = [narrow(part, dtype) for part in (center, remainders, basis, coordinates)]
-    core = Gaussian(leaves[0], leaves[1], gaussian.covariance, None, (0,), gaussian.feature_names)  # type: ignore[arg-type]
+    arrays = anchored_parameters(rounded(widen(center)[None], gaussian.dtype), gaussian.covariance)
+    core = with_roots(dataclasses.replace(gaussian, arrays=arrays, labels=(0,)), None)
     if not is_concrete(gaussian):
-        leaves[3] += 0 * gaussian.means[:, :1]
-    return ReducedRankGaussian(core, leaves[2], leaves[3], gaussian.prior_roots, gaussian.labels)
+        coordinates = coordinates.astype(gaussian.dtype) + 0 * gaussian.means[:, :1]
+    span = _anchored_span(core, basis, coordinates)
+    return ReducedRankGaussian(core, span, gaussian.prior_roots, gaussian.labels)
+
+
+def _anchored_span(
+    core: Gaussian, basis: Float[AnyArray, "rank d"], coordinates: Float[AnyArray, "classes rank"]
+) -> Anchored:
+    """The coordinates are Mahalanobis units. A step in the basis moves the farthest class by as much."""
+    parts = core.covariance, basis, coordinates
+    with np.errstate(all="ignore"):
+        parts = jax.tree.map(np.asarray, parts) if is_concrete(parts) else parts
+        covariance, basis, coordinates = cast_floats(parts, parts[0].column_mask.dtype)
+        reach = abs(coordinates).max(axis=0).clip(min=1)
+        units = {
+            "basis": covariance.mean_units() / reach[:, None],
+            "coordinates": np.ones((1, 1), basis.dtype),
+        }
+    return anchored({"basis": basis, "coordinates": coordinates}, units, core.num_features)

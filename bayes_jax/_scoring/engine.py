@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, safe_log, with_rank
 from bayes_jax._models.base import Block, Model
 from bayes_jax._models.calibrated import refuse_calibrated
@@ -17,7 +18,7 @@ from bayes_jax._scoring.blocks import score_blocks
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.monte_carlo.errors import SAMPLING_OUTPUTS
 from bayes_jax._scoring.observation import Observation
-from bayes_jax._scoring.prepared import Prepared, log_priors_of, prepared
+from bayes_jax._scoring.prepared import Prepared, kept_unpacked, log_priors_of, prepared
 from bayes_jax._scoring.sharding import RowLayout
 from bayes_jax._scoring.sparse import SparseBatch
 from bayes_jax._scoring.windows import with_any_length
@@ -52,7 +53,7 @@ def score(
     ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
 
     def run(x: Any, settings: Settings) -> list[Array]:
-        compiled = functools.partial(_score, request, is_fused, ready or model, settings)
+        compiled = functools.partial(_score, request, is_fused, ready or kept_unpacked(model), settings)
         return kernels.without_copy(compiled, x) if is_fused else compiled(x)
 
     return with_any_length(request.outputs, run, model, x, settings)
@@ -68,7 +69,7 @@ def _score(
 ) -> list[Array]:
     with kernels.joined(x) as rows:
         if isinstance(model, Model):
-            model = cast_floats(model, float_dtype(rows, model.prior_roots))
+            model = cast_floats(unpacked(model), float_dtype(rows, model.prior_roots))
         function = functools.partial(_score_rows, request)
         return over_rows(
             function, model, rows, settings, request.layout, request.memory_budget, is_fused=is_fused
@@ -77,7 +78,7 @@ def _score(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _score_sparse(request: Request, model: Model, settings: Settings, batch: SparseBatch) -> list[Array]:
-    model = cast_floats(model, float_dtype(*jax.tree.leaves(batch.parts), model.prior_roots))
+    model = cast_floats(unpacked(model), float_dtype(*jax.tree.leaves(batch.parts), model.prior_roots))
     parts = tuple(
         own if scorer is None else scorer.score(own)
         for own, scorer in zip(batch.parts, batch.scorers, strict=True)

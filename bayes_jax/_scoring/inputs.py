@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import Keys, safe_log
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.rowwise import check_row_fields
@@ -29,6 +30,7 @@ from bayes_jax._scoring.driver import RowPriors, Settings, rows_between
 from bayes_jax._scoring.engine import Request, score
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.observation import Observation
+from bayes_jax._scoring.prepared import kept_unpacked
 from bayes_jax._scoring.sharding import row_layout
 from bayes_jax._scoring.sparse import HostBatches, SparseBatch, batch_rows, sparse_scorers, traced_batch
 from bayes_jax._scoring.windows import (
@@ -134,7 +136,7 @@ def with_call_priors(model: Model, given: NamedInput | None) -> tuple[Model, Row
         return model, RowPriors()
     priors = as_prior_array(given, model.labels)
     if priors.ndim == 1:
-        return with_priors(model, priors), RowPriors()
+        return with_priors(kept_unpacked(model), priors), RowPriors()
     return model, RowPriors(as_operand(priors, "priors"))  # type: ignore[arg-type]
 
 
@@ -207,7 +209,7 @@ def observe(
     missing = bool(options.missing)
     if not any(noises):
         return model, (Observation(missing),) * len(noises), noises
-    parts = []
+    model, parts = unpacked(model), []
     for (_, family), noise in zip(model.blocks, noises, strict=True):
         seen = Observation(missing)
         if noise is not None:

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import cast_floats, float_dtype, is_concrete, safe_log
 from bayes_jax._core.pytree import pytree
 from bayes_jax._models.abilities import Scorer
 from bayes_jax._models.base import Model
 
-MAX_KEPT_BYTES = 2**28
+MAX_KEPT_BYTES = 2**29
 """A larger model is prepared within each call, so that its parameters are not held twice."""
 
 # Models are immutable, so an entry holds for as long as its model lives.
@@ -44,7 +45,15 @@ def prepared(model: Model, x: Any, *, whole: bool) -> Prepared | None:
     """The model, ready for rows like `x`, or None if it cannot be kept. It must have one fused block."""
     if isinstance(x, jax.core.Tracer):
         return None
-    return kept(model, (x.dtype, whole), lambda: _prepare(model, float_dtype(x, model.prior_roots), whole))
+    return kept(
+        model, (x.dtype, whole), lambda: _prepare(unpacked(model), float_dtype(x, model.prior_roots), whole)
+    )
+
+
+def kept_unpacked(model: Model) -> Model:
+    """The model with plain arrays, unless they would have to be worked out on the host for each call."""
+    found = kept(model, ("unpacked",), lambda: unpacked(model))
+    return found or (model if is_concrete(model) else unpacked(model))
 
 
 def kept(model: Model, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:

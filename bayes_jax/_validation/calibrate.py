@@ -125,7 +125,7 @@ def calibrate_on_parts(
 
         found = _outlier_table(flagged, rows.weights)
         table = (narrow(part, base.dtype) for part in found)
-    return Calibrated(with_roots(base, None), Corrections(calibration, *table), base.prior_roots)
+    return Calibrated.of(base, Corrections(calibration, *table))
 
 
 def _check_scored(logs: Float[np.ndarray, "... classes"], weights: Any, *, is_whole: bool) -> None:
@@ -172,7 +172,7 @@ def _are_outliers(
     table = (narrow(np.array(own), parts[0].model.dtype) for own in ([-2.0, 0.0], [log_level] * 2))
     corrections, rule, actions = Corrections(calibration, *table), min_risk(outlier_level=0.5), []
     for base, x, _, _, options in parts:
-        model = Calibrated(with_roots(base, None), corrections, base.prior_roots)
+        model = Calibrated(with_roots(base, None), corrections.arrays(), base.prior_roots)
         actions.append(np.ravel(run(["action"], model, x, rule, options)[0]))
     return np.concatenate(actions) == OUTLIER
 
