@@ -28,6 +28,8 @@ ROWS = 1237
 RANK = 7
 """That of low-rank covariances. It is one more than a block of sums."""
 OUTPUTS = ["action", "risk", "confidence", "log_evidence", "posterior", "log_posterior", "log_discriminant"]
+UNDIFFERENTIATED = ("an invalid model", "equal classes")
+"""These trials have no derivatives to agree on: NaN scores, or ties and terms that cancel exactly."""
 
 
 class Trial(NamedTuple):
@@ -53,6 +55,42 @@ class Case:
     top: int | None = None
     calibrated: bool = False
     mean_rank: int | None = None
+    differentiated: tuple[str, ...] = ()
+    """If it names outputs, the case gives the cotangents that theirs lead to, for all its float inputs."""
+
+
+def pulled_back(function, *inputs):
+    """The cotangent of each float leaf of the inputs, when each output's entries have arbitrary ones."""
+    found, pull_back = jax.vjp(function, *inputs)
+    rng = np.random.default_rng(1)
+    leaves = jax.tree.leaves_with_path(
+        pull_back(jax.tree.map(lambda leaf: rng.normal(size=leaf.shape).astype(leaf.dtype), found))
+    )
+    return {
+        f"cotangent of {jax.tree_util.keystr(path)}": leaf
+        for path, leaf in leaves
+        if leaf.dtype != jax.float0
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _scoring_cotangents(outputs, static_options, model, rows, rule, priors, noise, key):
+    def compute(model, rows, rule, priors, noise):
+        return run(
+            list(outputs), model, rows, rule, static_options._replace(priors=priors, noise=noise, key=key)
+        )
+
+    return pulled_back(compute, model, rows, rule, priors, noise)
+
+
+def _scored(case, outputs, model, rows, rule, options):
+    """The function that computes a trial."""
+    if not case.differentiated:
+        return lambda: dict(zip(outputs, run(outputs, model, rows, rule, options), strict=True))
+    static = options._replace(priors=None, noise=None, key=None)
+    return lambda: _scoring_cotangents(
+        case.differentiated, static, model, rows, rule, options.priors, options.noise, options.key
+    )
 
 
 def _costs(rng, classes, leading=()):
@@ -125,7 +163,7 @@ def _scoring(case, rng):
             rows = x.astype(case.rows_dtype or case.dtype)
         seen = options._replace(noise=noise)
         model = model if corrections is None else Calibrated.of(model, corrections)
-        return lambda: dict(zip(outputs, run(outputs, model, rows, rule, seen), strict=True))
+        return _scored(case, outputs, model, rows, rule, seen)
 
     return score
 
@@ -268,7 +306,20 @@ def _unbounded_linear(case, rng):
     operands = jax.device_put(
         (kernels.Rows(x, missing="gaps" in case.observed), weights, head, weights[:, 1])
     )
-    yield Trial("counts", lambda: _linear(*operands, nonnegative=case.kind == "counts"))
+    compute = functools.partial(_linear, nonnegative=case.kind == "counts")
+    yield _trial_of(case, "counts", compute, *operands)
+
+
+def _trial_of(case, name, function, *inputs, tolerance=3e-5):
+    """The function gives a dict of outputs."""
+
+    def chosen(*inputs):
+        return {
+            output: values for output, values in function(*inputs).items() if output in case.differentiated
+        }
+
+    compute = jax.jit(functools.partial(pulled_back, chosen)) if case.differentiated else function
+    return Trial(name, lambda: compute(*inputs), tolerance)
 
 
 @functools.partial(jax.jit, static_argnames="nonnegative")
@@ -286,7 +337,8 @@ def _sparse_sums(case, rng):
     if case.rows_dtype is None:
         values[[1, 100, 200, 300, -2]] = np.nan, np.nan, np.inf, -1, np.nan
     entries = kernels.Entries(values, columns, np.stack([bounds[:-1], bounds[1:]], axis=1))
-    yield Trial("bad entries", lambda: {"sums": jax.jit(kernels.sparse_sums)(entries, table)})
+    compute = jax.jit(lambda entries, table: {"sums": kernels.sparse_sums(entries, table)})
+    yield _trial_of(case, "bad entries", compute, entries, table)
 
 
 def _components(case, rng):
@@ -337,7 +389,7 @@ def _mixtures(case, rng):
     rule, outputs = RULES[case.rule](rng, case.classes), [*OUTPUTS, "squared_mahalanobis"]
     model = bj.with_priors(model, rng.dirichlet(np.full(case.classes, 5.0)))
     options = Options(None, "gaps" in case.observed, noise, None, 4, None)
-    yield Trial("bad rows", lambda: dict(zip(outputs, run(outputs, model, x, rule, options), strict=True)))
+    yield Trial("bad rows", _scored(case, outputs, model, x, rule, options))
 
 
 def _true_rows(case, rng):
@@ -345,12 +397,11 @@ def _true_rows(case, rng):
     x[[5, 900], 0] = np.inf
     priors = _spoiled(rng.dirichlet(np.ones(case.classes), ROWS)) if case.rule == "costs by row" else None
 
-    def compute():
+    def compute(model, x):
         found = bj.impute(model, x, noise=noise, priors=priors)
-        with np.errstate(divide="ignore"):
-            return {"mean": found.mean, "log of std": np.log(found.std)}
+        return {"mean": found.mean, "log of std": jnp.log(found.std)}
 
-    yield Trial("bad rows", compute, 1e-4)
+    yield _trial_of(case, "bad rows", compute, model, x, tolerance=1e-4)
 
 
 def _component_moments(case, rng):
@@ -359,7 +410,8 @@ def _component_moments(case, rng):
     y[::7], x[weights == 0, 0] = -1, np.inf
 
     def trial(name, x, y):
-        return Trial(name, lambda: _sum_components(model, x, y, weights, noise, "gaps" in case.observed))
+        compute = functools.partial(_sum_components, missing="gaps" in case.observed)
+        return _trial_of(case, name, compute, model, x, y, weights, noise)
 
     yield trial("rows that are not read", x, y)
     yield trial("an absent class", x, np.where(y == 1, 0, y))
@@ -394,40 +446,26 @@ def _outside_scores(case, rng):
     yield Trial("bad scores", lambda: {"action": bj.apply_rule(rule, scores, **options)})
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _statistics(members, classes, layout, current):
-    found = kernels.moments(members, classes, layout, current)
-    return {"counts": found.counts, "means": found.means, "covariances": found.scatter / ROWS}
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _statistics(members, classes, layout, differentiated):
+    def compute(x):
+        found = kernels.moments(dataclasses.replace(members, x=x), classes, layout)
+        return {"counts": found.counts, "means": found.means, "covariances": found.scatter / ROWS}
+
+    return pulled_back(compute, members.x) if differentiated else compute(members.x)
 
 
 def _moments(case, rng):
-    classes, features = case.classes, case.features
     layout = Layout(dense=case.kind in ("full", "tied"), tied=case.kind.startswith("tied"))
-    x, y = (
-        rng.normal(size=(ROWS, features)),
-        rng.integers(classes - 1, size=ROWS),
-    )  # The last class is absent.
+    x = rng.normal(size=(ROWS, case.features))
+    y = rng.integers(case.classes - 1, size=ROWS)  # The last class is absent.
     weights = rng.uniform(-0.2, 2, ROWS).clip(0)
-    visible = noise = current = None
-    if case.observed != "whole":
-        visible = rng.random(x.shape) < 0.7
-        noise = rng.random(x.shape) * visible if "error bars" in case.observed else None
-        if "error covariances" in case.observed:
-            noise_roots = rng.normal(size=(ROWS, features, features)) * visible[..., None] / features
-            noise = noise_roots @ noise_roots.mT
-        roots = np.eye(features) + rng.normal(size=(1 if layout.tied else classes, features, features)) / 9
-        current = (
-            rng.normal(size=(classes, features)),
-            roots @ roots.mT if layout.dense else (roots**2).sum(-1),
-        )
     for name, offset in ("near 0", 0), ("an offset", 100):
-        rows = (
-            np.where(weights[:, None] == 0, np.nan, x + offset) if visible is None else (x + offset) * visible
+        members = jax.device_put(
+            kernels.Members(np.where(weights[:, None] == 0, np.nan, x + offset), y, weights)
         )
-        operands = jax.device_put(
-            (kernels.Members(rows, y, weights, visible, noise), current and (current[0] + offset, current[1]))
-        )
-        yield Trial(name, functools.partial(_statistics, operands[0], classes, layout, operands[1]), 1e-4)
+        compute = functools.partial(_statistics, members, case.classes, layout, bool(case.differentiated))
+        yield Trial(name, compute, 1e-4)
 
 
 ALL_PLANS = ("cpu", "gpu", "tpu")
@@ -479,11 +517,7 @@ CASES = {
     "outside scores, many classes": Case(_outside_scores, 40, 0, rule="costs by class", plans=("cpu", "gpu")),
     "outside scores, a coin": Case(_outside_scores, 3, 0, rule="coin", plans=("gpu",)),
     "moments": Case(_moments, 3, 4, plans=()),
-    "moments, gaps": Case(_moments, 3, 4, "tied", observed="gaps"),
-    "moments, error bars": Case(_moments, 3, 4, observed=GAPS_AND_BARS, dtype=np.float64),
-    "moments, diagonal, gaps": Case(_moments, 3, 4, "diag", observed="gaps", plans=()),
-    "moments, diagonal, error bars": Case(_moments, 3, 4, "tied_diag", observed=GAPS_AND_BARS, plans=()),
-    "moments, error covariances": Case(_moments, 3, 4, "diag", observed="error covariances", plans=()),
+    "moments, float64": Case(_moments, 3, 4, "tied_diag", dtype=np.float64, plans=()),
     "moments, many features": Case(_moments, 3, 19, plans=()),
     "moments, diagonal": Case(_moments, 3, 9, "diag", plans=()),
     "components": Case(_components, 3, 4, plans=()),
@@ -555,7 +589,9 @@ def check(name, *backends, identical=0, cases=None):
 @functools.lru_cache(maxsize=1)
 def _answered_trials(case):
     with bj.kernels("reference"):
-        return [(own, jax.device_get(own.compute())) for own in case.trials(case, np.random.default_rng(0))]
+        trials = case.trials(case, np.random.default_rng(0))
+        kept = (trial for trial in trials if not (case.differentiated and trial.name in UNDIFFERENTIATED))
+        return [(trial, jax.device_get(trial.compute())) for trial in kept]
 
 
 def _choosing(backend):
@@ -575,6 +611,12 @@ def _compare(found, right, output, trial, place):
         assert (found != right).mean() <= 10 * trial.tolerance, place
         return
     tolerance = trial.tolerance * (1e-7 if right.dtype == np.float64 else 1)
+    if output.startswith("cotangent"):
+        # A sum is as precise as its largest terms.
+        assert np.isfinite(right).all(), place
+        found, right = np.float64(found), np.float64(right)
+        assert_allclose(found, right, 0, tolerance * abs(right).max(initial=0), err_msg=place)
+        return
     # A difference of log-likelihoods is as precise as the larger of them.
     size = np.nan_to_num(abs(right), posinf=0) if output.endswith("log_posterior") else np.zeros(1)
     size = 1 + size.max(axis=-1, keepdims=True) / 100

@@ -13,6 +13,7 @@ import jax
 
 from bayes_jax._kernels.backend import Backend
 from bayes_jax._kernels.cpu.backend import call_handler
+from bayes_jax._kernels.cpu.kernels import KERNELS
 from bayes_jax._kernels.dispatch.choice import NATIVE_CPU, using
 from bayes_jax._kernels.native import library
 
@@ -40,6 +41,8 @@ class _AnySet(Backend):
         return None
 
     def supports(self, call, target):
+        if call.operation not in KERNELS:
+            return False
         assert NATIVE_CPU.supports(call, target), f"{call.operation} would fall back to the reference."
         return True
 

@@ -34,7 +34,6 @@ LEFT_TO_XLA = {
     "gaps, many features",
     "error bars, many features",
     *(name for name in conformance.CASES if name.startswith(("categorical", "outside scores"))),
-    *(name for name, case in conformance.CASES.items() if "moments" in name and case.observed != "whole"),
 }
 CHECKED_CASES = {
     "full, costs by row",

@@ -1,5 +1,9 @@
 """Sums and normal probabilities that stay finite, in value and gradient, where they would underflow."""
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import log_ndtr
@@ -13,6 +17,24 @@ def log_sum_exp(terms: Float[Array, "..."], axis: int | None = None) -> Float[Ar
     top = lax.stop_gradient(terms).max(axis, keepdims=True, initial=-jnp.inf)
     top = jnp.where(jnp.isfinite(top), top, 0)
     return safe_log(jnp.exp(terms - top).sum(axis)) + top.squeeze(axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def largest(values: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
+    """`values.max(axis)`, with the derivative of the first largest value.
+
+    JAX finds that value by comparing each with the result. XLA may compute it twice, round it in two ways,
+    and so lose the derivative.
+    """
+    return values.max(axis)
+
+
+@largest.defjvp
+def _largest_jvp(axis: int, primals: Any, tangents: Any) -> Any:
+    (values,), (changes,) = primals, tangents
+    places = lax.broadcasted_iota(jnp.int32, values.shape, axis % values.ndim)
+    is_first = places == jnp.expand_dims(lax.argmax(values, axis % values.ndim, jnp.int32), axis)
+    return largest(values, axis), jnp.where(is_first, changes, 0).sum(axis)
 
 
 def log_normal_cdf(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -27,11 +27,11 @@ from bayes_jax._core.layout import Layout
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.estimates import FEW_WEIGHTS
 from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.observed_rows import Batch, Pieces, Source, allowing, working_dtype
+from bayes_jax._fitting.observed_rows import Batch, Pieces, SeenValues, Source, allowing, working_dtype
 from bayes_jax._fitting.shrinkage import shrinkage_amount
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.names import Names, describe_column
-from bayes_jax._kernels import Members, Statistics
+from bayes_jax._kernels import Statistics
 
 BY_CELL = Layout(dense=False, tied=False)
 """To merge them, each class's column is taken for a class of its own with one feature."""
@@ -77,9 +77,8 @@ def of_complete_rows(moments: Moments) -> ColumnMoments:
     )
 
 
-def by_cell(members: Members, values: Float[jax.Array, "rows d"], count: int) -> Statistics:
+def by_cell(members: SeenValues, values: Float[jax.Array, "rows d"], count: int) -> Statistics:
     """The statistics of the visible `values`, and in a last column each class's weight."""
-    assert members.visible is not None
     visible = jnp.pad(members.visible, ((0, 0), (0, 1)), constant_values=True)
     weights = members.weights[:, None] * as_float(visible, values)
     seen, means, deviations = kernels.center_by_class(

@@ -17,9 +17,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import (
     AnyArray,
+    as_float,
     is_concrete,
     namespace,
     nan_unless,
@@ -184,23 +184,21 @@ class _Expectation:
     kind: CovarianceType
 
     def __call__(self, batch: Batch, given: tuple[Array, _Parameters, Array | None]) -> Statistics:
-        (rows, members), (origin, (means, covariances), frequencies) = batch, given
-        layout = self.kind.layout
-        if frequencies is None and rows.mixing is None:
-            assert members.visible is not None
-            members = dataclasses.replace(members, x=jnp.where(members.visible, members.x - origin, 0))
-            return kernels.moments(members, len(means), layout, (means, covariances))
-        # Each class is a mixture of one component.
-        used = layout.diagonals(covariances).any(axis=0)
-        covariances, centers = layout.isolate(covariances, used, 1.0), jnp.where(used[None], means, 0)
-        factors = self.kind.factor(covariances, used).factors()
+        origin, (means, covariances), frequencies = given
+        rows, layout = batch.rows, self.kind.layout
+        # Each class is a mixture of one component. One that is constant in a column stays as it is there.
+        varies = layout.diagonals(covariances) > 0
+        used = varies.any(axis=0)
+        varies = varies if frequencies is None else jnp.broadcast_to(used[None], varies.shape)
+        is_estimated = layout.outer(varies)
+        covariances = jnp.where(is_estimated, covariances, layout.from_diagonals(as_float(~varies, means)))
+        centers = jnp.where(used[None], means, 0)
+        factors = self.kind.kind.inverse_roots(covariances)
         points = Points(centers, jnp.zeros_like(centers))
         forms = forms_of(points, covariances, factors, used, layout, jnp.ones_like(means[:, :1]))
         moved = dataclasses.replace(rows, x=jnp.asarray(rows.x, rows.dtype) - origin)
         counts, shifts, scatter = expect(moved, forms, frequencies).statistics
-        return Statistics(
-            counts, means + jnp.where(used[None], shifts, 0), layout.isolate(scatter, used, 0.0)
-        )
+        return Statistics(counts, means + jnp.where(varies, shifts, 0), jnp.where(is_estimated, scatter, 0))
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""The E-step in which a row is shared out: among its class's components, or among all if it is unlabeled."""
+"""The E-step of EM. A row is shared out among its class's components, or among all if it is unlabeled."""
 
 import dataclasses
 

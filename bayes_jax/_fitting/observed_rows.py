@@ -28,7 +28,6 @@ from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import as_operand
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._inputs.rows import Header
-from bayes_jax._kernels import Members
 from bayes_jax._noise.base import checked_noise
 from bayes_jax._scoring.sharding import RowLayout, is_distributed, map_shards, row_layout
 
@@ -39,6 +38,17 @@ Source: TypeAlias = Callable[[], Iterable[TrainingSet]]
 """Each call yields the same chunks of rows again."""
 Summarizer: TypeAlias = Callable[["Batch", Any], Any]
 """From rows and any parameters to sums that merge as `Statistics` do. A static argument of `jit`."""
+
+
+class SeenValues(NamedTuple):
+    """Labeled rows that are 0 wherever they are not `visible`."""
+
+    x: Float[Array, "rows features"]
+    classes: Int[Array, " rows"]
+    weights: Float[Array, " rows"]
+    visible: Bool[Array, "rows features"]
+    noise: Float[Array, "rows features ..."] | None
+    """Variances or covariance matrices."""
 
 
 @pytree
@@ -58,8 +68,8 @@ class ObservedRows:
     fences: Fences | None = None
     """If they are given, sums take the stand-ins of wild values."""
 
-    def cleaned(self) -> tuple[Members, Bool[Array, "#rows #features"]]:
-        """The rows as the kernels take them, and where their noise is good. Bad noise makes a value NaN."""
+    def cleaned(self) -> tuple[SeenValues, Bool[Array, "#rows #features"]]:
+        """What was seen of the rows, and where their noise is good. Bad noise makes a value NaN."""
         x = jnp.asarray(self.x, self.dtype)
         weights = jnp.ones(len(x), x.dtype) if self.weights is None else jnp.asarray(self.weights, x.dtype)
         visible = (weights != 0)[:, None] & (~jnp.isnan(x) if self.missing else jnp.ones(x.shape, bool))
@@ -85,14 +95,14 @@ class ObservedRows:
             matrices, good = kernels.clean_covariances(matrices, visible)
             noise = matrices.astype(x.dtype)
         values = jnp.where(visible, jnp.where(good, x, jnp.nan), 0)
-        return Members(values, jnp.asarray(self.classes), weights, visible, noise), good
+        return SeenValues(values, jnp.asarray(self.classes), weights, visible, noise), good
 
     @property
     def row_cells(self) -> int:
         return self.x.shape[1] ** (1 if self.covariances is None else 2)
 
 
-def error_variances(members: Members) -> Float[Array, "rows features"]:
+def error_variances(members: SeenValues) -> Float[Array, "rows features"]:
     if members.noise is None:
         return jnp.zeros_like(members.x)
     noise = jnp.asarray(members.noise)
@@ -101,14 +111,14 @@ def error_variances(members: Members) -> Float[Array, "rows features"]:
 
 class Batch(NamedTuple):
     rows: ObservedRows
-    members: Members
+    members: SeenValues
     """The same rows, cleaned."""
 
     @staticmethod
     def of(rows: ObservedRows) -> "Batch":
         if rows.fences is not None:
             members = rows.cleaned()[0]
-            noise = jnp.where(members.visible, error_variances(members), jnp.inf)  # type: ignore[arg-type]
+            noise = jnp.where(members.visible, error_variances(members), jnp.inf)
             x = rows.fences.tamed(jnp.asarray(rows.x, rows.dtype), members.classes, noise)
             rows = dataclasses.replace(rows, x=x, fences=None)
         return Batch(rows, rows.cleaned()[0])

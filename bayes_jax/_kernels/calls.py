@@ -8,6 +8,7 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import float_dtype
@@ -46,7 +47,9 @@ def quadratic(rows: Rows, forms: Forms, head: Head) -> Summary:
 def quadratic_observed(rows: Rows, forms: Forms, head: Head) -> Summary:
     """Scores rows that have gaps, Gaussian errors of their own, or both."""
     forms = _dense(forms) if rows.has_correlated_errors else forms
-    return dispatch(Call(operations.QUADRATIC_OBSERVED, rows, forms, head))
+    # The covariances follow from the factors, which take all the derivatives.
+    scale = dataclasses.replace(forms.scale, covariances=lax.stop_gradient(forms.scale.covariances))
+    return dispatch(Call(operations.QUADRATIC_OBSERVED, rows, dataclasses.replace(forms, scale=scale), head))
 
 
 def _dense(forms: Forms) -> Forms:
@@ -94,21 +97,13 @@ def reduce(scores: Scores, head: Head) -> Summary:
     return dispatch(Call(operations.REDUCE, scores, None, head))
 
 
-def moments(
-    members: Members,
-    num_classes: int,
-    layout: Layout,
-    current: tuple[Float[Array, "classes features"], Float[Array, "stack ..."]] | None = None,
-) -> Statistics:
-    """The count, mean and scatter of each class.
-
-    Given the `current` means and covariances, it gives what the true rows behind gaps and noise are expected
-    to have, which is the E-step of EM. Exact rows that lie on the host are summed there, in float64.
-    """
-    if current is None and is_on_host(members):
+def moments(members: Members, num_classes: int, layout: Layout) -> Statistics:
+    """The count, mean and scatter of each class. Rows that lie on the host are summed there, in float64."""
+    if is_on_host(members):
         return host_moments(members, Groups(num_classes, layout, np.dtype(np.float64)))
-    groups = Groups(num_classes, layout, float_dtype(members.x), current)
-    return dispatch(Call(operations.MOMENTS, members, groups, None))
+    return dispatch(
+        Call(operations.MOMENTS, members, Groups(num_classes, layout, float_dtype(members.x)), None)
+    )
 
 
 def true_rows(rows: Rows, forms: Forms, head: Head) -> Summary:

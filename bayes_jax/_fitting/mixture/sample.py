@@ -86,6 +86,6 @@ class Sampler:
         return Sample(
             jnp.where(places < counts, priorities[rows], 0),
             members.weights[rows],
-            jnp.where(members.visible[rows], members.x[rows], jnp.nan),  # type: ignore[index]
+            jnp.where(members.visible[rows], members.x[rows], jnp.nan),
             error_variances(members)[rows],
         )

@@ -123,8 +123,4 @@ def entries(call: Call) -> Arguments:
 
 def members(call: Call) -> Arguments:
     layout = call.parameters.layout
-    operands: dict[str, Any] = {}
-    if call.parameters.current is not None:
-        operands |= dict(zip(("current_means", "current_covariances"), call.parameters.current, strict=True))
-        operands |= {"visible": call.rows.visible, "noise": call.rows.noise}
-    return _x(call) | _labels(call) | Arguments(operands, {"dense": layout.dense, "tied": layout.tied})
+    return _x(call) | _labels(call) | Arguments({}, {"dense": layout.dense, "tied": layout.tied})

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from bayes_jax._kernels import operations
-from bayes_jax._kernels.cpu import arguments
+from bayes_jax._kernels.cpu import arguments, sums
 from bayes_jax._kernels.cpu.arguments import Arguments, Launch
+from bayes_jax._kernels.native import backward
 from bayes_jax._kernels.operations import Call, Operation
 
 SCRATCH_ROWS = 192
@@ -26,7 +27,7 @@ MAX_SCATTER_FEATURES = 128
 MAX_SCATTER_VALUES = 2**24
 """`moments` holds a matrix for each class, even if they are tied."""
 MAX_COMPONENT_VALUES = 2**21
-"""`component_moments` holds, in each lane, a matrix for each component of one class."""
+"""`component_moments` holds, in each task, a matrix for each component of one class."""
 
 
 class Kernel(NamedTuple):
@@ -64,19 +65,25 @@ def _can_observe(call: Call) -> bool:
     return _can_score(call) and _has_room(call, loadings * FACTORED_ROWS // SCRATCH_ROWS)
 
 
+def _can_go_back(call: Call) -> bool:
+    return _can_score(call) and backward.has_plain_forms(call)
+
+
 def _can_sum_moments(call: Call) -> bool:
     groups, features = call.parameters, call.rows.x.shape[1]
     is_small = math.prod(groups.layout.shape(1, features)) * groups.num_classes <= MAX_SCATTER_VALUES
-    is_dense = groups.layout.dense or (call.rows.noise is not None and call.rows.noise.ndim == 3)
-    return is_small and (features <= MAX_SCATTER_FEATURES or not is_dense) and call.num_rows < 2**31
+    return (
+        is_small and (features <= MAX_SCATTER_FEATURES or not groups.layout.dense) and call.num_rows < 2**31
+    )
 
 
 def _can_sum_components(call: Call) -> bool:
     forms, features = call.parameters, call.rows.x.shape[1]
-    sums = math.prod(forms.scale.layout.shape(1, features)) * forms.log_proportions.shape[1]
-    is_dense = forms.scale.layout.dense or call.rows.rows.has_correlated_errors
-    is_narrow = features <= MAX_SCATTER_FEATURES or not (is_dense or forms.mixing is not None)
-    return is_narrow and sums <= MAX_COMPONENT_VALUES and call.num_rows < 2**31
+    scale, rows = forms.scale, call.rows.rows
+    is_joint = scale.layout.dense or rows.has_correlated_errors or forms.mixing is not None
+    values = features ** (1 + is_joint) * (1 if scale.layout.tied else forms.log_proportions.shape[1])
+    is_narrow = features <= MAX_FACTORED_FEATURES or not is_joint
+    return is_narrow and values <= MAX_COMPONENT_VALUES and call.num_rows < 2**31
 
 
 KERNELS: dict[Operation, Kernel] = {
@@ -88,5 +95,21 @@ KERNELS: dict[Operation, Kernel] = {
     operations.REDUCE: Kernel(_can_score, one_job(arguments.scores)),
     operations.SPARSE_SUMS: Kernel(lambda call: True, one_job(arguments.entries)),
     operations.MOMENTS: Kernel(_can_sum_moments, one_job(arguments.members)),
-    operations.COMPONENT_MOMENTS: Kernel(_can_sum_components, one_job(arguments.components)),
+    operations.COMPONENT_MOMENTS: Kernel(_can_sum_components, sums.component_moments),
+    operations.QUADRATIC.vjp: Kernel(
+        _can_go_back, sums.scoring_backward(arguments.quadratic, sums.forms_backward)
+    ),
+    operations.QUADRATIC_OBSERVED.vjp: Kernel(
+        lambda call: _can_observe(call) and _can_go_back(call),
+        sums.scoring_backward(arguments.observed, sums.forms_backward),
+    ),
+    operations.LINEAR.vjp: Kernel(_can_score, sums.scoring_backward(arguments.linear, sums.linear_backward)),
+    operations.LOOKUP.vjp: Kernel(_can_score, sums.scoring_backward(arguments.lookup, sums.lookup_backward)),
+    operations.REDUCE.vjp: Kernel(
+        lambda call: _can_score(call) and sums.is_fused_head(call),
+        sums.scoring_backward(arguments.scores, sums.reduce_backward),
+    ),
+    operations.MOMENTS.vjp: Kernel(
+        lambda call: _can_sum_moments(call) and call.backward.wanted == (backward.X,), sums.moments_backward
+    ),
 }

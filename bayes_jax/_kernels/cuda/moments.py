@@ -20,7 +20,7 @@ MAX_BLOCK_ROWS = 8192
 
 def supports(call: Call) -> bool:
     features = call.rows.x.shape[1]
-    return call.parameters.current is None and features <= THREADS and _num_sums(call) <= MAX_SUMS
+    return features <= THREADS and _num_sums(call) <= MAX_SUMS
 
 
 def _scatter_shape(call: Call) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import nan_unless
+from bayes_jax._core.logspace import largest
 from bayes_jax._kernels.operands import Calibration, Scores
 
 
@@ -23,7 +24,7 @@ def calibrated(scores: Scores, calibration: Calibration | None) -> Scores:
         return scores
     shape = (-1,) + (1,) * (scores.relative.ndim - 1)
     joint = scores.relative + calibration.log_priors.reshape(shape)
-    top = joint.max(axis=0, keepdims=True)
+    top = largest(joint, 0)[None]
     valid = jnp.isfinite(top) & ~jnp.isnan(joint).any(axis=0, keepdims=True)
     bent = bent_gaps(jnp.where(valid, top - joint, 0), calibration.curve)
     relative = nan_unless(valid, (calibration.biases - calibration.log_priors).reshape(shape) - bent)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from bayes_jax._core.logspace import log_sum_exp
+from bayes_jax._core.logspace import largest, log_sum_exp
 from bayes_jax._kernels.operands import Scores
 
 
@@ -21,7 +21,7 @@ def mix_components(scores: Scores, log_proportions: Float[Array, "classes compon
     return Scores(
         log_sum_exp(by_class(scores.relative) + weights, axis=1),
         None if log_likelihood is None else log_sum_exp(by_class(log_likelihood) + weights, axis=1),
-        None if squared is None else jnp.where(is_padding, jnp.inf, by_class(squared)).min(axis=1),
+        None if squared is None else -largest(jnp.where(is_padding, -jnp.inf, -by_class(squared)), 1),
         None if outlying is None else (by_class(outlying) | is_padding).all(axis=1),
         scores.may_overflow,
     )

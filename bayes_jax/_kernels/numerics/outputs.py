@@ -113,7 +113,8 @@ class Outputs:
 
     @property
     def relative(self) -> Float[Array, "classes ..."]:
-        return self._scores.relative
+        # A bad row passes no cotangent on.
+        return nan_unless(~jnp.isnan(self._scores.relative), self._scores.relative)
 
     @property
     def outlying(self) -> Bool[Array, "classes ..."] | None:
@@ -130,7 +131,7 @@ class Outputs:
 
     @property
     def log_discriminant(self) -> Float[Array, "classes ..."]:
-        return self.log_likelihood + self._head.log_priors
+        return nan_unless(self._is_scored, self._raw_log_likelihood + self._head.log_priors)
 
     @property
     def log_posterior(self) -> Float[Array, "classes ..."]:

@@ -121,5 +121,3 @@ class Groups:
     layout: Layout = static()
     dtype: np.dtype = static()
     """The precision of the statistics."""
-    current: tuple[Float[Array, "classes features"], Float[Array, "stack ..."]] | None = None
-    """The means and covariances under which gaps and noise are integrated out."""

@@ -154,10 +154,6 @@ class Members:
     x: Any
     classes: Any
     weights: Any = None
-    visible: Bool[Array, "rows features"] | None = None
-    """If this is given, `x` must be 0 elsewhere."""
-    noise: Float[Array, "rows features ..."] | None = None
-    """Variances or covariance matrices."""
 
 
 @pytree

@@ -78,7 +78,8 @@ class Backward:
 class Call:
     """One operation with its operands: all that a back end is told."""
 
-    operation: Operation = static()
+    operation: Any = static()
+    """An `Operation`."""
     rows: Any
     """What the operation reads row by row, such as `Rows`."""
     parameters: Any
@@ -87,7 +88,8 @@ class Call:
     """A `Head`, or None for the operations that only sum."""
     split: SplitRows | None = None
     """If given, it holds the same values as the first operand, which a back end may spare itself."""
-    backward: Backward | None = None
+    backward: Any = None
+    """A `Backward`, if the operation is a `vjp`."""
 
     @property
     def first_operand(self) -> FirstOperand:
@@ -132,7 +134,6 @@ class Gradient(Operation):
         return dataclasses.replace(call, operation=self.forward, backward=None)
 
     def result_types(self, call: Call) -> ResultTypes:
-        assert call.backward is not None
         operands = call.operands()
         return {
             path: jax.ShapeDtypeStruct(operands[path].shape, operands[path].dtype)
@@ -140,7 +141,6 @@ class Gradient(Operation):
         }
 
     def reference(self, call: Call, loop: RowLoop) -> dict[str, Array]:
-        assert call.backward is not None
         forward, cotangents = self.forward_call(call), call.backward.cotangents
 
         def results(wanted: dict[str, Array]) -> dict[str, Array]:
@@ -152,7 +152,6 @@ class Gradient(Operation):
         return jax.vjp(results, {path: operands[path] for path in call.backward.wanted})[1](cotangents)[0]
 
     def examples(self, call: Call, rng: np.random.Generator) -> list[Call]:
-        assert call.backward is not None
         examples = []
         for example in self.forward.examples(self.forward_call(call), rng):
             types = example.result_types()

@@ -47,8 +47,10 @@ def _examples(inputs: Inputs, call: Call, rng: np.random.Generator) -> list[Call
 class Scoring(Operation):
     """Scores rows under each class, and gives what the head asks of those scores."""
 
-    def __init__(self, name: str, scorer: Scorer, inputs: Inputs) -> None:
+    def __init__(self, name: str, scorer: Scorer, inputs: Inputs, *, may_overflow: bool = False) -> None:
         super().__init__(name)
+        self.may_overflow = may_overflow
+        """See `Scores`."""
         self.scorer = scorer
         self.inputs = inputs
 
@@ -120,8 +122,10 @@ def _given_scores(_: None, dtype: np.dtype, log_outlier_level: Array | None) -> 
     return transposed
 
 
-QUADRATIC = Scoring("quadratic", quadratic.scorer, examples.quadratic_inputs)
-QUADRATIC_OBSERVED = Scoring("quadratic_observed", observed.scorer, examples.observed_inputs)
+QUADRATIC = Scoring("quadratic", quadratic.scorer, examples.quadratic_inputs, may_overflow=True)
+QUADRATIC_OBSERVED = Scoring(
+    "quadratic_observed", observed.scorer, examples.observed_inputs, may_overflow=True
+)
 LINEAR = Scoring("linear", discrete.linear_scorer, examples.linear_inputs)
 LOOKUP = Scoring("lookup", discrete.lookup_scorer, examples.lookup_inputs)
 REDUCE = Scoring("reduce", _given_scores, examples.reduce_inputs)

@@ -1,7 +1,9 @@
 """`quadratic_observed`: gaps and error bars give each row covariances of its own."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -104,7 +106,27 @@ def observer(forms: Forms, dtype: np.dtype) -> Callable[[Rows], Observation]:
     return observe
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _following_factors(
+    is_dense: bool, factors: Float[Array, "stack ..."], covariances: Float[Array, "stack ..."]
+) -> Float[Array, "stack ..."]:
+    """The covariances, with the derivative that their factors give them, so that they need none."""
+    return covariances
+
+
+@_following_factors.defjvp
+def _following_factors_jvp(is_dense: bool, primals: Any, tangents: Any) -> Any:
+    factors, covariances = primals[0], _following_factors(is_dense, *primals)
+    if not is_dense:
+        return covariances, -2 * covariances * (tangents[0] / factors)
+    half = matmul(lapack.invert_lower(factors), matmul(tangents[0], covariances))
+    return covariances, -(half + half.mT)
+
+
 def scorer(forms: Forms, dtype: np.dtype, log_outlier_level: Array | None) -> Callable[[Rows], Scores]:
+    scale = forms.scale
+    covariances = _following_factors(scale.layout.dense, scale.factors, scale.covariances)
+    forms = dataclasses.replace(forms, scale=dataclasses.replace(scale, covariances=covariances))
     means, observe = forms.means, observer(forms, dtype)
     density = RadialDensity(forms, log_outlier_level, partial=True)
 

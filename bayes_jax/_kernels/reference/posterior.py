@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from bayes_jax._core.actions import INVALID, REJECT
+from bayes_jax._core.logspace import largest
 from bayes_jax._core.products import matmul
 from bayes_jax._kernels.numerics.outputs import TIE_ULPS
 from bayes_jax._kernels.operands import Head
@@ -50,7 +51,7 @@ class PlainPosterior:
         return self.top + jnp.log(self.total)
 
     def confidence(self) -> Float[Array, " rows"]:
-        return self.weights.max(axis=0) / self.total
+        return largest(self.weights, 0) / self.total
 
     def any_possible(self, among: Bool[Array, "#classes #rows"]) -> Bool[Array, " rows"]:
         return (among & (self.discriminant > -jnp.inf)).any(axis=0)

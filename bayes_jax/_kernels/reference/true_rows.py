@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_jax._core.arrays import nan_unless
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._kernels.operands import Forms, Rows, Summary
 from bayes_jax._kernels.reference.observed import observer
@@ -30,11 +31,15 @@ def prepare(forms: Forms, dtype: np.dtype) -> Callable[[Rows, Float[Array, "... 
         if forms.log_proportions is not None:
             log_weights += forms.log_proportions[..., None]
         joint = log_densities + log_weights.reshape(len(shifts), -1)
+        # A bad row is set aside, so that its NaN cannot reach a gradient.
+        is_good = ~jnp.isnan(joint).any(axis=0)
+        joint = jnp.where(is_good[None], joint, 0)
         shares = jnp.exp(joint - log_sum_exp(joint, axis=0)[None])[..., None]
         means = forms.means.high[:, None] + (forms.means.low[:, None] + shifts)
         pivot = jnp.take_along_axis(means, joint.argmax(axis=0)[None, :, None], axis=0)
         offset = (shares * (means - pivot)).sum(axis=0)
         spread = variances + jnp.square(means - pivot - offset[None])
-        return {"true_mean": pivot[0] + offset, "true_variance": (shares * spread).sum(axis=0)}
+        found = {"true_mean": pivot[0] + offset, "true_variance": (shares * spread).sum(axis=0)}
+        return {name: nan_unless(is_good[:, None], values) for name, values in found.items()}
 
     return summarize

@@ -19,7 +19,6 @@ from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Scores, Summary
 from bayes_jax._kernels.operations import (
     LINEAR,
     LOOKUP,
-    MOMENTS,
     QUADRATIC,
     QUADRATIC_OBSERVED,
     REDUCE,
@@ -27,11 +26,9 @@ from bayes_jax._kernels.operations import (
     Operation,
 )
 from bayes_jax._kernels.reference.backend import Reference
-from bayes_jax._kernels.reference.moments import moments
 from bayes_jax._kernels.xla import discrete, observed, quadratic
 from bayes_jax._kernels.xla.plans import CPU, GPU, TPU, Plan
 from bayes_jax._kernels.xla.posterior import TunedPosterior
-from bayes_jax._kernels.xla.row_cholesky import inverse_products
 from bayes_jax._kernels.xla.scorer import Scorer
 
 
@@ -80,12 +77,6 @@ class Kernel(NamedTuple):
 KERNELS: dict[Operation, Kernel] = {
     **dict.fromkeys(SCORERS, Kernel(_has_rows, _score)),
     QUADRATIC_OBSERVED: Kernel(_has_plain_errors, _score),
-    MOMENTS: Kernel(
-        lambda call, plan: call.parameters.current is not None and plan is CPU,
-        lambda call, plan, _: moments(
-            call.rows, call.parameters, functools.partial(inverse_products, plan=plan)
-        ),
-    ),
 }
 
 

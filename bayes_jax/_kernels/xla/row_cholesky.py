@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core import lapack
 from bayes_jax._core.linalg import diagonal
-from bayes_jax._core.products import einsum
 from bayes_jax._kernels.xla.plans import Plan
 
 
@@ -34,17 +33,6 @@ class RowCholesky(abc.ABC):
 
 def row_cholesky(matrices: Float[Array, "size size stack rows"], plan: Plan) -> RowCholesky:
     return _AcrossRows(matrices, plan) if 0 < len(matrices) <= plan.max_swept_size else _OneAtATime(matrices)
-
-
-def inverse_products(
-    matrices: Float[Array, "rows d d"], columns: Float[Array, "rows d k"], plan: Plan
-) -> Float[Array, "rows k k"]:
-    """`B' A⁻¹ B` for each row's matrix `A` and columns `B`, which is the costly part of an E-step."""
-    factor = row_cholesky(plan.fence(jnp.moveaxis(matrices, 0, -1)[:, :, None]), plan)
-    solved = factor.forward(plan.fence(jnp.moveaxis(columns, 0, -1)))
-    if plan.unrolls_classes(len(solved)):
-        return jnp.moveaxis(plan.fence(plan.sum(solved[:, :, None] * solved[:, None])), -1, 0)
-    return einsum("kir,kjr->rij", solved, solved)
 
 
 @final

@@ -123,5 +123,8 @@ class Job {
 
 // Throws std::invalid_argument unless the operands fit together. The job keeps no reference to `call`.
 std::unique_ptr<Job> MakeJob(const Call& call);
+// It hands some calls on to these, which are compiled apart.
+std::unique_ptr<Job> MakeObservedJob(const Call& call);
+std::unique_ptr<Job> MakeWholeSumsJob(const Call& call);
 
 }  // namespace bayes_jax

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "elementary.h"
-#include "rows.h"
+#include "tiles.h"
 
 namespace bayes_jax {
 
@@ -57,6 +57,26 @@ class LaneCholesky {
     }
   }
 
+  // Sets `to` to the inverse of the factor times the lower triangle `entry(i, j)`, or to 0 in lanes that are not
+  // `kept`. `to` must be 0 above the diagonal already.
+  template <class Entry>
+  __attribute__((noinline)) void ForwardTriangle(Entry entry, const typename V::Flags& kept, const Tiles<V>& to) const {
+    const int64_t size = size_, stride = to.stride();
+    for (int64_t i = 0; i < size; i++) {
+      const V *row = Row(i), inverse = row[i];
+      for (int64_t first = 0; first <= i; first += kSummedColumns) {
+        V sums[kSummedColumns];
+        Unrolled<kSummedColumns>([&](auto b) BJ_LAMBDA { sums[b] = first + b <= i ? entry(i, first + b) : T(0); });
+        V* above = to[first] + first;
+        for (int64_t p = first; p < i; p++, above += stride) {
+          const V factor = -row[p];
+          Unrolled<kSummedColumns>([&](auto b) BJ_LAMBDA { sums[b] = MultiplyAdd(factor, above[b], sums[b]); });
+        }
+        Unrolled<kSummedColumns>([&](auto b) BJ_LAMBDA { above[b] = Where(kept, sums[b] * inverse, T(0)); });
+      }
+    }
+  }
+
  private:
   // Finishes column j of B rows at once, so that their sums do not wait for each other.
   template <int B>
@@ -77,6 +97,34 @@ class LaneCholesky {
 
   Scratch<V> entries_;
   int64_t size_ = 0;
+};
+
+// The inverse of a factored matrix in each lane.
+template <class T>
+class LaneInverse {
+  using V = Pair<T>;
+
+ public:
+  explicit LaneInverse(int64_t capacity) : root_(capacity, capacity) {}
+
+  // Lanes of weight 0 get 0, even if they could not be factored.
+  void Set(const LaneCholesky<T>& cholesky, int64_t size, const V& weights) {
+    size_ = size;
+    weights_ = weights;
+    cholesky.ForwardTriangle([](int64_t i, int64_t j) BJ_LAMBDA { return V(T(i == j)); }, !(weights == T(0)), root_);
+  }
+
+  // An entry of the lower triangle, times the weights.
+  BJ_INLINE V Weighted(int64_t i, int64_t j) const {
+    V sum = T(0);
+    for (int64_t p = i; p < size_; p++) sum = MultiplyAdd(root_[p][i], root_[p][j], sum);
+    return sum * weights_;
+  }
+
+ private:
+  Tiles<V> root_;
+  int64_t size_ = 0;
+  V weights_;
 };
 
 }  // namespace bayes_jax

@@ -132,6 +132,20 @@ struct Head {
 
   int64_t NumActions() const { return loss.size / classes; }
   bool NeedsLogLikelihood() const { return log_likelihood || log_discriminant || log_evidence || squared; }
+
+  // Whether rows with this largest log-likelihood have scores at all.
+  typename Lanes<T>::Flags IsScored(const Lanes<T>& top) const {
+    return may_overflow ? IsFinite(top) : top < kInfinity<T>;
+  }
+
+  typename Lanes<T>::Flags IsScored(const Lanes<T>* log_likelihoods) const {
+    Lanes<T> top = -kInfinity<T>, size = T(0);
+    for (int64_t c = 0; c < classes; c++) {
+      top = Max(log_likelihoods[c], top);
+      size = MaxMagnitude(size, Abs(log_likelihoods[c]));
+    }
+    return IsScored(top) & IsNumber(size);
+  }
 };
 
 // The first largest of some values in each lane. It is NaN if any of them is.
@@ -279,7 +293,8 @@ class Decider {
       Posterior<T>& joint = scores.log_likelihood == scores.relative ? posterior_ : other_;
       if (&joint == &other_) joint.Start(scores.log_likelihood, log_priors_);
       joint.Weigh();
-      WriteColumn(NanUnless(IsScored(joint.top), joint.top + Log(joint.total)), count, head_.log_evidence + start);
+      WriteColumn(NanUnless(head_.IsScored(joint.top), joint.top + Log(joint.total)), count,
+                  head_.log_evidence + start);
     }
   }
 
@@ -291,8 +306,6 @@ class Decider {
   };
 
   static constexpr T kTolerance = kTieUlps * kEpsilon<T>;
-
-  Flags IsScored(const L& top) const { return head_.may_overflow ? IsFinite(top) : top < kInfinity<T>; }
 
   template <class To>
   void WriteClasses(const L* columns, To* to) {
@@ -307,12 +320,7 @@ class Decider {
   }
 
   void WriteLikelihoods(const TileScores<T>& scores) {
-    L top = -kInfinity<T>, size = T(0);
-    for (int64_t c = 0; c < classes_; c++) {
-      top = Max(scores.log_likelihood[c], top);
-      size = MaxMagnitude(size, Abs(scores.log_likelihood[c]));
-    }
-    const L nan_if_bad = NanUnless(IsScored(top) & IsNumber(size), L(T(0)));
+    const L nan_if_bad = NanUnless(head_.IsScored(scores.log_likelihood), L(T(0)));
     WriteEach(head_.log_likelihood, [&](int64_t c) { return scores.log_likelihood[c] + nan_if_bad; });
     WriteEach(head_.squared, [&](int64_t c) { return scores.squared[c] + nan_if_bad; });
     WriteEach(head_.log_discriminant,

@@ -62,9 +62,14 @@ class Linear : public RowScorer<T> {
           terms_(linear.counts_zeros_ ? linear.Terms() : 0),
           sums_(linear.outputs_) {}
 
-    TileScores<T> Score(int64_t start, int64_t /*count*/) {
+    TileScores<T> Score(int64_t start, int64_t /*count*/) { return ScoreRows(Read(start), start); }
+
+    BJ_INLINE L* Read(int64_t start) { return reader_.Read(start); }
+
+    // It may overwrite the rows.
+    TileScores<T> ScoreRows(L* x, int64_t start) {
       const int64_t features = linear_.features_, classes = linear_.classes_;
-      L *x = reader_.Read(start), *terms = linear_.counts_zeros_ ? terms_.data() : x, *sums = sums_.data();
+      L *terms = linear_.counts_zeros_ ? terms_.data() : x, *sums = sums_.data();
       for (int64_t j = 0; (linear_.missing_ || linear_.counts_zeros_) && j < features; j++) {
         const L value = x[j];
         if (linear_.counts_zeros_) terms[features + j] = Where(value == T(0), L(T(1)), T(0));
@@ -147,6 +152,8 @@ class Lookup : public RowScorer<T> {
   }
 
   int64_t classes() const { return classes_; }
+  int64_t features() const { return features_; }
+  int64_t values() const { return values_; }
   int64_t Operations() const { return features_ * (vectors_ * kWide + 16); }
 
   class Worker {
@@ -167,6 +174,9 @@ class Lookup : public RowScorer<T> {
       for (int64_t c = 0; c < lookup_.classes_; c++) sums_[c] = sums_[c] + nan_if_bad;
       return {sums_.data(), sums_.data()};
     }
+
+    // For each feature, the place among the values of each row of the last tile.
+    const int32_t* places() const { return places_.data(); }
 
    private:
     L FindPlaces(const L* x) {

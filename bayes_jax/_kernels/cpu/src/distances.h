@@ -41,28 +41,40 @@ class TriangularDistances {
 
   // `residuals` has room for a value of each feature.
   void Measure(const L* x, L* residuals, L* squared, Prefetcher ahead) const {
-    Unrolled<kBlock>([&](auto short_by) BJ_LAMBDA {
-      if ((size_ + short_by) % kBlock == 0) MeasureEach<kBlock - short_by>(x, residuals, squared, ahead);
-    });
+    MeasureAll<false>(x, residuals, squared, ahead, nullptr);
+  }
+
+  // Also writes each form's whitened residuals to its place.
+  void MeasureAndKeep(const L* x, L* residuals, L* squared, Prefetcher ahead, L* const* places) const {
+    MeasureAll<true>(x, residuals, squared, ahead, places);
   }
 
  private:
-  template <int kFirstHeight>
-  __attribute__((noinline)) void MeasureEach(const L* x, L* residuals, L* squared, Prefetcher ahead) const {
+  template <bool kKeep>
+  BJ_INLINE void MeasureAll(const L* x, L* residuals, L* squared, Prefetcher ahead, L* const* places) const {
+    Unrolled<kBlock>([&](auto short_by) BJ_LAMBDA {
+      if ((size_ + short_by) % kBlock == 0) MeasureEach<kBlock - short_by, kKeep>(x, residuals, squared, ahead, places);
+    });
+  }
+
+  template <int kFirstHeight, bool kKeep>
+  __attribute__((noinline)) void MeasureEach(const L* x, L* residuals, L* squared, Prefetcher ahead,
+                                             L* const* places) const {
     const T* from = packed_.data();
     const int64_t size = size_;
     for (const L* end = squared + forms_; squared < end; squared++) {
-      L total = T(0);
-      AddBand<kFirstHeight>(from, 0, x, residuals, total, ahead);
+      L total = T(0), *kept = kKeep ? *places++ : nullptr;
+      AddBand<kFirstHeight, kKeep>(from, 0, x, residuals, total, ahead, kept);
       // The total waits in memory, since the sums of a band take all the registers.
       *squared = total;
       for (int64_t first = kFirstHeight; first < size; first += kBlock)
-        AddBand<kBlock>(from, first, x, residuals, *squared, ahead);
+        AddBand<kBlock, kKeep>(from, first, x, residuals, *squared, ahead, kept);
     }
   }
 
-  template <int kHeight>
-  static BJ_INLINE void AddBand(const T*& from, int64_t first, const L* x, L* residuals, L& total, Prefetcher& ahead) {
+  template <int kHeight, bool kKeep>
+  static BJ_INLINE void AddBand(const T*& from, int64_t first, const L* x, L* residuals, L& total, Prefetcher& ahead,
+                                L* kept) {
     L sums[kHeight];
     Unrolled<kHeight>([&](auto b) BJ_LAMBDA { sums[b] = *from++; });
     for (int64_t j = 0; j < first; j++) {
@@ -75,6 +87,7 @@ class TriangularDistances {
       ahead.Step();
       Unrolled<kHeight - k>([&](auto b) BJ_LAMBDA { sums[k + b] = MultiplyAdd(*from++, residual, sums[k + b]); });
     });
+    if constexpr (kKeep) Unrolled<kHeight>([&](auto b) BJ_LAMBDA { kept[first + b] = sums[b]; });
     L sum = total;
     Unrolled<kHeight>([&](auto b) BJ_LAMBDA { sum = MultiplyAdd(sums[b], sums[b], sum); });
     total = sum;

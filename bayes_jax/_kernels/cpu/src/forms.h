@@ -65,6 +65,8 @@ class Forms : public RowScorer<T> {
   const Matrix& x() const { return this->x_; }
   int64_t classes() const { return forms / components; }
   bool may_overflow() const { return true; }
+  // How many entries a table by the number of features has.
+  int64_t num_counts() const { return counts_; }
   void Check(const Head<T>& head) const { Require(!head.log_outlier_level || limits_, "limits", "is missing"); }
   bool NeedsDistances(const Head<T>& head) const {
     return !tied || df || head.NeedsLogLikelihood() || head.log_outlier_level;
@@ -111,6 +113,20 @@ class Forms : public RowScorer<T> {
     // These two are read only for partial rows.
     Scratch<L> log_dets;
     L count;
+    // A mixture's scores before they were mixed, if they are kept.
+    Scratch<L> by_component;
+
+    void KeepComponents() { by_component = Scratch<L>(forms_.log_proportions ? forms_.forms : 0); }
+
+    BJ_INLINE L Dimensions() const { return forms_.counts_ > 1 ? count : T(forms_.num_used); }
+
+    // Reads a table by the number of features.
+    BJ_INLINE L At(const T* table, int64_t row) const {
+      if (forms_.counts_ == 1) return table[row];
+      L found;
+      for (int lane = 0; lane < L::kRows; lane++) found[lane] = table[row * forms_.counts_ + int64_t(count[lane])];
+      return found;
+    }
 
     BJ_INLINE TileScores<T> Finish(const L& nan_if_bad) {
       if (!is_plain_) return FinishAny(nan_if_bad);
@@ -135,20 +151,13 @@ class Forms : public RowScorer<T> {
               outlying_.data()};
     }
 
-    BJ_INLINE L At(const T* table, int64_t row) const {
-      if (forms_.counts_ == 1) return table[row];
-      L found;
-      for (int lane = 0; lane < L::kRows; lane++) found[lane] = table[row * forms_.counts_ + int64_t(count[lane])];
-      return found;
-    }
-
     BJ_INLINE L LogDensity(int64_t k) const {
       const bool partial = forms_.counts_ > 1;
       if (!partial && !forms_.df) {
         return MultiplyAdd(squared[k], T(-0.5), forms_.WholeLogDet(k) - T(forms_.num_used) * T(kLogSqrt2Pi));
       }
       const L log_det = partial ? log_dets[forms_.tied ? 0 : k] : forms_.WholeLogDet(k);
-      const L dimensions = partial ? count : T(forms_.num_used);
+      const L dimensions = Dimensions();
       if (!forms_.df) return MultiplyAdd(squared[k], T(-0.5), log_det - dimensions * T(kLogSqrt2Pi));
       const T df = forms_.df[k];
       return At(forms_.log_peaks_.data(), k) + log_det - (df + dimensions) * T(0.5) * Log1p(squared[k] / df);
@@ -157,6 +166,8 @@ class Forms : public RowScorer<T> {
     // A class's distance is that of its nearest component, and a row is outlying if it is for all of them.
     void MixComponents() {
       const int64_t components = forms_.components;
+      if (by_component.data())
+        std::copy_n((is_linear ? linear : log_likelihood_).data(), forms_.forms, by_component.data());
       for (int64_t c = 0; c < forms_.classes(); c++) {
         const T* log_proportions = forms_.log_proportions + c * components;
         for (L* values : {is_linear ? linear.data() : nullptr, log_likelihood_.data()}) {

@@ -84,6 +84,7 @@ class GapWhitening {
       any_hidden_to_fill_ |= fills && lengths[lane] > 0;
     }
     ListSources(lengths, matrices);
+    real_entries_.clear();
   }
 
   V Prepare(int64_t form) {
@@ -112,6 +113,40 @@ class GapWhitening {
     Scatter(picked, &work[0][0]);
     Multiply(Strided<T>{factor_, size, 1}, size, size, work, whitened_.data(), true);
     for (int j = 0; j < size; j++) residuals[j] = Where(fills, whitened_[j], residuals[j]);
+  }
+
+  typename V::Flags fills() const { return fills_ > T(0); }
+
+  // What `Apply` last found: the residuals with their gaps filled in, or else minus their product with the inverse of
+  // their visible block.
+  const V* Solved() {
+    if (!any_fills_) {
+      cholesky_.Backward(picked_.data());
+      Scatter(picked_.data(), &work_[0][0]);
+    }
+    return work_.data();
+  }
+
+  // Adds the weighted inverse of each row's block to where that came from: the lower triangle of the first of two
+  // matrices if it is the precision's, and otherwise of the second.
+  void AddInverseBlocks(const V& weights, double* totals) {
+    if (!longest_) return;
+    if (!inverse_) {
+      inverse_.emplace(size_ / 2);
+      terms_ = Scratch<V>(int64_t{size_ / 2} * (size_ / 2 + 1) / 2);
+    }
+    if (real_entries_.empty()) {
+      for (int32_t at = 0; at < longest_ * (longest_ + 1) / 2 * kRows; at++) {
+        if (entries_[at] >= Shared::kPrecision) real_entries_.push_back(at);
+      }
+    }
+    inverse_->Set(cholesky_, longest_, weights);
+    V* term = terms_.data();
+    for (int i = 0; i < longest_; i++) {
+      for (int j = 0; j <= i; j++) *term++ = inverse_->Weighted(i, j);
+    }
+    const T* terms = &terms_[0][0];
+    for (const int32_t at : real_entries_) totals[entries_[at] - Shared::kPrecision] += terms[at];
   }
 
  private:
@@ -161,6 +196,10 @@ class GapWhitening {
   bool any_fills_ = false, any_hidden_to_fill_ = false;
   const T *factor_ = nullptr, *table_ = nullptr;
   Scratch<V> picked_, work_, whitened_{size_};
+  // These three serve only `AddInverseBlocks`. The entries that are no padding are listed on its first call.
+  std::optional<LaneInverse<T>> inverse_;
+  Scratch<V> terms_;
+  std::vector<int32_t> real_entries_;
 };
 
 }  // namespace bayes_jax

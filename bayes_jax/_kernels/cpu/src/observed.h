@@ -37,22 +37,34 @@ class Observed : public ObservedForms<T> {
     }
 
     TileScores<T> Score(int64_t start, int64_t count) {
-      const ObservedTile<T> tile{reader_.Read(start), errors_ ? errors_->Read(start) : nullptr,
-                                 sources_ ? sources_->Read(start) : nullptr};
+      tile_ = {reader_.Read(start), errors_ ? errors_->Read(start) : nullptr,
+               sources_ ? sources_->Read(start) : nullptr};
       L nan_if_bad;
       for (int vector = 0; vector < kTileVectors; vector += V::kVectors) {
-        const V own = rows_.Read(tile, vector);
-        rows_.Put(nan_if_bad, own);
+        const V of_pair = rows_.Read(tile_, vector);
+        rows_.Put(nan_if_bad, of_pair);
         rows_.Put(scores_.count, rows_.count());
         // Lanes past the last row need only hold defined values.
         if (int64_t{vector} * kWidth<T> < count) {
           Measure();
+          observed_ = vector;
         } else {
           Clear();
+          observed_ = -1;
         }
       }
       return scores_.Finish(nan_if_bad + forms_.nan_if_invalid_);
     }
+
+    // Makes `pair()` hold these vectors of the last tile again.
+    void ReturnTo(int vector) {
+      if (std::exchange(observed_, vector) == vector) return;
+      rows_.Read(tile_, vector);
+      rows_.Observe();
+    }
+
+    ObservedPair<T, Whitening>& pair() { return rows_; }
+    typename Forms<T>::Scores& scores() { return scores_; }
 
    private:
     void Measure() {
@@ -97,6 +109,9 @@ class Observed : public ObservedForms<T> {
     typename Forms<T>::Scores scores_;
     ObservedPair<T, Whitening> rows_;
     Scratch<V> to_row_, anchor_, squared_;
+    ObservedTile<T> tile_ = {};
+    // The first of the vectors that `rows_` is ready for, or -1.
+    int observed_ = -1;
   };
 
  private:

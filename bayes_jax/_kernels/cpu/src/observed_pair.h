@@ -62,13 +62,27 @@ class ObservedPair {
   }
 
   // Does the work that all forms share.
-  void Observe() { whitening_.Observe({visible_.data(), noise_.data()}); }
+  void Observe() {
+    whitening_.Observe({visible_.data(), noise_.data()});
+    prepared_ = -1;
+  }
 
   // Sets the form whose covariance `Whiten` applies, and returns -½ ln |Σ| of what was measured.
   V Prepare(int64_t form) {
-    const V log_det = whitening_.Prepare(form) - log_volume_;
-    return forms_.num_sources ? log_det + OrthonormalizeSources() : log_det;
+    const int64_t matrix = forms_.tied ? 0 : form;
+    if (std::exchange(prepared_, matrix) == matrix) return log_det_;
+    log_det_ = whitening_.Prepare(form) - log_volume_;
+    if (forms_.num_sources) log_det_ = log_det_ + OrthonormalizeSources();
+    return log_det_;
   }
+
+  // What `Prepare` last returned.
+  const V& log_det() const { return log_det_; }
+  Whitening& whitening() { return whitening_; }
+  // The variances of the errors, or the lower triangle of their matrix.
+  const V* noise() const { return noise_.data(); }
+  // What a value of the rows was multiplied by.
+  V InverseUnit(int64_t j) const { return has_changed_units_ ? scales_[j] : T(1); }
 
   // The vector is 0 where hidden, and has room for `length()` values.
   void Whiten(V* vector) {
@@ -85,8 +99,7 @@ class ObservedPair {
     return residuals;
   }
 
-  // If the features are not joint, they stay independent. One vector then holds the diagonal of a whitened matrix.
-  bool is_joint() const { return forms_.dense || forms_.correlated || forms_.num_sources; }
+  bool is_joint() const { return forms_.is_joint(); }
   int64_t RoomForCovariance() const { return (is_joint() ? size_ : 1) * length_; }
   BJ_INLINE const V* Column(const V* columns, int64_t j) const { return columns + (is_joint() ? j * length_ : 0); }
 
@@ -187,7 +200,8 @@ class ObservedPair {
   // This is `rows_in_units`. It returns NaN for a row that is too far out in those units, and 0 for the others.
   V ChangeUnits() {
     log_volume_ = T(0);
-    if (!forms_.has_units && (!forms_.errors || (!forms_.correlated && HasOrdinaryErrorBars()))) {
+    has_changed_units_ = forms_.has_units || (forms_.errors && (forms_.correlated || !HasOrdinaryErrorBars()));
+    if (!has_changed_units_) {
       for (int64_t j = 0; forms_.errors && j < size_; j++) noise_[j] = noise_[j] * noise_[j];
       return T(0);
     }
@@ -238,7 +252,10 @@ class ObservedPair {
   LaneCholesky<T> noise_check_;
   Scratch<V> x_, visible_, noise_, scales_, residuals_, sources_;
   GramSchmidt<T> basis_;
-  V count_, log_volume_;
+  V count_, log_volume_, log_det_;
+  bool has_changed_units_ = false;
+  // The matrix that is factored, or -1.
+  int64_t prepared_ = -1;
   // The first of the tile's vectors that are being worked on.
   int vector_ = 0;
 };

@@ -24,10 +24,24 @@ class Quadratic : public Forms<T> {
           residuals_(forms.features + 2 * forms.rank) {}
 
     BJ_INLINE TileScores<T> Score(int64_t start, int64_t /*count*/) {
-      const int64_t features = forms_.features;
-      L* x = reader_.Read(start);
-      const L nan_if_bad = NanIfUnusable(x, features);
+      L* x = Read(start);
+      const L nan_if_bad = NanIfUnusable(x, forms_.features);
       forms_.ZeroUnused(x);
+      forms_.distances_.Measure(x, residuals_.data(), scores_.squared.data(), reader_.Ahead(start));
+      return scores_.Finish(nan_if_bad);
+    }
+
+    BJ_INLINE L* Read(int64_t start) { return reader_.Read(start); }
+    typename Forms<T>::Scores& scores() { return scores_; }
+
+    // It takes rows that are 0 where unused. If there are `places`, dense forms keep their whitened residuals there.
+    TileScores<T> ScoreRows(const L* x, const L& nan_if_bad, int64_t start, L* const* places) {
+      if constexpr (std::is_same_v<Distances, TriangularDistances<T>>) {
+        if (places) {
+          forms_.distances_.MeasureAndKeep(x, residuals_.data(), scores_.squared.data(), reader_.Ahead(start), places);
+          return scores_.Finish(nan_if_bad);
+        }
+      }
       forms_.distances_.Measure(x, residuals_.data(), scores_.squared.data(), reader_.Ahead(start));
       return scores_.Finish(nan_if_bad);
     }
@@ -58,7 +72,7 @@ class TiedQuadratic : public Forms<T> {
         bias_(call.Read<T>("bias", {this->forms})) {
     const int64_t features = this->features, forms = this->forms;
     if (!(center_ || weights_ || bias_ || directions_)) SolveForHyperplanes();
-    Require(center_ && weights_ && bias_ && width_ > 0, "the hyperplanes", "are incomplete");
+    Require(center_ && weights_ && bias_ && width_ > 0 && width_ <= features, "the hyperplanes", "are incomplete");
     // The scores of a class far from the center are huge, and their differences get lost.
     const T rounding_error = -2 * *std::min_element(bias_, bias_ + forms) * kEpsilon<T>;
     if (!(rounding_error >= *call.Required("max_rounding_error").As<T>({}))) return;
@@ -78,10 +92,19 @@ class TiedQuadratic : public Forms<T> {
 
   int64_t Operations() const { return this->forms * width_ + (8 + (directions_ ? width_ : 0)) * this->features; }
 
+  const T* center() const { return center_; }
+  bool has_distant_classes() const { return precise_weights_.data(); }
+
+  // Sums the hyperplanes' normals, each times its coefficient. `spare` has room for a value of each feature.
+  void SumWeights(const L* coefficients, L* sum, L* spare) const {
+    Multiply(Strided<T>{weights_, 1, width_}, width_, this->forms, coefficients, directions_ ? spare : sum);
+    if (directions_) Multiply(Strided<T>{directions_, 1, this->features}, this->features, width_, spare, sum);
+  }
+
   // Only distances and the precise scores look up a row's nearest mean.
   void Check(const Head<T>& head) {
     Forms<T>::Check(head);
-    if (!(precise_weights_.data() || this->NeedsDistances(head))) return;
+    if (!(has_distant_classes() || this->NeedsDistances(head))) return;
     high_table_ = RowTable<T>(this->high, this->forms, this->features);
     low_table_ = RowTable<T>(this->low, this->forms, this->features);
   }
@@ -93,12 +116,18 @@ class TiedQuadratic : public Forms<T> {
           features_(forms.features),
           reader_(forms.x_, MultiplySteps(forms.directions_ ? forms.width_ : forms.forms, features_)),
           scores_(forms, head),
-          is_precise_(forms.precise_weights_.data()),
+          is_precise_(forms.has_distant_classes()),
           vectors_(is_precise_ || scores_.needs_distances ? 5 * forms.Room() : 0),
           projected_(forms.directions_ ? forms.width_ : 0) {}
 
-    BJ_INLINE TileScores<T> Score(int64_t start, int64_t /*count*/) {
-      L *x = reader_.Read(start), *linear = scores_.linear.data(), *residuals = vectors_.data();
+    BJ_INLINE TileScores<T> Score(int64_t start, int64_t /*count*/) { return ScoreRows(Read(start), start); }
+
+    BJ_INLINE L* Read(int64_t start) { return reader_.Read(start); }
+    typename Forms<T>::Scores& scores() { return scores_; }
+
+    // It overwrites the rows.
+    BJ_INLINE TileScores<T> ScoreRows(L* x, int64_t start) {
+      L *linear = scores_.linear.data(), *residuals = vectors_.data();
       const L nan_if_bad = NanIfUnusable(x, features_);
       forms_.ZeroUnused(x);
       // Unless the rows are needed again they are centered in place, which keeps the tile in the cache.

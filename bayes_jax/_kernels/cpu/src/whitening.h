@@ -34,6 +34,8 @@ struct ObservedForms : Forms<T> {
   }
 
   const T* Covariance(int64_t form) const { return covariances + (this->tied ? 0 : form * this->MatrixSize()); }
+  // If the features are not joint, they stay independent. One vector then holds the diagonal of a whitened matrix.
+  bool is_joint() const { return this->dense || correlated || num_sources; }
 
   bool missing, correlated = false, has_error_for_each = false;
   const T *covariances, *loadings;
@@ -83,6 +85,14 @@ class DiagonalWhitening {
 
   void Apply(V* residuals) const {
     for (int64_t j = 0; j < forms_.features; j++) residuals[j] = residuals[j] * scales_[j];
+  }
+
+  void ApplyTransposed(V* whitened) const { Apply(whitened); }
+
+  // Takes the weighted diagonal of the inverse covariance off the totals.
+  void SubtractPrecision(const V& weights, V* totals) const {
+    for (int64_t j = 0; j < forms_.features; j++)
+      totals[j] = totals[j] - Where(weights == T(0), T(0), scales_[j] * scales_[j] * weights);
   }
 
   const V* scales() const { return scales_.data(); }
@@ -164,10 +174,23 @@ class NoisyWhitening {
   }
 
   void Apply(V* residuals) const { cholesky_.Forward(residuals); }
+  void ApplyTransposed(V* whitened) const { cholesky_.Backward(whitened); }
+
+  // Takes the weighted inverse covariance off the totals, which have the layout of the noise.
+  void SubtractPrecision(const V& weights, V* totals) {
+    if (!inverse_) inverse_.emplace(forms_.features);
+    inverse_->Set(cholesky_, forms_.features, weights);
+    for (int64_t i = 0; i < forms_.features; i++) {
+      for (int64_t j = forms_.correlated ? 0 : i; j <= i; j++, totals++) *totals = *totals - inverse_->Weighted(i, j);
+    }
+  }
+
+  const LaneCholesky<T>& cholesky() const { return cholesky_; }
 
  private:
   const ObservedForms<T>& forms_;
   LaneCholesky<T> cholesky_;
+  std::optional<LaneInverse<T>> inverse_;
   Observation<T> rows_ = {};
 };
 

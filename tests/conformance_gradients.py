@@ -1,0 +1,56 @@
+"""The part of the conformance table that holds backward passes against the reference's derivatives."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from tests import conformance as table
+from tests.conformance import GAPS_AND_BARS, Case
+
+POSTERIORS = ("log_posterior", "posterior")
+DENSITIES = ("log_discriminant", "log_evidence", "log_posterior")
+DISTANCES = ("log_likelihood", "squared_mahalanobis")
+RISKS = ("risk", "confidence", "log_evidence")
+
+
+def _case(outputs, *arguments, plans=(), **options):
+    return Case(*arguments, plans=plans, differentiated=outputs, **options)
+
+
+def _like(name, outputs):
+    return dataclasses.replace((table.CASES | table.CPU_CASES)[name], plans=(), differentiated=outputs)
+
+
+CASES = {
+    f"gradient, {name}": case
+    for name, case in {
+        "full": _case(POSTERIORS + DENSITIES[:2], table._elliptical, 3, 7, plans=("cpu",)),
+        "full, priors by row": _case(
+            DENSITIES, table._elliptical, 3, 2, rule="costs by row", dtype=np.float64
+        ),
+        "full, risks": _case(RISKS, table._elliptical, 3, 4, rule="costs"),
+        "calibrated": _like("calibrated", POSTERIORS),
+        "diagonal": _case(DENSITIES, table._elliptical, 9, 5, "diag", rows_dtype=jnp.bfloat16),
+        "tied": _case(POSTERIORS, table._elliptical, 3, 4, "tied"),
+        "tied diagonal, distances": _case(DISTANCES, table._elliptical, 3, 4, "tied_diag"),
+        "reduced rank": _like("tied, reduced rank", DENSITIES),
+        "Student-t": _case(DENSITIES + DISTANCES, table._student_t, 3, 4),
+        "Student-t, tied, gaps": _case(DENSITIES, table._student_t, 3, 3, "tied", observed="gaps"),
+        "gaps": _case(DENSITIES, table._elliptical, 3, 7, observed="gaps"),
+        "error bars": _case(DENSITIES, table._elliptical, 3, 5, observed=GAPS_AND_BARS),
+        "error bars, diagonal": _case(DENSITIES, table._elliptical, 3, 4, "diag", observed=GAPS_AND_BARS),
+        "error covariances": _like("error covariances", POSTERIORS),
+        "mixtures": _case(DENSITIES, table._mixtures, 3, 4),
+        "mixtures, tied, error bars": _case(DENSITIES, table._mixtures, 3, 4, "tied", observed="error bars"),
+        "binary": _case(DENSITIES, table._discrete, 3, 5, "binary"),
+        "binary, gaps": _like("binary, gaps", POSTERIORS),
+        "counts, gaps": _like("counts, gaps", DENSITIES),
+        "categorical, gaps": _like("categorical, gaps", DENSITIES),
+        "moments": _like("moments", ("means", "covariances")),
+        "moments, tied diagonal": _like("moments, float64", ("means", "covariances")),
+        "sparse": _like("sparse, few outputs", ("sums",)),
+        "true rows": _like("true rows", ("mean",)),
+        "moments of components": _like("moments of components", ("means", "scatter", "log_likelihoods")),
+    }.items()
+}
