@@ -50,7 +50,7 @@ def conformance(record, small, index, processes):
     from tests import conformance_sampled
     from tests.conformance import CASES, GPU_CASES, check
 
-    cases = CASES | GPU_CASES | conformance_sampled.CASES if jax.default_backend() == "gpu" else CASES
+    cases = CASES | conformance_sampled.CASES | (GPU_CASES if jax.default_backend() == "gpu" else {})
     names = list(cases)
     if small:
         names = names[:: -(-len(names) // SMALL_CASES)]

@@ -71,8 +71,8 @@ def _student_t(features, classes):
     return bj.decide, bj.student_t(model.means, model.covariances, 5.0), _rows(features)
 
 
-def _sampled(features, classes):
-    return _deciding(features, classes, noise=bj.laplace_noise(0.5), key=jax.random.key(0))
+def _sampled(features, classes, **options):
+    return _deciding(features, classes, noise=bj.laplace_noise(0.5), key=jax.random.key(0), **options)
 
 
 CASES = {
@@ -105,6 +105,8 @@ CASES = {
     ),
     "Monte Carlo, 4 × 3": lambda: _sampled(4, 3),
     "Monte Carlo, 16 × 10": lambda: _sampled(16, 10),
+    "Monte Carlo with gaps, 16 × 10": lambda: _sampled(16, 10, missing=True),
+    "Monte Carlo with gaps, 5 × 100": lambda: _sampled(5, 100, missing=True),
 }
 """Each gives a function and its arguments."""
 

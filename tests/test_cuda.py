@@ -24,6 +24,7 @@ CHECKED = NativeCuda(emulator.EmulatedCard())
 CASES = conformance.CASES | conformance.GPU_CASES | conformance_sampled.CASES
 LEFT_TO_XLA = {
     "full, float64",
+    "sampled, float64",
     "full, groups of classes",
     "diagonal, many features",
     "diagonal, many classes",
@@ -46,7 +47,7 @@ CHECKED_CASES = {
     "counts, gaps",
     "components",
     "moments",
-    "sampled, Laplace noise",
+    "sampled, Laplace noise, gaps",
     "sampled, uniform noise",
 }
 """They also pass the check on first use, which makes up its own operands for each kind of call."""

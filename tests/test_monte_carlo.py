@@ -81,11 +81,13 @@ def test_narrow_and_wide_noise_outliers_and_gaps(family, rng):
     x[2::4, 1:3] = np.nan
     expected = convolved(truth, x, scale, distribution)
     options = {"noise": build(scale + 0 * x), "key": KEY, "missing": True, "num_samples": 2048}
-    result = scores([*ERRORS, "log_likelihood"], truth.model(), x, **options)
-    assert result.ess.min() > 30, "below this the manual says to distrust a row"
-    assert np.median(result.ess) > 500
-    assert_within_error(result, special.softmax(expected + np.log(truth.priors), axis=1))
-    assert_allclose(result.log_likelihood, expected, atol=0.2, rtol=1e-5)
+    for choice in "reference", "auto":
+        with bj.kernels(choice):
+            result = scores([*ERRORS, "log_likelihood"], truth.model(), x, **options)
+        assert result.ess.min() > 30, "below this the manual says to distrust a row"
+        assert np.median(result.ess) > 500
+        assert_within_error(result, special.softmax(expected + np.log(truth.priors), axis=1))
+        assert_allclose(result.log_likelihood, expected, atol=0.2, rtol=1e-5)
 
 
 def test_the_standard_error_has_its_coverage(rng):
@@ -123,6 +125,22 @@ def test_zero_noise_and_rules(rng):
     result = bj.classify(truth.model(), x, rule, noise=bj.uniform_noise(0.0), key=KEY)
     assert_array_equal(result.action, expected.action)
     assert_allclose(result.confidence, expected.confidence, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_correlated", [False, True])
+def test_distances_are_those_under_gaussian_noise_of_the_same_variance(is_correlated, auto, rng):
+    truth, df, scale = random_truth(rng), np.array([1.5, 3, 4, 9]), np.array([0.5, 1, 2, 0])
+    x, covariance = with_gaps(rng, truth.rows(rng, 16)[0]), random_covariance(rng, 4)
+    noise, counted = bj.gaussian_noise(covariance=covariance), ~np.isnan(x)
+    if not is_correlated:
+        noise, covariance = bj.student_t_noise(df, scale), np.diag(scale**2 * df / (df - 2))
+        counted[:, 0] = False
+    model = bj.student_t(truth.means, truth.covariances, 5.0)
+    found = bj.squared_mahalanobis(model, x, noise=noise, key=KEY, missing=True)
+    for row, seen, distances in zip(x, counted, np.asarray(found), strict=True):
+        residuals = (row - truth.means)[:, seen, None]
+        solved = np.linalg.solve((truth.dense + covariance)[:, seen][:, :, seen], residuals)
+        assert_allclose(distances, (residuals * solved).sum(axis=(1, 2)), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["laplace", "uniform"])

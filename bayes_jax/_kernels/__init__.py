@@ -65,7 +65,7 @@ from bayes_jax._kernels.sampling.importance import (
     average,
     chunk_draws,
     chunk_weigher,
-    has_error_covariance,
+    error_outputs,
 )
 from bayes_jax._kernels.sampling.shapes import NoiseShape, NormalShape, noise_shape
 
@@ -108,12 +108,12 @@ __all__ = [
     "clean_deviations",
     "column_exponents",
     "component_moments",
+    "error_outputs",
     "exponents_of",
     "fold_rows",
     "forms_in_units",
     "forms_rounding_error",
     "group_size",
-    "has_error_covariance",
     "has_float64",
     "in_float64",
     "integrate",

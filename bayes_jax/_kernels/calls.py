@@ -67,7 +67,7 @@ def _dense(forms: Forms) -> Forms:
 def quadratic_sampled(rows: NoisyRows, forms: Forms, head: Head) -> Summary:
     """Integrates noise out by importance sampling. A class must have one form.
 
-    Its outputs are the `log_likelihood`, and the `error_covariance` and `ess` of `Sampling`.
+    Its outputs are the `log_likelihood`, the `ess`, and the `error_outputs` for its number of classes.
     """
     return dispatch(Call(operations.QUADRATIC_SAMPLED, rows, forms, head))
 

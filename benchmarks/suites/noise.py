@@ -11,6 +11,7 @@ from benchmarks import floor, harness, peers
 from benchmarks.problems import gaussian_problem
 
 TARGET_ERROR = 0.01
+FEW_SAMPLES = 256
 PILOT_SAMPLES = 32
 MOST_SAMPLES = 2**12
 
@@ -120,6 +121,27 @@ def monte_carlo():
         )
 
 
+def with_few_draws(problem, x, missing, bj):
+    options = {"noise": bj.laplace_noise(0.5), "key": jax.random.key(0), "num_samples": FEW_SAMPLES}
+    return partial(bj.posterior, problem.fit(bj), x, missing=missing, **options)
+
+
+def fixed_draws():
+    """No peer makes these draws, so the rival is an earlier version."""
+    rng = np.random.default_rng(0)
+    for rows, features, classes in harness.cases([(2**13, 5, 4), (2**11, 16, 10)]):
+        problem = gaussian_problem(16 if harness.settings.small else rows, features, classes)
+        noisy = problem.x + rng.laplace(0, 0.5, problem.x.shape)
+        for missing in False, True:
+            x = jnp.asarray(np.where(rng.random(noisy.shape) < 0.1 * missing, np.nan, noisy), np.float32)
+            harness.race(
+                f"Laplace noise, {FEW_SAMPLES} draws{', 10% gaps' * missing}: {problem.title}",
+                {"bayes_jax": partial(with_few_draws, problem, x, missing)},
+                agree=harness.close(1e-3),
+            )
+
+
 def run():
     error_bars()
+    fixed_draws()
     monte_carlo()

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 
 from bayes_jax._kernels import operations
-from bayes_jax._kernels.cpu import arguments, sums
+from bayes_jax._kernels.cpu import arguments, sampled, sums
 from bayes_jax._kernels.cpu.arguments import Arguments, Launch
 from bayes_jax._kernels.native import backward
+from bayes_jax._kernels.native.sampled import has_known_draws
 from bayes_jax._kernels.operations import Call, Operation
 
 SCRATCH_ROWS = 192
@@ -46,8 +47,11 @@ def _has_room(call: Call, more_values: int = 0) -> bool:
     """Whether a thread's tiles fit in the memory budget."""
     settings = [getattr(call.head, name) for name, is_by_row in call.head.by_row().items() if is_by_row]
     values = more_values + sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves((call.rows, settings)))
-    allowed = max(call.head.memory_budget or USUAL_SCRATCH_BYTES, MIN_SCRATCH_BYTES)
-    return SCRATCH_ROWS * values * call.dtype.itemsize <= allowed
+    return SCRATCH_ROWS * values * call.dtype.itemsize <= _allowed_bytes(call)
+
+
+def _allowed_bytes(call: Call) -> int:
+    return max(call.head.memory_budget or USUAL_SCRATCH_BYTES, MIN_SCRATCH_BYTES)
 
 
 def _can_score(call: Call) -> bool:
@@ -67,6 +71,10 @@ def _can_observe(call: Call) -> bool:
 
 def _can_go_back(call: Call) -> bool:
     return _can_score(call) and backward.has_plain_forms(call)
+
+
+def _can_sample(call: Call) -> bool:
+    return has_known_draws(call) and _can_score(call) and sampled.scratch_bytes(call) <= _allowed_bytes(call)
 
 
 def _can_sum_moments(call: Call) -> bool:
@@ -89,6 +97,7 @@ def _can_sum_components(call: Call) -> bool:
 KERNELS: dict[Operation, Kernel] = {
     operations.QUADRATIC: Kernel(_can_score, one_job(arguments.quadratic)),
     operations.QUADRATIC_OBSERVED: Kernel(_can_observe, one_job(arguments.observed)),
+    operations.QUADRATIC_SAMPLED: Kernel(_can_sample, sampled.run),
     operations.TRUE_ROWS: Kernel(_can_observe, one_job(arguments.quadratic)),
     operations.LINEAR: Kernel(_can_score, one_job(arguments.linear)),
     operations.LOOKUP: Kernel(_can_score, one_job(arguments.lookup)),

@@ -13,6 +13,7 @@ from bayes_jax._kernels.cuda import moments, sampled, scoring, self_check
 from bayes_jax._kernels.cuda.card import Card
 from bayes_jax._kernels.cuda.program import C_TYPES, Kernel
 from bayes_jax._kernels.native.batching import separate_calls, with_vmap_rule
+from bayes_jax._kernels.native.sampled import finish as finish_sampled
 from bayes_jax._kernels.operations import Call, Operation
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.xla.backend import Xla
@@ -20,7 +21,7 @@ from bayes_jax._kernels.xla.backend import Xla
 KERNELS: dict[Operation, Kernel] = {
     operations.QUADRATIC: scoring.QUADRATIC,
     operations.QUADRATIC_OBSERVED: scoring.OBSERVED,
-    operations.QUADRATIC_SAMPLED: Kernel(sampled.supports, sampled.program, sampled.finish),
+    operations.QUADRATIC_SAMPLED: Kernel(sampled.supports, sampled.program, finish_sampled),
     operations.LINEAR: scoring.LINEAR,
     operations.MOMENTS: Kernel(moments.supports, moments.program, moments.finish),
 }

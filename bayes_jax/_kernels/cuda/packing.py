@@ -62,9 +62,8 @@ def observed_forms(forms: Forms, *, has_errors: bool) -> Operands:
 
 def sampled_forms(forms: Forms) -> Float[Array, "forms length"]:
     """The records of `sampled.cuh`."""
-    factors = forms.scale.layout.to_dense(forms.scale.factors)
-    matrices = _triangles(factors, matmul(factors.mT, factors))
-    each = jnp.broadcast_to(matrices, (len(forms.means.high), matrices.shape[1]))
+    factors = _triangles(forms.scale.layout.to_dense(forms.scale.factors))
+    each = jnp.broadcast_to(factors, (len(forms.means.high), factors.shape[1]))
     return _sections(_fields(forms), *forms.means, each)
 
 

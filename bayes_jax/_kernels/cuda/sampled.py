@@ -1,96 +1,63 @@
 """The program of `quadratic_sampled`."""
 
-import functools
-from typing import Any
+import math
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from bayes_jax._core.linalg import diagonal_matrices
 from bayes_jax._kernels.cuda import packing
 from bayes_jax._kernels.cuda.program import THREADS, Program
 from bayes_jax._kernels.cuda.scoring import MAX_FACTORED_FEATURES
-from bayes_jax._kernels.numerics.radial import RadialDensity
-from bayes_jax._kernels.numerics.units import forms_in_units, log_volume, scale_columns
-from bayes_jax._kernels.operands import NoisyRows, Summary
+from bayes_jax._kernels.memory.tiling import even_part
+from bayes_jax._kernels.native import sampled
 from bayes_jax._kernels.operations import Call
-from bayes_jax._kernels.sampling import importance
-from bayes_jax._kernels.sampling.posterior_fit import NEWTON_STEPS
-from bayes_jax._kernels.sampling.shapes import StudentTShape, noise_shape
 
 FAMILIES = ("gaussian", "laplace", "uniform", "student_t")
 """They are in the order of `Family` in `noise.cuh`."""
 MAX_SHARED_VALUES = 47 * 256
 
 
-def supports(call: Call) -> bool:
-    """The kernel repeats JAX's own draws, which it knows for the default generator alone."""
-    rows: NoisyRows = call.rows
+class Split(NamedTuple):
+    """How a row's classes are shared out among blocks."""
+
+    group: int
+    """The classes in a group."""
+    is_paired: bool
+    """Whether each two groups have a block, so that any two classes meet in one."""
+    blocks: int
+
+
+def _split(call: Call) -> Split:
     classes, features = call.parameters.means.high.shape
-    for_each_class = features * (features + 1) // 2 + 4 * features + 2 * THREADS + classes + 20
-    return (
-        rows.key_implementation == "threefry2x32"
-        and jax.threefry_partitionable.value
-        and features <= MAX_FACTORED_FEATURES
-        and classes * for_each_class <= MAX_SHARED_VALUES
-        and max(call.num_rows, 2 * rows.num_samples) < 2**31
-    )
+    sums = sampled.sum_types(call)
+    for_each_class = features * (features + 5) + 2 * THREADS + 12
+    errors = sum(sums[name].shape[-1] for name in ("products", "batches") if name in sums)
+    most = MAX_SHARED_VALUES // (for_each_class + errors)
+    is_paired = "products" in sums and classes > most
+    group = even_part(classes, most // 2 if is_paired else most)
+    groups = -(-classes // group)
+    return Split(group, is_paired, math.comb(groups, 2) if is_paired else groups)
+
+
+def supports(call: Call) -> bool:
+    is_narrow = call.rows.x.shape[1] <= MAX_FACTORED_FEATURES
+    return sampled.has_known_draws(call) and is_narrow and call.num_rows * _split(call).blocks < 2**31
 
 
 def program(call: Call) -> Program:
-    rows: NoisyRows = call.rows
-    # The kernel reads the precisions, which would overflow in some units.
-    forms = forms_in_units(call.parameters)
+    forms, split, sums = call.parameters, _split(call), sampled.sum_types(call)
     classes, features = forms.means.high.shape
-    used, exponents = forms.scale.used, forms.scale.unit_exponents
-    assert exponents is not None
-    chunks, size = importance.chunk_draws(classes, features, rows.num_samples)
-    shape, fitted_df = noise_shape(rows.family, rows.df), importance.fitted_df(features)
-    fitted_peak = StudentTShape(jnp.full(1, fitted_df, call.dtype)).log_density(jnp.zeros(1, call.dtype))
     records = packing.sampled_forms(forms)
     constants = {
         "kFeatures": features,
         "kClasses": classes,
+        "kGroup": split.group,
+        "kIsPaired": split.is_paired,
+        "kRowBlocks": split.blocks,
+        "kBatches": sums["batches"].shape[-1] if "batches" in sums else 1,
         "kStudent": forms.df is not None,
-        "kFamily": FAMILIES.index(rows.family),
-        "kRefinements": shape.refinements,
-        "kNewtonSteps": NEWTON_STEPS,
-        "kFittedDf": fitted_df,
-        "kChunks": chunks,
-        "kChunkPairs": size,
+        "kFamily": FAMILIES.index(call.rows.family),
         "kRecordLength": records.shape[1],
     }
-    inputs = {
-        "x": scale_columns(rows.x, -exponents),
-        "scales": scale_columns(rows.scales, -exponents),
-        "df": rows.df,
-        "keys": rows.keys,
-        # XLA would take a minute to fold a sum over plain zeros.
-        "noise_peaks": jnp.where(used[None], shape.log_density(0 * rows.x), 0).sum(axis=1),
-        "fitted_peak": fitted_peak,
-        "records": records,
-        "log_peaks": RadialDensity(forms, partial=False).log_peaks
-        - log_volume(exponents.sum(dtype=jnp.int32), call.dtype),
-        "used": packing.feature_set(used),
-    }
-    by_class = jax.ShapeDtypeStruct((call.num_rows, classes), call.dtype)
-    by_pair = jax.ShapeDtypeStruct((call.num_rows, classes, classes), call.dtype)
-    outputs = {
-        "scale": by_class,
-        "total": by_class,
-        "squares": by_class if "ess" in call.head.outputs else None,
-        "products": by_pair if "error_covariance" in call.head.outputs else None,
-    }
-    return Program("sampled.cuh", constants, inputs, outputs, call.num_rows, blocks=call.num_rows)
-
-
-def finish(call: Call, found: dict[str, Any]) -> Summary:
-    classes, features = call.parameters.means.high.shape
-    pairs = int(np.prod(importance.chunk_draws(classes, features, call.rows.num_samples)))
-    # Sums that no output needs get stand-ins, which XLA drops.
-    stand_ins = {"squares": found["total"], "products": diagonal_matrices(found["total"])}
-    estimates = jax.vmap(functools.partial(importance.Sums.estimate, pairs=pairs))(
-        importance.Sums(**stand_ins | found)
-    )
-    return importance.as_summary(*estimates, call.head.outputs)
+    constants |= {f"k{name.title().replace('_', '')}": count for name, count in sampled.counts(call).items()}
+    inputs = sampled.operands(call) | {"records": records, "used": packing.feature_set(forms.scale.used)}
+    outputs = {name: sums.get(name) for name in ("scale", "total", "squares", "products", "batches")}
+    return Program("sampled.cuh", constants, inputs, outputs, call.num_rows, call.num_rows * split.blocks)

@@ -102,6 +102,8 @@ class NoisyRows:
     family: str = static()
     key_implementation: Any = static()
     num_samples: int = static()
+    visible: Bool[Array, "*rows features"] | None = None
+    """If this is given, the other features are integrated out. Their values must be finite."""
 
 
 @pytree

@@ -129,6 +129,7 @@ def sampled_inputs(call: Call, rng: np.random.Generator) -> list[tuple[NoisyRows
         scales=like(given.scales, rng.random(shape)),
         df=like(given.df, rng.uniform(3, 9, shape)),
         keys=like(given.keys, rng.integers(2**32, size=(shape[0], 2))),
+        visible=like(given.visible, rng.random(shape) < 0.7),
     )
     return [(drawn, forms(call.parameters, rng))]
 

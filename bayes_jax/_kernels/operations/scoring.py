@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, final
 
@@ -19,6 +20,7 @@ from bayes_jax._kernels.operations import examples
 from bayes_jax._kernels.operations.base import Call, FirstOperand, Operation, ResultTypes, RowLoop
 from bayes_jax._kernels.reference import discrete, observed, quadratic, sampled, true_rows
 from bayes_jax._kernels.reference.posterior import PlainPosterior
+from bayes_jax._kernels.sampling.importance import BATCHES, chunk_draws
 
 Scorer: TypeAlias = Callable[[Any, np.dtype, Array | None], Callable[[Any], Scores]]
 """It does the work that all rows share, and returns the function from rows to `(classes, rows)` scores."""
@@ -27,7 +29,7 @@ Inputs: TypeAlias = Callable[[Call, np.random.Generator], list[tuple[Any, Any]]]
 
 
 def _summary_types(call: Call) -> ResultTypes:
-    ranks = dict.fromkeys(BY_ROW, 0) | {"error_covariance": 2}
+    ranks = dict.fromkeys(BY_ROW, 0)
     classes = (call.head.log_priors.shape[-1],)
     dtypes = {"action": jnp.int32, "top_indices": jnp.int32, "outlying": jnp.bool_}
     return {
@@ -84,7 +86,13 @@ class Scoring(Operation):
 @final
 class Sampled(Operation):
     def result_types(self, call: Call) -> ResultTypes:
-        return _summary_types(call)
+        classes, features = call.parameters.means.high.shape
+        batches = min(BATCHES, math.prod(chunk_draws(classes, features, call.rows.num_samples)))
+        more_axes = {"error_covariance": (classes,), "error_deviations": (batches,)}
+        return {
+            name: jax.ShapeDtypeStruct((call.num_rows, classes, *more_axes.get(name, ())), call.dtype)
+            for name in sorted(call.head.outputs)
+        }
 
     def reference(self, call: Call, loop: RowLoop) -> Summary:
         prepare = functools.partial(sampled.prepare, call.head.outputs, call.head.memory_budget)

@@ -54,6 +54,11 @@ class Sampling(NamedTuple):
     deviations: Float[Array, "... classes batches"] | None = None
     variances: Float[Array, "... classes"] | None = None
 
+    @classmethod
+    def of_summary(cls, found: Summary) -> "Sampling":
+        terms = (found.get(name) for name in ("error_deviations", "error_variances"))
+        return cls(found.get("error_covariance"), found["ess"], *terms)
+
     def times(self, other: "Sampling") -> "Sampling":
         """The errors of the product of two independent estimates."""
 
@@ -70,6 +75,11 @@ class Sampling(NamedTuple):
 
 def has_error_covariance(classes: int) -> bool:
     return classes <= BATCHES
+
+
+def error_outputs(classes: int) -> tuple[str, ...]:
+    """The outputs of `quadratic_sampled` that hold the terms of `Sampling`."""
+    return ("error_covariance",) if has_error_covariance(classes) else ("error_deviations", "error_variances")
 
 
 def chunk_draws(classes: int, features: int, num_samples: int) -> tuple[int, int]:
@@ -91,8 +101,10 @@ def as_summary(
         "log_likelihood": log_likelihood,
         "error_covariance": sampling.covariance,
         "ess": sampling.ess,
+        "error_deviations": sampling.deviations,
+        "error_variances": sampling.variances,
     }
-    assert sampling.covariance is not None or "error_covariance" not in outputs
+    assert all(found[name] is not None for name in outputs)
     return {name: found[name] for name in outputs}
 
 
@@ -181,7 +193,9 @@ def average(
         batches = jnp.broadcast_to(zeros[:, None], (len(zeros), min(BATCHES, pairs)))
         start = Sums(zeros - jnp.inf, zeros, zeros, None, batches)
     sums, _ = lax.scan(jax.checkpoint(add_chunk, prevent_cse=False), start, keys)
-    return sums.estimate(pairs, padding)
+    if sums.batches is not None:
+        sums = sums._replace(batches=jnp.roll(sums.batches, pairs + padding, axis=1))
+    return sums.estimate(pairs)
 
 
 class Sums(NamedTuple):
@@ -190,10 +204,10 @@ class Sums(NamedTuple):
     scale: Float[Array, " classes"]
     total: Float[Array, " classes"]
     squares: Float[Array, " classes"]
-    products: Float[Array, "classes classes"] | None
+    products: Float[Array, "classes classes"] | None = None
     """The products of the pairs' sums. Those sums are independent and alike, unlike single weights."""
     batches: Float[Array, "classes batches"] | None = None
-    """In place of `products`, sums that the pairs are dealt out to in turn. The next in turn is first."""
+    """In place of `products`, sums that the pairs are dealt out to in turn. `plus` puts the next first."""
 
     def plus(self, first: Float[Array, "classes draws"], second: Float[Array, "classes draws"]) -> "Sums":
         scale = lax.stop_gradient(jnp.maximum(self.scale, jnp.maximum(first, second).max(axis=-1)))
@@ -210,8 +224,8 @@ class Sums(NamedTuple):
             None if self.batches is None else _dealt(self.batches * rescale[:, None], frozen),
         )
 
-    def estimate(self, pairs: int, padding: int = 0) -> tuple[Float[Array, " classes"], Sampling]:
-        """The logarithm of the mean sum of a pair, and its error. The last `padding` pairs were empty."""
+    def estimate(self, pairs: int) -> tuple[Float[Array, " classes"], Sampling]:
+        """The logarithm of the mean sum of a pair, and its error. The batch of the first pair is first."""
         total = lax.stop_gradient(self.total)
         log_means = self.scale + safe_log(self.total / pairs)
         # Far from the classes, rounding outweighs the sampling error, and may hide which class leads.
@@ -224,12 +238,11 @@ class Sums(NamedTuple):
         if self.products is not None:
             covariance = (safe_divide(self.products, outer(total)) - 1 / pairs) * (pairs / (pairs - 1))
             sampling = Sampling(covariance + jnp.diag(variances), ess)
+        elif self.batches is None:
+            sampling = Sampling(None, ess, None, variances)
         else:
-            assert self.batches is not None
             count = self.batches.shape[1]
-            shares = (np.roll(np.bincount(np.arange(pairs) % count), -pairs - padding) / pairs).astype(
-                total.dtype
-            )
+            shares = (np.bincount(np.arange(pairs) % count) / pairs).astype(total.dtype)
             excess = safe_divide(self.batches - total[:, None] * shares[None], total[:, None])
             sampling = Sampling(None, ess, excess * (count / (count - 1)) ** 0.5, variances)
         return nan_unless(~lost, log_means), sampling

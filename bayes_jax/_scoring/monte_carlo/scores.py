@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import as_float, cast_floats, nan_unless
+from bayes_jax._core.linalg import diagonal
 from bayes_jax._core.logspace import safe_sqrt
-from bayes_jax._core.products import einsum, matmul
+from bayes_jax._core.points import Points
+from bayes_jax._core.products import matmul
 from bayes_jax._covariance.base import Covariance
 from bayes_jax._covariance.dense import Dense
 from bayes_jax._kernels import (
@@ -30,11 +32,10 @@ from bayes_jax._kernels import (
     average,
     chunk_draws,
     chunk_weigher,
+    error_outputs,
     group_size,
-    has_error_covariance,
     integrate,
     map_classes,
-    scale_columns,
 )
 from bayes_jax._models.abilities import Proposal
 from bayes_jax._models.base import Family
@@ -97,29 +98,27 @@ def sampled_scores(
             group = group_size(group, family.num_features, seen.num_samples, family.dtype, head.memory_budget)
         extent = extent_of(proposal, group) if is_additive else None
         found = None
-        # The kernels report errors as a covariance, which many classes do without.
-        suits_kernels = not seen.missing and (not with_errors or has_error_covariance(family.num_classes))
-        if proposal.forms is not None and extent is not None and suits_kernels:
+        if proposal.forms is not None and extent is not None:
             rows = noise.noisy_rows(clean.x, jax.vmap(jax.random.split)(keys)[:, 1], seen.num_samples)
-            found = None if rows is None else _from_kernels(rows, proposal.forms, extent, head, with_errors)
-        needs_estimate = found is None
-        needs_distances = is_elliptical and (
-            head.log_outlier_level is not None or "squared_mahalanobis" in head.outputs
-        )
+            if rows is not None:
+                rows = dataclasses.replace(rows, visible=clean.visible if seen.missing else None)
+                found = _from_kernels(rows, proposal.forms, extent, head, with_errors)
 
-        def one_row(x: Array, visible: Array, noise: Noise, key: PRNGKeyArray) -> tuple[Any, Any]:
-            channel_key, draw_key = jax.random.split(key)
-            row = _observed(proposal, extent, x, visible, noise, channel_key)
-            return (
-                _from_proposal(proposal, group, row, draw_key, seen) if needs_estimate else None,
-                _matched_distances(proposal, group, row) if needs_distances else (None, None),
-            )
+        def observed(x: Array, visible: Array, noise: Noise, key: PRNGKeyArray) -> _Observed:
+            return _observed(proposal, extent, x, visible, noise, jax.random.split(key)[0])
 
-        if needs_estimate or needs_distances:
-            estimate, (squared, counted) = each_row(one_row)
-            found = found or estimate
+        def estimate(x: Array, visible: Array, noise: Noise, key: PRNGKeyArray) -> _Estimate:
+            row = observed(x, visible, noise, key)
+            return _from_proposal(proposal, group, row, jax.random.split(key)[1], seen)
+
+        found = found or each_row(estimate)
+        if is_elliptical and (head.log_outlier_level is not None or "squared_mahalanobis" in head.outputs):
+            is_correlated = is_additive and noise.additive().rank == 2
+            matched = each_row(lambda *given: _matched(observed(*given), is_correlated))
+            squared = _distances(proposal, group if is_correlated else family.num_classes, matched, head)
             if head.log_outlier_level is not None and proposal.outlying is not None:
-                outlying = proposal.outlying(squared, counted, head.log_outlier_level)
+                counts = (~jnp.isnan(matched.x)).sum(axis=1)
+                outlying = proposal.outlying(squared, counts, head.log_outlier_level)
     # Reduced by itself, constant noise would be folded by XLA, which takes a minute for a large batch.
     nan_if_bad = dataclasses.replace(clean, good=clean.good & noise_is_good).nan_if_bad()[:, None]
     scores = Scores(found.log_likelihood + nan_if_bad, None, squared, outlying, may_overflow=is_elliptical)
@@ -131,13 +130,13 @@ def _from_kernels(rows: NoisyRows, forms: Forms, extent: Extent, head: Head, wit
     x, roots, log_narrowing = jax.vmap(functools.partial(narrowed, extent, shape))(
         rows.x, rows.scales[..., None]
     )
-    errors = ("error_covariance", "ess") if with_errors else ()
+    errors = ("ess", *error_outputs(len(forms.means.high))) if with_errors else ()
     found = kernels.quadratic_sampled(
         dataclasses.replace(rows, x=x, scales=roots[..., 0]),
         forms,
         head.for_scores("log_likelihood", *errors),
     )
-    sampling = Sampling(found["error_covariance"], found["ess"]) if errors else None
+    sampling = Sampling.of_summary(found) if errors else None
     return _Estimate(found["log_likelihood"] + log_narrowing[:, None], sampling)
 
 
@@ -179,34 +178,29 @@ def _from_proposal(
     return _Estimate(log_likelihood + row.log_narrowing, sampling)
 
 
-def _matched_distances(
-    proposal: Proposal, group: int, row: _Observed
-) -> tuple[Float[Array, " classes"], Int[Array, ""]]:
-    """The distances under Gaussian noise with the same moments. A feature with no moments does not count."""
+def _matched(row: _Observed, is_correlated: bool) -> Rows:
+    """The row under Gaussian noise with the same moments. A feature with no moments becomes a gap."""
     channel, dtype = row.channel, row.residuals.dtype
     variance = jnp.broadcast_to(jnp.asarray(channel.shape.variance(), dtype), row.visible.shape)
     counted = row.visible & ((variance < jnp.inf) | ~channel.root.any(axis=0))
     root = channel.root * safe_sqrt(jnp.where(variance < jnp.inf, variance, 0))[None]
-
-    def distances(index: ClassIndex) -> Float[Array, " group"]:
-        residuals = row.residuals[index] * as_float(counted, variance)[None]
-        noisy = _marginal(proposal.covariance.of_classes(index), counted, root)
-        return jnp.square(einsum("cij,cj->ci", _each_factor(noisy, len(residuals)), residuals)).sum(axis=-1)
-
-    return map_classes(distances, len(row.residuals), group), counted.sum()
+    errors = matmul(root, root.T) if is_correlated else diagonal(root)
+    return Rows(jnp.where(counted, channel.center, jnp.nan), errors, missing=True)
 
 
-def _marginal(
-    covariance: Covariance,
-    kept: Bool[Array, " features"],
-    root: Float[Array, "features features"] | None = None,
-) -> Dense:
-    """The covariances of the `kept` features, plus `root @ root'`."""
+def _distances(proposal: Proposal, group: int, rows: Rows, head: Head) -> Float[Array, "rows classes"]:
+    def of_group(index: ClassIndex) -> Float[Array, "group rows"]:
+        means = Points(*(part[index] for part in proposal.means))
+        forms = proposal.covariance.of_classes(index).forms(means, with_covariances=True)
+        wanted = dataclasses.replace(head, log_priors=means.high[:, 0]).for_scores("squared_mahalanobis")
+        return kernels.quadratic_observed(rows, forms, wanted)["squared_mahalanobis"].T
+
+    return map_classes(of_group, len(proposal.means.high), group).T
+
+
+def _marginal(covariance: Covariance, kept: Bool[Array, " features"]) -> Dense:
     exponents = covariance.unit_exponents()
     matrices = covariance.layout.to_dense(covariance.in_units(exponents).matrices())
-    if root is not None:
-        scaled = scale_columns(root.T, -exponents)
-        matrices += matmul(scaled.T, scaled)[None]
     return Dense.from_matrices(matrices, kept).in_units(-exponents)
 
 

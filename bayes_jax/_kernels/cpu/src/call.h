@@ -126,5 +126,6 @@ std::unique_ptr<Job> MakeJob(const Call& call);
 // It hands some calls on to these, which are compiled apart.
 std::unique_ptr<Job> MakeObservedJob(const Call& call);
 std::unique_ptr<Job> MakeWholeSumsJob(const Call& call);
+std::unique_ptr<Job> MakeSampledJob(const Call& call);
 
 }  // namespace bayes_jax

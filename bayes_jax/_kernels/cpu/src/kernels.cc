@@ -33,6 +33,7 @@ std::unique_ptr<Job> MakeJobIn(const Call& call) {
 }  // namespace
 
 std::unique_ptr<Job> MakeJob(const Call& call) {
+  if (call.operation == "quadratic_sampled") return MakeSampledJob(call);
   return call.Has("float64") ? MakeJobIn<double>(call) : MakeJobIn<float>(call);
 }
 
