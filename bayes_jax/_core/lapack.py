@@ -88,11 +88,16 @@ def cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]
 @cholesky.defjvp
 def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
     factors = cholesky(*primals)
-    inverted = invert_lower(factors)
-    whitened = matmul(matmul(inverted, (tangents[0] + tangents[0].mT) / 2), inverted.mT)
-    size = factors.shape[-1]
-    lower_half = jnp.tri(size, dtype=factors.dtype) - jnp.eye(size, dtype=factors.dtype) / 2
-    return factors, matmul(factors, whitened * with_rank(lower_half, whitened.ndim))
+    return factors, matmul(factors, _whitened_half(invert_lower(factors), tangents[0]))
+
+
+def _whitened_half(
+    inverted: Float[Array, "*batch d d"], change: Float[Array, "*batch d d"]
+) -> Float[Array, "*batch d d"]:
+    """The lower triangle of the whitened change of a matrix, with half of its diagonal."""
+    whitened = matmul(matmul(inverted, (change + change.mT) / 2), inverted.mT)
+    size, dtype = inverted.shape[-1], inverted.dtype
+    return whitened * with_rank(jnp.tri(size, dtype=dtype) - jnp.eye(size, dtype=dtype) / 2, whitened.ndim)
 
 
 @jax.custom_jvp
@@ -119,6 +124,18 @@ def invert_lower(factors: Float[Array, "*batch d d"]) -> Float[Array, "*batch d 
 def _invert_lower_jvp(primals: Any, tangents: Any) -> Any:
     inverted = invert_lower(*primals)
     return inverted, -matmul(matmul(inverted, jnp.tril(tangents[0])), inverted)
+
+
+@jax.custom_jvp
+def inverse_cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
+    """Its derivative takes three products, where those of its two steps would take five and a solve."""
+    return invert_lower(cholesky(matrices))
+
+
+@inverse_cholesky.defjvp
+def _inverse_cholesky_jvp(primals: Any, tangents: Any) -> Any:
+    inverted = inverse_cholesky(*primals)
+    return inverted, -matmul(_whitened_half(inverted, tangents[0]), inverted)
 
 
 def solve_transposed(

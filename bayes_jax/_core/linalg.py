@@ -60,6 +60,13 @@ def invert_lower(factors: Float[SameArray, "*batch d d"]) -> Float[SameArray, "*
     return cast(SameArray, inverses)
 
 
+def inverse_cholesky(matrices: Float[SameArray, "*batch d d"]) -> Float[SameArray, "*batch d d"]:
+    """The inverses of `cholesky`'s factors."""
+    if namespace(matrices) is jnp:
+        return cast(SameArray, lapack.inverse_cholesky(jnp.asarray(symmetric_part(matrices))))
+    return invert_lower(cholesky(matrices))
+
+
 def _invert_by_blocks(factors: Float[np.ndarray, "*batch d d"], out: Float[np.ndarray, "*batch d d"]) -> None:
     """NumPy has no triangular solver, and its general one does four times the work of this."""
     if factors.shape[-1] <= MAX_SOLVED_BLOCK:

@@ -78,6 +78,27 @@ def optimize_projection(
     return _optimize(lax.stop_gradient(model), key, dim, objective, optimizer, steps)
 
 
+@jax.custom_jvp
+def _projected(
+    covariances: Float[Array, "size all"], matrix: Float[Array, "size dim"]
+) -> Float[Array, "stack dim dim"]:
+    """The covariances of `x @ matrix`, from those of `x` side by side. It has no derivative in the latter."""
+    return _bilinear(covariances, matrix, matrix)
+
+
+@_projected.defjvp
+def _projected_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """By symmetry the derivative reuses the value's one large product."""
+    half = _bilinear(*primals, tangents[1])
+    return _projected(*primals), half + half.mT
+
+
+def _bilinear(covariances: Array, left: Array, right: Array) -> Float[Array, "stack dim dim"]:
+    size, dim = left.shape
+    products = matmul(matmul(left.T, covariances).reshape(-1, size), right)
+    return products.reshape(dim, -1, dim).swapaxes(0, 1)
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _optimize(
     model: Model, key: PRNGKeyArray | None, dim: int, objective: str, optimizer: Any, steps: int
@@ -87,13 +108,11 @@ def _optimize(
     classes, gaussians = components_of(model), model.ellipsoids()
     space = search_space(classes.means, classes.covariance, gaussians.priors, dim)
     used_rows = as_float(space.used, space.means)[:, None]
-
-    def covariances_of(matrix: Float[Array, "size dim"]) -> Float[Array, "stack dim dim"]:
-        return matmul(matrix.T, matmul(space.covariances, matrix))
+    side_by_side = space.covariances.reshape(-1, len(used_rows)).T
 
     def evaluate(matrix: Float[Array, "size dim"]) -> tuple[Scalar, Scalar]:
         matrix = matrix * used_rows
-        projected = dense_type_like(classes.covariance).factor(covariances_of(matrix))
+        projected = dense_type_like(classes.covariance).factor(_projected(side_by_side, matrix))
         reduced = GaussianClasses(matmul(space.means, matrix), projected, classes.log_priors)
         return objective_and_surrogate(reduced.as_components(classes.components), objective)
 
@@ -138,7 +157,7 @@ def _optimize(
     best = lapack.qr(best * used_rows)[0] * used_rows
     if classes.covariance.tied:
         # The axes of that space are only nearly orthonormal.
-        best = matmul(best, Dense.inverse_roots(covariances_of(best))[0].T)
+        best = matmul(best, Dense.inverse_roots(_projected(side_by_side, best))[0].T)
     matrix = jnp.where(gaussians.used[:, None], matmul(space.axes.T, best), 0)
     valid = is_finite(model) & (dim <= gaussians.used.sum())
     has_leveled_off = (
