@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 import bayes_jax as bj
+from bayes_jax._kernels import FactoredClasses, pair_best_betas, pair_exponents
 from bayes_jax._kernels.cuda import compiler
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.cuda.card import Card
@@ -75,6 +76,18 @@ def _sampled(features, classes, **options):
     return _deciding(features, classes, noise=bj.laplace_noise(0.5), key=jax.random.key(0), **options)
 
 
+def _pairs(features, classes, result):
+    """Each of these makes one kernel. A value with its gradient takes two of them."""
+    index, model = np.transpose(np.triu_indices(classes, 1)), _model(features, classes)
+    halves = np.full(len(index), 0.5, np.float32)
+    functions = {
+        "k": pair_exponents,
+        "gradient": jax.grad(lambda *operands: pair_exponents(*operands).sum(), 2),
+        "best β": pair_best_betas,
+    }
+    return functions[result], index, halves, FactoredClasses(model.means, model.covariance.factors())
+
+
 CASES = {
     "full, 4 × 3": lambda: _deciding(4, 3),
     "full, 16 × 10": lambda: _deciding(16, 10),
@@ -107,6 +120,11 @@ CASES = {
     "Monte Carlo, 16 × 10": lambda: _sampled(16, 10),
     "Monte Carlo with gaps, 16 × 10": lambda: _sampled(16, 10, missing=True),
     "Monte Carlo with gaps, 5 × 100": lambda: _sampled(5, 100, missing=True),
+    **{
+        f"pairs, {result}, {features} × {classes}": functools.partial(_pairs, features, classes, result)
+        for result in ("k", "gradient", "best β")
+        for features, classes in ((16, 100), (32, 50))
+    },
 }
 """Each gives a function and its arguments."""
 

@@ -6,7 +6,7 @@ import pytest
 
 from bayes_jax._kernels.xla import plans
 from bayes_jax._kernels.xla.backend import Xla
-from tests import conformance, conformance_gradients, conformance_sampled
+from tests import conformance, conformance_gradients, conformance_pairs, conformance_sampled
 from tests.instruction_sets import NAMES, instruction_set
 
 PLANS = {f"xla-{plan.name}": plan for plan in (plans.CPU, plans.GPU, plans.TPU)}
@@ -32,3 +32,10 @@ def test_it_conforms(name, backend):
     identical = 2 if NAMES[0] == "avx512" and not name.startswith(("moments", "gradient")) else 0
     backends = (functools.partial(instruction_set, one) for one in NAMES)
     conformance.check(name, *backends, identical=identical, cases=CASES | NATIVE_CASES)
+
+
+@pytest.mark.parametrize("name", conformance_pairs.CASES)
+def test_pairs_conform(name):
+    backends = [functools.partial(instruction_set, own) for own in NAMES]
+    backends += [Xla(PLANS[f"xla-{plan}"]) for plan in conformance_pairs.CASES[name].plans]
+    conformance.check(name, *backends, cases=conformance_pairs.CASES)

@@ -15,13 +15,14 @@ import bayes_jax as bj
 from bayes_jax._kernels.backend import Target
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.dispatch import choice
-from tests import conformance, conformance_sampled, emulator
+from tests import conformance, conformance_pairs, conformance_sampled, emulator
 from tests.oracles import random_truth, stack, with_gaps
 
 pytestmark = pytest.mark.cuda
 
 CHECKED = NativeCuda(emulator.EmulatedCard())
 CASES = conformance.CASES | conformance.GPU_CASES | conformance_sampled.CASES
+CASES |= conformance_pairs.GPU_CASES
 LEFT_TO_XLA = {
     "full, float64",
     "sampled, float64",
@@ -47,6 +48,7 @@ CHECKED_CASES = {
     "counts, gaps",
     "components",
     "moments",
+    "pairs, few features",
     "sampled, Laplace noise, gaps",
     "sampled, uniform noise",
 }

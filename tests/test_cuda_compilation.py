@@ -60,7 +60,7 @@ def large_buffers(text):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in gpu_kernels.CASES if not name.startswith(("Monte", "`mom"))]
+    "name", [name for name in gpu_kernels.CASES if not name.startswith(("Monte", "`mom", "pairs"))]
 )
 def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
     program, text, least = gpu_kernels.lowered(name)

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from bayes_jax._bounds.best_beta import at_least, pair_bound
+from bayes_jax._bounds.best_beta import at_least, pair_bounds
 from bayes_jax._bounds.pair_batches import Pairs, pair_batches
 from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import Scalar, nan_unless, narrow
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree
-from bayes_jax._divergence.classes import check_chernoff_function, checked_pair, classes_of, pair_of
+from bayes_jax._divergence.classes import check_chernoff_function, checked_pair, classes_of
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._models.base import Model
-from bayes_jax._models.chernoff import PairIndex
+from bayes_jax._models.chernoff import PairIndex, all_pairs
 
 
 @pytree
@@ -106,13 +106,16 @@ def _half(dtype: jnp.dtype) -> Scalar:
 
 @jax.jit
 def _chernoff_k(model: Model, index: PairIndex, beta: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return at_least(jnp.vectorize(pair_of(model, index)[0].k)(beta), 0)
+    both = jnp.broadcast_to(all_pairs(2), (beta.size, 2))
+    return at_least(classes_of(model, index).exponents(both, beta.ravel()), 0).reshape(beta.shape)
 
 
 @functools.partial(jax.jit, static_argnames="optimize")
 def _bound(model: Model, index: PairIndex, optimize: bool) -> ChernoffBound:
-    result = pair_bound(*pair_of(model, index), None if optimize else _half(model.dtype))
-    return ChernoffBound(jnp.exp(result.log_bound), *result)
+    classes, beta = classes_of(model, index), None if optimize else _half(model.dtype)
+    first, second = classes.log_priors[:, None]
+    found = pair_bounds(classes, jnp.asarray(all_pairs(2)), first, second, beta)
+    return ChernoffBound(jnp.exp(found.log_bound[0]), *(field[0] for field in found))
 
 
 @functools.partial(jax.jit, static_argnames="optimize")
@@ -124,7 +127,9 @@ def _pairwise_k(model: Model, optimize: bool) -> Float[Array, "classes classes"]
 
 
 def _k_of(pairs: Pairs, beta: Scalar | None, dtype: jnp.dtype) -> Float[Array, "..."]:
-    return pairs.bounds(jnp.zeros(pairs.first.shape, dtype), jnp.zeros(pairs.second.shape, dtype), beta).k
+    """With no priors the log-bound is `-k`, and its derivative needs none of the best β."""
+    bounds = pairs.bounds(jnp.zeros(pairs.first.shape, dtype), jnp.zeros(pairs.second.shape, dtype), beta)
+    return 0 - bounds.log_bound
 
 
 @functools.partial(jax.jit, static_argnames="count")

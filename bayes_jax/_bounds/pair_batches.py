@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from bayes_jax._bounds.best_beta import PairBound, pair_bound, tied_bounds
+from bayes_jax._bounds.best_beta import PairBound, pair_bounds, tied_bounds
 from bayes_jax._core.arrays import AnyArray, Scalar, namespace, variation
 from bayes_jax._core.products import matmul
 from bayes_jax._models.chernoff import Classes
@@ -37,6 +37,8 @@ class Pairs(NamedTuple):
     """It takes the two classes' log-weights, and a β, or None for each pair's best."""
     squared: Any = None
     """The squared distances, if the batch is one of `square_batches`."""
+    index: Any = None
+    """Otherwise, the list of the pairs. Its padding pairs a class with itself."""
 
     def masked(self, log_values: Float[Array, "..."]) -> Float[Array, "..."]:
         return jnp.where(self.counted, log_values, -jnp.inf)
@@ -106,20 +108,25 @@ def _one_by_one(classes: Classes) -> PairBatches:
             f"{count:,} classes or components make {total:,} pairs; the limit is about 2³¹, unless they "
             "share their covariance. Keep fewer with select_classes."
         )
-    num_batches = max(1, -(-total // max(1, min(MAX_BATCH_PAIRS, BATCH_VALUES // classes.pair_values))))
+    # The kernels copy no parameters for a pair.
+    pair_values = classes.pair_values if classes.factored() is None else 1
+    num_batches = max(1, -(-total // max(1, min(MAX_BATCH_PAIRS, BATCH_VALUES // pair_values))))
     size = -(-total // num_batches)
 
     def batch(number: Int[AnyArray, ""]) -> Pairs:
-        xp = namespace(number) if count <= FEW_CLASSES else jnp
+        xp = namespace(number)
         places = number * size + xp.arange(size, dtype=np.int32)
         kept, row_ends = xp.minimum(places, total - 1), xp.asarray(ends, np.int32)
         first = xp.searchsorted(row_ends, kept, side="right").astype(np.int32)
-        index = jnp.asarray(xp.stack([first, count + (kept - row_ends[first])], axis=1))
-        return Pairs(index[:, 0], index[:, 1], jnp.asarray(places < total), functools.partial(bounds, index))
-
-    def bounds(index: Int[Array, "pairs 2"], first: Array, second: Array, beta: Scalar | None) -> PairBound:
-        log_weights = jnp.stack([first, second], axis=1)
-        return jax.vmap(lambda own, weights: pair_bound(classes.pair(own), weights, beta))(index, log_weights)
+        second = xp.where(places < total, count + (kept - row_ends[first]), first)
+        first, second, index = map(jnp.asarray, (first, second, xp.stack([first, second], axis=1)))
+        return Pairs(
+            first,
+            second,
+            jnp.asarray(places < total),
+            functools.partial(pair_bounds, classes, index),
+            index=index,
+        )
 
     return PairBatches(num_batches, batch)
 

@@ -4,6 +4,7 @@ A mixture's components take the place of its classes. The least of two sums is a
 terms of all their pairs, so the upper bound holds for them too.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from bayes_jax._core.logspace import log_sum_exp, safe_sqrt
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import check_components, components_of
 from bayes_jax._inputs.arrays import ArrayInput
+from bayes_jax._kernels import pair_log_union
 from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import Classes
 from bayes_jax._rules.base import checked_rule
@@ -89,14 +91,24 @@ def _checked_costs(loss: ArrayInput, model: Model) -> _Costs:
 
 def log_union(classes: Classes, beta: Scalar | None) -> tuple[Scalar, Bool[Array, ""]]:
     """Returns the logarithm of the sum of the pairs' bounds, and whether every β was found."""
-    logs, converged = pair_batches(classes).map(lambda pairs: _log_sum(pairs, classes.log_priors, beta))
-    return log_sum_exp(logs), converged.all()
+    logs, converged = pair_batches(classes).map(
+        lambda pairs: _log_sum(classes, pairs, classes.log_priors, beta)
+    )
+    return _total(logs), converged.all()
+
+
+def _total(logs: Float[Array, " batches"]) -> Scalar:
+    return logs[0] if len(logs) == 1 else log_sum_exp(logs)
 
 
 def _log_sum(
-    pairs: Pairs, log_weights: Float[Array, " classes"], beta: Scalar | None
+    classes: Classes, pairs: Pairs, log_priors: Float[Array, " classes"], beta: Scalar | None
 ) -> tuple[Scalar, Bool[Array, ""]]:
-    bounds = pairs.bounds(log_weights[pairs.first], log_weights[pairs.second], beta)
+    if beta is not None and (factored := classes.factored()) is not None:
+        betas = jnp.broadcast_to(beta, pairs.counted.shape)
+        log_sum = pair_log_union(pairs.index, betas, dataclasses.replace(factored, log_priors=log_priors))
+        return log_sum, ~jnp.isnan(log_sum)
+    bounds = pairs.bounds(log_priors[pairs.first], log_priors[pairs.second], beta)
     return log_sum_exp(pairs.masked(bounds.log_bound)), (bounds.converged | ~pairs.counted).all()
 
 
@@ -125,10 +137,10 @@ def _error_bounds(model: Model, beta: Scalar | None, costs: _Costs | None) -> Er
             best: Any = lowers.max(initial=-jnp.inf)
         else:
             best = pairs.greatest(lowers, max(1, MATCHING_PAIRS // batches.num_batches))
-        return _log_sum(pairs, upper_weights, beta), best, jnp.isnan(lowers).any()
+        return _log_sum(classes, pairs, upper_weights, beta), best, jnp.isnan(lowers).any()
 
     (logs, found), best, has_nan = batches.map(of_batch)
-    union, converged = log_sum_exp(logs), found.all()
+    union, converged = _total(logs), found.all()
     upper = jnp.where(log_guessing < union, log_guessing, union)
     if components == 1:
         lower = best.max()

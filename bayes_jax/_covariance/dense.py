@@ -6,12 +6,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bayes_jax._core.arrays import AnyArray
-from bayes_jax._core.linalg import cholesky, invert_lower
+from bayes_jax._core.linalg import inverse_cholesky, invert_lower
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.base import PairMaker
 from bayes_jax._covariance.pairs import DensePair
 from bayes_jax._covariance.triangular import Triangular
+from bayes_jax._kernels import FactoredPair
 
 
 @final
@@ -36,7 +37,7 @@ class Dense(Triangular):
 
     @staticmethod
     def inverse_roots(matrices: Float[AnyArray, "stack d d"]) -> Float[AnyArray, "stack d d"]:
-        return invert_lower(cholesky(matrices))
+        return inverse_cholesky(matrices)
 
     def colorings(self) -> Any:
         return invert_lower(self.factors())
@@ -67,5 +68,5 @@ class Dense(Triangular):
         return self.from_matrices(matrices, self.used[columns], tied=self.tied).in_units(-exponents[columns])
 
     def unequal_pairs(self) -> PairMaker:
-        factors, colorings = self.factors(), self.colorings()
-        return lambda index, gap: DensePair(gap, factors[index], colorings[index])
+        factors = self.factors()
+        return lambda index, gap: DensePair(FactoredPair(gap, factors[index], invert_lower(factors[index])))

@@ -9,9 +9,11 @@ from jaxtyping import Array, Float
 
 from bayes_jax._core import lapack, low_rank
 from bayes_jax._core.arrays import Scalar
+from bayes_jax._core.chernoff import Spectrum
 from bayes_jax._core.logspace import safe_sqrt
 from bayes_jax._core.pytree import pytree
-from bayes_jax._covariance.pairs import BlendedPair, ComplexChernoff, DensePair, SpectralPair, Spectrum
+from bayes_jax._covariance.pairs import ComplexChernoff, DensePair, GaussianPair, SpectralPair
+from bayes_jax._kernels import FactoredPair
 
 LEAST_WEIGHT = 1e-18
 """A class's loadings enter by the square root of its weight, which has no derivative at 0."""
@@ -39,7 +41,7 @@ class TiedLowRankPair(SpectralPair):
 
 @final
 @pytree
-class LowRankPair(BlendedPair):
+class LowRankPair(GaussianPair):
     """The two covariances' blend is a diagonal plus twice the rank. Only `bayes_error` needs matrices."""
 
     gap: Float[Array, " d"]
@@ -51,6 +53,7 @@ class LowRankPair(BlendedPair):
     """`-½ ln |I + G G'|`."""
 
     def _blend(self, beta: Scalar) -> tuple[Scalar, Scalar]:
+        """`Δμ' Σ_β⁻¹ Δμ`, and `ln |Σ_β|` less the blend of the two log-determinants."""
         weights = jnp.stack([1 - beta, beta])
         weights += lax.stop_gradient(jnp.where(weights < LEAST_WEIGHT, LEAST_WEIGHT - weights, 0))
         ratios = jnp.square(self.scales[0] / self.scales[1])
@@ -62,11 +65,15 @@ class LowRankPair(BlendedPair):
         of_loadings = 2 * ((weights * self.log_dets).sum() - low_rank.basis_log_dets(basis))
         return jnp.square(whitened).sum(), of_diagonals + of_loadings
 
+    def k(self, beta: Scalar) -> Scalar:
+        squared_distance, log_ratio = self._blend(beta)
+        return (beta * (1 - beta) * squared_distance + log_ratio) / 2
+
     def quick_k(self) -> tuple[Callable[[Scalar], Scalar], int]:
         return self.k, len(self.gap)
 
-    def spectrum(self) -> Spectrum:
-        return self._dense().spectrum()
+    def squared_separation(self) -> Scalar:
+        return self._blend(jnp.asarray(0.5, self.gap.dtype))[0]
 
     def continuation(self) -> tuple[Spectrum, ComplexChernoff]:
         return self._dense().continuation()
@@ -77,4 +84,4 @@ class LowRankPair(BlendedPair):
     def _dense(self) -> DensePair:
         roots = low_rank.dense_root(self.loadings)
         factors = lapack.invert_lower(roots) * self.scales[:, None]
-        return DensePair(self.gap, factors, roots / self.scales[..., None])
+        return DensePair(FactoredPair(self.gap, factors, roots / self.scales[..., None]))

@@ -89,7 +89,7 @@ def _projected(
 @_projected.defjvp
 def _projected_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """By symmetry the derivative reuses the value's one large product."""
-    half = _bilinear(*primals, tangents[1])
+    half = _bilinear(primals[0], primals[1], tangents[1])
     return _projected(*primals), half + half.mT
 
 

@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Complex, Float
 
 from bayes_jax._core.arrays import Scalar, as_float, variation
-from bayes_jax._covariance.pairs import GaussianPair, Spectrum
+from bayes_jax._core.chernoff import Spectrum
+from bayes_jax._covariance.pairs import GaussianPair
 from bayes_jax._divergence.descent import Saddle, descend, find_logit, is_on_path
 
 

@@ -17,7 +17,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Complex, Float, Int
 
 from bayes_jax._core.arrays import AnyArray, Scalar, as_float, nan_unless, variation
-from bayes_jax._covariance.pairs import GaussianPair, Spectrum
+from bayes_jax._core.chernoff import Spectrum
+from bayes_jax._covariance.pairs import GaussianPair
 from bayes_jax._divergence.descent import MAX_LOGIT, Saddle, descend, find_logit, is_on_path
 
 Statistic: TypeAlias = Int[AnyArray, "summands 2"]

@@ -41,6 +41,7 @@ from bayes_jax._kernels.numerics.units import (
 from bayes_jax._kernels.operands import (
     Calibration,
     Entries,
+    FactoredClasses,
     Forms,
     Head,
     LabeledRows,
@@ -57,6 +58,8 @@ from bayes_jax._kernels.operands import (
     clean_deviations,
     is_visible,
 )
+from bayes_jax._kernels.pair_calls import pair_best_betas, pair_exponents, pair_log_union
+from bayes_jax._kernels.reference.pairs import FactoredPair
 from bayes_jax._kernels.sampling.channel import Channel, additive_channel
 from bayes_jax._kernels.sampling.groups import ClassIndex, group_size, integrate, map_classes
 from bayes_jax._kernels.sampling.importance import (
@@ -79,6 +82,8 @@ __all__ = [
     "ClassIndex",
     "Entries",
     "Expectations",
+    "FactoredClasses",
+    "FactoredPair",
     "Forms",
     "Head",
     "LabeledRows",
@@ -128,6 +133,9 @@ __all__ = [
     "mix_components",
     "moments",
     "noise_shape",
+    "pair_best_betas",
+    "pair_exponents",
+    "pair_log_union",
     "powers_of_two",
     "quadratic",
     "quadratic_observed",

@@ -17,7 +17,9 @@ from bayes_jax._core.chernoff import Pair
 from bayes_jax._core.columns import join_columns, take_columns
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.base import Covariance
+from bayes_jax._covariance.dense import Dense
 from bayes_jax._covariance.pairs import GaussianPair
+from bayes_jax._kernels import FactoredClasses, pair_exponents
 
 PairIndex: TypeAlias = Int[AnyArray, " 2"]
 
@@ -52,6 +54,16 @@ class Classes(abc.ABC):
         """If `k` is `β(1-β)/2` times the squared distance between two points, those points."""
         return None
 
+    def factored(self) -> FactoredClasses | None:
+        """The classes as the kernels take them, if each has a dense covariance of its own."""
+        return None
+
+    def exponents(self, index: Int[Array, "pairs 2"], beta: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
+        """Each pair's `k` at its β."""
+        if (factored := self.factored()) is not None:
+            return pair_exponents(index, beta, factored)
+        return jax.vmap(lambda classes, beta: self.pair(classes).k(beta))(index, beta)
+
 
 ClassesMaker: TypeAlias = Callable[[Any, Array, Array], Classes]
 """It takes the indices of the classes wanted, their log-priors, and a flag that makes them NaN if false."""
@@ -66,6 +78,8 @@ class GaussianClasses(Classes):
         self.covariance = covariance
         self.log_priors = log_priors
         self._make_pair = covariance.pairs()
+        is_full = isinstance(covariance, Dense) and not covariance.tied
+        self._factored = FactoredClasses(means, covariance.factors()) if is_full else None
 
     @property
     def pair_values(self) -> int:
@@ -79,6 +93,9 @@ class GaussianClasses(Classes):
 
     def whitened_means(self) -> Float[Array, "classes whitened"] | None:
         return self.covariance.whiten(self.means) if self.covariance.tied else None
+
+    def factored(self) -> FactoredClasses | None:
+        return self._factored
 
 
 @final
@@ -160,6 +177,9 @@ class JointClasses(Classes):
 
     def pair(self, index: PairIndex) -> JointPair:
         return JointPair(tuple(part.pair(index) for part in self.parts))
+
+    def exponents(self, index: Int[Array, "pairs 2"], beta: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
+        return jnp.stack([part.exponents(index, beta) for part in self.parts]).sum(axis=0)
 
     def tilt(self, index: PairIndex, beta: Scalar, white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
         blocks = zip(self.parts, self.columns, strict=True)

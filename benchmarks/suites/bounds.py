@@ -1,4 +1,4 @@
-"""Gradients of the union bound in float32, and bounds and exact errors of 2,000 pairs in float64"""
+"""Gradients of bounds and searches in float32, and bounds and exact errors of 2,000 pairs in float64"""
 
 from functools import partial
 
@@ -17,7 +17,8 @@ from benchmarks.suites.gradients import (
     with_torch_gradient,
 )
 
-UNION_CASES = [(16, 10), (64, 10), (16, 100)]
+UNION_CASES = [(16, 10), (16, 100), (4, 100), (32, 50), (64, 10)]
+MAX_PLAIN_FEATURES = 32
 PAIRS = 2000
 FEATURES = 10
 PRIORS = np.array([0.4, 0.6])
@@ -71,19 +72,29 @@ def from_parameters(function, means, covariances, bj):
     return partial(jax.jit(batched), means, covariances)
 
 
-def our_log_union(problem, bj):
-    return with_gradient(lambda model: bj.error_bounds(model, beta=0.5).log_union, problem.fit(bj))
+def our_log_union(problem, beta, bj):
+    return with_gradient(lambda model: bj.error_bounds(model, beta=beta).log_union, problem.fit(bj))
 
 
-def jax_scipy_log_union(model):
-    """The Bhattacharyya coefficient is a normal density of the gap in the means, times determinants."""
+def plain_log_union(model):
+    """What a user of JAX would write."""
     first, second = np.triu_indices(len(model.means), 1)
-    blends = (model.covariances[first] + model.covariances[second]) / 2
-    gaps = (model.means[first] - model.means[second]) / 2
-    densities = jax.vmap(jax.scipy.stats.multivariate_normal.logpdf)(gaps, jnp.zeros_like(gaps), blends)
-    log_roots = jnp.log(jnp.diagonal(jnp.linalg.cholesky(model.covariances), axis1=1, axis2=2)).sum(axis=1)
-    halves = (jnp.log(model.priors) + log_roots + gaps.shape[1] / 2 * float(np.log(2 * np.pi))) / 2
-    return jax.nn.logsumexp(densities + halves[first] + halves[second])
+
+    def log_root(factors):
+        return jnp.log(jnp.diagonal(factors, axis1=1, axis2=2)).sum(axis=1)
+
+    halves = (jnp.log(model.priors) + log_root(jnp.linalg.cholesky(model.covariances))) / 2
+    factors = jnp.linalg.cholesky((model.covariances[first] + model.covariances[second]) / 2)
+    gaps = model.means[first] - model.means[second]
+    whitened = jax.scipy.linalg.solve_triangular(factors, gaps[..., None], lower=True)
+    k = jnp.square(whitened).sum(axis=(1, 2)) / 8 + log_root(factors)
+    return jax.nn.logsumexp(halves[first] + halves[second] - k)
+
+
+def with_plain_gradient(model):
+    """jaxlib 0.10 can deadlock on the solves of wider classes."""
+    is_narrow = model.means.shape[1] <= MAX_PLAIN_FEATURES
+    return (with_gradient if is_narrow else with_peer_gradient)(plain_log_union, model)
 
 
 def torch_log_union(torch, model):
@@ -102,12 +113,33 @@ def log_union():
         model = parameters(problem.fit(bayes_jax))
         harness.race(
             f"gradient of log_union: {features} features x {classes} classes",
-            {"bayes_jax": partial(our_log_union, problem)},
+            {"bayes_jax": partial(our_log_union, problem, 0.5)},
             {
-                peers.JAX_SCIPY: partial(with_peer_gradient, jax_scipy_log_union, model),
+                peers.JAX_SCIPY: partial(with_plain_gradient, model),
                 peers.TORCH: partial(with_torch_gradient, torch_log_union, model),
             },
             agree,
+        )
+
+
+def union_at_the_best_beta():
+    problem = gaussian_problem(1, 16, 5 if harness.settings.small else 100)
+    ours = {
+        "bayes_jax": partial(our_log_union, problem, 0.5),
+        "bayes_jax, best beta": partial(our_log_union, problem, None),
+    }
+    harness.race(
+        "gradient of log_union: {1} features x {2} classes, by beta".format(*problem.shape), ours, agree=None
+    )
+
+
+def searches():
+    problem = gaussian_problem(1, 16 if harness.settings.small else 64, 10)
+    for name in ("optimize_projection", "select_features"):
+        harness.race(
+            "{0}: {2} features x {3} classes, to 8".format(name, *problem.shape),
+            {"bayes_jax": lambda bj, name=name: partial(getattr(bj, name), problem.fit(bj), 8)},
+            agree=None,
         )
 
 
@@ -133,4 +165,6 @@ def two_classes():
 
 def run():
     log_union()
+    union_at_the_best_beta()
+    searches()
     two_classes()

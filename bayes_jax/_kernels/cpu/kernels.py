@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from bayes_jax._kernels import operations
-from bayes_jax._kernels.cpu import arguments, sampled, sums
+from bayes_jax._kernels.cpu import arguments, pairs, sampled, sums
 from bayes_jax._kernels.cpu.arguments import Arguments, Launch
 from bayes_jax._kernels.native import backward
 from bayes_jax._kernels.native.sampled import has_known_draws
@@ -103,6 +103,10 @@ KERNELS: dict[Operation, Kernel] = {
     operations.LOOKUP: Kernel(_can_score, one_job(arguments.lookup)),
     operations.REDUCE: Kernel(_can_score, one_job(arguments.scores)),
     operations.SPARSE_SUMS: Kernel(lambda call: True, one_job(arguments.entries)),
+    operations.PAIR_EXPONENTS: Kernel(pairs.supports, one_job(pairs.arguments)),
+    operations.PAIR_EXPONENTS.vjp: Kernel(pairs.supports, one_job(pairs.arguments)),
+    operations.PAIR_BEST_BETAS: Kernel(pairs.supports, one_job(pairs.arguments)),
+    operations.PAIR_UNION: Kernel(pairs.supports, one_job(pairs.arguments)),
     operations.MOMENTS: Kernel(_can_sum_moments, one_job(arguments.members)),
     operations.COMPONENT_MOMENTS: Kernel(_can_sum_components, sums.component_moments),
     operations.QUADRATIC.vjp: Kernel(

@@ -9,11 +9,12 @@ import numpy as np
 
 from bayes_jax._kernels import operations
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.cuda import moments, sampled, scoring, self_check
+from bayes_jax._kernels.cuda import moments, pairs, sampled, scoring, self_check
 from bayes_jax._kernels.cuda.card import Card
 from bayes_jax._kernels.cuda.program import C_TYPES, Kernel
 from bayes_jax._kernels.native.batching import separate_calls, with_vmap_rule
 from bayes_jax._kernels.native.sampled import finish as finish_sampled
+from bayes_jax._kernels.operands import PairList
 from bayes_jax._kernels.operations import Call, Operation
 from bayes_jax._kernels.reference.backend import Reference
 from bayes_jax._kernels.xla.backend import Xla
@@ -23,6 +24,9 @@ KERNELS: dict[Operation, Kernel] = {
     operations.QUADRATIC_OBSERVED: scoring.OBSERVED,
     operations.QUADRATIC_SAMPLED: Kernel(sampled.supports, sampled.program, finish_sampled),
     operations.LINEAR: scoring.LINEAR,
+    operations.PAIR_EXPONENTS: pairs.EXPONENTS,
+    operations.PAIR_EXPONENTS.vjp: pairs.GRADIENT,
+    operations.PAIR_BEST_BETAS: pairs.BEST_BETAS,
     operations.MOMENTS: Kernel(moments.supports, moments.program, moments.finish),
 }
 MIN_ROWS = 1024
@@ -56,6 +60,8 @@ class NativeCuda(Backend):
     def is_worthwhile(self, call: Call, target: Target) -> bool:
         calls, rows = separate_calls(call, target.maps)
         is_large = sum(leaf.size for leaf in jax.tree.leaves(call.parameters)) > LARGE_MODEL_VALUES
+        # A pair reads two classes, however many there are.
+        is_large &= not isinstance(call.rows, PairList)
         return rows >= (MIN_ROWS_TO_FILL if calls > 1 or is_large else MIN_ROWS)
 
     def supports(self, call: Call, target: Target) -> bool:

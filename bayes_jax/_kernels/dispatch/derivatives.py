@@ -99,7 +99,7 @@ def _with_innermost_map_folded(binding: Binding) -> Callable[..., list[Array]]:
 
         def kernel(call: Any) -> list[Array]:
             folded, structure = jax.tree.flatten(call)
-            return bind(folded, dataclasses.replace(binding, structure=structure, mapped_axes=()))
+            return bind(folded, Binding(structure, tuple(call.result_types()), binding.choice, binding.x64))
 
         return as_one_call(kernel, binding.call(moved), binding.call([axis is not None for axis in axes]))
 

@@ -10,6 +10,8 @@ from jax import lax
 from jaxtyping import Array
 
 from bayes_jax._kernels.backend import Map
+from bayes_jax._kernels.native.pair_batching import pairs_as_one_call
+from bayes_jax._kernels.operands import PairList
 from bayes_jax._kernels.operations import Call
 
 MAX_FOLDED_ROWS = 256
@@ -45,6 +47,8 @@ def separate_calls(call: Call, maps: Sequence[Map]) -> tuple[int, int]:
 
 def can_fold(is_batched: Call, count: Any) -> bool:
     """Whether the calls of a map, with `count` rows each, can be made as one."""
+    if isinstance(is_batched.rows, PairList):
+        return True
     head, backward = is_batched.head, is_batched.backward
     if head is None or any(
         jax.tree.leaves((is_batched.parameters, head.log_outlier_level, head.calibration))
@@ -58,6 +62,8 @@ def can_fold(is_batched: Call, count: Any) -> bool:
 
 def as_one_call(kernel: Callable[[Call], Any], call: Call, is_batched: Call) -> Any:
     """The mapped axes come first, in the call and in its results."""
+    if isinstance(call.rows, PairList):
+        return pairs_as_one_call(kernel, call, is_batched)
     pairs = zip(jax.tree.leaves(call), jax.tree.leaves(is_batched), strict=True)
     size, count = next(leaf.shape[0] for leaf, batched in pairs if batched), call.first_operand.shape[-2]
     results = kernel(_fold(call, is_batched, size, count))

@@ -1,6 +1,7 @@
 """What the operations take and give. Rows run along the first axis."""
 
 from bayes_jax._kernels.operands.head import Calibration, Head, Summary
+from bayes_jax._kernels.operands.pairs import FactoredClasses, PairList
 from bayes_jax._kernels.operands.parameters import (
     MAX_ROUNDING_ERROR,
     Forms,
@@ -30,6 +31,7 @@ __all__ = [
     "Calibration",
     "CleanRows",
     "Entries",
+    "FactoredClasses",
     "Forms",
     "Groups",
     "Head",
@@ -37,6 +39,7 @@ __all__ = [
     "LabeledRows",
     "Members",
     "NoisyRows",
+    "PairList",
     "Rows",
     "Scale",
     "Scores",

@@ -1,6 +1,7 @@
 """What the kernel layer can compute. Back ends keep tables of these objects, and never test their names."""
 
 from bayes_jax._kernels.operations.base import Backward, Call, Operation, ResultTypes
+from bayes_jax._kernels.operations.pairs import PAIR_BEST_BETAS, PAIR_EXPONENTS, PAIR_UNION
 from bayes_jax._kernels.operations.scoring import (
     LINEAR,
     LOOKUP,
@@ -17,6 +18,9 @@ __all__ = [
     "LINEAR",
     "LOOKUP",
     "MOMENTS",
+    "PAIR_BEST_BETAS",
+    "PAIR_EXPONENTS",
+    "PAIR_UNION",
     "QUADRATIC",
     "QUADRATIC_OBSERVED",
     "QUADRATIC_SAMPLED",

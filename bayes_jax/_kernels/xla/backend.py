@@ -19,6 +19,8 @@ from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Scores, Summary
 from bayes_jax._kernels.operations import (
     LINEAR,
     LOOKUP,
+    PAIR_EXPONENTS,
+    PAIR_UNION,
     QUADRATIC,
     QUADRATIC_OBSERVED,
     REDUCE,
@@ -26,7 +28,7 @@ from bayes_jax._kernels.operations import (
     Operation,
 )
 from bayes_jax._kernels.reference.backend import Reference
-from bayes_jax._kernels.xla import discrete, observed, quadratic
+from bayes_jax._kernels.xla import discrete, observed, pairs, quadratic
 from bayes_jax._kernels.xla.plans import CPU, GPU, TPU, Plan
 from bayes_jax._kernels.xla.posterior import TunedPosterior
 from bayes_jax._kernels.xla.scorer import Scorer
@@ -72,11 +74,15 @@ def _has_plain_errors(call: Call, plan: Plan) -> bool:
 class Kernel(NamedTuple):
     supports: Callable[[Call, Plan], bool]
     run: Callable[[Call, Plan, Target], Any]
+    min_rows: int = 1024
+    """With fewer rows the reference is as fast, and compiles sooner."""
 
 
 KERNELS: dict[Operation, Kernel] = {
     **dict.fromkeys(SCORERS, Kernel(_has_rows, _score)),
     QUADRATIC_OBSERVED: Kernel(_has_plain_errors, _score),
+    PAIR_EXPONENTS.vjp: Kernel(pairs.supports, pairs.gradient, min_rows=1),
+    PAIR_UNION: Kernel(pairs.supports, pairs.union, min_rows=1),
 }
 
 
@@ -92,8 +98,8 @@ class Xla(Backend):
         return None
 
     def is_worthwhile(self, call: Call, target: Target) -> bool:
-        """With few rows the reference is as fast, and compiles sooner."""
-        return jax.export.is_symbolic_dim(call.num_rows) or call.num_rows >= 1024
+        min_rows = KERNELS[call.operation].min_rows if call.operation in KERNELS else 0
+        return jax.export.is_symbolic_dim(call.num_rows) or call.num_rows >= min_rows
 
     def supports(self, call: Call, target: Target) -> bool:
         return call.operation in KERNELS and KERNELS[call.operation].supports(call, self._plan_for(target))

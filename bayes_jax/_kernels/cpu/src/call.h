@@ -127,5 +127,6 @@ std::unique_ptr<Job> MakeJob(const Call& call);
 std::unique_ptr<Job> MakeObservedJob(const Call& call);
 std::unique_ptr<Job> MakeWholeSumsJob(const Call& call);
 std::unique_ptr<Job> MakeSampledJob(const Call& call);
+std::unique_ptr<Job> MakePairsJob(const Call& call);
 
 }  // namespace bayes_jax

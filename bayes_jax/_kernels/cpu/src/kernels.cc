@@ -34,6 +34,7 @@ std::unique_ptr<Job> MakeJobIn(const Call& call) {
 
 std::unique_ptr<Job> MakeJob(const Call& call) {
   if (call.operation == "quadratic_sampled") return MakeSampledJob(call);
+  if (call.operation.substr(0, 5) == "pair_") return MakePairsJob(call);
   return call.Has("float64") ? MakeJobIn<double>(call) : MakeJobIn<float>(call);
 }
 
