@@ -1,5 +1,6 @@
 """The kernels of pairs of classes, under JAX's transformations and on hard classes."""
 
+import itertools
 import re
 
 import jax
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 
 import bayes_jax as bj
+from bayes_jax._bounds import pair_batches
 from bayes_jax._kernels import FactoredClasses, pair_best_betas, pair_exponents
 from tests.oracles import Truth, random_covariance, random_truth, stack
 from tests.test_bounds import k_from_densities, least_log_bound
@@ -155,3 +157,36 @@ def test_sums_have_the_same_bits_in_every_run(rng):
     # A pair's answer does not depend on the lane that it falls in, or on its neighbors.
     shifted, _ = best_and_gradient(classes, np.roll(index, 3, axis=0))
     assert_array_equal(np.roll(shifted.k, -3), first[1])
+
+
+@pytest.mark.parametrize("components", [1, 3])
+def test_each_place_has_its_pair_in_the_longest_lists(components):
+    count = 65_532
+    partners = count - (np.arange(count) // components + 1) * components
+    rows = np.flatnonzero(partners)
+    # A root that is rounded the wrong way would show at the ends of the rows.
+    at_ends = (partners.sum() - partners.cumsum())[rows]
+    later = np.int32(np.append(at_ends, at_ends + partners[rows] - 1))
+    first, second = jax.jit(pair_batches._from_the_end, static_argnums=(1, 2))(later, count, components)
+    assert_array_equal(first, np.tile(rows, 2))
+    assert_array_equal(second, np.append(np.full(len(rows), count - 1), count - partners[rows]))
+
+
+def test_batches_of_a_mixtures_pairs_are_factored_once(x64, rng, monkeypatch):
+    monkeypatch.setattr(pair_batches, "MAX_BATCH_PAIRS", 5)
+    truth = random_truth(rng, classes=6, spread=4)._replace(priors=np.full(6, 1 / 6))
+    pairs = [(i, j) for i, j in itertools.combinations(range(6), 2) if i // 2 != j // 2]
+
+    def union(scale):
+        means, covariances = truth.means.reshape(3, 2, 4), truth.covariances.reshape(3, 2, 4, 4)
+        return bj.error_bounds(
+            bj.gaussian_mixture(np.full((3, 2), 0.5), means * scale, covariances), beta=0.5
+        ).log_union
+
+    def expected(scale):
+        scaled = truth._replace(means=truth.means * scale)
+        return np.logaddexp.reduce([-k_from_densities(scaled, 0.5, pair) for pair in pairs]) - np.log(6)
+
+    compiled = jax.jit(jax.value_and_grad(union)).lower(0.5).compile()
+    assert_allclose(compiled(0.5), differences(expected)[:2], rtol=1e-8)
+    assert kernel_pairs(compiled) == [4]

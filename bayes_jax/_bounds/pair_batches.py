@@ -13,11 +13,14 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_jax._bounds.best_beta import PairBound, pair_bounds, tied_bounds
 from bayes_jax._core.arrays import AnyArray, Scalar, namespace, variation
 from bayes_jax._core.products import matmul
+from bayes_jax._kernels import UNION_GRADIENT
 from bayes_jax._models.chernoff import Classes
 
 BATCH_VALUES = 2**20
 """One batch of pairs has at most this many parameters."""
 MAX_BATCH_PAIRS = 2**16
+MAX_SAVED_VALUES = 2**24
+"""Up to this size, the gradients that come with the batches' sums are kept for the backward pass."""
 FEW_CLASSES = 32
 """Up to this many classes have so few pairs that a list of them costs nothing."""
 FEW_FEATURES = 8
@@ -63,6 +66,8 @@ class PairBatches(NamedTuple):
     num_batches: int
     batch: Callable[[Any], Pairs]
     """It takes a batch's number."""
+    saved: tuple[str, ...] = ()
+    """The names of the values that a backward pass does not compute again."""
 
     def map(self, function: Callable[[Pairs], Any]) -> Any:
         """Stacks each batch's result. The backward pass computes the batches again."""
@@ -89,7 +94,8 @@ class PairBatches(NamedTuple):
         return jnp.arange(self.num_batches, dtype=jnp.int32)
 
     def _recomputed(self, function: Callable[[Pairs], Any]) -> Callable[[Array], Any]:
-        return jax.checkpoint(lambda number: function(self.batch(number)), prevent_cse=False)
+        policy = jax.checkpoint_policies.save_only_these_names(*self.saved)
+        return jax.checkpoint(lambda number: function(self.batch(number)), prevent_cse=False, policy=policy)
 
 
 def pair_batches(classes: Classes) -> PairBatches:
@@ -100,35 +106,48 @@ def pair_batches(classes: Classes) -> PairBatches:
 
 def _one_by_one(classes: Classes) -> PairBatches:
     count, components = classes.count, classes.components
-    partners = (np.arange(count) // components + 1) * components
-    ends = np.cumsum(count - partners)
-    total = int(ends[-1])
+    total = count * (count - components) // 2
     if total > 2**31 - 2 * MAX_BATCH_PAIRS:
         raise ValueError(
             f"{count:,} classes or components make {total:,} pairs; the limit is about 2³¹, unless they "
             "share their covariance. Keep fewer with select_classes."
         )
     # The kernels copy no parameters for a pair.
-    pair_values = classes.pair_values if classes.factored() is None else 1
+    factored = classes.factored()
+    pair_values = classes.pair_values if factored is None else 1
     num_batches = max(1, -(-total // max(1, min(MAX_BATCH_PAIRS, BATCH_VALUES // pair_values))))
     size = -(-total // num_batches)
 
     def batch(number: Int[AnyArray, ""]) -> Pairs:
         xp = namespace(number)
         places = number * size + xp.arange(size, dtype=np.int32)
-        kept, row_ends = xp.minimum(places, total - 1), xp.asarray(ends, np.int32)
-        first = xp.searchsorted(row_ends, kept, side="right").astype(np.int32)
-        second = xp.where(places < total, count + (kept - row_ends[first]), first)
-        first, second, index = map(jnp.asarray, (first, second, xp.stack([first, second], axis=1)))
+        first, second = _from_the_end(xp.maximum(total - 1 - places, 0), count, components)
+        second = xp.where(places < total, second, first)
+        index = jnp.asarray(xp.stack([first, second], axis=1))
+        bounds = functools.partial(pair_bounds, classes, index)
         return Pairs(
-            first,
-            second,
-            jnp.asarray(places < total),
-            functools.partial(pair_bounds, classes, index),
-            index=index,
+            jnp.asarray(first), jnp.asarray(second), jnp.asarray(places < total), bounds, index=index
         )
 
-    return PairBatches(num_batches, batch)
+    saves_gradients = factored is not None and num_batches * factored.factors.size <= MAX_SAVED_VALUES
+    return PairBatches(num_batches, batch, (UNION_GRADIENT,) if saves_gradients else ())
+
+
+def _from_the_end(later: Int[AnyArray, " pairs"], count: int, components: int) -> tuple[Any, Any]:
+    """The members of the pair that has so many `later` ones. A search would cost more than its bound."""
+    xp = namespace(later)
+
+    def triangle(side: Any) -> Any:
+        """`side (side + 1) / 2`, with no overflow on the way."""
+        return (side + 1) // 2 * (side | 1)
+
+    # So many classes have all their pairs after this one. The root is right to within 1.
+    blocks = later // components**2
+    side = xp.sqrt(2 * blocks.astype(np.float32)).astype(np.int32)
+    side = xp.where(triangle(side) > blocks, side - 1, side)
+    rest, partners = later - triangle(side) * components**2, (side + 1) * components
+    rows, columns = (0, rest) if components == 1 else xp.divmod(rest, partners)
+    return count - 1 - partners - rows, count - 1 - columns
 
 
 def square_batches(points: Float[Array, "classes d"], components: int) -> PairBatches:

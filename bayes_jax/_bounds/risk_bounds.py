@@ -183,7 +183,8 @@ def _disjoint_pairs(
     values: Float[Array, " pairs"], pairs: Int[Array, "pairs 2"], count: int
 ) -> Bool[Array, " pairs"]:
     """Greedily picks pairs that share no component. Each holds an error of its own, so their bounds add."""
-    ranks = jnp.argsort(jnp.argsort(lax.stop_gradient(values))).astype(jnp.int32)
+    places = jnp.arange(len(values), dtype=jnp.int32)
+    ranks = jnp.zeros_like(places).at[jnp.argsort(lax.stop_gradient(values))].set(places, unique_indices=True)
 
     def pick(_: Array, chosen: Bool[Array, " pairs"]) -> Bool[Array, " pairs"]:
         is_taken = jnp.zeros(count, bool).at[pairs].max(chosen[:, None])

@@ -58,7 +58,7 @@ from bayes_jax._kernels.operands import (
     clean_deviations,
     is_visible,
 )
-from bayes_jax._kernels.pair_calls import pair_best_betas, pair_exponents, pair_log_union
+from bayes_jax._kernels.pair_calls import UNION_GRADIENT, pair_best_betas, pair_exponents, pair_log_union
 from bayes_jax._kernels.reference.pairs import FactoredPair
 from bayes_jax._kernels.sampling.channel import Channel, additive_channel
 from bayes_jax._kernels.sampling.groups import ClassIndex, group_size, integrate, map_classes
@@ -76,6 +76,7 @@ __all__ = [
     "LOG_SQRT_2PI",
     "MISSING_CODE",
     "TIE_ULPS",
+    "UNION_GRADIENT",
     "Calibration",
     "Channel",
     "ChunkWeigher",

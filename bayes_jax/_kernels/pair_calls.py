@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Int32
 
 from bayes_jax._core.arrays import Scalar
@@ -17,6 +18,9 @@ from bayes_jax._kernels.dispatch.primitive import dispatch
 from bayes_jax._kernels.operands import FactoredClasses, PairList
 from bayes_jax._kernels.operations import Call
 from bayes_jax._kernels.reference.pairs import log_union
+
+UNION_GRADIENT = "bayes_jax_union_gradient"
+"""By this name, a policy of `jax.checkpoint` can save the gradient that `pair_log_union` finds."""
 
 
 def pair_exponents(
@@ -59,8 +63,10 @@ def _log_union(call: Call) -> Scalar:
 def _log_union_jvp(primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
     gradient, changes = dispatch(*primals), tangents[0].operands()
     log_sum = gradient.pop("log_sum")
-    terms = [jnp.sum(values * changes[path]) for path, values in gradient.items()]
-    return log_sum, sum(terms[1:], terms[0])
+    change = jnp.sum(gradient.pop("rows.beta") * changes["rows.beta"])
+    for path, values in gradient.items():
+        change += jnp.sum(checkpoint_name(values, UNION_GRADIENT) * changes[path])
+    return log_sum, change
 
 
 def _opaque(index: Int[Array, "pairs 2"]) -> Int32[Array, "pairs 2"]:

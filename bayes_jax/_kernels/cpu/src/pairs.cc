@@ -62,18 +62,20 @@ class PairsJob : public Job {
 
     int64_t Pair(int lane) const { return start + std::min(lane, count - 1); }
 
-    V Read(const T* values) const {
-      V read;
+    V Read(const T* values, T padding) const {
+      V read = padding;
       if (count == V::kRows) {
         for (int i = 0; i < V::kVectors; i++) read.v[i] = bayes_jax::Load(values + start + i * kWidth<T>);
         return read;
       }
-      for (int lane = 0; lane < V::kRows; lane++) read[lane] = values[Pair(lane)];
+      CopyShort(values + start, count, reinterpret_cast<T*>(read.v));
       return read;
     }
 
     void Write(const V& written, T* values) const {
-      if (values) CopyShort(reinterpret_cast<const T*>(written.v), count, values + start);
+      if (!values) return;
+      if (count < V::kRows) return CopyShort(reinterpret_cast<const T*>(written.v), count, values + start);
+      for (int i = 0; i < V::kVectors; i++) Store(written.v[i], values + start + i * kWidth<T>);
     }
   };
 
@@ -133,7 +135,7 @@ class ExponentsJob final : public PairsJob<V> {
  private:
   void Run(Tilted<V>& tilted, const typename PairsJob<V>::Tile& tile) override {
     this->Load(tilted, tile);
-    tile.Write(tilted.Factor(tile.Read(betas_)), k_);
+    tile.Write(tilted.Factor(tile.Read(betas_, 0)), k_);
   }
 
   const T* betas_;
@@ -160,7 +162,7 @@ class BestBetasJob final : public PairsJob<V> {
  private:
   void Run(Tilted<V>& tilted, const typename PairsJob<V>::Tile& tile) override {
     this->Load(tilted, tile);
-    const V log_odds = tile.Read(log_odds_), zero = T(0), one = T(1);
+    const V log_odds = tile.Read(log_odds_, kInfinity<T>), zero = T(0), one = T(1);
     V beta = Where(IsFinite(log_odds), T(0.5), Where(log_odds > zero, zero, one)), k = zero;
     // An end that has not been tried lies outside the bracket.
     V below = T(-1), above = T(2), last_move = one, earlier_move = one;
@@ -208,7 +210,8 @@ class SumsJob : public PairsJob<V> {
   using T = typename V::Scalar;
   typedef T Piece __attribute__((vector_size(16)));  // NOLINT(modernize-use-using)
   static constexpr int kSide = kPieceWidth<T>;
-  static constexpr int64_t kMaxTasks = 16;
+  // A large model gets fewer tasks, so that their sums take no more than this, or twice the factors.
+  static constexpr int64_t kSumsBytes = 64 << 20, kMinTasks = 4, kMaxTasks = 16;
   // A task has at least this many pairs for each class whose sum an earlier task holds too.
   static constexpr int64_t kPairsPerCopy = 2;
 
@@ -217,6 +220,7 @@ class SumsJob : public PairsJob<V> {
   using PairsJob<V>::classes_, PairsJob<V>::features_, PairsJob<V>::fields_, PairsJob<V>::index_, PairsJob<V>::pairs_;
 
   // The sums of the classes that one task touches, laid out as their records are from `offset` on.
+  // One more record, past `size`, takes the lanes that do not count.
   struct Part {
     int64_t offset, size;
     Scratch<T> sums;
@@ -232,6 +236,8 @@ class SumsJob : public PairsJob<V> {
         of_factors_(call.Write<T>("parameters.factors", {classes_, features_, features_})),
         of_log_priors_(call.Write<T>("parameters.log_priors", {classes_})) {
     const int64_t step = this->LeastTask(3);
+    const int64_t tasks =
+        std::clamp<int64_t>(kSumsBytes / (classes_ * fields_ * int64_t{sizeof(T)}), kMinTasks, kMaxTasks);
     for (int64_t end = 0, classes_seen = 0; end < pairs_; this->starts_.push_back(end)) {
       const int64_t start = end;
       int32_t first = int32_t(classes_), last = 0;
@@ -242,27 +248,26 @@ class SumsJob : public PairsJob<V> {
           last = std::max(last, index_[i]);
         }
         end = next;
-      } while (end < pairs_ && end - start < std::max(pairs_ / kMaxTasks, kPairsPerCopy * (classes_seen - first)));
+      } while (end < pairs_ && end - start < std::max(pairs_ / tasks, kPairsPerCopy * (classes_seen - first)));
       classes_seen = std::max<int64_t>(classes_seen, last + 1);
       const int64_t size = (last + 1 - first) * fields_;
-      parts_.push_back({first * fields_, size, Scratch<T>(size)});
+      parts_.push_back({first * fields_, size, Scratch<T>(size + fields_)});
     }
   }
 
-  void StartTask(int64_t task) final { std::fill_n(parts_[task].sums.data(), parts_[task].size, T(0)); }
+  void StartTask(int64_t task) final { std::fill_n(parts_[task].sums.data(), parts_[task].size + fields_, T(0)); }
 
   // Adds the gradients that have replaced the records. A pair whose cotangent is 0 adds nothing.
   void Add(const Tilted<V>& tilted, const Tile& tile, const V& cotangents) {
     const Part& part = parts_[tile.task];
     for (int vector = 0, first = 0; first < tile.count; vector++, first += kWidth<T>) {
       for (int side = 0; side < 2; side++) {
-        T* sums[kWidth<T>] = {};
+        T* sums[kWidth<T>];
         bool is_one_class = true;
         for (int lane = 0; lane < kWidth<T>; lane++) {
-          if (first + lane < tile.count && cotangents[first + lane] != 0) {
-            sums[lane] = &part.sums[index_[2 * (tile.start + first + lane) + side] * fields_ - part.offset];
-          }
-          is_one_class &= sums[lane] && sums[lane] == sums[0];
+          const int64_t at = index_[2 * tile.Pair(first + lane) + side] * fields_ - part.offset;
+          sums[lane] = &part.sums[cotangents[first + lane] == 0 ? part.size : at];
+          is_one_class &= sums[lane] == sums[0];
         }
         const V* gradients = tilted.Record(side);
         is_one_class ? AddLanes<true>(gradients, vector, sums) : AddLanes<false>(gradients, vector, sums);
@@ -319,9 +324,8 @@ class SumsJob : public PairsJob<V> {
         Unrolled<kPieces - 1>([&](auto piece) BJ_LAMBDA { total += PieceAt(square, piece + 1); });
         AddPiece(total, sums[0] + field);
       } else {
-        Unrolled<kWidth<T>>([&](auto lane) BJ_LAMBDA {
-          if (sums[lane]) AddPiece(PieceAt(&square[lane % kSide], lane / kSide), sums[lane] + field);
-        });
+        Unrolled<kWidth<T>>(
+            [&](auto lane) BJ_LAMBDA { AddPiece(PieceAt(&square[lane % kSide], lane / kSide), sums[lane] + field); });
       }
     }
   }
@@ -341,11 +345,11 @@ class GradientJob final : public SumsJob<V> {
 
  private:
   void Run(Tilted<V>& tilted, const typename SumsJob<V>::Tile& tile) override {
-    const V cotangents = tile.Read(cotangents_);
+    const V cotangents = tile.Read(cotangents_, 0);
     // Distant pairs have no share in a sum of bounds, and most pairs have none in the largest bound.
     if (All(cotangents == T(0))) return tile.Write(T(0), this->of_betas_);
     this->Load(tilted, tile);
-    const V k = tilted.Factor(tile.Read(this->betas_));
+    const V k = tilted.Factor(tile.Read(this->betas_, 0));
     const V of_betas = tilted.Differentiate(NanUnless(IsNumber(k), cotangents));
     tile.Write(Where(cotangents == T(0), T(0), of_betas), this->of_betas_);
     this->Add(tilted, tile, cotangents);
@@ -375,7 +379,10 @@ class UnionJob final : public SumsJob<V> {
     T top = std::numeric_limits<T>::lowest();
     for (const Tally& tally : tallies_) top = std::max(top, tally.log_unit);
     double total = 0;
-    for (const Tally& tally : tallies_) total += tally.total * std::exp(tally.log_unit - top);
+    for (const Tally& tally : tallies_) {
+      const double scale = std::exp(tally.log_unit - top);
+      for (int lane = 0; lane < V::kRows; lane++) total += scale * tally.totals[lane];
+    }
     *log_sum_ = T(top + std::log(total));
     for (int64_t task = 0; task < this->NumTasks(); task++) {
       const T scale = total == 0 ? 0 : T(std::exp(tallies_[task].log_unit - top) / total);
@@ -388,32 +395,41 @@ class UnionJob final : public SumsJob<V> {
  private:
   struct alignas(kCacheLine) Tally {
     T log_unit = std::numeric_limits<T>::lowest();
-    double total = 0;
+    V totals = T(0);
   };
 
   void Run(Tilted<V>& tilted, const Tile& tile) override {
     this->Load(tilted, tile);
     V &first = tilted.Record(0)[RowStart(this->features_)], &second = tilted.Record(1)[RowStart(this->features_)];
-    const V beta = tile.Read(this->betas_), complement = T(1) - beta;
+    const V beta = tile.Read(this->betas_, 0), complement = T(1) - beta;
     const V log_odds = Where(first == -kInfinity<T>, T(0), first) - Where(second == -kInfinity<T>, T(0), second);
-    V log_weights = Where(beta == T(0), T(0), beta * first) + Where(complement == T(0), T(0), complement * second);
-    for (int lane = 0; lane < tile.count; lane++) {
-      const int32_t* classes = this->index_ + 2 * (tile.start + lane);
-      if (classes[0] == classes[1]) log_weights[lane] = -kInfinity<T>;
-    }
-    const V terms = log_weights - tilted.Factor(beta);
+    const V log_weights =
+        Where(beta == T(0), T(0), beta * first) + Where(complement == T(0), T(0), complement * second);
+    const V terms = Where(Counts(tile), log_weights, -kInfinity<T>) - tilted.Factor(beta);
     Tally& tally = tallies_[tile.task];
     if (!All(!(terms > tally.log_unit))) RaiseUnit(tile, terms);
     const V shares = NanUnless(IsNumber(terms), ExpOfNegative(terms - tally.log_unit));
-    T total = 0;
-    for (int lane = 0; lane < tile.count; lane++) total += shares[lane];
-    tally.total += total;
-    if (total == 0) return tile.Write(T(0), this->of_betas_);
+    if (All(shares == T(0))) return tile.Write(T(0), this->of_betas_);
     const V of_betas = MultiplyAdd(shares, log_odds, tilted.Differentiate(-shares));
     tile.Write(Where(shares == T(0), T(0), of_betas), this->of_betas_);
+    tally.totals = tally.totals + shares;
     first = shares * beta;
     second = shares * complement;
     this->Add(tilted, tile, shares);
+  }
+
+  // A pair of one class with itself is padding.
+  typename V::Flags Counts(const Tile& tile) const {
+    typename V::Flags counts;
+    auto* flags = reinterpret_cast<typename Simd<T>::Int*>(counts.v);
+    const int32_t* classes = this->index_ + 2 * tile.start;
+    const auto differ = [&](int64_t lane) BJ_LAMBDA { return classes[2 * lane] != classes[2 * lane + 1]; };
+    if (tile.count == V::kRows) {
+      for (int lane = 0; lane < V::kRows; lane++) flags[lane] = -int(differ(lane));
+    } else {
+      for (int lane = 0; lane < V::kRows; lane++) flags[lane] = -int(lane < tile.count && differ(lane));
+    }
+    return counts;
   }
 
   void RaiseUnit(const Tile& tile, const V& terms) {
@@ -421,8 +437,8 @@ class UnionJob final : public SumsJob<V> {
     T log_unit = tally.log_unit;
     for (int lane = 0; lane < tile.count; lane++) log_unit = std::max(log_unit, terms[lane] + kHeadroom);
     const T scale = std::exp(std::exchange(tally.log_unit, log_unit) - log_unit);
-    if (tally.total == 0) return;
-    tally.total *= scale;
+    if (All(tally.totals == T(0))) return;
+    tally.totals = tally.totals * scale;
     Scale(this->of_betas_ + this->starts_[tile.task], tile.start - this->starts_[tile.task], scale);
     Scale(this->parts_[tile.task].sums.data(), this->parts_[tile.task].size, scale);
   }

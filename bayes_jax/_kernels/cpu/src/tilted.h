@@ -46,7 +46,13 @@ class Tilted {
   // `first(lane)` and `second(lane)` are where the two records of a lane start.
   template <class First, class Second>
   void Load(First first, Second second) {
-    ToColumns(first, fields_, light_);
+    bool is_one_class = true;
+    for (int lane = 1; lane < V::kRows; lane++) is_one_class &= first(lane) == first(0);
+    if (is_one_class) {
+      std::copy_n(first(0), fields_, light_);
+    } else {
+      ToColumns(first, fields_, light_);
+    }
     ToColumns(second, fields_, heavy_);
     is_swapped_ = V(T(0)) > T(0);
   }
