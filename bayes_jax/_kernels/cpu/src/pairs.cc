@@ -36,20 +36,21 @@ class PairsJob : public Job {
     Require(largest < classes_ && classes_ <= INT32_MAX, "index", "names no class");
     fields_ = RecordSize<T>(features_);
     records_ = Scratch<T>(classes_ * fields_);
-    Pack(means.As<T>({kAny, kAny}), call.Required("factors").As<T>({classes_, features_, features_}));
-    if (const T* log_priors = call.Read<T>("log_priors", {classes_})) {
-      for (int64_t c = 0; c < classes_; c++) records_[c * fields_ + RowStart(features_)] = log_priors[c];
-    }
+    means_ = means.As<T>({kAny, kAny});
+    factors_ = call.Required("factors").As<T>({classes_, features_, features_});
+    log_priors_ = call.Read<T>("log_priors", {classes_});
+    for (int64_t c = 0; SharesRecords() && c < classes_; c++) Pack(c, &records_[c * fields_]);
   }
 
   int64_t NumTasks() const final { return int64_t(starts_.size()) - 1; }
 
   void Work(std::atomic<int64_t>& next_task) final {
     Tilted<V> tilted(features_);
+    const Scratch<T> records(SharesRecords() ? 0 : 2 * V::kRows * fields_);
     for (int64_t task = next_task++; task < NumTasks(); task = next_task++) {
       StartTask(task);
       for (int64_t start = starts_[task]; start < starts_[task + 1]; start += V::kRows) {
-        Run(tilted, {task, start, int(std::min<int64_t>(V::kRows, starts_[task + 1] - start))});
+        Run(tilted, {task, start, int(std::min<int64_t>(V::kRows, starts_[task + 1] - start)), records.data()});
       }
     }
   }
@@ -59,6 +60,8 @@ class PairsJob : public Job {
   struct Tile {
     int64_t task, start;
     int count;
+    // Room for their classes' records, unless those are shared.
+    T* records;
 
     int64_t Pair(int lane) const { return start + std::min(lane, count - 1); }
 
@@ -93,12 +96,20 @@ class PairsJob : public Job {
   }
 
   void Load(Tilted<V>& tilted, const Tile& tile) const {
-    const T *first[V::kRows], *second[V::kRows];
-    for (int lane = 0; lane < V::kRows; lane++) {
-      first[lane] = &records_[index_[2 * tile.Pair(lane)] * fields_];
-      second[lane] = &records_[index_[2 * tile.Pair(lane) + 1] * fields_];
+    const T* records[2][V::kRows];
+    for (int side = 0; side < 2; side++) {
+      for (int lane = 0; lane < V::kRows; lane++) {
+        const int64_t c = index_[2 * tile.Pair(lane) + side];
+        if (lane >= tile.count) {
+          records[side][lane] = records[side][lane - 1];
+        } else {
+          records[side][lane] =
+              SharesRecords() ? &records_[c * fields_] : Pack(c, tile.records + (2 * lane + side) * fields_);
+        }
+      }
     }
-    tilted.Load([&](int lane) BJ_LAMBDA { return first[lane]; }, [&](int lane) BJ_LAMBDA { return second[lane]; });
+    tilted.Load([&](int lane) BJ_LAMBDA { return records[0][lane]; },
+                [&](int lane) BJ_LAMBDA { return records[1][lane]; });
   }
 
   int features_;
@@ -109,17 +120,20 @@ class PairsJob : public Job {
   std::vector<int64_t> starts_ = {0};
 
  private:
-  void Pack(const T* means, const T* factors) {
-    for (int64_t c = 0; c < classes_; c++) {
-      T* field = &records_[c * fields_];
-      for (int i = 0; i < features_; i++, factors += features_) {
-        *field++ = *means++;
-        CopyShort(factors, i + 1, field);
-        field += i + 1;
-      }
-      std::fill(field, records_.data() + (c + 1) * fields_, T(0));
+  // In a `vmap` over two classes, each is in one pair. The threads then pack the records as they go.
+  bool SharesRecords() const { return pairs_ >= classes_; }
+
+  const T* Pack(int64_t c, T* record) const {
+    for (int i = 0; i < features_; i++) {
+      record[RowStart(i)] = means_[c * features_ + i];
+      CopyShort(factors_ + (c * features_ + i) * features_, i + 1, record + RowStart(i) + 1);
     }
+    std::fill(record + RowStart(features_), record + fields_, T(0));
+    if (log_priors_) record[RowStart(features_)] = log_priors_[c];
+    return record;
   }
+
+  const T *means_, *factors_, *log_priors_;
 };
 
 template <class V>
@@ -210,7 +224,7 @@ class SumsJob : public PairsJob<V> {
   using T = typename V::Scalar;
   typedef T Piece __attribute__((vector_size(16)));  // NOLINT(modernize-use-using)
   static constexpr int kSide = kPieceWidth<T>;
-  // A large model gets fewer tasks, so that their sums take no more than this, or twice the factors.
+  // A large model gets fewer tasks, so that their sums take about this much, or a few times the factors.
   static constexpr int64_t kSumsBytes = 64 << 20, kMinTasks = 4, kMaxTasks = 16;
   // A task has at least this many pairs for each class whose sum an earlier task holds too.
   static constexpr int64_t kPairsPerCopy = 2;
@@ -239,7 +253,8 @@ class SumsJob : public PairsJob<V> {
     const int64_t tasks =
         std::clamp<int64_t>(kSumsBytes / (classes_ * fields_ * int64_t{sizeof(T)}), kMinTasks, kMaxTasks);
     for (int64_t end = 0, classes_seen = 0; end < pairs_; this->starts_.push_back(end)) {
-      const int64_t start = end;
+      // The last tasks are smaller, so that the threads finish together.
+      const int64_t start = end, share = std::min(pairs_ / tasks, (pairs_ - start) / kMinTasks);
       int32_t first = int32_t(classes_), last = 0;
       do {
         const int64_t next = std::min(end + step, pairs_);
@@ -248,7 +263,7 @@ class SumsJob : public PairsJob<V> {
           last = std::max(last, index_[i]);
         }
         end = next;
-      } while (end < pairs_ && end - start < std::max(pairs_ / tasks, kPairsPerCopy * (classes_seen - first)));
+      } while (end < pairs_ && end - start < std::max(share, kPairsPerCopy * (classes_seen - first)));
       classes_seen = std::max<int64_t>(classes_seen, last + 1);
       const int64_t size = (last + 1 - first) * fields_;
       parts_.push_back({first * fields_, size, Scratch<T>(size + fields_)});
@@ -321,7 +336,7 @@ class SumsJob : public PairsJob<V> {
       if constexpr (kIsOneClass) {
         Unrolled<kSide - 1>([&](auto i) BJ_LAMBDA { square[0] += square[i + 1]; });
         Piece total = PieceAt(square);
-        Unrolled<kPieces - 1>([&](auto piece) BJ_LAMBDA { total += PieceAt(square, piece + 1); });
+        BJ_UNROLL for (int piece = 1; piece < kPieces; piece++) total += PieceAt(square, piece);
         AddPiece(total, sums[0] + field);
       } else {
         Unrolled<kWidth<T>>(

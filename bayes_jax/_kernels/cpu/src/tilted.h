@@ -68,8 +68,10 @@ class Tilted {
     for (int j = features_ - 1; j >= 0; j--) {
       const V light = Diagonal(light_, j), heavy = Diagonal(heavy_, j);
       const V unit = UnitOf(Max(Abs(light * root_odds), Abs(heavy))), pivot = heavy * unit;
-      StartRow(j, root_odds);
+      // During the reflection, the heavy class's residual stands in the place of its mean.
+      const V mean = std::exchange(heavy_[RowStart(j)], StartRow(j, root_odds));
       const V squared = Reflect(j, pivot, unit), inverse = T(1) / pivot, ratio = light * unit * inverse;
+      heavy_[RowStart(j)] = mean;
       blend.Times(complement * squared * inverse);
       blend.Times(inverse);
       ratios.Times(ratio);
@@ -119,16 +121,17 @@ class Tilted {
     const V of_light = cotangent * weight_, of_heavy = cotangent * complement;
     DifferentiateMeans(of_light, of_heavy);
     V excess = T(0);
+    // A block has two rows of each class, which take turns.
+    static_assert(kBlock == 4);
     for (int first = 0; first < features_; first += kBlock / 2) {
       const int size = std::min(first + kBlock / 2, features_);
       Unrolled<kBlock>([&](auto b) BJ_LAMBDA { CopyToBlock(b % 2 ? heavy_ : light_, first + b / 2, size, b); });
       DivideByRoot(size);
-      for (int i = first; i < size; i++) {
-        V squared = T(0);
-        const V* entry = block_ + 2 * (i - first);
-        for (int j = 0; j <= i; j++, entry += kBlock) squared = MultiplyAdd(*entry, *entry, squared);
-        excess = excess + MultiplyAdd(squared, inflation, T(-1));
+      V squared = T(0);
+      for (const V* entries = block_; entries < block_ + int64_t{size} * kBlock; entries += kBlock) {
+        squared = squared + MultiplyAdd(entries[0], entries[0], entries[2] * entries[2]);
       }
+      excess = excess + MultiplyAdd(squared, inflation, T(first - size));
       DivideByTransposedRoot(size);
       for (int i = first; i < size; i++) {
         const V* solved = block_ + 2 * (i - first);
@@ -177,18 +180,18 @@ class Tilted {
     }
   }
 
-  // Brings row j of both classes into the stack. Their residuals at the origin are its first column.
-  BJ_INLINE void StartRow(int j, const V& root_odds) {
+  // Brings the light class's row j into the stack, with its residual at the origin first. Returns the heavy one's.
+  BJ_INLINE V StartRow(int j, const V& root_odds) {
     const V *light = light_ + RowStart(j) + 1, *heavy = heavy_ + RowStart(j) + 1;
     const V *from_light = from_light_, *from_heavy = from_heavy_;
-    V *rest = rest_ + RowStart(j), *root = root_ + RowStart(j), of_light = T(0), of_heavy = T(0);
+    V *rest = rest_ + RowStart(j), of_light = T(0), of_heavy = T(0);
     for (int c = 0; c <= j; c++) {
-      const V below = rest[c + 1] = light[c] * root_odds, top = root[c + 1] = heavy[c];
+      const V below = rest[c + 1] = light[c] * root_odds;
       of_light = MultiplyAdd(below, from_light[c], of_light);
-      of_heavy = MultiplyAdd(top, from_heavy[c], of_heavy);
+      of_heavy = MultiplyAdd(heavy[c], from_heavy[c], of_heavy);
     }
     rest[0] = of_light;
-    root[0] = of_heavy;
+    return of_heavy;
   }
 
   // Householder's reflection moves all of column j into row j of R. Returns its squared length, in `unit`.
@@ -211,8 +214,8 @@ class Tilted {
 
   template <int B>
   BJ_INLINE void ReflectColumns(int j, int column, const V& pivot, const V& inverse, const V& spill) {
-    V *top = root_ + RowStart(j) + column, *first = rest_ + RowStart(j) + column, *row = first, sums[B];
-    const V* reflector = reflector_;
+    V *root = root_ + RowStart(j) + column, *first = rest_ + RowStart(j) + column, *row = first, sums[B];
+    const V *top = heavy_ + RowStart(j) + column, *reflector = reflector_;
     const int end = features_;
     Unrolled<B>([&](auto b) BJ_LAMBDA { sums[b] = pivot * top[b]; });
     for (int i = j; i < end; row += i++ + 2) {
@@ -222,7 +225,7 @@ class Tilted {
     Unrolled<B>([&](auto b) BJ_LAMBDA {
       const V reflected = sums[b] * inverse;
       sums[b] = (top[b] + reflected) * spill;
-      top[b] = reflected;
+      root[b] = reflected;
     });
     row = first;
     for (int i = j; i < end; row += i++ + 2) {
