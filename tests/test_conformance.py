@@ -36,6 +36,6 @@ def test_it_conforms(name, backend):
 
 @pytest.mark.parametrize("name", conformance_pairs.CASES)
 def test_pairs_conform(name):
-    backends = [functools.partial(instruction_set, own) for own in NAMES]
+    backends = [functools.partial(instruction_set, one) for one in NAMES]
     backends += [Xla(PLANS[f"xla-{plan}"]) for plan in conformance_pairs.CASES[name].plans]
     conformance.check(name, *backends, cases=conformance_pairs.CASES)

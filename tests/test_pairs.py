@@ -106,6 +106,17 @@ def test_maps_become_one_call_and_each_keeps_its_gradient(x64, rng):
     assert kernel_pairs(bounds.lower(stack([truth.model() for truth in truths])).compile()) == [2]
 
 
+def test_one_class_and_an_empty_map_have_no_pairs():
+    def union(means):
+        covariances = np.broadcast_to(np.eye(4, dtype=np.float32), (len(means), 4, 4))
+        return bj.error_bounds(bj.gaussian(means, covariances), beta=0.5).log_union
+
+    value, gradient = jax.jit(jax.value_and_grad(union))(np.ones((1, 4), np.float32))
+    assert value == -np.inf
+    assert not gradient.any()
+    assert jax.jit(jax.vmap(jax.grad(union)))(np.ones((0, 3, 4), np.float32)).shape == (0, 3, 4)
+
+
 def test_a_gradient_holds_no_matrix_for_each_pair():
     shapes = jax.ShapeDtypeStruct((300, 32), np.float32), jax.ShapeDtypeStruct((300, 32, 32), np.float32)
     gradient = jax.grad(lambda model: bj.error_bounds(model).log_union)

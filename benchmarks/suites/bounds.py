@@ -133,6 +133,15 @@ def union_at_the_best_beta():
     )
 
 
+def first_calls():
+    problem = gaussian_problem(1, 16, 10)
+    ours = {
+        "bayes_jax, error_bounds": lambda bj: partial(bj.error_bounds, problem.fit(bj)),
+        "bayes_jax, chernoff_bound": lambda bj: partial(bj.chernoff_bound, problem.fit(bj), pair=(0, 1)),
+    }
+    harness.race("bounds: 16 features x 10 classes", ours, agree=None)
+
+
 def searches():
     problem = gaussian_problem(1, 16 if harness.settings.small else 64, 10)
     for name in ("optimize_projection", "select_features"):
@@ -164,6 +173,7 @@ def two_classes():
 
 
 def run():
+    first_calls()
     log_union()
     union_at_the_best_beta()
     searches()

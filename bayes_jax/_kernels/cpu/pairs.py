@@ -4,7 +4,7 @@ from bayes_jax._kernels.cpu.arguments import Arguments
 from bayes_jax._kernels.operations import Call
 
 MAX_FEATURES = 256
-"""Each lane factors a matrix of its own. With more features, LAPACK's blocked code wins."""
+"""Each lane factors a matrix of its own. With more features, LAPACK's blocked code wins on a few pairs."""
 
 
 def supports(call: Call) -> bool:

@@ -1,5 +1,4 @@
-// The jobs on pairs of Gaussian classes: k, its gradient, the best β, and the sum of the bounds. Each lane takes one
-// pair.
+// The jobs on pairs of Gaussian classes: k, its gradient, the best β, and the sum of the bounds. A lane takes one pair.
 #include "tilted.h"
 
 namespace bayes_jax {
@@ -27,13 +26,13 @@ class PairsJob : public Job {
   explicit PairsJob(const Call& call) {
     const Operand &means = call.Required("means").WithShape({kAny, kAny}), &index = call.Required("index");
     classes_ = means.shape[0];
-    Require(classes_ > 0 && means.shape[1] > 0 && means.shape[1] < 1 << 15, "means", "has the wrong shape");
+    Require(classes_ <= INT32_MAX && means.shape[1] > 0 && means.shape[1] < 1 << 15, "means", "has the wrong shape");
     features_ = int(means.shape[1]);
     index_ = index.As<int32_t>({kAny, 2});
     pairs_ = index.shape[0];
     uint32_t largest = 0;
     for (int64_t i = 0; i < 2 * pairs_; i++) largest = std::max(largest, uint32_t(index_[i]));
-    Require(largest < classes_ && classes_ <= INT32_MAX, "index", "names no class");
+    Require(pairs_ == 0 || largest < classes_, "index", "names no class");
     fields_ = RecordSize<T>(features_);
     records_ = Scratch<T>(classes_ * fields_);
     means_ = means.As<T>({kAny, kAny});
@@ -251,7 +250,7 @@ class SumsJob : public PairsJob<V> {
         of_log_priors_(call.Write<T>("parameters.log_priors", {classes_})) {
     const int64_t step = this->LeastTask(3);
     const int64_t tasks =
-        std::clamp<int64_t>(kSumsBytes / (classes_ * fields_ * int64_t{sizeof(T)}), kMinTasks, kMaxTasks);
+        std::clamp<int64_t>(kSumsBytes / ((classes_ + 1) * fields_ * int64_t{sizeof(T)}), kMinTasks, kMaxTasks);
     for (int64_t end = 0, classes_seen = 0; end < pairs_; this->starts_.push_back(end)) {
       // The last tasks are smaller, so that the threads finish together.
       const int64_t start = end, share = std::min(pairs_ / tasks, (pairs_ - start) / kMinTasks);
