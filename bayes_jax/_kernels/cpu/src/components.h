@@ -148,7 +148,7 @@ struct ObservedComponents : ObservedForms<T> {
           const V weights = pair_.Get(tile_weights), *shares = shares_[0];
           log_likelihood += SumOfLanes(ToShares(shares_[0], forms_.components, weights));
           AddColumns(shares_, 1, forms_.components, parts_.counts.In(totals));
-          // The last member is still factored.
+          // The last members are still factored.
           for (auto m = members.rbegin(); m != members.rend(); ++m) {
             if (!forms_.tied || m == members.rbegin()) {
               sums_.AddUncertainty(first_form + *m, *m, forms_.tied ? weights : shares[*m], totals);

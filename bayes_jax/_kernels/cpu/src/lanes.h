@@ -113,6 +113,15 @@ BJ_INLINE V Sqrt(V a) {
 }
 #endif
 
+// With few registers, GCC would rather load a vector again for each product that it is part of.
+template <class V>
+BJ_INLINE V InRegister(V value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Lane i of the result is `from[places[i]]`. Separate loads beat the gather instructions of many processors.
 template <class T, int... I>
 BJ_INLINE Vector<T> LoadEach(const T* from, const int32_t* places, std::integer_sequence<int, I...> /*lanes*/) {

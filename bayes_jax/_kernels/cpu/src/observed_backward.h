@@ -64,7 +64,7 @@ struct ObservedBackward {
     void AddGroup(int64_t /*start*/, int64_t /*end*/, int64_t /*tiles*/, double* /*totals*/) {}
 
    private:
-    // The forms go backward, since the last is still factored.
+    // The forms go backward, since the last are still factored.
     void AddPair(double* totals) {
       const L *densities = weights_.densities()[0], *distances = weights_.distances()[0];
       std::fill_n(slopes_.data(), size_, V(T(0)));

@@ -45,7 +45,9 @@ class ObservedSums {
         column_(pair.length()),
         whitened_(1, size_),
         residuals_(1, size_),
-        weighted_(1, size_) {}
+        weighted_(1, size_) {
+    if constexpr (kIsFactored) pair.whitening().KeepFactors(parts.stack);
+  }
 
   // Gets ready for the rows' deviations from a form with this covariance, and adds their weighted uncertainty.
   void AddUncertainty(int64_t form, int64_t place, const V& weights, double* totals) {

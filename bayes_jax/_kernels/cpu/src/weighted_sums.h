@@ -83,14 +83,17 @@ __attribute__((noinline)) void AddProducts(const Tiles<L>& left, const Tiles<L>&
     const int64_t end = which == Products::kRectangle ? columns : top + kHeight;
     for (int64_t j = 0; j < end; j += kSummedColumns) {
       Vector<T> block[kHeight][kSummedColumns] = {};
-      const L *a = left[first_tile] + top, *b = right[first_tile] + j;
-      for (int64_t tile = first_tile; tile < tiles; tile++, a += left_stride, b += right_stride) {
-        Unrolled<L::kVectors>([&](auto v) BJ_LAMBDA {
+      // One vector at a time leaves the compiler no reason to spill a sum.
+      for (int v = 0; v < L::kVectors; v++) {
+        const L *a = left[first_tile] + top, *b = right[first_tile] + j;
+        for (const L* last = left[tiles]; a < last; a += left_stride, b += right_stride) {
+          Vector<T> factors[kHeight];
+          Unrolled<kHeight>([&](auto i) BJ_LAMBDA { factors[i] = InRegister(a[i].v[v]); });
           Unrolled<kSummedColumns>([&](auto k) BJ_LAMBDA {
-            const Vector<T> value = b[k].v[v];
-            Unrolled<kHeight>([&](auto i) BJ_LAMBDA { block[i][k] = Fma(a[i].v[v], value, block[i][k]); });
+            const Vector<T> value = InRegister(b[k].v[v]);
+            Unrolled<kHeight>([&](auto i) BJ_LAMBDA { block[i][k] = Fma(factors[i], value, block[i][k]); });
           });
-        });
+        }
       }
       Unrolled<kHeight>([&](auto i) BJ_LAMBDA { AddLanes<T>(block[i], totals + (top + i) * width + j); });
     }

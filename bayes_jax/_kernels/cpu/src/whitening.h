@@ -152,17 +152,30 @@ class NoisyWhitening {
  public:
   using Shared = typename DiagonalWhitening<T>::Shared;
 
-  NoisyWhitening(const ObservedForms<T>& forms, const Shared& /*shared*/) : forms_(forms), cholesky_(forms.features) {}
+  NoisyWhitening(const ObservedForms<T>& forms, const Shared& /*shared*/) : forms_(forms) { KeepFactors(1); }
 
-  void Observe(const Observation<T>& rows) { rows_ = rows; }
+  // Holds the factors of the last forms, as many as fit in the cache, for a second pass over them.
+  void KeepFactors(int64_t count) {
+    const int64_t size = forms_.features, fit = kMaxKeptBytes / (size * size * int64_t{sizeof(V)} / 2);
+    while (factors_.empty() || int64_t(factors_.size()) < std::min(count, fit))
+      factors_.push_back({LaneCholesky<T>(size), T(0)});
+  }
+
+  void Observe(const Observation<T>& rows) {
+    rows_ = rows;
+    for (Factored& kept : factors_) kept.form = -1;
+  }
 
   V Prepare(int64_t form) {
+    Factored& kept = factors_[form % factors_.size()];
+    cholesky_ = &kept.cholesky;
+    if (std::exchange(kept.form, form) == form) return kept.log_det;
     const int64_t size = forms_.features;
     const T* covariance = forms_.Covariance(form);
     const V *visible = rows_.visible, *noise = rows_.noise;
     const bool dense = forms_.dense, missing = forms_.missing, correlated = forms_.correlated;
     for (int64_t i = 0; i < size; i++) {
-      V* row = cholesky_.Row(i);
+      V* row = kept.cholesky.Row(i);
       for (int64_t j = 0; j < i; j++) {
         V entry = dense ? covariance[i * size + j] : T(0);
         if (missing) entry = entry * (visible[i] * visible[j]);
@@ -170,26 +183,36 @@ class NoisyWhitening {
       }
       row[i] = Where(visible[i] > T(0), *noise++ + covariance[dense ? i * (size + 1) : i], T(1));
     }
-    return cholesky_.Factor(size);
+    return kept.log_det = kept.cholesky.Factor(size);
   }
 
-  void Apply(V* residuals) const { cholesky_.Forward(residuals); }
-  void ApplyTransposed(V* whitened) const { cholesky_.Backward(whitened); }
+  void Apply(V* residuals) const { cholesky_->Forward(residuals); }
+  void ApplyTransposed(V* whitened) const { cholesky_->Backward(whitened); }
 
   // Takes the weighted inverse covariance off the totals, which have the layout of the noise.
   void SubtractPrecision(const V& weights, V* totals) {
     if (!inverse_) inverse_.emplace(forms_.features);
-    inverse_->Set(cholesky_, forms_.features, weights);
+    inverse_->Set(*cholesky_, forms_.features, weights);
     for (int64_t i = 0; i < forms_.features; i++) {
       for (int64_t j = forms_.correlated ? 0 : i; j <= i; j++, totals++) *totals = *totals - inverse_->Weighted(i, j);
     }
   }
 
-  const LaneCholesky<T>& cholesky() const { return cholesky_; }
+  const LaneCholesky<T>& cholesky() const { return *cholesky_; }
 
  private:
+  static constexpr int64_t kMaxKeptBytes = 1 << 21;
+
+  struct Factored {
+    LaneCholesky<T> cholesky;
+    V log_det;
+    int64_t form = -1;
+  };
+
   const ObservedForms<T>& forms_;
-  LaneCholesky<T> cholesky_;
+  std::vector<Factored> factors_;
+  // That of the prepared form.
+  const LaneCholesky<T>* cholesky_ = nullptr;
   std::optional<LaneInverse<T>> inverse_;
   Observation<T> rows_ = {};
 };
