@@ -13,6 +13,13 @@ struct TilePlace {
 
 // A `Backward` has the `scorer` of the forward pass, and declares its sums. Each thread makes a `Backward::Worker`,
 // which can `Score` a tile, `Take` its cotangents, and `AddGroup` once it has taken several.
+struct PlainBackward {
+  // Whether the cotangents of the relative scores and of the log-likelihoods are needed one by one.
+  static constexpr bool kTakesScoresApart = false;
+  // It is called once the sums are written.
+  void Finish() const {}
+};
+
 template <class T, class Backward>
 class BackwardJob final : public Job {
   using L = Lanes<T>;
@@ -62,7 +69,10 @@ class BackwardJob final : public Job {
     }
   }
 
-  void Finish() override { sums_.Finish(); }
+  void Finish() override {
+    sums_.Finish();
+    backward_.Finish();
+  }
 
  private:
   TaskSums<T> sums_;
@@ -75,7 +85,7 @@ class BackwardJob final : public Job {
 
 // `reduce`: the cotangents of the scores are the results.
 template <class T>
-struct GivenScoresBackward {
+struct GivenScoresBackward : PlainBackward {
   using L = Lanes<T>;
   static constexpr bool kTakesScoresApart = true;
 

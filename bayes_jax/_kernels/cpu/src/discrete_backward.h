@@ -8,9 +8,8 @@ namespace bayes_jax {
 
 // The sums are those of the cotangents times each value, times each visible 0, and alone.
 template <class T>
-struct LinearBackward {
+struct LinearBackward : PlainBackward {
   using L = Lanes<T>;
-  static constexpr bool kTakesScoresApart = false;
 
   LinearBackward(const Call& call, TaskSums<T>& sums)
       : scorer(call),
@@ -78,9 +77,8 @@ struct LinearBackward {
 
 // The sums have a row for each value, and one more for the gaps. Each row of `x` adds its cotangents to its values'.
 template <class T>
-struct LookupBackward {
+struct LookupBackward : PlainBackward {
   using L = Lanes<T>;
-  static constexpr bool kTakesScoresApart = false;
 
   LookupBackward(const Call& call, TaskSums<T>& sums)
       : scorer(call), entries(sums.Declare(call, "entries", 1, scorer.values() + 1, scorer.classes())) {}

@@ -45,6 +45,22 @@ __attribute__((noinline)) void AddTransposedProduct(const T* factor, bool dense,
   });
 }
 
+// Turns the lower triangle of `Σ z z'` into that of `Σ z r'`, where `z = W r`. That spares each row its second side.
+template <class T>
+void ColorRightSide(const T* factor, int64_t size, T* products) {
+  // The transpose is solved for in the upper triangle, so that the work runs along rows.
+  for (int64_t j = 0; j < size; j++) {
+    T* row = products + j * size;
+    for (int64_t i = j; i < size; i++) row[i] = products[i * size + j];
+    for (int64_t p = 0; p < j; p++) {
+      const T entry = factor[j * size + p], *above = products + p * size;
+      for (int64_t i = j; i < size; i++) row[i] -= entry * above[i];
+    }
+    const T inverse = 1 / factor[j * size + j];
+    for (int64_t i = j; i < size; i++) products[i * size + j] = row[i] *= inverse;
+  }
+}
+
 // One thread's sums over a group of whole, exact rows.
 template <class T>
 class WholeSums {
@@ -57,7 +73,7 @@ class WholeSums {
         size_(size),
         dense_(dense),
         with_slopes_(with_slopes),
-        residuals_(dense ? kGroupTiles : 0, size),
+        values_(dense ? kGroupTiles : 0, size),
         weighted_(dense ? kGroupTiles : 0, size) {}
 
   // A mean in two parts. The factor is null if the deviations from it are not whitened.
@@ -65,7 +81,7 @@ class WholeSums {
     const T *high, *low, *factor;
   };
 
-  // A dense form's whitened residuals may be given, if they are known.
+  // A dense form's whitened residuals may be given, if they are known. They are both sides of its products.
   void Add(Origin origin, Column<L> weights, int64_t tiles, MomentTotals totals, const Tiles<L>* whitened = nullptr) {
     if (dense_) return AddDense(origin, weights, tiles, totals, whitened);
     if (with_slopes_) return AddDiagonal<true>(origin, weights, tiles, totals);
@@ -80,19 +96,15 @@ class WholeSums {
  private:
   __attribute__((noinline)) void AddDense(Origin origin, Column<L> weights, int64_t tiles, MomentTotals totals,
                                           const Tiles<L>* whitened) {
-    const int64_t size = size_, stride = x.stride();
-    for (int64_t j = 0; j < size; j++) {
-      const L high = origin.high[j], low = origin.low[j], *from = x[0] + j;
-      L* to = residuals_[0] + j;
-      for (int64_t at = 0; at < tiles * stride; at += stride) to[at] = (from[at] - high) - low;
+    const int64_t size = size_;
+    for (int64_t tile = 0; !whitened && tile < tiles; tile++) {
+      const L* from = x[tile];
+      L* residuals = origin.factor ? weighted_[0] : values_[tile];
+      for (int64_t j = 0; j < size; j++) residuals[j] = (from[j] - origin.high[j]) - origin.low[j];
+      if (origin.factor) Multiply(Strided<T>{origin.factor, size, 1}, size, size, residuals, values_[tile], true);
     }
-    if (origin.factor && !whitened) {
-      for (int64_t tile = 0; tile < tiles; tile++) {
-        Multiply(Strided<T>{origin.factor, size, 1}, size, size, residuals_[tile], weighted_[tile], true);
-      }
-      whitened = &weighted_;
-    }
-    AddMoments(weights, whitened ? *whitened : residuals_, residuals_, weighted_, tiles, size, true, totals);
+    const Tiles<L>& values = whitened ? *whitened : values_;
+    AddMoments(weights, values, values, weighted_, tiles, size, true, totals);
     for (int64_t tile = 0; with_slopes_ && tile < tiles; tile++) {
       AddTransposedProduct(origin.factor, true, size, weighted_[tile], slopes[tile]);
     }
@@ -140,7 +152,7 @@ class WholeSums {
 
   const int64_t size_;
   const bool dense_, with_slopes_;
-  Tiles<L> residuals_, weighted_;
+  Tiles<L> values_, weighted_;
 };
 
 }  // namespace bayes_jax

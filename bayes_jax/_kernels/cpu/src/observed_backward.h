@@ -9,10 +9,9 @@
 namespace bayes_jax {
 
 template <class T, class Whitening>
-struct ObservedBackward {
+struct ObservedBackward : PlainBackward {
   using L = Lanes<T>;
   using V = Pair<T>;
-  static constexpr bool kTakesScoresApart = false;
   static constexpr bool kHasErrors = !std::is_same_v<Whitening, GapWhitening<T>>;
 
   ObservedBackward(const Call& call, TaskSums<T>& sums)

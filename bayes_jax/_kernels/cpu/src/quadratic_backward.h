@@ -9,9 +9,8 @@
 namespace bayes_jax {
 
 template <class T, class Scorer>
-struct QuadraticBackward {
+struct QuadraticBackward : PlainBackward {
   using L = Lanes<T>;
-  static constexpr bool kTakesScoresApart = false;
   static constexpr bool kIsTied = std::is_same_v<Scorer, TiedQuadratic<T>>;
   // The whitened residuals of a group are kept from its scoring, if they fit in this much of the cache.
   static constexpr int64_t kMaxKeptBytes = 1 << 22;
@@ -24,8 +23,15 @@ struct QuadraticBackward {
         linear_sums(sums.Declare(call, "linear_sums", 1, scorer.forms, scorer.features)),
         x(call.Write<T>("x", {scorer.rows(), scorer.features})) {
     Require(!scorer.rank, "a low-rank covariance", "has no backward pass");
+    if (scorer.dense) dense_products = call.Write<T>("products", {scorer.Stack(), scorer.features, scorer.features});
     if constexpr (kIsTied) {
       if (T* center = call.Write<T>("center", {scorer.features})) std::copy_n(scorer.center(), scorer.features, center);
+    }
+  }
+
+  void Finish() const {
+    for (int64_t k = 0; dense_products && k < scorer.Stack(); k++) {
+      ColorRightSide(scorer.Factor(k), scorer.features, dense_products + k * scorer.MatrixSize());
     }
   }
 
@@ -135,7 +141,7 @@ struct QuadraticBackward {
   FormParts parts;
   DfSlopes<T> df;
   SumPart linear_counts, linear_sums;
-  T* x;
+  T *x, *dense_products = nullptr;
 };
 
 }  // namespace bayes_jax
