@@ -47,11 +47,11 @@ def describe_machine():
 def conformance(record, small, index, processes):
     import jax
 
-    from tests import conformance_pairs, conformance_sampled
+    from tests import conformance_gradients, conformance_pairs, conformance_sampled
     from tests.conformance import CASES, GPU_CASES, check
 
     cases = CASES | conformance_sampled.CASES | (GPU_CASES if jax.default_backend() == "gpu" else {})
-    cases |= conformance_pairs.CASES
+    cases |= conformance_pairs.CASES | conformance_gradients.GPU_CASES
     names = list(cases)
     if small:
         names = names[:: -(-len(names) // SMALL_CASES)]

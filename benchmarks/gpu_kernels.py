@@ -24,6 +24,7 @@ from bayes_jax._kernels.cuda.card import Card
 from bayes_jax._kernels.dispatch.choice import using
 
 ROWS = 2**24
+LABELS = jax.ShapeDtypeStruct((ROWS,), np.int32)
 
 
 def _model(features, classes, covariance_type="full"):
@@ -36,11 +37,10 @@ def _rows(features, dtype=np.float32):
 
 
 def _deciding(features, classes, covariance_type="full", function=bj.decide, dtype=np.float32, **options):
-    return (
-        functools.partial(function, **options),
-        _model(features, classes, covariance_type),
-        _rows(features, dtype),
-    )
+    def decide(model, x, function=function):
+        return function(model, x, **options)
+
+    return decide, _model(features, classes, covariance_type), _rows(features, dtype)
 
 
 def _with_costs(features, classes):
@@ -49,8 +49,8 @@ def _with_costs(features, classes):
 
 
 def _with_error_bars(features, classes):
-    def decide(model, x, std):
-        return bj.decide(model, x, noise=bj.gaussian_noise(std))
+    def decide(model, x, std, function=bj.decide):
+        return function(model, x, noise=bj.gaussian_noise(std))
 
     return decide, _model(features, classes), _rows(features), _rows(features)
 
@@ -88,6 +88,31 @@ def _pairs(features, classes, result):
     return functions[result], index, halves, FactoredClasses(model.means, model.covariance.factors())
 
 
+def _bernoulli(features, classes):
+    def decide(model, x, function=bj.decide):
+        return function(model, x)
+
+    return decide, bj.bernoulli(np.full((classes, features), 0.5)), _rows(features, np.uint8)
+
+
+def _gradient(case):
+    """That of the log loss in the model, for a case that decides."""
+    decide, model, x, *more = case
+
+    def log_loss(model, x, y, *more):
+        scores = decide(model, x, *more, function=bj.log_posterior)
+        return -jax.numpy.take_along_axis(scores, y[:, None], axis=1).mean()
+
+    return jax.grad(log_loss), model, x, LABELS, *more
+
+
+def _em_step(features, classes, **options):
+    def fit(x, y):
+        return bj.fit_gaussian(x, y, num_classes=classes, max_steps=1, **options)
+
+    return fit, _rows(features), LABELS
+
+
 CASES = {
     "full, 4 × 3": lambda: _deciding(4, 3),
     "full, 16 × 10": lambda: _deciding(16, 10),
@@ -106,16 +131,21 @@ CASES = {
     "error bars, 5 × 4": lambda: _with_error_bars(5, 4),
     "error bars, 16 × 10": lambda: _with_error_bars(16, 10),
     "error covariances, 5 × 4": lambda: _with_error_covariances(5, 4),
-    "Bernoulli, 128 × 10, uint8": lambda: (
-        bj.decide,
-        bj.bernoulli(np.full((10, 128), 0.5)),
-        _rows(128, np.uint8),
-    ),
+    "Bernoulli, 128 × 10, uint8": lambda: _bernoulli(128, 10),
     "`moments`, 16 × 10": lambda: (
         functools.partial(bj.moments, num_classes=10),
         _rows(16),
-        jax.ShapeDtypeStruct((ROWS,), np.int32),
+        LABELS,
     ),
+    "gradient, 4 × 3": lambda: _gradient(_deciding(4, 3)),
+    "gradient, 16 × 10": lambda: _gradient(_deciding(16, 10)),
+    "gradient, 64 × 10": lambda: _gradient(_deciding(64, 10)),
+    "gradient, tied, 16 × 10": lambda: _gradient(_deciding(16, 10, "tied")),
+    "gradient, diagonal, 16 × 10": lambda: _gradient(_deciding(16, 10, "diag")),
+    "gradient, gaps, 16 × 10": lambda: _gradient(_deciding(16, 10, missing=True)),
+    "gradient, error bars, 16 × 10": lambda: _gradient(_with_error_bars(16, 10)),
+    "gradient, Bernoulli, 128 × 10": lambda: _gradient(_bernoulli(128, 10)),
+    "EM step, gaps, 16 × 10": lambda: _em_step(16, 10, missing=True),
     "Monte Carlo, 4 × 3": lambda: _sampled(4, 3),
     "Monte Carlo, 16 × 10": lambda: _sampled(16, 10),
     "Monte Carlo with gaps, 16 × 10": lambda: _sampled(16, 10, missing=True),
@@ -146,6 +176,7 @@ class _Recorder(Card):
 
 class Lowered(NamedTuple):
     program: object
+    """The last that is launched."""
     text: str
     """The StableHLO for an NVIDIA card, without what no result needs."""
     least_bytes: int
@@ -158,9 +189,10 @@ def lowered(name):
     card = _Recorder("sm_90")
     with using(NativeCuda(card)):
         found = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
-    (program,) = card.programs
     arrays = jax.tree.leaves((arguments, found.out_info))
-    return Lowered(program, found.as_text(), sum(math.prod(own.shape) * own.dtype.itemsize for own in arrays))
+    return Lowered(
+        card.programs[-1], found.as_text(), sum(math.prod(own.shape) * own.dtype.itemsize for own in arrays)
+    )
 
 
 class Resources(NamedTuple):

@@ -256,6 +256,9 @@ def _elliptical(case, rng, df=None):
         yield trial(
             "large loadings", roots=roots * np.append(np.ones(features), [300] * RANK), tolerance=2e-3
         )
+    if case.differentiated and is_dense and not case.mean_rank:
+        thin = np.linalg.qr(rng.normal(size=(features, features)))[0] * np.geomspace(1, 1e-2, features)
+        yield trial("ill-conditioned classes", means @ thin.T, thin @ roots, tolerance=2e-3)
     if is_tied and df is None and case.rule == "most probable":
         yield trial("far rows", edit=with_far_rows, tolerance=2e-3)
     if not is_tied:
@@ -559,7 +562,13 @@ GPU_CASES = {
     "error bars, an odd width": Case(_student_t, 3, 11, rule="chow", observed="error bars"),
     "error covariances, tied": Case(_elliptical, 3, 5, "tied", observed="error covariances"),
     "binary, groups of classes": Case(_discrete, 37, 49, "binary", rule="costs", observed="gaps"),
+    "moments of components, float32 gaps": Case(_component_moments, 3, 5, observed="gaps"),
     "moments, tied": Case(_moments, 3, 40, "tied"),
+}
+GPU_CASES |= {
+    name: case
+    for name, case in CPU_CASES.items()
+    if case.trials is _component_moments and case.dtype is np.float32 and "mixing" not in case.observed
 }
 """These reach the edges and the operations that only the GPU kernels have."""
 
@@ -614,8 +623,10 @@ def _compare(found, right, output, trial, place):
     if output.startswith("cotangent"):
         # A sum is as precise as its largest terms.
         assert np.isfinite(right).all(), place
+        # That of narrow rows is rounded to their dtype, which may go either way.
+        last_place = float(jnp.finfo(right.dtype).eps)
         found, right = np.float64(found), np.float64(right)
-        assert_allclose(found, right, 0, tolerance * abs(right).max(initial=0), err_msg=place)
+        assert_allclose(found, right, last_place, tolerance * abs(right).max(initial=0), err_msg=place)
         return
     # A difference of log-likelihoods is as precise as the larger of them.
     size = np.nan_to_num(abs(right), posinf=0) if output.endswith("log_posterior") else np.zeros(1)

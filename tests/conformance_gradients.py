@@ -54,3 +54,13 @@ CASES = {
         "moments of components": _like("moments of components", ("means", "scatter", "log_likelihoods")),
     }.items()
 }
+_OF_THE_REFERENCE = ("sparse", "true rows", "moments of components", "error covariances")
+GPU_CASES = {
+    name: case
+    for name, case in CASES.items()
+    if case.dtype is np.float32 and not name.endswith(_OF_THE_REFERENCE)
+} | {
+    "gradient, the widest": _case(DENSITIES, table._elliptical, 2, 63),
+    "gradient, many terms": _case(POSTERIORS, table._discrete, 37, 49, "binary"),
+}
+"""The GPU kernels serve these."""

@@ -141,7 +141,10 @@ def test_gradients_sum_over_the_shards(kind, rng):
     with jax.set_mesh(mesh):
         assert collectives(gradient, truth.model(), put(x, mesh, "rows")) == {"all-reduce"}
         sharded = jax.jit(gradient)(truth.model(), put(x, mesh, "rows"))
-    assert_allclose(sharded.means, jax.jit(gradient)(truth.model(), x).means, rtol=1e-4)
+    whole = jax.jit(gradient)(truth.model(), x)
+    assert abs(whole.arrays.steps["means"]).min() > 0
+    for found, right in zip(*map(jax.tree.leaves, (sharded, whole)), strict=True):
+        assert_allclose(found, right, atol=1e-5 * abs(right).max(), equal_nan=False)
 
 
 def test_inside_a_callers_shard_map(rng):

@@ -15,14 +15,14 @@ import bayes_jax as bj
 from bayes_jax._kernels.backend import Target
 from bayes_jax._kernels.cuda.backend import NativeCuda
 from bayes_jax._kernels.dispatch import choice
-from tests import conformance, conformance_pairs, conformance_sampled, emulator
+from tests import conformance, conformance_gradients, conformance_pairs, conformance_sampled, emulator
 from tests.oracles import random_truth, stack, with_gaps
 
 pytestmark = pytest.mark.cuda
 
 CHECKED = NativeCuda(emulator.EmulatedCard())
 CASES = conformance.CASES | conformance.GPU_CASES | conformance_sampled.CASES
-CASES |= conformance_pairs.GPU_CASES
+CASES |= conformance_pairs.GPU_CASES | conformance_gradients.GPU_CASES
 LEFT_TO_XLA = {
     "full, float64",
     "sampled, float64",
@@ -35,6 +35,7 @@ LEFT_TO_XLA = {
     "the best classes",
     "gaps, many features",
     "error bars, many features",
+    "moments, float64",
     *(name for name in conformance.CASES if name.startswith(("categorical", "outside scores"))),
 }
 CHECKED_CASES = {
@@ -49,6 +50,14 @@ CHECKED_CASES = {
     "components",
     "moments",
     "pairs, few features",
+    "moments of components, error bars",
+    "gradient, tied",
+    "gradient, Student-t",
+    "gradient, gaps",
+    "gradient, mixtures, tied, error bars",
+    "gradient, binary, gaps",
+    "gradient, categorical, gaps",
+    "gradient, moments",
     "sampled, Laplace noise, gaps",
     "sampled, uniform noise",
 }

@@ -60,7 +60,8 @@ def large_buffers(text):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in gpu_kernels.CASES if not name.startswith(("Monte", "`mom", "pairs"))]
+    "name",
+    [name for name in gpu_kernels.CASES if not name.startswith(("Monte", "`mom", "pairs", "gradient", "EM"))],
 )
 def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
     program, text, least = gpu_kernels.lowered(name)
@@ -68,6 +69,18 @@ def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
     assert program.rows == gpu_kernels.ROWS
     results = sum(math.prod(own.shape) * own.dtype.itemsize for own in program.outputs.values() if own)
     assert results <= sum(large_buffers(text)) <= results + least / 4
+
+
+@pytest.mark.parametrize("name", [name for name in gpu_kernels.CASES if name.startswith("gradient")])
+def test_a_gradient_is_fused_and_holds_nothing_larger_than_the_scores(name):
+    program, text, _ = gpu_kernels.lowered(name)
+    assert program.file.endswith("sums.cuh")
+    assert program.rows == gpu_kernels.ROWS
+    assert max(large_buffers(text)) <= 4 * gpu_kernels.ROWS * program.constants["kClasses"]
+
+
+def test_a_step_of_em_is_fused():
+    assert gpu_kernels.lowered("EM step, gaps, 16 × 10").program.file == "observed_sums.cuh"
 
 
 def test_the_lowered_programs_hold_no_draws_and_no_outer_products():

@@ -110,7 +110,8 @@ def torch_log_union(torch, model):
 def log_union():
     for features, classes in harness.cases(UNION_CASES):
         problem = gaussian_problem(classes, features, classes)
-        model = parameters(problem.fit(bayes_jax))
+        fitted = problem.fit(bayes_jax)
+        model = parameters(fitted)
         harness.race(
             f"gradient of log_union: {features} features x {classes} classes",
             {"bayes_jax": partial(our_log_union, problem, 0.5)},
@@ -118,7 +119,7 @@ def log_union():
                 peers.JAX_SCIPY: partial(with_plain_gradient, model),
                 peers.TORCH: partial(with_torch_gradient, torch_log_union, model),
             },
-            agree,
+            partial(agree, fitted),
         )
 
 

@@ -12,6 +12,10 @@ from benchmarks import harness, peers
 from benchmarks.problems import SHAPES, gaussian_problem
 
 LOG_LOSS_CASES = [("full", shape) for shape in SHAPES[:3]] + [("tied", SHAPES[1]), ("diag", SHAPES[1])]
+OVERHEAD_ROWS = dict.fromkeys(["full", "diag", "tied", "mixture"], 2**18) | dict.fromkeys(
+    ["10% gaps", "error bars"], 2**16
+)
+COMPONENTS = 4
 
 
 class Parameters(NamedTuple):
@@ -24,16 +28,19 @@ def parameters(model):
     return Parameters(*(np.array(getattr(model, name)) for name in Parameters._fields))
 
 
-def slopes_in_means(gradient):
-    return np.asarray(gradient.arrays.steps["means"] if hasattr(gradient, "arrays") else gradient.means)
+def agree(model, ours, theirs):
+    """Compares the value and the gradient in the model's means. The other parameters differ in their form."""
+    units = jax.jvp(lambda model: model.means, (model,), (jax.tree.map(jnp.ones_like, model),))[1]
 
+    def slopes(gradient):
+        return np.asarray(
+            gradient.arrays.steps["means"] / units if hasattr(gradient, "arrays") else gradient.means
+        )
 
-def agree(ours, theirs):
-    """Compares the value, and the signs of the gradient in the means, since our leaves have other units."""
-    expected, found = slopes_in_means(ours[1]), slopes_in_means(theirs[1])
-    is_clear = abs(found) > 0.01 * abs(found).max()
-    has_same_signs = (np.sign(expected) == np.sign(found))[is_clear].all()
-    return np.allclose(ours[0], np.asarray(theirs[0]), rtol=1e-3) and has_same_signs
+    expected = slopes(ours[1])
+    return np.allclose(ours[0], np.asarray(theirs[0]), rtol=1e-3) and np.allclose(
+        expected, slopes(theirs[1]), atol=0.01 * abs(expected).max()
+    )
 
 
 def with_gradient(function, *arguments):
@@ -99,7 +106,8 @@ def log_loss():
     for covariance_type, (rows, features, classes) in harness.cases(LOG_LOSS_CASES):
         # A quarter of the usual rows lets the peers' intermediate arrays fit in a few gigabytes.
         problem = gaussian_problem(harness.rows(rows // 4), features, classes)
-        inputs = parameters(problem.fit(bayes_jax, covariance_type=covariance_type)), problem.x, problem.y
+        model = problem.fit(bayes_jax, covariance_type=covariance_type)
+        inputs = parameters(model), problem.x, problem.y
         harness.race(
             f"gradient of the log loss, {covariance_type}: {problem.title}",
             {"bayes_jax": partial(our_log_loss, problem, covariance_type)},
@@ -109,9 +117,47 @@ def log_loss():
                 ),
                 peers.TORCH: partial(with_torch_gradient, partial(torch_log_loss, covariance_type), *inputs),
             },
-            agree,
+            partial(agree, model),
         )
+
+
+def overhead_case(problem, name, differentiated, bj):
+    """The log-posteriors of the rows, or the log loss with its gradient."""
+    x, std, rng = problem.x, None, np.random.default_rng(0)
+    model = problem.fit(bj, covariance_type=name if name in ("diag", "tied") else "full")
+    if name == "mixture":
+        classes, features = model.means.shape
+        means = np.asarray(model.means)[:, None] + rng.normal(size=(classes, COMPONENTS, features)) / 4
+        covariances = np.repeat(np.asarray(model.covariances)[:, None], COMPONENTS, axis=1)
+        model = bj.gaussian_mixture(
+            np.full((classes, COMPONENTS), 1 / COMPONENTS), np.float32(means), covariances
+        )
+    if name == "10% gaps":
+        x = np.where(rng.random(x.shape) < 0.1, np.float32(np.nan), x)
+    if name == "error bars":
+        std = np.float32(rng.uniform(0.1, 0.5, x.shape))
+
+    def scores(model, x, std):
+        noise = None if std is None else bj.gaussian_noise(std)
+        return bj.log_posterior(model, x, missing=name == "10% gaps", noise=noise)
+
+    if not differentiated:
+        return harness.Compiled(scores, model, x, std)
+    return with_gradient(
+        lambda model, x, std, y: mean_loss(scores(model, x, std), y), model, x, std, problem.y
+    )
+
+
+def overhead():
+    for name, rows in harness.cases(list(OVERHEAD_ROWS.items())):
+        problem = gaussian_problem(harness.rows(rows), 16, 10)
+        ours = {
+            "log_posterior": partial(overhead_case, problem, name, False),
+            "log loss and its gradient": partial(overhead_case, problem, name, True),
+        }
+        harness.race(f"what a gradient adds, {name}: {problem.title}", ours, agree=None)
 
 
 def run():
     log_loss()
+    overhead()

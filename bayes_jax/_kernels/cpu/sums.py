@@ -126,9 +126,7 @@ def forms_backward(job: BackwardJob) -> dict[str, Array]:
     sums = job.run(shapes, colorings=coloring, peak_slopes=peak_slopes)
     sums = form_sums.with_linear_part(sums, forms) if "center" in sums else sums
     if "errors" in sums:
-        is_shared = rows.errors.shape[1:] == (1,)
-        errors = sums["errors"].sum(axis=1) if is_shared else sums["errors"]
-        sums[backward.ERRORS] = errors.reshape(rows.errors.shape)
+        sums[backward.ERRORS] = backward.like_errors(sums["errors"], rows)
     return sums | form_sums.cotangents(sums, forms, coloring, wanted)
 
 

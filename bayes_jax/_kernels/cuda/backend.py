@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_jax._kernels import operations
 from bayes_jax._kernels.backend import Backend, Target
-from bayes_jax._kernels.cuda import moments, pairs, sampled, scoring, self_check
+from bayes_jax._kernels.cuda import backward, moments, pairs, sampled, scoring, self_check, sums
 from bayes_jax._kernels.cuda.card import Card
 from bayes_jax._kernels.cuda.program import C_TYPES, Kernel
 from bayes_jax._kernels.native.batching import separate_calls, with_vmap_rule
@@ -22,12 +22,20 @@ from bayes_jax._kernels.xla.backend import Xla
 KERNELS: dict[Operation, Kernel] = {
     operations.QUADRATIC: scoring.QUADRATIC,
     operations.QUADRATIC_OBSERVED: scoring.OBSERVED,
-    operations.QUADRATIC_SAMPLED: Kernel(sampled.supports, sampled.program, finish_sampled),
+    operations.QUADRATIC_SAMPLED: Kernel(
+        sampled.supports, lambda call, launch: finish_sampled(call, launch(sampled.program(call)))
+    ),
     operations.LINEAR: scoring.LINEAR,
     operations.PAIR_EXPONENTS: pairs.EXPONENTS,
     operations.PAIR_EXPONENTS.vjp: pairs.GRADIENT,
     operations.PAIR_BEST_BETAS: pairs.BEST_BETAS,
-    operations.MOMENTS: Kernel(moments.supports, moments.program, moments.finish),
+    operations.MOMENTS: moments.KERNEL,
+    operations.COMPONENT_MOMENTS: Kernel(sums.supports_components, sums.component_moments),
+    operations.QUADRATIC.vjp: backward.QUADRATIC,
+    operations.QUADRATIC_OBSERVED.vjp: backward.OBSERVED,
+    operations.LINEAR.vjp: backward.LINEAR,
+    operations.LOOKUP.vjp: backward.LOOKUP,
+    operations.MOMENTS.vjp: backward.MOMENTS,
 }
 MIN_ROWS = 1024
 """Fewer rows do not repay a kernel's compilation."""
@@ -83,8 +91,7 @@ class NativeCuda(Backend):
         return with_vmap_rule(checked)(call)
 
     def _launch(self, call: Call) -> Any:
-        kernel = KERNELS[call.operation]
-        return kernel.finish(call, self.card.launch(kernel.program(call)))
+        return KERNELS[call.operation].run(call, self.card.launch)
 
     def _is_trusted(self, call: Call, target: Target) -> bool:
         if self.card.architecture or self.card in _failures:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayes_jax._kernels.cuda.program import THREADS, Program
+from bayes_jax._kernels.cuda.program import THREADS, Kernel, Program
 from bayes_jax._kernels.numerics.statistics import Statistics
 from bayes_jax._kernels.operations import Call
 
@@ -18,7 +18,7 @@ MAX_BLOCK_ROWS = 8192
 """Longer float32 sums would lose digits."""
 
 
-def supports(call: Call) -> bool:
+def _supports(call: Call) -> bool:
     features = call.rows.x.shape[1]
     return features <= THREADS and _num_sums(call) <= MAX_SUMS
 
@@ -34,7 +34,16 @@ def _num_sums(call: Call) -> int:
     return 3 * call.parameters.num_classes * call.rows.x.shape[1] + matrices * entries
 
 
-def program(call: Call) -> Program:
+def inputs(call: Call) -> dict[str, Any]:
+    members = call.rows
+    return {
+        "x": members.x,
+        "classes": members.classes.astype(np.int32),
+        "weights": None if members.weights is None else members.weights.astype(call.dtype),
+    }
+
+
+def _program(call: Call) -> Program:
     members, groups = call.rows, call.parameters
     rows, features = members.x.shape
     # A block reads several times as many values as it writes.
@@ -48,20 +57,15 @@ def program(call: Call) -> Program:
         "kTied": groups.layout.tied,
         "kTileRows": min(256, TILE_VALUES // features),
     }
-    inputs = {
-        "x": members.x,
-        "classes": members.classes.astype(np.int32),
-        "weights": None if members.weights is None else members.weights.astype(groups.dtype),
-    }
     shapes = (groups.num_classes,), (groups.num_classes, features), _scatter_shape(call)
     outputs = {
         name: jax.ShapeDtypeStruct((blocks, *shape), groups.dtype)
         for name, shape in zip(Statistics._fields, shapes, strict=True)
     }
-    return Program("moments.cuh", constants, inputs, outputs, rows, blocks)
+    return Program("moments.cuh", constants, inputs(call), outputs, rows, blocks)
 
 
-def finish(call: Call, blocks: dict[str, Any]) -> Statistics:
+def _merged_blocks(call: Call, blocks: dict[str, Any]) -> Statistics:
     """Merges the blocks as if they were shards. Their own scatter comes as lower triangles."""
     layout, scatter = call.parameters.layout, blocks["scatter"].sum(axis=0)
     if layout.dense:
@@ -73,3 +77,6 @@ def finish(call: Call, blocks: dict[str, Any]) -> Statistics:
 
     between = jax.vmap(merged, axis_name="blocks", out_axes=None)(blocks["counts"], blocks["means"])
     return between._replace(scatter=between.scatter + scatter)
+
+
+KERNEL = Kernel(_supports, lambda call, launch: _merged_blocks(call, launch(_program(call))))

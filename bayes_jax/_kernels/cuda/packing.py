@@ -1,5 +1,7 @@
 """Lays the classes' parameters out in records, in the order in which the kernels read them."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +11,9 @@ from jaxtyping import Array, Bool, Float, UInt32
 from bayes_jax._core.arrays import as_float
 from bayes_jax._core.products import matmul
 from bayes_jax._kernels.memory.tiling import even_part
+from bayes_jax._kernels.numerics.form_sums import colorings
 from bayes_jax._kernels.numerics.tied import LinearRule
-from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Forms, Scale, Weights
+from bayes_jax._kernels.operands import MAX_ROUNDING_ERROR, Forms, Rows, Scale, Weights
 
 MAX_BAND = 16
 """The rows of a triangular factor whose sums a thread holds at a time."""
@@ -65,6 +68,35 @@ def sampled_forms(forms: Forms) -> Float[Array, "forms length"]:
     factors = _triangles(forms.scale.layout.to_dense(forms.scale.factors))
     each = jnp.broadcast_to(factors, (len(forms.means.high), factors.shape[1]))
     return _sections(_fields(forms), *forms.means, each)
+
+
+def summed_forms(forms: Forms, *, is_dense: bool, has_errors: bool) -> Float[Array, "forms length"]:
+    """The records of `whole_sums.cuh` or, if the forms have covariances, of `observed_sums.cuh`."""
+    scale = forms.scale
+
+    def part(means: Sequence[Array], stacks: Sequence[Array]) -> Float[Array, "forms _"]:
+        matrices = _triangles(*map(scale.layout.to_dense, stacks)) if is_dense else _sections(*stacks)
+        return _sections(*means, jnp.broadcast_to(matrices, (len(forms.means.high), matrices.shape[1])))
+
+    if scale.covariances is None:
+        return _sections(_fields(forms), part(forms.means, [scale.factors]))
+    parts = [part(forms.means, [scale.covariances, colorings(scale)])]
+    if is_dense and not has_errors:
+        stacks = matmul(scale.factors.mT, scale.factors), scale.factors.mT
+        parts.append(
+            part([mean[:, ::-1] for mean in forms.means], [stack[:, ::-1, ::-1] for stack in stacks])
+        )
+    return _sections(_fields(forms), *parts)
+
+
+def error_constants(rows: Rows) -> dict[str, Any]:
+    """The constants of `observation.cuh`."""
+    errors = rows.errors
+    return {
+        "ErrorValue": np.dtype(np.float32) if errors is None else errors.dtype,
+        "kErrorsPerRow": 0 if errors is None else math.prod(errors.shape[1:]),
+        "kCorrelated": rows.has_correlated_errors,
+    }
 
 
 def feature_set(flags: Bool[Array, " features"]) -> UInt32[Array, ""]:

@@ -82,6 +82,6 @@ def _sum_teams(call: Call, outputs: dict[str, Any]) -> dict[str, Any]:
     return {path: found[path] for path in call.result_types()}
 
 
-EXPONENTS = Kernel(_supports, _exponents, lambda call, outputs: outputs["k"])
-BEST_BETAS = Kernel(_supports, _best_betas, lambda call, outputs: BestBeta(*outputs.values()))
-GRADIENT = Kernel(_supports, _gradient, _sum_teams)
+EXPONENTS = Kernel(_supports, lambda call, launch: launch(_exponents(call))["k"])
+BEST_BETAS = Kernel(_supports, lambda call, launch: BestBeta(*launch(_best_betas(call)).values()))
+GRADIENT = Kernel(_supports, lambda call, launch: _sum_teams(call, launch(_gradient(call))))

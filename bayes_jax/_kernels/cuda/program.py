@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -62,13 +62,20 @@ class Program:
         return "\n".join(lines) + "\n"
 
 
+Launch: TypeAlias = Callable[[Program], dict[str, Any]]
+"""It traces the call of a program, and gives its outputs by name."""
+
+
 class Kernel(NamedTuple):
     """How the GPU serves one operation."""
 
     supports: Callable[[Call], bool]
-    program: Callable[[Call], Program]
-    finish: Callable[[Call, dict[str, Any]], Any] = lambda call, outputs: outputs
-    """It makes the operation's result from the program's outputs."""
+    run: Callable[[Call, Launch], Any]
+
+
+def one_program(program: Callable[[Call], Program]) -> Callable[[Call, Launch], Any]:
+    """Runs an operation whose results are the outputs of a program."""
+    return lambda call, launch: launch(program(call))
 
 
 def _member(name: str, value: Any, qualifier: str) -> str:

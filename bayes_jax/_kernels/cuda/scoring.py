@@ -1,13 +1,11 @@
 """The programs of the operations that score rows."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from bayes_jax._kernels.cuda import packing
-from bayes_jax._kernels.cuda.program import THREADS, Kernel, Program
+from bayes_jax._kernels.cuda.program import THREADS, Kernel, Program, one_program
 from bayes_jax._kernels.memory.tiling import even_part
 from bayes_jax._kernels.numerics.outputs import BY_CLASS, BY_ROW
 from bayes_jax._kernels.numerics.radial import RadialDensity
@@ -114,13 +112,7 @@ def _quadratic(call: Call) -> Program:
 def _observed(call: Call) -> Program:
     errors = call.rows.errors
     tables, constants = _density(call, partial=True)
-    constants |= {
-        "ErrorValue": np.dtype(np.float32) if errors is None else errors.dtype,
-        "kErrorsPerRow": 0 if errors is None else math.prod(errors.shape[1:]),
-        "kCorrelated": call.rows.has_correlated_errors,
-        "kRowsPerThread": 1,
-        "kMinBlocks": 1,
-    }
+    constants |= packing.error_constants(call.rows) | {"kRowsPerThread": 1, "kMinBlocks": 1}
     operands = packing.observed_forms(call.parameters, has_errors=errors is not None)
     return _program(call, "observed.cuh", operands | tables | {"errors": errors}, constants)
 
@@ -138,6 +130,6 @@ def _linear(call: Call) -> Program:
     return _program(call, "linear.cuh", operands, constants)
 
 
-QUADRATIC = Kernel(_supports_quadratic, _quadratic)
-OBSERVED = Kernel(_supports_observed, _observed)
-LINEAR = Kernel(_supports_linear, _linear)
+QUADRATIC = Kernel(_supports_quadratic, one_program(_quadratic))
+OBSERVED = Kernel(_supports_observed, one_program(_observed))
+LINEAR = Kernel(_supports_linear, one_program(_linear))

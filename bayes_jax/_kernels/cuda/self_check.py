@@ -26,7 +26,9 @@ def signature(call: Call) -> Hashable:
 
     head = call.head and dataclasses.replace(call.head, memory_budget=None)
     shared, per_row = split_per_row(head, (call.num_rows,))
-    return call.operation, types((call.rows, per_row), 1), types((call.parameters, shared), 0)
+    # A head's cotangents have a value for each row.
+    backward = types(call.backward, int(call.head is not None))
+    return call.operation, types((call.rows, per_row), 1), types((call.parameters, shared), 0), backward
 
 
 def devices_for(target: Target) -> list[Any]:
@@ -67,12 +69,13 @@ def _reference(call: Call, target: Target) -> Any:
 
 
 def _difference(found: Any, expected: Any, example: Call) -> str | None:
+    is_sum = example.head is None or example.backward is not None
     for (path, right), own in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True):
         right, own = np.float64(right), np.float64(own)
         # Sums over rows err with their largest value. A near tie may go either way.
-        slack = np.abs(right).max() if example.head is None else 1
+        slack = np.abs(right).max() if is_sum else 1
         wrong = ~np.isclose(own, right, TOLERANCE, TOLERANCE * slack, equal_nan=True)
-        if wrong.sum() > (0 if example.head is None else wrong.size // 200):
+        if wrong.sum() > (0 if is_sum else wrong.size // 200):
             name = jax.tree_util.keystr(path, simple=True)
             return f"{wrong.sum()} of {wrong.size} values of {name} differ from the reference's"
     return None

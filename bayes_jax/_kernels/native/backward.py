@@ -10,7 +10,7 @@ from jaxtyping import Array
 from bayes_jax._core.arrays import safe_divide
 from bayes_jax._kernels.memory.tiling import map_rows
 from bayes_jax._kernels.numerics.statistics import Statistics
-from bayes_jax._kernels.operands import Scores, Weights
+from bayes_jax._kernels.operands import Rows, Scores, Weights
 from bayes_jax._kernels.operations import REDUCE, Backward, Call
 
 X, ERRORS, LOG_PRIORS = "rows.x", "rows.errors", "head.log_priors"
@@ -31,6 +31,12 @@ def completed(call: Call, found: Mapping[str, Array]) -> dict[str, Array]:
         path: found[path].astype(result.dtype) if path in found else jnp.zeros(result.shape, result.dtype)
         for path, result in call.result_types().items()
     }
+
+
+def like_errors(by_value: Array, rows: Rows) -> Array:
+    """The cotangent of the rows' errors, from that of each value's. One error bar may serve all features."""
+    assert rows.errors is not None
+    return (by_value.sum(axis=1) if rows.errors.shape[1:] == (1,) else by_value).reshape(rows.errors.shape)
 
 
 def has_plain_forms(call: Call) -> bool:

@@ -50,6 +50,15 @@ def peak_slopes(forms: Forms, *, partial: bool) -> Float[Array, "forms counts"]:
     return jax.jvp(log_peaks, (forms.df,), (jnp.ones_like(forms.df),))[1]
 
 
+def each_times(
+    layout: Layout, stack: Float[Array, "stack ..."], vectors: Float[Array, "forms d"]
+) -> Float[Array, "forms d"]:
+    """Multiplies each form's vector by its matrix."""
+    if layout.tied:
+        return layout.multiply(stack[0], vectors)
+    return einsum("kij,kj->ki", stack, vectors) if layout.dense else stack * vectors
+
+
 def _mirrored(lower: Float[Array, "stack d d"]) -> Float[Array, "stack d d"]:
     return jnp.where(jnp.tri(lower.shape[-1], dtype=bool)[None], lower, lower.mT)
 
@@ -114,12 +123,8 @@ def cotangents(
     scale, layout = forms.scale, forms.scale.layout
     found: dict[str, Array] = {}
     if any(path in wanted for path in MEANS):
-        deviations = sums["deviations"]
-        if layout.tied:
-            of_means = layout.multiply(scale.factors[0].T, deviations)
-        else:
-            of_means = einsum("kij,ki->kj" if layout.dense else "ki,ki->ki", scale.factors, deviations)
-        found |= dict.fromkeys(MEANS, of_means)
+        transposed = scale.factors.mT if layout.dense else scale.factors
+        found |= dict.fromkeys(MEANS, each_times(layout, transposed, sums["deviations"]))
     if FACTORS in wanted:
         products = sums["products"]
         if coloring is not None:

@@ -43,6 +43,10 @@ class Scale:
         own = jnp.log(abs(self.layout.diagonals(self.factors))).sum(axis=-1)
         return own if self.basis is None else own + basis_log_dets(self.basis)
 
+    def triangular(self) -> "Scale":
+        """The same, with no derivative in the zeros above the diagonal."""
+        return dataclasses.replace(self, factors=jnp.tril(self.factors)) if self.layout.dense else self
+
     def used_factors(self) -> Float[Array, "stack ..."]:
         """The factors that whiten an unused column to 0, whatever it holds."""
         return self.layout.isolate(self.factors, self.used, 0.0)

@@ -159,6 +159,9 @@ class Gradient(Operation):
                 name: jnp.dtype(types[name].dtype).type(rng.normal(size=types[name].shape))
                 for name in call.backward.cotangents
             }
+            if "relative" in cotangents:
+                # These scores are defined only up to a term for each row, on which nothing may depend.
+                cotangents["relative"] -= cotangents["relative"].mean(axis=1, keepdims=True)
             backward = Backward(cotangents, call.backward.wanted)
             examples.append(dataclasses.replace(example, operation=self, backward=backward))
         return examples

@@ -34,11 +34,10 @@ def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
     if count == 0:
         return jax.tree.map(jnp.asarray, total)
     weights = jnp.ones(count, dtype) if labeled.weights is None else labeled.weights.astype(dtype)
-    is_read = (weights != 0) & (labeled.classes >= 0) & (labeled.classes < classes)
-    owners = jnp.where(is_read, labeled.classes.astype(jnp.int32), classes)
-    order = jnp.argsort(owners).astype(jnp.int32)
     row_values = components * features * (1 if forms.scale.covariances is None else 4 * features)
     size = max(MIN_TILE_ROWS, min(TILE_VALUES // row_values, MAX_TILE_ROWS, -(-count // classes)))
+
+    order, *tiles = sorted_tiles(labeled, classes, size)
 
     def add(total: Expectations, owner: Array, start: Array, end: Array) -> Expectations:
         places = start + jnp.arange(size, dtype=jnp.int32)
@@ -61,17 +60,28 @@ def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
 
     # The total must vary across a `shard_map` as the rows do.
     total = jax.tree.map(lambda leaf: leaf + labeled.x[:0].sum().astype(dtype), total)
-    return lax.scan(jax.checkpoint(step, prevent_cse=False), total, _tiles(owners, classes, size))[0]
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), total, tiles)[0]
 
 
-def _tiles(owners: Int32[Array, " rows"], classes: int, size: int) -> tuple[Int32[Array, " tiles"], ...]:
-    """Each tile's class, its first place among the sorted rows, and where its class ends. Some are empty."""
+def sorted_tiles(labeled: LabeledRows, classes: int, size: int) -> tuple[Int32[Array, " _"], ...]:
+    """The rows sorted by class; and each tile's class, its first place among them, and its class's end.
+
+    Some tiles are empty.
+    """
+    is_read = (labeled.classes >= 0) & (labeled.classes < classes)
+    is_read &= True if labeled.weights is None else labeled.weights != 0
+    owners = jnp.where(is_read, labeled.classes.astype(jnp.int32), classes)
     counts = jnp.bincount(owners, length=classes).astype(jnp.int32)
     needed, ends = -(-counts // size), jnp.cumsum(counts, dtype=jnp.int32)
     last = jnp.cumsum(needed, dtype=jnp.int32)
     tiles = jnp.arange(len(owners) // size + classes, dtype=jnp.int32)
     owner = jnp.minimum(jnp.searchsorted(last, tiles, side="right"), classes - 1).astype(jnp.int32)
-    return owner, (ends - counts)[owner] + (tiles - (last - needed)[owner]) * size, ends[owner]
+    return (
+        jnp.argsort(owners).astype(jnp.int32),
+        owner,
+        (ends - counts)[owner] + (tiles - (last - needed)[owner]) * size,
+        ends[owner],
+    )
 
 
 def _of_class(forms: Forms, owner: Int32[Array, ""]) -> Forms:

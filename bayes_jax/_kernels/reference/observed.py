@@ -124,7 +124,7 @@ def _following_factors_jvp(is_dense: bool, primals: Any, tangents: Any) -> Any:
 
 
 def scorer(forms: Forms, dtype: np.dtype, log_outlier_level: Array | None) -> Callable[[Rows], Scores]:
-    scale = forms.scale
+    scale = forms.scale.triangular()
     covariances = _following_factors(scale.layout.dense, scale.factors, scale.covariances)
     forms = dataclasses.replace(forms, scale=dataclasses.replace(scale, covariances=covariances))
     means, observe = forms.means, observer(forms, dtype)

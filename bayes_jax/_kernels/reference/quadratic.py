@@ -1,5 +1,6 @@
 """`quadratic`: Gaussian and Student-t scores of whole rows."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from bayes_jax._kernels.operands import Forms, Rows, Scores
 
 
 def scorer(forms: Forms, dtype: np.dtype, log_outlier_level: Array | None) -> Callable[[Rows], Scores]:
+    forms = dataclasses.replace(forms, scale=forms.scale.triangular())
     scale, means = forms.scale, forms.means
     density = RadialDensity(forms, log_outlier_level, partial=False)
     log_dets = scale.log_dets()[:, None]

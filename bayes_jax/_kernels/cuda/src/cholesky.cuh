@@ -57,6 +57,40 @@ class Cholesky {
     }
   }
 
+  // An entry on the diagonal of the block's inverse.
+  BJ_DEVICE float InverseDiagonal(int j) const {
+    Features column;
+    float sum = 0;
+    BJ_UNROLL for (int i = 0; i < kFeatures; i++) {
+      if (i < j) continue;
+      float rest = i == j;
+      BJ_UNROLL for (int k = 0; k < i; k++) {
+        if (k >= j) rest = fmaf(-lower_[Packed(i, k)], column[k], rest);
+      }
+      column[i] = rest * InversePivot(i);
+      sum = fmaf(column[i], column[i], sum);
+    }
+    return sum;
+  }
+
+  // Replaces the factor by the lower triangle of Y' Y, where Y is L⁻¹ times a lower triangle. `Below` then reads that.
+  BJ_DEVICE void BecomeGramOfSolved(Floats triangle) {
+    BJ_UNROLL for (int i = 0; i < kFeatures; i++) {
+      BJ_UNROLL for (int j = 0; j <= i; j++) {
+        float rest = triangle[Packed(i, j)];
+        BJ_UNROLL for (int k = j; k < i; k++) rest = fmaf(-lower_[Packed(i, k)], lower_[Packed(k, j)], rest);
+        lower_[Packed(i, j)] = rest * InversePivot(i);
+      }
+    }
+    BJ_UNROLL for (int i = 0; i < kFeatures; i++) {
+      BJ_UNROLL for (int j = 0; j <= i; j++) {
+        float sum = 0;
+        BJ_UNROLL for (int k = i; k < kFeatures; k++) sum = fmaf(lower_[Packed(k, i)], lower_[Packed(k, j)], sum);
+        lower_[Packed(i, j)] = sum;
+      }
+    }
+  }
+
   BJ_DEVICE float InversePivot(int j) const { return lower_[Packed(j, j)]; }
   BJ_DEVICE float Below(int i, int j) const { return lower_[Packed(i, j)]; }
 

@@ -17,8 +17,10 @@ class Observation {
     ErrorReader::Shared errors;
   };
 
-  BJ_DEVICE Observation(const Operands& operands, Shared& shared) : used_(*operands.used) {
-    Reader::Read(operands, operands.x, shared.rows, 0, 0, x);
+  // `row_at` gives the row for each place in the block.
+  template <class RowAt>
+  BJ_DEVICE Observation(const Operands& operands, Shared& shared, RowAt row_at) : used_(*operands.used) {
+    Reader::Read(operands.x, row_at, shared.rows, 0, 0, x);
     BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
       const bool is_visible = !kMissing || IsNumber(x[j]);
       visible |= FeatureSet{is_visible} << j;
@@ -27,20 +29,19 @@ class Observation {
       x[j] = IsUsable(x[j]) && Contains(used_, j) ? x[j] : 0;
     }
     if constexpr (kCorrelated) {
-      matrix_ = operands.errors + RowToRead(operands, PlaceInBlock(0)) * kErrorsPerRow;
+      matrix_ = operands.errors + row_at(PlaceInBlock(0)) * kErrorsPerRow;
       CheckMatrix();
-      BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
-        scales_[j] = ChangeUnit(operands, j, sqrtf(Entry(j, j, visible & used_)));
-      }
+      BJ_UNROLL for (int j = 0; j < kFeatures; j++) { ChangeUnit(operands, j, sqrtf(Entry(j, j, visible & used_))); }
     } else if constexpr (has::errors) {
       float deviations[kErrorsPerRow == kFeatures ? kFeatures : 1];
-      ErrorReader::Read(operands, operands.errors, shared.errors, 0, 0, deviations);
+      ErrorReader::Read(operands.errors, row_at, shared.errors, 0, 0, deviations);
       BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
         const float deviation = deviations[kErrorsPerRow == kFeatures ? j : 0];
         const bool is_deviation = deviation >= 0 && deviation < Infinity();
         is_good &= is_deviation || !Contains(visible, j);
         const float kept = is_deviation && Contains(visible & used_, j) ? deviation : 0;
-        const float scaled = kept * ChangeUnit(operands, j, kept);
+        ChangeUnit(operands, j, kept);
+        const float scaled = kept * scales_[j];
         variances_[j] = scaled * scaled;
       }
     } else {
@@ -53,6 +54,9 @@ class Observation {
   // What a log-density gains in the row's units.
   BJ_DEVICE float LogVolume() const { return float(total_exponent_) * kLn2; }
 
+  // What a value was multiplied by on its way in, which is 0 if it is not read.
+  BJ_DEVICE float Slope(int j) const { return Contains(visible & used_, j) ? scales_[j] : 0; }
+
   // Adds the noise to an entry of a covariance.
   BJ_DEVICE float WithNoise(float entry, int i, int j) const {
     if constexpr (kCorrelated) return entry + Symmetric(i, j, visible & used_) * scales_[i] * scales_[j];
@@ -64,15 +68,15 @@ class Observation {
   bool is_good = true;
 
  private:
-  // Gives a value the unit of its column, or a larger one if its error bar needs that. It returns the unit's inverse.
-  BJ_DEVICE float ChangeUnit(const Operands& operands, int j, float deviation) {
+  // Gives a value the unit of its column, or a larger one if its error bar needs that.
+  BJ_DEVICE void ChangeUnit(const Operands& operands, int j, float deviation) {
     const int own = int(__float_as_uint(deviation) >> 23 & 0xffU) - 127 - kMaxErrorExponent;
     const int exponent = has::errors ? Max(operands.unit_exponents[j], own) : operands.unit_exponents[j];
     const float scale = __uint_as_float(unsigned(127 - exponent) << 23), value = x[j] * scale;
     is_good &= IsUsable(value);
     x[j] = IsUsable(value) ? value : 0;
     total_exponent_ += Contains(visible, j) ? exponent : 0;
-    return scale;
+    scales_[j] = scale;
   }
 
   // A row's error covariance is too large for the registers, so it is read again from the cache for each class.
@@ -103,7 +107,7 @@ class Observation {
   }
 
   const FeatureSet used_;
-  // Error bars need the first, and error covariances the second.
+  // The variances of the error bars, and the inverses of the values' units.
   Features variances_ = {}, scales_ = {};
   int total_exponent_ = 0;
   const ErrorValue* matrix_ = nullptr;

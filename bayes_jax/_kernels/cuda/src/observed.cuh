@@ -92,7 +92,7 @@ class ObservedDistances {
   struct Local {};
 
   BJ_DEVICE ObservedDistances(const Operands& operands, Shared& shared, Local& /*local*/)
-      : operands_(operands), row_(operands, shared) {
+      : operands_(operands), row_(operands, shared, [&](int place) { return RowToRead(operands, place); }) {
     nan_if_bad[0] = NanUnless(row_.is_good, 0);
     count[0] = row_.Count();
   }

@@ -42,9 +42,15 @@ class RowReader {
   template <int kCount>
   BJ_DEVICE static void Read(const Operands& operands, const Value* rows, Shared& shared, int r, int start,
                              float (&to)[kCount]) {
+    Read(rows, [&](int place) { return RowToRead(operands, place); }, shared, r, start, to);
+  }
+
+  // `row_at` gives the row for each place in the block.
+  template <class RowAt, int kCount>
+  BJ_DEVICE static void Read(const Value* rows, RowAt row_at, Shared& shared, int r, int start, float (&to)[kCount]) {
     if constexpr (kIsDirect) {
       using Piece = Vector<Value, kVectorLength>;
-      const auto* row = reinterpret_cast<const Piece*>(rows + RowToRead(operands, PlaceInBlock(r)) * kWidth + start);
+      const auto* row = reinterpret_cast<const Piece*>(rows + row_at(PlaceInBlock(r)) * kWidth + start);
       BJ_UNROLL for (int j = 0; j < kCount; j += kVectorLength) {
         const Piece piece = start + j < kWidth ? row[j / kVectorLength] : Piece{};
         BJ_UNROLL for (int i = 0; i < kVectorLength; i++) to[j + i] = Widen(piece.at[i]);
@@ -54,7 +60,7 @@ class RowReader {
         __syncthreads();
         BJ_UNROLL for (int step = 0; step < kColumns; step++) {
           const int at = step * kThreads + int(threadIdx.x), place = at / kColumns, column = start + j + at % kColumns;
-          const Value* row = rows + RowToRead(operands, r * kThreads + place) * kWidth;
+          const Value* row = rows + row_at(r * kThreads + place) * kWidth;
           shared.tile[place][at % kColumns] = column < kWidth ? Widen(row[column]) : 0;
         }
         __syncthreads();
