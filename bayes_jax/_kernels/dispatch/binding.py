@@ -33,15 +33,15 @@ class Binding:
     def call(self, leaves: Sequence[Any]) -> Call:
         return jax.tree.unflatten(self.structure, leaves)
 
-    def maps(self, leaves: Sequence[Array]) -> tuple[Map, ...]:
+    def maps(self, leaves: Sequence[Any]) -> tuple[Map, ...]:
         return self._peeled(leaves)[0]
 
-    def unmapped(self, leaves: Sequence[Array]) -> list[jax.ShapeDtypeStruct]:
+    def unmapped(self, leaves: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         """The types of the leaves within all the maps."""
         shapes = self._peeled(leaves)[1]
         return [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in zip(shapes, leaves, strict=True)]
 
-    def _peeled(self, leaves: Sequence[Array]) -> tuple[tuple[Map, ...], list[list[int]]]:
+    def _peeled(self, leaves: Sequence[Any]) -> tuple[tuple[Map, ...], list[list[int]]]:
         shapes, maps = [list(leaf.shape) for leaf in leaves], []
         for axes in reversed(self.mapped_axes):
             sizes = [shape.pop(axis) for shape, axis in zip(shapes, axes, strict=True) if axis is not None]
@@ -51,20 +51,20 @@ class Binding:
     def on_leaves(self, function: Callable[[Call], Any]) -> Callable[..., list[Array]]:
         """Makes a function of a `Call` into one from the primitive's operands to its results."""
 
-        def flat(*leaves: Array) -> list[Array]:
+        def flat(*leaves: Any) -> list[Array]:
             with jax.enable_x64(self.x64):
                 return jax.tree.leaves(function(self.call(leaves)))
 
         return functools.reduce(jax.vmap, self.mapped_axes, flat)
 
 
-def bind(leaves: Sequence[Array], binding: Binding) -> list[Array]:
+def bind(leaves: Sequence[Any], binding: Binding) -> list[Array]:
     types = _placeholders.trace(binding, *leaves).jaxpr.out_avals
     return kernel_p.bind(*leaves, binding=binding, types=tuple(types))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _placeholders(binding: Binding, *leaves: Array) -> list[Array]:
+def _placeholders(binding: Binding, *leaves: Any) -> list[Array]:
     """Arrays with the results' shapes, dtypes and sharding. They trace far faster than any back end."""
 
     def results(call: Call) -> Any:

@@ -26,7 +26,7 @@ tangent_p = Primitive("bayes_jax_tangent")
 tangent_p.multiple_results = True
 
 
-def jvp(primals: Sequence[Array], tangents: Sequence[Any], *, binding: Binding, types: Any) -> Any:
+def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, binding: Binding, types: Any) -> Any:
     varied = tuple(place for place, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     changes = [tangents[place] for place in varied]
     if _can_fold_innermost_map(binding, primals):
@@ -56,12 +56,12 @@ def _reference(binding: Binding) -> Callable[..., list[Array]]:
 def _jvp_of(
     function: Callable[..., list[Array]],
     varied: Sequence[int],
-    leaves: Sequence[Array],
-    changes: Sequence[Array],
+    leaves: Sequence[Any],
+    changes: Sequence[Any],
 ) -> tuple[list[Array], list[Array]]:
     """The function's results, and the tangents of those that are floats."""
 
-    def of_varied(*values: Array) -> list[Array]:
+    def of_varied(*values: Any) -> list[Array]:
         given = dict(zip(varied, values, strict=True))
         return function(*(given.get(place, leaf) for place, leaf in enumerate(leaves)))
 
@@ -69,7 +69,7 @@ def _jvp_of(
     return results, [tangent for tangent in tangents if _is_float(tangent)]
 
 
-def _takes_vjp(binding: Binding, leaves: Sequence[Array], varied: Sequence[int]) -> bool:
+def _takes_vjp(binding: Binding, leaves: Sequence[Any], varied: Sequence[int]) -> bool:
     """An operand that a `vmap` shares would get a whole cotangent from each of its calls."""
     is_first_order = binding.call(leaves).backward is None
     is_mapped = all(axes[place] is not None for axes in binding.mapped_axes for place in varied)
@@ -77,7 +77,7 @@ def _takes_vjp(binding: Binding, leaves: Sequence[Array], varied: Sequence[int])
     return binding.choice != "reference" and is_first_order and is_mapped and not is_sharded
 
 
-def _can_fold_innermost_map(binding: Binding, leaves: Sequence[Array]) -> bool:
+def _can_fold_innermost_map(binding: Binding, leaves: Sequence[Any]) -> bool:
     if not binding.mapped_axes or binding.choice == "reference":
         return False
     # On several devices the mapped axis may be sharded, and a loop over the folded rows would gather it.
@@ -91,7 +91,7 @@ def _with_innermost_map_folded(binding: Binding) -> Callable[..., list[Array]]:
     """Calls on a few rows each become one call, whose backward pass sums over all their rows."""
     axes, *outer = binding.mapped_axes
 
-    def run(*leaves: Array) -> list[Array]:
+    def run(*leaves: Any) -> list[Array]:
         moved = [
             leaf if axis is None else jnp.moveaxis(leaf, axis, 0)
             for leaf, axis in zip(leaves, axes, strict=True)
@@ -106,7 +106,7 @@ def _with_innermost_map_folded(binding: Binding) -> Callable[..., list[Array]]:
     return functools.reduce(jax.vmap, outer, run)
 
 
-def _tangents(*operands: Array, binding: Binding, varied: Sequence[int], types: Any) -> list[Array]:
+def _tangents(*operands: Any, binding: Binding, varied: Sequence[int], types: Any) -> list[Array]:
     count = binding.structure.num_leaves
     return _jvp_of(_reference(binding), varied, operands[:count], operands[count:])[1]
 
@@ -150,14 +150,14 @@ def _with_mapped_axes(cotangent: Array, axes: Sequence[Any]) -> Array:
     return cotangent
 
 
-def _jvp_of_tangents(primals: Sequence[Array], tangents: Sequence[Any], **parameters: Any) -> Any:
+def _jvp_of_tangents(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
     varied = [place for place, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     return _jvp_of(
         functools.partial(_tangents, **parameters), varied, primals, [tangents[place] for place in varied]
     )
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], **parameters: Any) -> Any:
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> Any:
     changes = jax.vmap(functools.partial(_tangents, **parameters), tuple(axes))(*operands)
     return changes, [0] * len(changes)
 
