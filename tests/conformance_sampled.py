@@ -66,13 +66,13 @@ def _sampled(build_model):
 
 CASES = {
     "sampled, Gaussian noise": Case(_sampled(bj.gaussian), 3, 4, observed="gaussian"),
-    "sampled, Laplace noise, gaps": Case(_sampled(_student_t), 3, 4, observed="laplace and gaps"),
+    "sampled, Laplace noise, gaps": Case(_sampled(_student_t), 3, 7, observed="laplace and gaps"),
     "sampled, uniform noise": Case(_sampled(bj.gaussian), 3, 4, "tied_diag", observed="uniform"),
     "sampled, Student-t noise, gaps, in chunks": Case(
         _sampled(bj.gaussian), 23, 16, observed="student_t and gaps"
     ),
     "sampled, gaps, many components": Case(_sampled(_mixture), 70, 7, "diag", observed="laplace and gaps"),
     "sampled, float64": Case(
-        _sampled(_student_t), 3, 4, "tied", observed="gaussian and gaps", dtype=np.float64
+        _sampled(_student_t), 3, 6, "tied", observed="gaussian and gaps", dtype=np.float64
     ),
 }

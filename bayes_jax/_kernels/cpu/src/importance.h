@@ -66,11 +66,11 @@ class Weigher {
       const int64_t place = (first_pair + lane) % size;
       const Key key = given_.KeyOf(row_).Split(uint32_t((first_pair + lane) / size));
       count = std::min(size - place, pairs - lane);
-      noise_streams_.Set(lane, count, key.Split(0), place * features, features);
-      white_streams_.Set(lane, count, key.Split(1), place, 1);
+      noise_streams_.Set(lane, count, key.Split(0), uint32_t(place * features), uint32_t(features));
+      white_streams_.Set(lane, count, key.Split(1), uint32_t(place), 1);
     }
-    Round<T> tails;
-    std::fill_n(tails.tiles, tiles_, L(T(1)));
+    std::fill_n(log_tails_.tiles, tiles_, L(T(1)));
+    std::fill_n(white_squares_.tiles, tiles_, L(T(0)));
     for (int64_t j = 0; j < features; j++) {
       if (!given_.Counts(row_, j)) {
         std::fill_n(noise_[j].tiles, tiles_, L(T(0)));
@@ -78,24 +78,32 @@ class Weigher {
         continue;
       }
       DrawNoise(j);
-      DrawStudent(white_streams_, j * size, T(given_.fitted_df), white_[j]);
-      for (int64_t t = 0; t < tiles_; t++) tails[t] = TimesTail(tails[t], white_[j][t], T(1) / T(given_.fitted_df));
+      DrawStudent(white_streams_, j * size, T(given_.fitted_df), 1, white_[j]);
+      for (int64_t t = 0; t < tiles_; t++) AddWhite(white_[j][t], log_tails_[t], white_squares_[t]);
     }
-    for (int64_t t = 0; t < tiles_; t++) log_tails_[t] = LogTails(tails[t]);
+    for (int64_t t = 0; t < tiles_; t++) log_tails_[t] = LogTails(log_tails_[t]);
     LogNoise(noise_.data(), zeros_.data(), log_noise_);
   }
 
   void WeighNoiseDraws(const T* fit, int64_t form, Weights<T>& weights) const {
-    Round<T>& log_ratios = weights.divisors;
-    const T inverse_df = T(1) / T(given_.fitted_df), log_peak = LogFittedPeak(fit);
+    Round<T>&log_ratios = weights.divisors, &squared = weights.log_bounds;
     ForEachProduct<true>(fit + layout_.whitening, fit + layout_.white_center, noise_.data(),
                          [&](int64_t t, int64_t first, const auto& white) BJ_LAMBDA {
-                           L product = first ? log_ratios[t] : T(1);
-                           BJ_UNROLL for (const L& value : white) product = TimesTail(product, value, inverse_df);
+                           L product = first ? log_ratios[t] : T(1), squares = first ? squared[t] : T(0);
+                           BJ_UNROLL for (const L& value : white) AddWhite(value, product, squares);
                            log_ratios[t] = product;
+                           squared[t] = squares;
                          });
+    const T log_peak = LogFittedPeak(fit);
     for (int64_t t = 0; t < tiles_; t++) log_ratios[t] = (LogTails(log_ratios[t]) + log_peak) - log_noise_[t];
-    Finish(fit, form, fit + layout_.offsets, noise_.data(), weights);
+    // Student-t noise has draws so large that the terms of the expansion would cancel.
+    if (fit[layout_.can_expand] != 0 && given_.family != Family::kStudent) {
+      const T* mode = fit + layout_.mode;
+      Expand(fit, squared, [&](int64_t j, int64_t t) BJ_LAMBDA { return noise_[j][t] - mode[j]; }, squared);
+    } else {
+      Distances(fit, fit + layout_.offsets, noise_.data(), squared);
+    }
+    Finish(fit, form, weights);
   }
 
   void WeighFittedDraws(const T* fit, int64_t form, Weights<T>& weights) const {
@@ -109,7 +117,12 @@ class Weigher {
     LogNoise(moved_.data(), fit + layout_.mode, log_ratios);
     const T log_peak = LogFittedPeak(fit);
     for (int64_t t = 0; t < tiles_; t++) log_ratios[t] = (log_tails_[t] + log_peak) - log_ratios[t];
-    Finish(fit, form, fit + layout_.at_mode, moved_.data(), weights);
+    if (fit[layout_.can_expand] != 0) {
+      Expand(fit, white_squares_, [&](int64_t j, int64_t t) BJ_LAMBDA { return moved_[j][t]; }, weights.log_bounds);
+    } else {
+      Distances(fit, fit + layout_.at_mode, moved_.data(), weights.log_bounds);
+    }
+    Finish(fit, form, weights);
   }
 
  private:
@@ -117,7 +130,7 @@ class Weigher {
 
   void DrawNoise(int64_t j) {
     Round<T>& u = noise_[j];
-    if (given_.family == Family::kStudent) return DrawStudent(noise_streams_, j, df_[j], u);
+    if (given_.family == Family::kStudent) return DrawStudent(noise_streams_, j, df_[j], df_[j], u);
     noise_streams_.Read(j, tiles_ * L::kRows, u.values());
     if (given_.family == Family::kLaplace) {
       for (int64_t t = 0; t < tiles_; t++) u[t] = LaplaceDraw(u[t]);
@@ -129,19 +142,23 @@ class Weigher {
     }
   }
 
-  // Bailey's polar formula. Each step has a loop of its own, so that the processor can overlap its tiles.
-  __attribute__((noinline)) void DrawStudent(const Streams& streams, int64_t offset, T df, Round<T>& draws) const {
+  // Bailey's polar formula, for a density that falls with `1 + draw² / spread`.
+  // Each step has a loop of its own, so that the processor can overlap its tiles.
+  __attribute__((noinline)) void DrawStudent(const Streams& streams, int64_t offset, T df, T spread,
+                                             Round<T>& draws) const {
     const T rate = -2 / df, most = std::log(std::numeric_limits<T>::max()) / 2;
     Round<T> angles;
     streams.Read(offset, tiles_ * L::kRows, draws.values());
     streams.Read(offset + given_.chunk_pairs * given_.features, tiles_ * L::kRows, angles.values());
     for (int64_t t = 0; t < tiles_; t++) draws[t] = Min(LogOfNormal(T(1) - draws[t]) * rate, most);
-    for (int64_t t = 0; t < tiles_; t++) draws[t] = Expm1(draws[t]) * df;
+    for (int64_t t = 0; t < tiles_; t++) draws[t] = Expm1(draws[t]) * spread;
     for (int64_t t = 0; t < tiles_; t++) draws[t] = SquareRoot(draws[t]) * CosineOfTurns(angles[t]);
   }
 
-  BJ_INLINE static L TimesTail(const L& product, const L& white, T inverse_df) {
-    return product * MultiplyAdd(white * white, inverse_df, T(1));
+  // Takes in one feature of a draw in the units of the fit.
+  BJ_INLINE static void AddWhite(const L& white, L& tails, L& squares) {
+    tails = tails * MultiplyAdd(white, white, T(1));
+    squares = MultiplyAdd(white, white, squares);
   }
 
   // The log-density of independent Student-t values, less its peak.
@@ -183,17 +200,37 @@ class Weigher {
     }
   }
 
-  // The draws lie `steps` from the point whose whitened residual is `origin`. The divisors come in as the logarithms
-  // of the fit's density over that of the noise.
-  __attribute__((noinline)) void Finish(const T* fit, int64_t form, const T* origin, const Round<T>* steps,
-                                        Weights<T>& weights) const {
-    Round<T>& squared = weights.log_bounds;
+  // The draws lie `steps` from the point whose whitened residual is `origin`.
+  __attribute__((noinline)) void Distances(const T* fit, const T* origin, const Round<T>* steps,
+                                           Round<T>& squared) const {
     ForEachProduct<false>(fit + layout_.slopes, origin, steps,
                           [&](int64_t t, int64_t first, const auto& whitened) BJ_LAMBDA {
                             L sum = first ? squared[t] : T(0);
                             BJ_UNROLL for (const L& value : whitened) sum = MultiplyAdd(value, value, sum);
                             squared[t] = sum;
                           });
+  }
+
+  // The same from the squared lengths in the units of the fit. `step(j, t)` gives a feature's step from the mode.
+  template <class Step>
+  BJ_INLINE void Expand(const T* fit, const Round<T>& white_squares, Step step, Round<T>& squared) const {
+    const T *gradient = fit + layout_.gradient, *bends = fit + layout_.bends, least = fit[layout_.least];
+    ForEachBlock<4>(tiles_, [&](auto size, int64_t first) BJ_LAMBDA {
+      L sums[size];
+      Unrolled<size>([&](auto b) BJ_LAMBDA { sums[b] = white_squares[first + b] * T(given_.fitted_df); });
+      for (int64_t j = 0; j < given_.features; j++) {
+        Unrolled<size>([&](auto b) BJ_LAMBDA {
+          const L value = step(j, first + b);
+          sums[b] = MultiplyAdd(value, MultiplyAdd(value, bends[j], gradient[j]), sums[b]);
+        });
+      }
+      Unrolled<size>([&](auto b) BJ_LAMBDA { squared[first + b] = sums[b] + least; });
+    });
+  }
+
+  // The weights come in as the squared distances, and the logarithms of the fit's density over that of the noise.
+  __attribute__((noinline)) void Finish(const T* fit, int64_t form, Weights<T>& weights) const {
+    Round<T>& squared = weights.log_bounds;
     const T peak = given_.LogPeak(form, count_) + fit[layout_.log_det];
     T slope = -0.5;
     if (given_.class_df) {
@@ -249,7 +286,7 @@ class Weigher {
   T noise_peak_ = 0, common_df_ = 0;
   Streams noise_streams_, white_streams_;
   Scratch<Round<T>> noise_, white_, moved_;
-  Round<T> log_noise_, log_tails_;
+  Round<T> log_noise_, log_tails_, white_squares_;
   std::vector<T> zeros_;
 };
 

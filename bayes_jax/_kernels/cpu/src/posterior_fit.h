@@ -10,8 +10,8 @@ namespace bayes_jax::sampling {
 
 // What the draws need of one fit, side by side. Its matrices are in the order in which `ForEachProduct` reads them.
 //
-// With the precision `L L'`, the draw `u` has the whitened residual `offsets + slopes u`, and is `L' (u - mode)` in
-// the units of the fit. Upper triangles and their origins take the features backward, which makes them lower ones.
+// With the precision `L L'`, the draw `u` has the whitened residual `offsets + slopes u`, and is `L' (u - mode) / √df`
+// in the units of the fit. Upper triangles and their origins take the features backward, which makes them lower ones.
 struct FitLayout {
   FitLayout(int64_t features, int64_t entries)
       : whitening(entries),
@@ -20,11 +20,19 @@ struct FitLayout {
         at_mode(offsets + features),
         white_center(at_mode + features),
         mode(white_center + features),
-        log_peak(mode + features),
+        gradient(mode + features),
+        bends(gradient + features),
+        least(bends + features),
+        can_expand(least + 1),
+        log_peak(can_expand + 1),
         log_det(log_peak + 1),
         size(log_det + 1) {}
 
-  int64_t slopes = 0, whitening, coloring, offsets, at_mode, white_center, mode, log_peak, log_det, size;
+  int64_t slopes = 0, whitening, coloring, offsets, at_mode, white_center, mode;
+  // A `step` from the mode has the squared distance `least + |L' step|² + Σ step (gradient + bends step)`. That saves
+  // a product, where `can_expand` is not 0.
+  int64_t gradient, bends, least, can_expand;
+  int64_t log_peak, log_det, size;
 };
 
 template <class T>
@@ -76,6 +84,12 @@ class PosteriorFitter {
   }
 
  private:
+  // This keeps the factorization alive where the classes are far narrower than the noise.
+  static constexpr T kJitter = 4 * kEpsilon<T>;
+  // An expansion needs so many features to save time, and loses about a digit at this mean inflation.
+  static constexpr int64_t kLeastExpanded = 6;
+  static constexpr T kMostInflation = 8;
+
   void OrderEntries() {
     const int64_t features = given_.features, last = features - 1;
     for (const int64_t matrix : {layout_.slopes, layout_.whitening, layout_.coloring}) {
@@ -131,12 +145,18 @@ class PosteriorFitter {
       for (int64_t left = round == 0 ? given_.newton_steps : 1; left > 0; left--) NewtonStep();
     }
     Times(factor_, residuals_.data(), &found_[layout_.at_mode]);
+    Expand();
     V* root = &found_[layout_.whitening];
     if (given_.dense) std::copy_n(cholesky_.Row(0), given_.entries, root);
     for (int64_t j = 0; j < size_; j++) {
       peak.Times(inverse_[Diagonal(j)]);
       root[Diagonal(j)] = T(1) / inverse_[Diagonal(j)];
       work_[j] = -mode_[j];
+    }
+    const T unit = std::sqrt(T(given_.fitted_df));
+    for (int64_t at = 0; at < given_.entries; at++) {
+      root[at] = root[at] * (1 / unit);
+      inverse_[at] = inverse_[at] * unit;
     }
     TransposeTimes(root, work_.data(), &found_[layout_.white_center]);
     found_[layout_.log_peak] = -peak.Log();
@@ -183,8 +203,7 @@ class PosteriorFitter {
       } else {
         diagonal = slopes_[i] * slopes_[i];
       }
-      // This keeps the factorization alive where the classes are far narrower than the noise.
-      diagonal = MultiplyAdd(diagonal, 4 * kEpsilon<T>, diagonal);
+      diagonal = MultiplyAdd(diagonal, kJitter, diagonal);
     }
   }
 
@@ -224,13 +243,34 @@ class PosteriorFitter {
     }
   }
 
+  BJ_INLINE V Variance(int64_t j) const {
+    V sum = T(0);
+    for (int64_t i = j, at = Diagonal(j); i < (given_.dense ? size_ : j + 1); at += ++i) {
+      sum = MultiplyAdd(inverse_[at], inverse_[at], sum);
+    }
+    return sum;
+  }
+
+  // The expansion goes through the precision, whose rounding grows with the features' variance inflation factors.
+  // A narrow stand-in adds to that, because its terms cancel for the draws that follow the noise.
+  void Expand() {
+    const V* at_mode = &found_[layout_.at_mode];
+    V inflation = T(0);
+    TransposeTimes(slopes_, at_mode, step_.data());
+    for (int64_t j = 0; j < size_; j++) {
+      const V curvature = curvature_[Diagonal(j)];
+      found_[layout_.gradient + j] = step_[j] + step_[j];
+      found_[layout_.bends + j] = -MultiplyAdd(curvature, kJitter, sites_[j].precision);
+      inflation = MultiplyAdd(curvature + sites_[j].precision, Variance(j), inflation + sites_[j].precision);
+    }
+    found_[layout_.least] = SumOfSquares(at_mode, size_);
+    const bool repays = given_.dense && size_ >= kLeastExpanded;
+    found_[layout_.can_expand] = Where(inflation < T(size_) * kMostInflation, V(T(repays)), T(0));
+  }
+
   void RefineSites() {
     for (int64_t j = 0; j < size_; j++) {
-      V variance = T(0);
-      for (int64_t i = j, at = Diagonal(j); i < (given_.dense ? size_ : j + 1); at += ++i) {
-        variance = MultiplyAdd(inverse_[at], inverse_[at], variance);
-      }
-      const Site<V> refined = Refine(given_.family, sites_[j], mode_[j], variance, df_[j]);
+      const Site<V> refined = Refine(given_.family, sites_[j], mode_[j], Variance(j), df_[j]);
       const auto counts = counts_[j] > T(0);
       sites_[j] = {Where(counts, refined.precision, T(1)), Where(counts, refined.shift, T(0))};
     }

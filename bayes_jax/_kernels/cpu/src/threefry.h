@@ -69,10 +69,10 @@ class UniformStreams {
 
  public:
   // Has `count` lanes from `lane` on read with one key, at places that are `stride` apart.
-  void Set(int64_t lane, int64_t count, Key key, int64_t place, int64_t stride) {
+  void Set(int64_t lane, int64_t count, Key key, uint32_t place, uint32_t stride) {
     std::fill_n(Flat(firsts_) + lane, count, key.first);
     std::fill_n(Flat(seconds_) + lane, count, key.second);
-    for (int64_t i = 0; i < count; i++) Flat(places_)[lane + i] = uint32_t(place + i * stride);
+    for (int64_t i = 0; i < count; i++, place += stride) Flat(places_)[lane + i] = place;
     for (int64_t vector = lane / kWords; vector * kWords < lane + count; vector++) {
       keys_[vector] = {firsts_[vector], seconds_[vector]};
     }
