@@ -5,7 +5,6 @@ import importlib
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 NAME = "bayes_jax_baseline"
@@ -20,24 +19,30 @@ def _git(*arguments):
     return result.stdout
 
 
+def _unpack(revision, package):
+    """The copy gets another name for itself and for its handlers, and native kernels of its own."""
+    for name in _git("ls-tree", "-r", "--name-only", f"{revision}:bayes_jax").decode().splitlines():
+        content = _git("show", f"{revision}:bayes_jax/{name}")
+        if name.endswith(".py"):
+            content = re.sub(rb"\bbayes_jax(?=\.| import|_{)|(?<=import )bayes_jax\b", NAME.encode(), content)
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_bytes(content)
+    build = package / "_kernels" / "native" / "build.py"
+    if build.exists() and not build.with_name("lib").joinpath("manifest.json").exists():
+        print(f"Building the native kernels of {revision}.", flush=True)
+        subprocess.run([sys.executable, build], check=True)
+
+
 @contextlib.contextmanager
 def imported(revision):
     """Imports the revision's package under another name, so that both share one process and its threads."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name in _git("ls-tree", "-r", "--name-only", f"{revision}:bayes_jax").decode().splitlines():
-            content = _git("show", f"{revision}:bayes_jax/{name}")
-            if name.endswith(".py"):
-                content = re.sub(
-                    rb"\bbayes_jax(?=\.| import)|(?<=import )bayes_jax\b", NAME.encode(), content
-                )
-            path = Path(folder, NAME, name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-        sys.path.append(folder)
-        try:
-            yield importlib.import_module(NAME)
-        finally:
-            sys.path.remove(folder)
+    folder = ROOT / "build" / "baselines" / _git("rev-parse", f"{revision}^{{commit}}").decode().strip()
+    _unpack(revision, folder / NAME)
+    sys.path.append(str(folder))
+    try:
+        yield importlib.import_module(NAME)
+    finally:
+        sys.path.remove(str(folder))
 
 
 def comparison(entries):
