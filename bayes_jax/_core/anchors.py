@@ -15,6 +15,7 @@ from jaxtyping import Float
 
 from bayes_jax._core.arrays import (
     AnyArray,
+    aligned_copy,
     aligned_zeros,
     float_dtype,
     is_concrete,
@@ -85,7 +86,12 @@ def _anchored(
         arrays, units = jax.tree.map(np.asarray, (arrays, units))
         with np.errstate(all="ignore"):
             found = _pack(arrays, units, with_origins, width)
-        return Anchored(narrow(found.sealed, found.sealed.dtype), jax.device_put(found.steps), found.slots)
+        # The arrays are at hand, so a new model need not be unsealed.
+        copy = functools.partial(aligned_copy, dtype=found.sealed.dtype)
+        sealed, steps, plain = jax.device_put((copy(found.sealed), found.steps, jax.tree.map(copy, arrays)))
+        found = Anchored(sealed, steps, found.slots)
+        _kept[found] = plain
+        return found
     found = _compiled_pack(arrays, units, with_origins, width)
     # A traced model that is only read then costs no sealing, since XLA drops what nothing uses.
     _kept[found] = {name: _traced_like(array, name in units, found) for name, array in arrays.items()}

@@ -60,10 +60,14 @@ def narrow(array: Shaped[AnyArray, "*shape"], dtype: np.dtype) -> Shaped[Array, 
     """The way back from `widen`. The result shares no memory with a NumPy array, which may be written to."""
     if isinstance(array, jax.Array):
         return array.astype(dtype)
+    return jax.device_put(aligned_copy(array, dtype))
+
+
+def aligned_copy(array: Any, dtype: np.dtype) -> Shaped[np.ndarray, "..."]:
     copy = aligned_zeros(array.shape, np.dtype(dtype))
     with np.errstate(over="ignore"):
         copy[...] = array
-    return jax.device_put(copy)
+    return copy
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> Shaped[np.ndarray, "..."]:

@@ -49,17 +49,19 @@ class Dense(Triangular):
     def precision_diagonals(self) -> Float[AnyArray, "stack d"]:
         return (self.factors() ** 2).sum(axis=-2)
 
-    def _unitless_factors(self) -> Float[AnyArray, "stack d d"]:
-        """`W` with each column over its diagonal entry, so that no square is out of range."""
-        return self.factors() / self.scales()[:, None]
+    def _unitless_factors(self) -> tuple[Float[AnyArray, "stack d d"], Float[AnyArray, "stack d"]]:
+        """`W` with each column over its scale, so that no square is out of range; and those scales."""
+        factors = self.factors()
+        scales = abs(self.layout.diagonals(factors))
+        return factors / scales[:, None], scales
 
     def mean_units(self) -> Float[AnyArray, "stack d"]:
-        return (self._unitless_factors() ** 2).sum(axis=-2) ** -0.5 / self.scales()
+        factors, scales = self._unitless_factors()
+        return (factors**2).sum(axis=-2) ** -0.5 / scales
 
     def leaf_units(self) -> dict[str, Any]:
-        inverse_deviations = (
-            self.scales() * (invert_lower(self._unitless_factors()) ** 2).sum(axis=-1) ** -0.5
-        )
+        factors, scales = self._unitless_factors()
+        inverse_deviations = scales * (invert_lower(factors) ** 2).sum(axis=-1) ** -0.5
         return {"inverse_factors": inverse_deviations if self.tied else inverse_deviations[:, None]}
 
     def marginal(self, columns: Int[np.ndarray, " kept"]) -> "Dense":

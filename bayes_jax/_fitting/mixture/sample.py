@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
 from bayes_jax._fitting.observed_rows import Batch, error_variances
 
+PRIORITY_BITS = 30
+"""So many bits of a float64 priority, after its sign, rank the rows."""
 MIN_PLACES = 4096
 """A smaller sample is not trimmed, since each new size compiles the clustering again."""
 
@@ -64,6 +66,21 @@ class Sample(NamedTuple):
         return xp.where(is_kept, xp.maximum(self.weights, self.priorities[:, -1:]), 0)
 
 
+def _ranked(
+    owners: Int32[Array, " rows"], priorities: Float[Array, " rows"], classes: int
+) -> tuple[Float[Array, " rows"], Int32[Array, " rows"]]:
+    """The priorities, which may be rounded, and the order of the rows by class and by falling priority."""
+    count = len(owners)
+    row_bits, class_bits = count.bit_length(), classes.bit_length()
+    if priorities.dtype != jnp.float64 or row_bits + class_bits > 64 - PRIORITY_BITS:
+        return priorities, lax.sort((owners, -priorities, jnp.arange(count, dtype=jnp.int32)), num_keys=2)[2]
+    # XLA sorts one array of words several times as fast as three arrays.
+    leading = priorities.view(jnp.uint64) >> (63 - PRIORITY_BITS) & (2**PRIORITY_BITS - 1)
+    words = (owners.astype(jnp.uint64) << PRIORITY_BITS | (2**PRIORITY_BITS - 1 - leading)) << row_bits
+    order = lax.sort(words | jnp.arange(count, dtype=jnp.uint64), is_stable=False) & (2**row_bits - 1)
+    return (leading << (63 - PRIORITY_BITS)).view(jnp.float64), order.astype(jnp.int32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     classes: int
@@ -79,7 +96,7 @@ class Sampler:
 
         priorities = members.weights / jax.vmap(draw)(jnp.asarray(batch.rows.index))
         owners = jnp.where(priorities > 0, members.classes.astype(jnp.int32), self.classes)
-        order = lax.sort((owners, -priorities, jnp.arange(count, dtype=jnp.int32)), num_keys=2)[2]
+        priorities, order = _ranked(owners, priorities, self.classes)
         counts = jnp.bincount(owners, length=self.classes).astype(jnp.int32)[:, None]
         places = jnp.arange(self.size, dtype=jnp.int32)[None]
         rows = order[jnp.minimum(jnp.cumsum(counts, 0, jnp.int32) - counts + places, count - 1)]

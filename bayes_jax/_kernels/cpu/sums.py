@@ -38,7 +38,7 @@ def _matrix_shapes(forms: Forms, rows: Rows, stack: int) -> Shapes:
     if is_dense and rows.errors is None and rows.sources is None:
         return shapes | {"inverse_blocks": (stack, 2, features, features), "unfilled": (stack,)}
     is_joint = is_dense or rows.has_correlated_errors or rows.sources is not None
-    return shapes | {"explained": (stack, features, features) if is_joint else (stack, features)}
+    return {"explained": (stack, features, features) if is_joint else (stack, features)}
 
 
 def _colorings(forms: Forms) -> Array | None:

@@ -131,12 +131,7 @@ class FormSummer:
         sums = dict(zip(SCALARS, totals[:, scalars].T, strict=True))
         deviations, products = totals[:, first], layout.pool(totals[:, second])
         if self.is_observed:
-            deviations = deviations if whitened else form_sums.each_times(layout, coloring, deviations)
-            return sums | {
-                "deviations": deviations,
-                "products": jnp.zeros_like(coloring),
-                "explained": -products,
-            }
+            return sums | {"deviations": deviations, "explained": -products}
         if whitened:
             products = matmul(products, coloring.mT) if layout.dense else products * coloring
         return sums | {"deviations": deviations, "products": products}

@@ -10,13 +10,15 @@ whitened `W r` in a backward pass, which keeps the digits that ill-conditioned c
 | `counts` | `Σ g` |
 | `deviations` | `Σ w a` |
 | `products` | the lower triangle of `Σ w a r'`, or its diagonal; tied forms share one |
-| `explained` | `Σ g L' T⁻¹ L`, for the coloring `L` and each row's covariance `T` of what was seen |
-| `inverse_blocks` | instead, for gaps alone: `Σ g` times the inverse of the block that each row factors |
+| `inverse_blocks` | for gaps alone, `Σ g` times the inverse of the block that each row factors |
 | `unfilled` | with those, `Σ g` over the rows whose block is the covariance's, and not the precision's |
+| `explained` | instead of the last three, `Σ (g L' T⁻¹ L - w a a')`, with `a` whitened even in EM |
+
+`L` is the form's coloring, and `T` a row's covariance of what was seen.
 """
 
 from collections.abc import Collection
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +70,7 @@ def _times(layout: Layout, left: Float[Array, "stack ..."], right: Float[Array, 
 
 
 def _uncertainty(sums: Sums, scale: Scale, coloring: Float[Array, "stack ..."], *, whitened: bool) -> Array:
-    """`Σ g` times the covariance of each true row, with `W` on its left if it is `whitened`."""
+    """What gaps and noise add to the `products`, with `W` on its left if it is `whitened`."""
     layout = scale.layout
     if "explained" in sums:
         counts, explained = layout.pool(sums["counts"]), sums["explained"]
@@ -90,8 +92,9 @@ def expectations(sums: Sums, forms: Forms, coloring: Float[Array, "stack ..."] |
     """The result of `component_moments`. The colorings are None for whole, exact rows."""
     layout, counts = forms.scale.layout, sums["counts"]
     shifts = safe_divide(sums["deviations"], counts[:, None])
-    scatter = sums["products"]
+    scatter: Any = sums.get("products", 0)
     if coloring is not None:
+        shifts = each_times(layout, coloring, shifts) if "explained" in sums else shifts
         scatter += _uncertainty(sums, forms.scale, coloring, whitened=False)
     scatter -= layout.weighted_outer(shifts, counts)
     scatter = _mirrored(scatter) if layout.dense else scatter
@@ -126,7 +129,7 @@ def cotangents(
         transposed = scale.factors.mT if layout.dense else scale.factors
         found |= dict.fromkeys(MEANS, each_times(layout, transposed, sums["deviations"]))
     if FACTORS in wanted:
-        products = sums["products"]
+        products: Any = sums.get("products", 0)
         if coloring is not None:
             products += _uncertainty(sums, scale, coloring, whitened=True)
         of_log_dets = layout.pool(sums["counts"])[:, None] / layout.diagonals(scale.factors)

@@ -76,13 +76,14 @@ class WholeSums {
         values_(dense ? kGroupTiles : 0, size),
         weighted_(dense ? kGroupTiles : 0, size) {}
 
-  // A mean in two parts. The factor is null if the deviations from it are not whitened.
+  // A mean in two parts. The factor is null if the deviations are not whitened, and then no weight is negative.
   struct Origin {
     const T *high, *low, *factor;
   };
 
   // A dense form's whitened residuals may be given, if they are known. They are both sides of its products.
   void Add(Origin origin, Column<L> weights, int64_t tiles, MomentTotals totals, const Tiles<L>* whitened = nullptr) {
+    if (dense_ && !origin.factor) return AddResiduals(origin, weights, tiles, totals);
     if (dense_) return AddDense(origin, weights, tiles, totals, whitened);
     if (with_slopes_) return AddDiagonal<true>(origin, weights, tiles, totals);
     AddDiagonal<false>(origin, weights, tiles, totals);
@@ -99,15 +100,31 @@ class WholeSums {
     const int64_t size = size_;
     for (int64_t tile = 0; !whitened && tile < tiles; tile++) {
       const L* from = x[tile];
-      L* residuals = origin.factor ? weighted_[0] : values_[tile];
+      L* residuals = weighted_[0];
       for (int64_t j = 0; j < size; j++) residuals[j] = (from[j] - origin.high[j]) - origin.low[j];
-      if (origin.factor) Multiply(Strided<T>{origin.factor, size, 1}, size, size, residuals, values_[tile], true);
+      Multiply(Strided<T>{origin.factor, size, 1}, size, size, residuals, values_[tile], true);
     }
     const Tiles<L>& values = whitened ? *whitened : values_;
     AddMoments(weights, values, values, weighted_, tiles, size, true, totals);
     for (int64_t tile = 0; with_slopes_ && tile < tiles; tile++) {
       AddTransposedProduct(origin.factor, true, size, weighted_[tile], slopes[tile]);
     }
+  }
+
+  // The residuals times the roots of the weights serve as both sides of the products.
+  __attribute__((noinline)) void AddResiduals(Origin origin, Column<L> weights, int64_t tiles, MomentTotals totals) {
+    L roots[kGroupTiles];
+    for (int64_t tile = 0; tile < tiles; tile++) roots[tile] = SquareRoot(weights[tile]);
+    const L* from = x[0];
+    L* to = values_[0];
+    const int64_t last = size_ - 1, stride = x.stride();
+    AddTerms<L>(tiles, size_, totals.first, [=, &roots](int64_t tile, int64_t j) BJ_LAMBDA {
+      const int64_t at = tile * stride + j, feature = std::min(j, last);
+      const L root = roots[tile], value = ((from[at] - origin.high[feature]) - origin.low[feature]) * root;
+      to[at] = value;
+      return value * root;
+    });
+    AddProducts(values_, values_, tiles, size_, size_, Products::kTriangle, totals.second);
   }
 
   // Each value is used only twice, so nothing is stored on the way. Whitened squares cannot overflow in any unit.

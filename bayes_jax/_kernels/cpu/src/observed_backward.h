@@ -50,7 +50,7 @@ struct ObservedBackward : PlainBackward {
     void Take(const TileCotangents<T>& found, TilePlace place, double* totals) {
       weights_.Set(0, found, scorer_.scores());
       weights_.Add(1, backward_.parts.counts, totals);
-      if (!(backward_.parts.deviations || backward_.parts.products || x_ || errors_)) return;
+      if (!(backward_.parts.deviations || x_ || errors_)) return;
       for (int vector = kTileVectors - V::kVectors; vector >= 0; vector -= V::kVectors) {
         if (int64_t{vector} * kWidth<T> >= place.count) continue;
         scorer_.ReturnTo(vector);

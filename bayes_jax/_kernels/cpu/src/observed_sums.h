@@ -1,7 +1,7 @@
 // The sums of `form_sums.h` over rows with gaps or errors. Each row is replaced by what a form expects of it.
 //
 // With `L` the form's coloring and `Y` its whitened columns, a row whose whitened residual is `z` is expected to lie
-// at `L Y' z` from the mean, with the covariance `L (I - Y' Y) L'`.
+// at `L Y' z` from the mean, with the covariance `L (I - Y' Y) L'`. So `Y' z` and the rows of `Y` are summed together.
 #pragma once
 
 #include "form_sums.h"
@@ -40,8 +40,8 @@ class ObservedSums {
         length_(fills_gaps_        ? 0
                 : forms.is_joint() ? pair.length()
                                    : 1),
-        columns_(length_, size_),
-        weighted_columns_(length_, size_),
+        columns_(length_ + 1, size_),
+        weighted_columns_(length_ + 1, size_),
         column_(pair.length()),
         whitened_(1, size_),
         residuals_(1, size_),
@@ -49,7 +49,7 @@ class ObservedSums {
     if constexpr (kIsFactored) pair.whitening().KeepFactors(parts.stack);
   }
 
-  // Gets ready for the rows' deviations from a form with this covariance, and adds their weighted uncertainty.
+  // Gets ready for the rows' deviations from a form with this covariance, and for their weighted uncertainty.
   void AddUncertainty(int64_t form, int64_t place, const V& weights, double* totals) {
     pair_.Prepare(form);
     coloring_ = parts_.colorings + (forms_.tied ? 0 : form * forms_.MatrixSize());
@@ -63,37 +63,33 @@ class ObservedSums {
       }
     }
     WhitenColoring();
-    if (!parts_.explained) return;
-    const bool is_staggered = kIsFactored && !forms_.num_sources;
-    for (int64_t p = 0; p < length_; p++) {
+    for (int64_t p = 0; parts_.explained && p < length_; p++) {
       const V* from = columns_[p];
       V* to = weighted_columns_[p];
-      for (int64_t j = 0, end = is_staggered ? p + 1 : size_; j < end; j++) to[j] = from[j] * weights;
+      for (int64_t j = 0, end = IsStaggered() ? p + 1 : size_; j < end; j++) to[j] = from[j] * weights;
     }
-    const Products joint = is_staggered ? Products::kStaggeredTriangle : Products::kTriangle;
-    AddProducts(weighted_columns_, columns_, length_, size_, size_, forms_.is_joint() ? joint : Products::kDiagonal,
-                parts_.explained.In(totals, matrix));
+    is_pending_ = true;
   }
 
   // Adds the moments of the expected deviations. It returns the whitened mean less the rows.
   const V* AddDeviations(int64_t form, int64_t place, const V& weights, double* totals) {
     const V* seen = pair_.WhitenFrom(pair_.x(), form);
-    V *whitened = whitened_[0], *residuals = residuals_[0];
     if constexpr (kHasGapsAlone) {
-      if (fills_gaps_) Fill(seen);
+      if (fills_gaps_) {
+        Fill(seen, weights);
+        AddMoments(Column<V>(weights), parts_.whitened ? whitened_ : residuals_, residuals_, weighted_, 1, size_, true,
+                   parts_.Moments(totals, place));
+        return seen;
+      }
     }
-    if (!fills_gaps_) {
-      Explain(seen);
-      Color(whitened, residuals);
-    }
-    // A row of no weight may be so far out that these overflow.
-    const auto is_ignored = weights == T(0);
-    for (int64_t j = 0; j < size_; j++) {
-      whitened[j] = Where(is_ignored, T(0), whitened[j]);
-      residuals[j] = Where(is_ignored, T(0), residuals[j]);
-    }
-    AddMoments(Column<V>(weights), parts_.whitened ? whitened_ : residuals_, residuals_, weighted_, 1, size_,
-               forms_.dense, parts_.Moments(totals, place));
+    // The first form of a matrix goes in one sum with its uncertainty.
+    const bool is_pending = std::exchange(is_pending_, false);
+    const Tiles<V>&left = is_pending ? weighted_columns_ : residuals_, &right = is_pending ? columns_ : whitened_;
+    const int64_t tile = is_pending ? length_ : 0;
+    Explain(seen, weights, right[tile], left[tile], parts_.deviations.In(totals, place));
+    const Products joint = IsStaggered() && is_pending ? Products::kStaggeredTriangle : Products::kTriangle;
+    AddProducts(left, right, tile + 1, size_, size_, forms_.is_joint() ? joint : Products::kDiagonal,
+                parts_.explained.In(totals, forms_.tied ? 0 : place));
     return seen;
   }
 
@@ -105,10 +101,7 @@ class ObservedSums {
     return forms_.dense ? coloring_[i * size_ + j] : i == j ? coloring_[j] : T(0);
   }
 
-  void Color(const V* whitened, V* to) const {
-    if (forms_.dense) return Multiply(Strided<T>{coloring_, size_, 1}, size_, size_, whitened, to, true);
-    for (int64_t j = 0; j < size_; j++) to[j] = whitened[j] * coloring_[j];
-  }
+  bool IsStaggered() const { return kIsFactored && !forms_.num_sources; }
 
   // Finds `Y`, with a tile for each of its rows. A row that could not be factored is bad, and gets zeros.
   void WhitenColoring() {
@@ -131,36 +124,42 @@ class ObservedSums {
     }
   }
 
-  // `seen` is the whitened mean less the rows.
-  void Explain(const V* seen) {
-    V* whitened = whitened_[0];
-    if (!forms_.is_joint()) {
-      for (int64_t j = 0; j < size_; j++) whitened[j] = -(columns_[0][j] * seen[j]);
-      return;
-    }
+  // Finds `Y' z`, also times minus the weights, and adds its weighted sum. `seen` is `-z`.
+  void Explain(const V* seen, const V& weights, V* expected, V* negated, double* total) {
+    // A row of no weight may be so far out that its values overflow.
+    const auto is_ignored = weights == T(0);
+    const bool is_joint = forms_.is_joint(), is_staggered = IsStaggered();
+    V* weighted = weighted_[0];
     for (int64_t first = 0; first < size_; first += kSummedColumns) {
       V sums[kSummedColumns] = {T(0), T(0), T(0), T(0)};
-      for (int64_t p = kIsFactored && !forms_.num_sources ? first : 0; p < length_; p++) {
+      for (int64_t p = is_staggered ? first : 0; is_joint && p < length_; p++) {
         const V value = -seen[p], *row = columns_[p] + first;
         Unrolled<kSummedColumns>([&](auto b) BJ_LAMBDA { sums[b] = MultiplyAdd(row[b], value, sums[b]); });
       }
-      Unrolled<kSummedColumns>([&](auto b) BJ_LAMBDA { whitened[first + b] = sums[b]; });
+      Unrolled<kSummedColumns>([&](auto b) BJ_LAMBDA {
+        const int64_t j = first + b;
+        if (!is_joint && j < size_) sums[b] = -(columns_[0][j] * seen[j]);
+        expected[j] = Where(is_ignored, T(0), sums[b]);
+        weighted[j] = expected[j] * weights;
+        negated[j] = -weighted[j];
+      });
     }
+    AddColumns(weighted_, 1, size_, total);
   }
 
   // A row with few gaps has been filled in already. One with many has been solved for, and is colored from that.
-  void Fill(const V* seen) {
+  void Fill(const V* seen, const V& weights) {
     V *whitened = whitened_[0], *residuals = residuals_[0];
-    const auto fills = pair_.whitening().fills();
+    const auto fills = pair_.whitening().fills(), is_ignored = weights == T(0);
     const V* solved = pair_.whitening().Solved();
     if (!All(fills)) {
       std::fill_n(whitened, size_, V(T(0)));
       AddTransposedProduct(coloring_, true, size_, solved, whitened);
-      Color(whitened, residuals);
+      Multiply(Strided<T>{coloring_, size_, 1}, size_, size_, whitened, residuals, true);
     }
     for (int64_t j = 0; j < size_; j++) {
-      whitened[j] = Where(fills, -seen[j], whitened[j]);
-      residuals[j] = Where(fills, -solved[j], residuals[j]);
+      whitened[j] = Where(is_ignored, T(0), Where(fills, -seen[j], whitened[j]));
+      residuals[j] = Where(is_ignored, T(0), Where(fills, -solved[j], residuals[j]));
     }
   }
 
@@ -175,6 +174,8 @@ class ObservedSums {
   Scratch<V> column_;
   Tiles<V> whitened_, residuals_, weighted_;
   const T* coloring_ = nullptr;
+  // Whether the rows of `Y` are yet to be summed.
+  bool is_pending_ = false;
 };
 
 }  // namespace bayes_jax
