@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = ("full", "gaps", "error bars", "gradients", "stream")
+BENCHMARKS = ("full", "gaps", "error bars", "gradients", "EM", "stream")
 CONFORMANCE_SHARE = 0.55
 """The conformance table may take this share of the time. What it leaves goes to the benchmarks."""
 

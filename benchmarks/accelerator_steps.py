@@ -74,7 +74,7 @@ def benchmark(record, small, step):
     import jax
 
     from benchmarks import harness, peers
-    from benchmarks.suites import bounds, full, gradients, missing, noise, stream
+    from benchmarks.suites import bounds, full, gradients, missing, mixtures, noise, stream
 
     harness.settings = harness.Settings(
         rounds=2,
@@ -88,6 +88,7 @@ def benchmark(record, small, step):
         "gaps": missing.run,
         "error bars": noise.error_bars,
         "gradients": lambda: (gradients.run(), bounds.log_union()),
+        "EM": mixtures.step_beside_scoring,
         "stream": stream.from_host_memory,
     }
     steps[step]()

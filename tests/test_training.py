@@ -224,3 +224,9 @@ def test_leaves_can_be_averaged_only_among_models_with_one_start():
     ]
     assert_allclose(shifts[1] / FRAMES[2][0], shifts[0] / FRAMES[2][0] / 2, atol=1e-5)
     assert_array_equal(bj.decide(average(start, gaussian("full", *FRAMES[0])), np.float32(X)), bj.INVALID)
+
+
+def test_a_gradient_has_no_parameters_to_read(rng):
+    gradient = jax.grad(bj.log_evidence)(random_truth(rng).model(), np.zeros(4, np.float32))
+    with pytest.raises(ValueError, match="call the model's constructor inside"):
+        gradient.means  # noqa: B018

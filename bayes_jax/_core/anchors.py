@@ -142,6 +142,11 @@ def _kept_arrays(anchors: Anchored) -> dict[str, Any]:
         return _kept[anchors]
     leaves = jax.tree.leaves(anchors)
     if namespace(leaves) is np:
+        if not anchors.sealed[..., 0, 0].all():
+            raise ValueError(
+                "A gradient or an optimizer's state has no parameters to read. For derivatives in the means "
+                "or covariances, call the model's constructor inside the differentiated function."
+            )
         with np.errstate(all="ignore"):
             return _unpack(anchors)
     # Under a mesh, the results would be tied to its devices.

@@ -16,7 +16,7 @@ STEPS, OUR_STEPS = 6, 101
 def start_of(x, components):
     """The same start for every contender, so that their results can be compared."""
     covariances = np.tile(np.eye(x.shape[1]), (components, 1, 1))
-    return np.full(components, 1 / components), x[:components].astype(float), covariances
+    return np.full(components, 1 / components), np.asarray(x[:components], float), covariances
 
 
 def ours(x, errors, components, steps, bj):
@@ -94,6 +94,25 @@ def race_steps(title, x, errors, components, peers):
     harness.report_lead(each)
 
 
+def plain_problem():
+    """The rows and the number of components. A small run's rows would leave 16 of those singular."""
+    return gaussian_problem(harness.rows(2**18), 16, 16).x, 1 if harness.settings.small else 16
+
+
+def step_beside_scoring():
+    """A step of EM scores the rows under each component, and sums them too."""
+    x, components = plain_problem()
+    x = jax.device_put(x)
+    race_steps("EM steps", x, None, components, {})
+
+    def scoring(bj):
+        start = bj.gaussian_mixture(*(part[None] for part in start_of(x, components)))
+        return partial(bj.log_likelihood, start, x)
+
+    title = f"log_likelihood: {len(x):,} rows x 16 features x {components} components"
+    harness.race(title, {"bayes_jax": scoring})
+
+
 def race_scoring(classes, components):
     problem = gaussian_problem(harness.rows(2**19), 16, classes * components)
     x = jax.device_put(problem.x)
@@ -114,8 +133,8 @@ def race_scoring(classes, components):
 
 
 def run():
-    x = gaussian_problem(harness.rows(2**18), 16, 16).x
-    race_steps("EM steps", x, None, 16, {"scikit-learn": scikit_learn})
+    x, components = plain_problem()
+    race_steps("EM steps", x, None, components, {"scikit-learn": scikit_learn})
     x, rng = gaussian_problem(harness.rows(20_000), 4, 8).x, np.random.default_rng(1)
     roots = rng.normal(size=(len(x), 4, 4)).astype(np.float32) * 0.2
     race_steps("deconvolution steps", x, roots @ roots.mT, 8, {"astroML": astroml, "pyGMMis": pygmmis})

@@ -167,7 +167,7 @@ class NoisyWhitening {
   }
 
   V Prepare(int64_t form) {
-    Factored& kept = factors_[form % factors_.size()];
+    Factored& kept = factors_[factors_.size() == 1 ? 0 : uint32_t(form) % uint32_t(factors_.size())];
     cholesky_ = &kept.cholesky;
     if (std::exchange(kept.form, form) == form) return kept.log_det;
     const int64_t size = forms_.features;
