@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
+from bayes_jax import _kernels as kernels
 from tests import conformance as table
 from tests.conformance import GAPS_AND_BARS, Case
 
@@ -16,6 +17,14 @@ RISKS = ("risk", "confidence", "log_evidence")
 
 def _case(outputs, *arguments, plans=(), **options):
     return Case(*arguments, plans=plans, differentiated=outputs, **options)
+
+
+def _given_scores(case, rng):
+    """Blocks hand `reduce` their relative scores, log-likelihoods and distances apart."""
+    scores = np.float32(rng.normal(size=(3, table.ROWS, case.classes)) * 3)
+    scores[:2, 0, 0], scores[:2, 1, -1], scores[:2, 2] = np.nan, -np.inf, -np.inf
+    head = kernels.Head(np.float32(-rng.random(case.classes)), outputs=case.differentiated)
+    yield table._trial_of(case, "bad scores", kernels.reduce, kernels.Scores(*scores), head)
 
 
 def _like(name, outputs):
@@ -47,6 +56,7 @@ CASES = {
         "binary, gaps": _like("binary, gaps", POSTERIORS),
         "counts, gaps": _like("counts, gaps", DENSITIES),
         "categorical, gaps": _like("categorical, gaps", DENSITIES),
+        "given scores": _case(DENSITIES + DISTANCES, _given_scores, 3, 0, plans=("cpu",)),
         "moments": _like("moments", ("means", "covariances")),
         "moments, tied diagonal": _like("moments, float64", ("means", "covariances")),
         "sparse": _like("sparse, few outputs", ("sums",)),
@@ -54,7 +64,7 @@ CASES = {
         "moments of components": _like("moments of components", ("means", "scatter", "log_likelihoods")),
     }.items()
 }
-_OF_THE_REFERENCE = ("sparse", "true rows", "moments of components", "error covariances")
+_OF_THE_REFERENCE = ("given scores", "sparse", "true rows", "moments of components", "error covariances")
 GPU_CASES = {
     name: case
     for name, case in CASES.items()

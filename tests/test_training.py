@@ -226,6 +226,22 @@ def test_leaves_can_be_averaged_only_among_models_with_one_start():
     assert_array_equal(bj.decide(average(start, gaussian("full", *FRAMES[0])), np.float32(X)), bj.INVALID)
 
 
+def test_an_average_of_models_with_other_starts_is_never_finite_and_wrong():
+    """Origins that differ in a single hexadecimal digit are the hardest to tell from equal ones."""
+    word = np.float32(1.5).view(np.int32)
+    for digit in range(1, 16):
+        means = [np.full((3, 2), (word + step).view(np.float32)) for step in np.int32([0, digit << 16])]
+        models = jax.device_get([bj.gaussian(value, COVARIANCES) for value in means])
+        assert np.isnan(jax.tree.map(lambda first, second: (first + second) / 2, *models).means).all()
+
+
+def test_a_model_has_shapes_without_values_and_refuses_float16(rng):
+    model = random_truth(rng).model()
+    assert jax.eval_shape(lambda: model).means.shape == (3, 4)
+    with np.errstate(over="ignore"), pytest.raises(ValueError, match="cast only the rows"):
+        bj.decide(jax.tree.map(np.float16, jax.device_get(model)), np.zeros(4, np.float32))
+
+
 def test_a_gradient_has_no_parameters_to_read(rng):
     gradient = jax.grad(bj.log_evidence)(random_truth(rng).model(), np.zeros(4, np.float32))
     with pytest.raises(ValueError, match="call the model's constructor inside"):

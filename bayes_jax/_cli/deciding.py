@@ -86,9 +86,9 @@ class Decider:
         )
         self.tables = {k: BINARY_CODES for k, size in enumerate(model.num_categories) if size == 2}
         self.tables |= {
-            k: _category_codes(own)
-            for k, own in enumerate(model.categories or ())
-            if own not in (None, (False, True))
+            k: _category_codes(values)
+            for k, values in enumerate(model.categories or ())
+            if values not in (None, (False, True))
         }
         self.dtype = np.dtype(np.float64) if needs_wide_rows(model) else model.dtype
         self.cells.sizes = functools.cache(functools.partial(_usual_sizes, model, self.features))

@@ -94,10 +94,10 @@ class HeldOutTable:
     def _candidates(self, settings: FitSettings, weights: Any) -> Iterator[tuple[str, FitSettings, int]]:
         """They are models of the measurements; or if there are none, amounts of smoothing."""
         if measured := columns_by_family(settings.families).get("gaussian"):
-            for own in default_candidates(self.data.select(measured)._replace(weights=weights)):
-                yield *settings.with_candidate(own), own.padded_size
+            for candidate in default_candidates(self.data.select(measured)._replace(weights=weights)):
+                yield *settings.with_candidate(candidate), candidate.padded_size
         else:
-            for smoothing in (own * settings.smoothing for own in CATEGORY_SMOOTHINGS):
+            for smoothing in (factor * settings.smoothing for factor in CATEGORY_SMOOTHINGS):
                 yield f"--smoothing {smoothing:g}", dataclasses.replace(settings, smoothing=smoothing), 0
 
     def calibrate(

@@ -141,6 +141,10 @@ def _kept_arrays(anchors: Anchored) -> dict[str, Any]:
     if anchors in _kept:
         return _kept[anchors]
     leaves = jax.tree.leaves(anchors)
+    if anchors.sealed.dtype == np.float16:
+        raise ValueError("float16 cannot hold a model. Leave it as it is, and cast only the rows.")
+    if isinstance(anchors.sealed, jax.ShapeDtypeStruct):
+        return jax.eval_shape(_unpack, anchors)
     if namespace(leaves) is np:
         if not anchors.sealed[..., 0, 0].all():
             raise ValueError(

@@ -116,7 +116,8 @@ def _read_digits(
     """Also gives the witness for each entry, or NaN for one that is no digit."""
     distances: Any = _bits(witness) - _bits(entries)
     digits = (distances + (1 << _SINGLE.nmant - 1)) >> _SINGLE.nmant
-    is_whole = abs(distances - (digits << _SINGLE.nmant)) < 1 << _SINGLE.nmant - 8
+    # The mean of two digits misses a whole one by at least 2⁻¹⁵.
+    is_whole = abs(distances - (digits << _SINGLE.nmant)) < 1 << _SINGLE.nmant - 18
     return digits, nan_unless(is_whole, witness)
 
 

@@ -153,26 +153,25 @@ def _impute_rows(
         for (columns, family), noise in zip(model.blocks, settings.noises, strict=True)
     ]
     scores = [
-        family.score(own, head.for_scores("relative"), True, noise)["relative"]
-        for family, own, noise in (blocks if len(blocks) > 1 else ())
+        family.score(cells, head.for_scores("relative"), True, noise)["relative"]
+        for family, cells, noise in (blocks if len(blocks) > 1 else ())
     ]
     parts = []
-    for index, (family, own, noise) in enumerate(blocks):
+    for index, (family, cells, noise) in enumerate(blocks):
         if _is_gaussian(family):
             # What the other blocks say of the class acts as this block's prior.
             others = [score for place, score in enumerate(scores) if place != index]
             log_priors = sum(others, with_rank(head.log_priors, 2)) if others else head.log_priors
-            parts.append(
-                _true_rows(family, forms[index], own, noise, dataclasses.replace(head, log_priors=log_priors))
-            )
+            informed = dataclasses.replace(head, log_priors=log_priors)
+            parts.append(_true_rows(family, forms[index], cells, noise, informed))
         else:
-            parts.append((own, 0 * own, jnp.ones(len(own), bool)))
+            parts.append((cells, 0 * cells, jnp.ones(len(cells), bool)))
     means, deviations, are_valid = zip(*parts, strict=True)
     is_valid, columns = (
         jnp.stack(are_valid).all(axis=0)[:, None],
         tuple(block.columns for block in model.blocks),
     )
-    return [nan_unless(is_valid, join_columns(list(own), columns)) for own in (means, deviations)]
+    return [nan_unless(is_valid, join_columns(list(pieces), columns)) for pieces in (means, deviations)]
 
 
 def _true_rows(

@@ -51,7 +51,8 @@ class CrossValidation:
         if not is_concrete(self) or np.ndim(self.log_loss):
             return f"CrossValidation(expected_cost={self.expected_cost!r}, ...)"
         lines = (
-            [name, *(np.asarray(getattr(own, name))[()] for own in (self, self.stderr))] for name in MEASURES
+            [name, *(np.asarray(getattr(part, name))[()] for part in (self, self.stderr))]
+            for name in MEASURES
         )
         kept = np.count_nonzero(np.asarray(self.folds) < 0)
         remark = f"\nThe means leave out rows that the fit needs: {kept:,}." if kept else ""
@@ -76,7 +77,7 @@ class HeldOut(NamedTuple):
         check_row_fields(settings, shape)
         chosen, _ = folds.rows(fold)
         rule, noises = map_row_fields(
-            lambda own, _: own if len(own) == 1 else jax.device_put(_take(own, chosen)), settings
+            lambda field, _: field if len(field) == 1 else jax.device_put(_take(field, chosen)), settings
         )
         # Random numbers depend on a row's place, so each fold gets places of its own.
         options = self.options._replace(noise=noises, first_row=fold * len(chosen))
