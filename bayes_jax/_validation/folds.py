@@ -213,7 +213,7 @@ def _of_groups(
     spread = np.bincount(kinds, minlength=count + 1)
     spread[count] = len(groups) + 1
     rarest = np.full(groups.max() + 1, count)
-    np.minimum.at(rarest, owners, spread.argsort(stable=True).argsort()[kinds])
+    np.minimum.at(rarest, owners, spread.argsort(kind="stable").argsort()[kinds])
     sizes = np.bincount(groups, classes < count).astype(np.int64)
     ranks = np.unique(rarest * (sizes.max() + 1) - sizes, return_inverse=True)[1].astype(np.int32)
     return ranks, np.isin(groups, owners[spread[kinds] == 1]) & (classes < count)

@@ -71,7 +71,7 @@ class ObservedPair {
   V Prepare(int64_t form) {
     const int64_t matrix = forms_.tied ? 0 : form;
     if (std::exchange(prepared_, matrix) == matrix) return log_det_;
-    log_det_ = whitening_.Prepare(form) - log_volume_;
+    log_det_ = whitening_.Prepare(matrix) - log_volume_;
     if (forms_.num_sources) log_det_ = log_det_ + OrthonormalizeSources();
     return log_det_;
   }
