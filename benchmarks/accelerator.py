@@ -1,12 +1,14 @@
 """Runs the conformance table and the main benchmarks on JAX's default device, and writes a Markdown report.
 
-It needs only JAX, NumPy and SciPy, and no network. The exit status is 1 if a conformance case or one of our
-benchmarks fails, and 2 if the time ran out before every conformance case had run.
+It needs only JAX, NumPy and SciPy, and no network. The most important figures come first, and the report is
+written again whenever one arrives. The exit status is 1 if a conformance case or one of our benchmarks fails,
+and 2 if the time ran out before every conformance case had run.
 """
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,15 +16,33 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = ("full", "gaps", "error bars", "gradients", "EM", "stream")
-CONFORMANCE_SHARE = 0.55
-"""The conformance table may take this share of the time. What it leaves goes to the benchmarks."""
+STEPS = {
+    "each kernel": 0.2,
+    "compilation": 0.1,
+    "headline shapes": 0.35,
+    "gradients": 0.25,
+    "tensor cores": 0.25,
+    "wide rows": 0.2,
+    "gaps": 0.3,
+    "fits": 0.25,
+    "transfers": 0.25,
+    "tables": 0.3,
+    "torch.compile": 0.4,
+    "all other cases": 1.0,
+}
+"""Each step in turn, with the share of the remaining time that it may take."""
+CONFORMANCE_STEPS = ("each kernel", "all other cases")
+PARALLEL_STEPS = (*CONFORMANCE_STEPS, "compilation")
+"""Their time goes into compiling, which all cores share. A timed step has the machine to itself."""
+MAX_PROCESSES = 16
+"""Each holds about half a gigabyte of the card."""
+POLL_SECONDS = 0.5
 
 
-def run_step(step, seconds, small, processes=1):
+def run_step(step, seconds, small, processes):
     """Runs a step in child processes, since only a process can be stopped in the middle of a compilation.
 
-    Returns what the children recorded, and "done", "out of time" or "crashed".
+    Yields the records so far with "running", and at last with "done", "out of time" or "crashed".
     """
     print(f"\n# {step}, for at most {seconds:.0f} s", flush=True)
     deadline = time.monotonic() + seconds
@@ -31,22 +51,25 @@ def run_step(step, seconds, small, processes=1):
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, f"{index}.jsonl") for index in range(processes)]
         children = []
+
+        def records():
+            # A child may have written half a line after its last newline.
+            return [json.loads(line) for log in logs for line in log.read_text().split("\n")[:-1]]
+
         try:
             for index, log in enumerate(logs):
                 log.touch()
                 job = {"step": step, "log": str(log), "small": small, "index": index, "processes": processes}
                 command = [sys.executable, "-m", "benchmarks.accelerator_steps", json.dumps(job)]
                 children.append(subprocess.Popen(command, cwd=ROOT, env=env))
-            codes = [child.wait(max(deadline - time.monotonic(), 0)) for child in children]
-            status = "crashed" if any(codes) else "done"
-        except subprocess.TimeoutExpired:
-            status = "crashed" if any(child.poll() for child in children) else "out of time"
+            while None in (codes := [child.poll() for child in children]) and time.monotonic() < deadline:
+                yield records(), "running"
+                time.sleep(POLL_SECONDS)
         finally:
             for child in children:
                 child.kill()
                 child.wait()
-        # A child that was stopped may have left half a line after its last newline.
-        return [json.loads(line) for log in logs for line in log.read_text().split("\n")[:-1]], status
+        yield records(), "crashed" if any(codes) else "out of time" if None in codes else "done"
 
 
 def table(header, rows):
@@ -54,26 +77,25 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(cell.replace("|", "/") for cell in line) + " |" for line in lines)
 
 
-def cell(entry, ours):
-    if entry is None or entry["seconds"] is None:
-        return entry["note"] if entry else ""
-    parts = [f"{entry['seconds'] * 1e3:,.3f} ms"]
-    if entry is not ours:
-        parts[0] += f" ({entry['seconds'] / ours['seconds']:.1f}×)"
-    if entry["temporary_bytes"] is not None:
-        parts.append(f"{entry['temporary_bytes'] / 2**20:,.1f} MiB")
-    return ", ".join(filter(None, [*parts, entry["note"]]))
-
-
 def speed_table(entries):
-    races = {}
+    """A race's first entry is ours, and the others are measured against it."""
+    firsts, lines = {}, []
     for entry in entries:
-        races.setdefault(entry["race"], {})[entry["name"]] = entry
-    names = list(dict.fromkeys(entry["name"] for entry in entries))
-    rows = [
-        [title, *(cell(race.get(name), race["bayes_jax"]) for name in names)] for title, race in races.items()
-    ]
-    return table(["benchmark", *names], rows)
+        seconds, first = entry["seconds"], firsts.setdefault(entry["race"], entry)
+        rows, memory = re.search(r"([\d,]+) rows", entry["race"]), entry["temporary_bytes"]
+        cells = [
+            entry["race"] if entry is first else "",
+            entry["name"],
+            seconds and f"{seconds * 1e3:,.3f}",
+            seconds and rows and f"{int(rows[1].replace(',', '')) / seconds:.3g}",
+            seconds and f"{seconds / first['seconds']:.2f}",
+            memory and f"{memory / 2**20:,.1f}",
+            entry["note"],
+        ]
+        lines.append([cell or "" for cell in cells])
+    return table(
+        ["benchmark", "contender", "ms", "rows a second", "over ours", "temporary MiB", "note"], lines
+    )
 
 
 def conformance_section(records, status):
@@ -85,7 +107,7 @@ def conformance_section(records, status):
     parts = [f"{len(errors) - len(failed)} of {len(planned)} cases agree with the reference."]
     if failed:
         parts.append(table(["FAILED", "error"], failed))
-    if status != "done":
+    if left_out or not planned:
         parts.append(f"Left out ({status}): {', '.join(left_out) if planned else 'every case'}.")
     if failed or status == "crashed":
         return "\n\n".join(parts), 1
@@ -100,50 +122,56 @@ def parse_arguments():
         default=Path(os.environ.get("OUT") or ".", "accelerator.md"),
         help="the report; by default accelerator.md in $OUT, or else in the current folder",
     )
-    parser.add_argument("--seconds", type=float, default=450, help="the time budget; 450 by default")
+    parser.add_argument("--seconds", type=float, default=540, help="the time budget; 540 by default")
     parser.add_argument("--small", action="store_true", help="a few cases and tiny problems, for a CPU")
     return parser.parse_args()
+
+
+def report(steps, small):
+    """The text and the exit status, from each step's records and status so far."""
+    checks = [steps[step] for step in CONFORMANCE_STEPS if step in steps]
+    records, statuses = [record for found, _ in checks for record in found], [status for _, status in checks]
+    status = next((status for status in ("crashed", "out of time") if status in statuses), "not yet run")
+    conformance, exit_status = conformance_section(records, status)
+    others = {step: found for step, found in steps.items() if step not in CONFORMANCE_STEPS}
+    sections = [
+        "# Accelerator check",
+        next((record["machine"] for record in records if "machine" in record), "The device is unknown."),
+        *["This was a small run: it samples the table, and its times mean nothing."] * small,
+        "## Conformance",
+        conformance,
+        "## Speed",
+        speed_table([entry for entries, _ in others.values() for entry in entries]),
+        *(
+            f"The step `{step}` is not whole: {status}."
+            for step, (_, status) in others.items()
+            if status != "done"
+        ),
+    ]
+    has_crashed = any(status == "crashed" for _, status in others.values())
+    return "\n\n".join(sections) + "\n", 1 if has_crashed else exit_status
+
+
+def build_unless_usable():
+    """A checkout that pip has not installed has no native kernels. Those from another machine often serve."""
+    check = "from benchmarks.accelerator_steps import has_libraries; raise SystemExit(not has_libraries())"
+    if subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=False).returncode:
+        subprocess.run([sys.executable, ROOT / "bayes_jax/_kernels/native/build.py"], check=False)
 
 
 def main():
     arguments = parse_arguments()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    start = time.monotonic()
-    # A checkout that pip has not installed has no native kernels yet.
-    subprocess.run([sys.executable, ROOT / "bayes_jax/_kernels/native/build.py"], check=False)
-    # The table's time goes into compiling, which spare cores can share.
-    processes = min(max((os.cpu_count() or 1) // 4, 1), 4)
-    records, status = run_step(
-        "conformance", CONFORMANCE_SHARE * arguments.seconds, arguments.small, processes
-    )
-    conformance, exit_status = conformance_section(records, status)
-    machine = next((record["machine"] for record in records if "machine" in record), "The device is unknown.")
-    entries = []
-    notes = ["This was a small run: it samples the table, and its times mean nothing."] * arguments.small
-    for index, step in enumerate(BENCHMARKS):
-        share = (start + arguments.seconds - time.monotonic()) / (len(BENCHMARKS) - index)
-        records, status = run_step(step, share, arguments.small)
-        entries += records
-        if status != "done":
-            finished = len({entry["race"] for entry in records})
-            which = f"all but the first {finished}" if finished else "all"
-            notes.append(f"Left out ({status}): {which} of the benchmarks of `{step}`.")
-        if status == "crashed":
-            exit_status = 1
-    sections = [
-        "# Accelerator check",
-        machine,
-        "## Conformance",
-        conformance,
-        "## Speed",
-        "Each cell has the best time, its ratio to ours and, for gradients, the compiler's temporary memory.",
-        speed_table(entries),
-        *notes,
-        f"The check took {time.monotonic() - start:.0f} s of the {arguments.seconds:.0f} s allowed.",
-    ]
-    report = "\n\n".join(sections) + "\n"
-    arguments.output.write_text(report, "utf-8")
-    print(f"\n{report}\nWritten to {arguments.output}.")
+    end, steps, written = time.monotonic() + arguments.seconds, {}, None
+    build_unless_usable()
+    for step, share in STEPS.items():
+        processes = min(os.cpu_count() or 1, MAX_PROCESSES) if step in PARALLEL_STEPS else 1
+        for found in run_step(step, share * (end - time.monotonic()), arguments.small, processes):
+            steps[step] = found
+            text, exit_status = report(steps, arguments.small)
+            if text != written:
+                arguments.output.write_text(written := text, "utf-8")
+    print(f"\n{text}\nWritten to {arguments.output}.")
     return exit_status
 
 

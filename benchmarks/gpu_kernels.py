@@ -95,6 +95,31 @@ def _bernoulli(features, classes):
     return decide, bj.bernoulli(np.full((classes, features), 0.5)), _rows(features, np.uint8)
 
 
+def _table(features, classes, **columns):
+    """Measurements, of which those in `categorical` hold codes."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100 * classes, features)).astype(np.float32)
+    codes = list(columns.get("categorical", ()))
+    x[:, codes] = rng.integers(5, size=(len(x), len(codes)))
+    model = bj.fit_independent(x, np.arange(len(x)) % classes, num_bins=32, **columns)
+    return bj.decide, model, _rows(features)
+
+
+def _with_gaps(case):
+    decide, *arguments = case
+    return functools.partial(decide, missing=True), *arguments
+
+
+def _with_mixing(features, classes, function):
+    """The features are differences of measurements, as colors are."""
+    mixing = np.eye(features + 1, features, dtype=np.float32) - np.eye(features + 1, features, -1, np.float32)
+
+    def compute(model, x, std):
+        return function(model, x, noise=bj.gaussian_noise(std, mixing=mixing))
+
+    return compute, _model(features, classes), _rows(features), _rows(features + 1)
+
+
 def _gradient(case):
     """That of the log loss in the model, for a case that decides."""
     decide, model, x, *more = case
@@ -117,10 +142,15 @@ CASES = {
     "full, 4 × 3": lambda: _deciding(4, 3),
     "full, 16 × 10": lambda: _deciding(16, 10),
     "full, 64 × 10": lambda: _deciding(64, 10),
+    "full, 35 × 10": lambda: _deciding(35, 10),
+    "full, 128 × 10": lambda: _deciding(128, 10),
+    "full, 256 × 16": lambda: _deciding(256, 16),
     "full, 8 × 1000": lambda: _deciding(8, 1000),
     "bfloat16 rows, 16 × 10": lambda: _deciding(16, 10, dtype=jax.numpy.bfloat16),
     "`classify` with a loss and reject, 16 × 10": lambda: _with_costs(16, 10),
     "`classify` with a loss and reject, 64 × 10": lambda: _with_costs(64, 10),
+    "`classify` with a loss and reject, 256 × 16": lambda: _with_costs(256, 16),
+    "`top_classes`, 3 of 16 × 100": lambda: _deciding(16, 100, function=bj.top_classes, k=3),
     "`posterior`, 16 × 10": lambda: _deciding(16, 10, function=bj.posterior),
     "tied, 16 × 10": lambda: _deciding(16, 10, "tied"),
     "tied, 64 × 10": lambda: _deciding(64, 10, "tied"),
@@ -128,15 +158,28 @@ CASES = {
     "diagonal, 64 × 10": lambda: _deciding(64, 10, "diag"),
     "Student-t, 16 × 10": lambda: _student_t(16, 10),
     "gaps, 16 × 10": lambda: _deciding(16, 10, missing=True),
+    "gaps, 4 × 3": lambda: _deciding(4, 3, missing=True),
+    "gaps, 32 × 10": lambda: _deciding(32, 10, missing=True),
+    "gaps, 64 × 10": lambda: _deciding(64, 10, missing=True),
+    "gaps, tied, 64 × 10": lambda: _deciding(64, 10, "tied", missing=True),
+    "gaps, diagonal, 64 × 10": lambda: _deciding(64, 10, "diag", missing=True),
+    "error bars, 17 × 10": lambda: _with_error_bars(17, 10),
+    "error bars, 64 × 10": lambda: _with_error_bars(64, 10),
+    "`mixing`, 4 × 3": lambda: _with_mixing(4, 3, bj.decide),
+    "`impute`, 16 × 10": lambda: _deciding(16, 10, function=bj.impute),
+    "`impute` with `mixing`, 4 × 3": lambda: _with_mixing(4, 3, bj.impute),
+    "categorical, 32 × 10": lambda: _table(32, 10, categorical=range(32)),
+    "binned, 16 × 10": lambda: _table(16, 10, binned=True),
+    "mixed table, 24 × 10": lambda: _table(24, 10, categorical=[3, 11, 20], binned=[0, 7]),
+    "mixed table with gaps, 24 × 10": lambda: _with_gaps(
+        _table(24, 10, categorical=[3, 11, 20], binned=[0, 7])
+    ),
     "error bars, 5 × 4": lambda: _with_error_bars(5, 4),
     "error bars, 16 × 10": lambda: _with_error_bars(16, 10),
     "error covariances, 5 × 4": lambda: _with_error_covariances(5, 4),
     "Bernoulli, 128 × 10, uint8": lambda: _bernoulli(128, 10),
-    "`moments`, 16 × 10": lambda: (
-        functools.partial(bj.moments, num_classes=10),
-        _rows(16),
-        LABELS,
-    ),
+    "`moments`, 16 × 10": lambda: (functools.partial(bj.moments, num_classes=10), _rows(16), LABELS),
+    "`moments`, 128 × 1000": lambda: (functools.partial(bj.moments, num_classes=1000), _rows(128), LABELS),
     "gradient, 4 × 3": lambda: _gradient(_deciding(4, 3)),
     "gradient, 16 × 10": lambda: _gradient(_deciding(16, 10)),
     "gradient, 64 × 10": lambda: _gradient(_deciding(64, 10)),
@@ -176,7 +219,7 @@ class _Recorder(Card):
 
 class Lowered(NamedTuple):
     program: object
-    """The last that is launched."""
+    """The last that is launched, or None if none is."""
     text: str
     """The StableHLO for an NVIDIA card, without what no result needs."""
     least_bytes: int
@@ -184,14 +227,16 @@ class Lowered(NamedTuple):
 
 
 @functools.cache
-def lowered(name):
+def lowered(name, architecture="sm_90"):
     function, *arguments = CASES[name]()
-    card = _Recorder("sm_90")
+    card = _Recorder(architecture)
     with using(NativeCuda(card)):
         found = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
     arrays = jax.tree.leaves((arguments, found.out_info))
     return Lowered(
-        card.programs[-1], found.as_text(), sum(math.prod(own.shape) * own.dtype.itemsize for own in arrays)
+        card.programs[-1] if card.programs else None,
+        found.as_text(),
+        sum(math.prod(own.shape) * own.dtype.itemsize for own in arrays),
     )
 
 
@@ -203,13 +248,15 @@ class Resources(NamedTuple):
 
 def resources(log):
     patterns = r"Used (\d+) registers", r"(\d+) bytes smem", r"(\d+) bytes spill stores"
-    return Resources(*(int(re.search(pattern, log)[1]) for pattern in patterns))
+    registers, shared, spilled = (re.search(pattern, log) for pattern in patterns)
+    return Resources(int(registers[1]), int(shared[1]) if shared else 0, int(spilled[1]))
 
 
 def instructions_per_row(program, image):
     """The longest innermost loop counts once for each record, and the rest of the code once."""
     constants = program.constants
-    has_inner_loop = (
+    has_inner_loop = bool(constants.get("kRowsAreShared") or constants.get("kSources"))
+    has_inner_loop |= (
         program.file == "quadratic.cuh"
         and constants["kDense"]
         and constants["kFeatures"] > constants["kBand"]
@@ -217,7 +264,7 @@ def instructions_per_row(program, image):
     if (
         "kRecords" not in constants
         or has_inner_loop
-        or program.file == "linear.cuh"
+        or program.file not in ("quadratic.cuh", "tied.cuh", "observed.cuh")
         or not shutil.which("nvdisasm")
     ):
         return None
@@ -251,16 +298,20 @@ def main():
     for name in CASES:
         if not any(part in name for part in arguments.filters or [""]):
             continue
-        program = lowered(name).program
+        if (program := lowered(name, arguments.architecture).program) is None:
+            print(f"| {name} | by XLA |", flush=True)
+            continue
         image, log = compiler.find_compiler().compile(program.source(), arguments.architecture)
         used, instructions = resources(log), instructions_per_row(program, image)
-        operands = [own for own in (*program.inputs.values(), *program.outputs.values()) if own is not None]
+        operands = [
+            own for own in (*program.all_inputs().values(), *program.outputs.values()) if own is not None
+        ]
         moved = sum(math.prod(own.shape) * own.dtype.itemsize for own in operands) / program.rows
         counted = f"{instructions:,.0f}" if instructions else ""
         cells = (
             name,
             used.registers,
-            f"{used.shared_bytes / 1024:.1f}",
+            f"{(used.shared_bytes + program.block.shared_bytes) / 1024:.1f}",
             used.spilled_bytes,
             counted,
             round(moved),

@@ -8,6 +8,8 @@ import numpy as np
 
 JAX_SCIPY = "jax.scipy, vmapped"
 TORCH = "PyTorch"
+TORCH_COMPILED = "torch.compile"
+STACKED = {"highest": "JAX, one matmul", "default": "JAX, one matmul at default precision"}
 
 
 def ours(problem, bj, **options):
@@ -55,6 +57,25 @@ def jax_scipy(model, x):
     return functools.partial(jax.jit(jax_scipy_decide), *map(jnp.asarray, (*_parameters(model), x)))
 
 
+def stacked_matmul(model, x, precision):
+    """One matmul with the stacked inverse Cholesky factors. By default a GPU rounds them to TF32."""
+    means, covariances, priors = _parameters(model)
+    factors = np.linalg.inv(np.linalg.cholesky(np.float64(covariances)))
+    constants = np.log(factors.diagonal(axis1=1, axis2=2)).sum(axis=1) + np.log(priors)
+    parts = (
+        factors.reshape(-1, means.shape[1]).T,
+        (factors @ means[..., None]).reshape(1, -1),
+        constants[None],
+    )
+
+    @jax.jit
+    def decide(stacked, offsets, constants, x):
+        whitened = (jnp.matmul(x, stacked, precision=precision) - offsets).reshape(len(x), *means.shape)
+        return jnp.argmax(constants - jnp.square(whitened).sum(axis=2) / 2, axis=1)
+
+    return functools.partial(decide, *(jnp.asarray(part, jnp.float32) for part in parts), jnp.asarray(x))
+
+
 def torch_device():
     import torch
 
@@ -99,7 +120,7 @@ def pomegranate(model, x):
     return torch_call(lambda: classifier.predict(rows))
 
 
-def pytorch(model, x):
+def pytorch(model, x, compiled=False):
     """One matmul with the stacked inverse Cholesky factors, as a PyTorch user would write it."""
     import torch
 
@@ -114,4 +135,4 @@ def pytorch(model, x):
         whitened = torch.nn.functional.linear(rows, stacked, offsets).unflatten(1, means.shape)
         return (constants - whitened.square_().sum(2) / 2).argmax(1)
 
-    return torch_call(decide)
+    return torch_call(torch.compile(decide) if compiled else decide)

@@ -440,6 +440,39 @@ def mixed(x, model, log_proportions, missing=False):
     )
 
 
+def _table(case, rng):
+    """Blocks of columns that lie among each other. The `kind` lists the families, joined by " and "."""
+    families, classes = case.kind.split(" and "), case.classes
+    y = np.arange(ROWS) % classes
+    x = rng.normal(size=(ROWS, case.features)) + rng.normal(size=(classes, case.features))[y] / 2
+    blocks = []
+    for first, family in enumerate(families):
+        columns = list(range(first, case.features, len(families)))
+        if family in ("binary", "codes", "counts"):
+            x[:, columns] = np.round(x[:, columns]).clip(0, 1 if family == "binary" else 2)
+        fit = {
+            "binary": bj.fit_bernoulli,
+            "codes": bj.fit_categorical,
+            "counts": bj.fit_poisson,
+            "bins": functools.partial(bj.fit_independent, binned=True, num_bins=11),
+        }.get(family, functools.partial(bj.fit_gaussian, covariance_type=family))
+        blocks.append((columns, fit(x[:, columns], y)))
+    model = bj.with_priors(bj.independent(blocks), rng.dirichlet(np.full(classes, 5.0)))
+    if "gaps" in case.observed:
+        x[rng.random(x.shape) < rng.random((ROWS, 1))] = np.nan
+    x[np.arange(len(families)) * 200, np.arange(len(families))] = np.inf
+    x[-1, -1] = np.nan
+    outputs = (
+        OUTPUTS[:3] if "counts" in families else OUTPUTS + ["squared_mahalanobis"] * (families != ["bins"])
+    )
+    rule, options = (
+        RULES[case.rule](rng, classes),
+        Options(None, "gaps" in case.observed, None, None, 4, None),
+    )
+    for name, scored in ("bad rows", model), ("an invalid model", _invalid(model)):
+        yield Trial(name, _scored(case, outputs, scored, np.float32(x), rule, options))
+
+
 def _outside_scores(case, rng):
     rule, scores = RULES[case.rule](rng, case.classes), rng.normal(size=(ROWS, case.classes)) * 3
     scores[[0, 1, 2, 3], [0, -1, 0, -1]] = np.nan, np.nan, np.inf, -np.inf
@@ -489,6 +522,9 @@ CASES = {
     "diagonal, many features": Case(_elliptical, 3, 70, "diag", rows_dtype=jnp.bfloat16),
     "diagonal, many classes": Case(_elliptical, 18, 131, "diag"),
     "tied, wide": Case(_elliptical, 7, 67, "tied", rule="chow"),
+    "tied, split products": Case(_elliptical, 129, 128, "tied_diag", top=3, plans=("gpu",)),
+    "full, split products": Case(_elliptical, 2, 257, plans=("gpu",)),
+    "low rank, split products": Case(_elliptical, 19, 128, "low_rank", plans=("gpu",)),
     "tied, reduced rank": Case(_elliptical, 9, 20, "tied", mean_rank=4),
     "low rank": Case(_elliptical, 3, 67, "low_rank", rule="chow", plans=("cpu", "gpu")),
     "low rank, tied": Case(_elliptical, 3, 9, "tied_low_rank", plans=()),
@@ -545,6 +581,7 @@ CPU_CASES = {
     "moments of components": Case(_component_moments, 3, 4),
     "moments of components, many features": Case(_component_moments, 2, 19, "tied", rows_dtype=np.float16),
     "moments of components, gaps": Case(_component_moments, 3, 5, observed="gaps", dtype=np.float64),
+    "moments of components, tied, gaps": Case(_component_moments, 3, 4, "tied", observed="gaps"),
     "moments of components, diagonal, gaps": Case(_component_moments, 3, 9, "diag", observed="gaps"),
     "moments of components, error bars": Case(_component_moments, 3, 4, "tied_diag", observed=GAPS_AND_BARS),
     "moments of components, error covariances": Case(_component_moments, 3, 4, observed="error covariances"),
@@ -555,20 +592,37 @@ GPU_CASES = {
     "full, the widest": Case(_elliptical, 3, 64, rule="chow"),
     "full, more classes than are staged": Case(_elliptical, 47, 12, rule="costs by class"),
     "full, half-precision rows": Case(_elliptical, 3, 24, rule="coin", rows_dtype=np.float16),
+    "full, an odd width": Case(_student_t, 5, 19, top=3, calibrated=True),
+    "full, rows in two lanes": Case(_elliptical, 2, 130, rule="costs by row"),
+    "components, many features": Case(_components, 3, 18),
     "tied, the widest": Case(_elliptical, 3, 64, "tied", rule="chow"),
     "diagonal, bfloat16 rows": Case(_elliptical, 3, 6, "diag", rows_dtype=jnp.bfloat16),
-    "gaps, the widest": Case(_elliptical, 14, 16, observed="gaps"),
+    "gaps, more classes than are staged": Case(_elliptical, 33, 16, observed="gaps"),
+    "gaps, the widest": Case(_student_t, 2, 64, rule="chow", observed="gaps", rows_dtype=np.float16),
+    "gaps, tied, the widest for one thread": Case(_elliptical, 3, 16, "tied", observed="gaps"),
+    "error bars and gaps, a wide team": Case(_mixtures, 2, 33, observed=GAPS_AND_BARS),
+    "error bars, wide and diagonal": Case(_elliptical, 3, 41, "tied_diag", observed=GAPS_AND_BARS),
+    "categorical, groups of classes": Case(_discrete, 21, 19, "codes", rows_dtype=np.uint8),
+    "binned, gaps": Case(_table, 3, 18, "bins", observed="gaps"),
+    "a table": Case(_table, 3, 13, "tied and codes and bins and full", rule="costs"),
+    "a table with counts": Case(_table, 3, 7, "diag and counts and binary"),
+    "a table with gaps": Case(_table, 3, 29, "full and codes and binary", observed="gaps"),
     "error bars, the widest diagonal": Case(_elliptical, 3, 32, "diag", observed=GAPS_AND_BARS),
     "error bars, an odd width": Case(_student_t, 3, 11, rule="chow", observed="error bars"),
     "error covariances, tied": Case(_elliptical, 3, 5, "tied", observed="error covariances"),
     "binary, groups of classes": Case(_discrete, 37, 49, "binary", rule="costs", observed="gaps"),
     "moments of components, float32 gaps": Case(_component_moments, 3, 5, observed="gaps"),
+    "true rows, tied": Case(_true_rows, 3, 3, "tied", observed="error covariances"),
     "moments, tied": Case(_moments, 3, 40, "tied"),
 }
 GPU_CASES |= {
     name: case
     for name, case in CPU_CASES.items()
-    if case.trials is _component_moments and case.dtype is np.float32 and "mixing" not in case.observed
+    if case.dtype is np.float32
+    and (
+        case.trials in (_mixtures, _true_rows)
+        or (case.trials is _component_moments and "mixing" not in case.observed)
+    )
 }
 """These reach the edges and the operations that only the GPU kernels have."""
 
@@ -625,7 +679,7 @@ def _compare(found, right, output, trial, place):
         assert np.isfinite(right).all(), place
         # That of narrow rows is rounded to their dtype, which may go either way.
         last_place = float(jnp.finfo(right.dtype).eps)
-        found, right = np.float64(found), np.float64(right)
+        found, right = found.astype(np.float64), right.astype(np.float64)
         assert_allclose(found, right, last_place, tolerance * abs(right).max(initial=0), err_msg=place)
         return
     # A difference of log-likelihoods is as precise as the larger of them.

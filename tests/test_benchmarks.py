@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from benchmarks import accelerator, baseline, chart, harness
+from benchmarks import accelerator, accelerator_steps, baseline, chart, harness
 from benchmarks.suites import accuracy
+from tests import conformance
 
 
 def test_a_race_outlives_a_failed_peer_and_notes_a_wrong_one(monkeypatch):
@@ -51,6 +52,28 @@ def test_only_a_whole_conformance_table_passes(errors, status, exit_status, text
     section, found = accelerator.conformance_section(records, status)
     assert found == exit_status
     assert text in section
+
+
+def test_the_report_is_whole_at_any_moment():
+    entries = [
+        vars(harness.Entry("2,000 rows", *given)) for given in (("k", "ours", 0.5), ("p", "peer", 2.0))
+    ]
+    steps = {
+        "each kernel": ([{"cases": ["a", "b"]}, {"case": "a", "error": ""}], "done"),
+        "headline shapes": (entries, "running"),
+    }
+    text, exit_status = accelerator.report(steps, small=False)
+    assert exit_status == 2
+    assert "Left out (not yet run): b." in text
+    assert "|  | p | 2,000.000 | 1e+03 | 4.00 |" in text
+    steps["all other cases"] = [{"case": "b", "error": ""}], "done"
+    assert accelerator.report(steps, small=False)[1] == 0
+    assert accelerator.report(steps | {"fits": ([], "crashed")}, small=False)[1] == 1
+
+
+def test_the_first_cases_of_the_accelerator_check_are_in_the_table():
+    table = accelerator_steps.conformance_cases() | conformance.GPU_CASES
+    assert set(accelerator_steps.ONE_OF_EACH_KERNEL) <= set(table)
 
 
 def test_the_chart_has_the_saved_times_and_refuses_a_wrong_peer():

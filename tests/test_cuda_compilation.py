@@ -2,8 +2,11 @@
 
 import itertools
 import math
+import os
 import re
 import shutil
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -20,6 +23,9 @@ from tests.oracles import random_truth, stack
 
 pytestmark = pytest.mark.cuda
 
+BATCHED = ("`mixing`", "`impute`")
+NEED_TENSOR_CORES = [name for name in gpu_kernels.CASES if re.search(r"(full|reject), (128|256) ×", name)]
+
 
 # Each kernel is compiled for an H100, and for one of the other kinds of card in turn.
 @pytest.mark.parametrize(
@@ -27,11 +33,12 @@ pytestmark = pytest.mark.cuda
     [
         (name, architecture)
         for name, other in zip(gpu_kernels.CASES, itertools.cycle(["sm_75", "sm_80", "sm_100"]))
-        for architecture in ("sm_90", other)
+        for architecture in ("sm_90", "sm_80" if other == "sm_75" and name in NEED_TENSOR_CORES else other)
     ],
 )
 def test_no_register_spills(name, architecture):
-    image, log = compiler.find_compiler().compile(gpu_kernels.lowered(name).program.source(), architecture)
+    program = gpu_kernels.lowered(name, architecture if architecture == "sm_75" else "sm_90").program
+    image, log = compiler.find_compiler().compile(program.source(), architecture)
     assert image.startswith(b"\x7fELF")
     assert gpu_kernels.resources(log).spilled_bytes == 0
 
@@ -61,7 +68,11 @@ def large_buffers(text):
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in gpu_kernels.CASES if not name.startswith(("Monte", "`mom", "pairs", "gradient", "EM"))],
+    [
+        name
+        for name in gpu_kernels.CASES
+        if not name.startswith(("Monte", "`mom", "pairs", "gradient", "EM", *BATCHED))
+    ],
 )
 def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
     program, text, least = gpu_kernels.lowered(name)
@@ -69,6 +80,33 @@ def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
     assert program.rows == gpu_kernels.ROWS
     results = sum(math.prod(own.shape) * own.dtype.itemsize for own in program.outputs.values() if own)
     assert results <= sum(large_buffers(text)) <= results + least / 4
+
+
+@pytest.mark.parametrize("name", [name for name in gpu_kernels.CASES if name.startswith(BATCHED)])
+def test_a_call_that_xla_prepares_in_batches_has_one_kernel(name):
+    text = gpu_kernels.lowered(name).text
+    assert text.count("custom_call @bayes_jax_cuda") == 1
+    assert max(large_buffers(text)) <= gpu_kernels.lowered(name).least_bytes / 2
+
+
+@pytest.mark.parametrize(
+    ("covariance_type", "features", "classes"),
+    [("tied", 768, 1000), ("low_rank", 768, 100), ("full", 300, 4)],
+)
+def test_wide_rows_meet_float16_products_in_tiles(covariance_type, features, classes, h100):
+    means, rows = (
+        np.zeros((classes, features), np.float32),
+        jax.ShapeDtypeStruct((2**22, features), "bfloat16"),
+    )
+    if covariance_type == "low_rank":
+        model = bj.low_rank_gaussian(means, np.ones((classes, features, 2)), np.ones(means.shape))
+    else:
+        matrices = np.eye(features) + np.zeros((classes, 1, 1) if covariance_type == "full" else ())
+        model = bj.gaussian(means, matrices, covariance_type=covariance_type)
+    best = jax.jit(lambda model, x: bj.top_classes(model, x, 3).indices)
+    text = best.trace(model, rows).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.search(r"dot_general.*HIGHEST.*xf16>, .*xf16>\) -> .*xf32>", text)
+    assert not re.search(rf"tensor<{rows.shape[0]}x({features}|{classes})xf32>", text)
 
 
 @pytest.mark.parametrize("name", [name for name in gpu_kernels.CASES if name.startswith("gradient")])
@@ -85,6 +123,7 @@ def test_a_step_of_em_is_fused():
 
 def test_the_lowered_programs_hold_no_draws_and_no_outer_products():
     _, text, least = gpu_kernels.lowered("`moments`, 16 × 10")
+    assert text.count("custom_call @bayes_jax_cuda") == 1
     assert max(large_buffers(text)) <= least / 8
     _, text, least = gpu_kernels.lowered("Monte Carlo, 16 × 10")
     assert "custom_call @bayes_jax_cuda" in text
@@ -95,7 +134,8 @@ def test_the_lowered_programs_hold_no_draws_and_no_outer_products():
 def h100(auto, monkeypatch, tmp_path):
     """Has "auto" see an H100, for lowering alone."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(choice, "BACKENDS", (NativeCuda(card.Card("sm_90")), *choice.BACKENDS[2:]))
+    monkeypatch.setenv(card.VARIABLE, "sm_90")
+    monkeypatch.setattr(choice, "BACKENDS", (NativeCuda(), *choice.BACKENDS[2:]))
     compiler.machine_code.cache_clear()
     jax.clear_caches()
     yield
@@ -118,6 +158,24 @@ def test_auto_leaves_small_calls_and_exports_to_xla(h100, rng):
     assert is_fused(over_models, stack([model] * 2), many)
     exported = jax.export.export(jax.jit(lambda x: bj.decide(model, x)), platforms=["cuda"])(x)
     assert "bayes_jax_cuda" not in exported.mlir_module()
+
+
+def test_the_environment_names_a_card_that_is_not_there(tmp_path):
+    program = """if True:
+        import jax, numpy as np, bayes_jax as bj
+        x = np.float32(np.c_[np.arange(2048), np.arange(2048) % 2])
+        model = bj.fit_independent(x, np.arange(2048) // 1024, categorical=[1])
+        text = jax.jit(bj.decide).trace(model, x).lower(lowering_platforms=("cuda",)).as_text()
+        print(text.count("custom_call @bayes_jax_cuda"), bj.decide(model, x).sum())
+    """
+    given = {card.VARIABLE: "sm_90", "BAYES_JAX_KERNELS": "auto", "XDG_CACHE_HOME": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=os.environ | given).split() == [
+        b"1",
+        b"1024",
+    ]
+    assert len(list(tmp_path.rglob("*.cubin"))) == 1
+    with pytest.raises(ValueError, match="BAYES_JAX_CUDA_ARCH must name an architecture"):
+        card.Card("H100").problem()
 
 
 def test_machine_code_is_kept_on_disk_unless_it_is_damaged(h100, monkeypatch):

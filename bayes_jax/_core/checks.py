@@ -12,6 +12,8 @@ from jaxtyping import Bool
 
 from bayes_jax._core.arrays import AnyArray, is_concrete
 
+MAX_FETCHED_FLAGS = 2**20
+
 
 def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> Bool[AnyArray, ""]:
     """Raises `ValueError` if `valid` is known and false anywhere; else returns whether all of it holds.
@@ -21,9 +23,11 @@ def require(valid: Bool[AnyArray, "..."], message: str | Callable[..., str]) -> 
     """
     if not is_concrete(valid):
         return cast(AnyArray, valid.all())
-    is_sharded = not getattr(valid, "is_fully_replicated", True)
-    with jax.ensure_compile_time_eval() if is_sharded else contextlib.nullcontext():
-        holds = (valid if is_sharded else np.asarray(valid)).all()
+    # A few flags are fetched, which compiles nothing.
+    is_large = isinstance(valid, jax.Array) and valid.size > MAX_FETCHED_FLAGS
+    stays = is_large or not getattr(valid, "is_fully_replicated", True)
+    with jax.ensure_compile_time_eval() if stays else contextlib.nullcontext():
+        holds = (valid if stays else np.asarray(valid)).all()
     if not holds:
         raise ValueError(
             message if isinstance(message, str) else message(*map(int, np.argwhere(~host_value(valid))[0]))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Float
 
 from bayes_jax import _kernels as kernels
@@ -27,8 +26,9 @@ from bayes_jax._core.layout import Layout
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._fitting.estimates import FEW_WEIGHTS
 from bayes_jax._fitting.moments import Moments
-from bayes_jax._fitting.observed_rows import Batch, Pieces, SeenValues, Source, allowing, working_dtype
+from bayes_jax._fitting.observed_rows import Batch, Pieces, SeenValues, allowing, working_dtype
 from bayes_jax._fitting.shrinkage import shrinkage_amount
+from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.names import Names, describe_column
 from bayes_jax._kernels import Statistics
@@ -109,11 +109,12 @@ def column_moments(pieces: Pieces, count: int) -> ColumnMoments:
     return columns
 
 
-def wide_column_moments(source: Source, count: int, dtype: np.dtype, *, is_eager: bool) -> ColumnMoments:
-    """`column_moments` in float64 where that can be had, and otherwise in the rows' `dtype`."""
-    dtype = working_dtype(dtype, is_eager=is_eager)
+def wide_column_moments(data: TrainingSet, *, is_eager: bool) -> ColumnMoments:
+    """`column_moments` in float64 where that can be had, and otherwise in the rows' dtype."""
+    dtype = working_dtype(data, is_eager=is_eager)
     with allowing(dtype):
-        return jax.tree.map(widen, column_moments(Pieces(source, dtype, is_eager=is_eager), count))
+        pieces = Pieces(lambda: [data], dtype, is_eager=is_eager)
+        return jax.tree.map(widen, column_moments(pieces, len(data.labels)))
 
 
 def with_gaps_filled(

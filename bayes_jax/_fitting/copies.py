@@ -6,8 +6,10 @@ copies: new rows will repeat them too.
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped, UInt64
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32, UInt64
 
 from bayes_jax._inputs.rows import SparseRows
 
@@ -88,6 +90,17 @@ def row_hashes(x: HostRows) -> UInt64[np.ndarray, " rows"]:
     for column in x.T:
         hashes = _mixed(hashes ^ _bits(column))
     return hashes
+
+
+@jax.jit
+def hashes_on_device(x: Shaped[Array, "rows features"]) -> UInt32[Array, " rows"]:
+    """Like `row_hashes`, in the 32 bits that a device has. Each column's bits are mixed by Murmur's steps."""
+    values = x.astype(np.float32)
+    bits = jnp.where(values != values, np.nan, jnp.where(values == 0, 0, values)).view(np.uint32)
+    bits += np.uint32(0x9E3779B9) * np.arange(1, x.shape[1] + 1, dtype=np.uint32)[None]
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits.sum(axis=1, dtype=np.uint32)
 
 
 def _entry_hashes(matrix: Any) -> UInt64[np.ndarray, " entries"]:

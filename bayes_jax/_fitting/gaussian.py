@@ -203,7 +203,7 @@ class GaussianAccumulator(Accumulator[Any]):
         shrinkage = by_class(self.shrinkage, data.labels)
         schedule = Schedule(shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance, self.pooling)
         given, is_eager = data.dtype, is_concrete(data[:3], data.noise, schedule, jnp.zeros(()))
-        dtype = working_dtype(given, is_eager=is_eager)
+        dtype = working_dtype(data, is_eager=is_eager)
         classes, features = len(data.labels), data.x.shape[1]
         check_size(kind, (classes, features), EM_COPIES, dtype)
         shapes = classes, (classes, features), kind.layout.shape(classes, features)

@@ -160,7 +160,7 @@ def _fitted(accumulator: Accumulator[Any], data: TrainingSet) -> Any:
 
 def _seen_moments(data: TrainingSet) -> ColumnMoments:
     """Each class's moments of the values seen, in float64. Noise adds nothing to a mean."""
-    columns = wide_column_moments(lambda: [data], len(data.labels), data.dtype, is_eager=True)
+    columns = wide_column_moments(data, is_eager=True)
     class_priors(columns.counts, None, data.labels, traced=False)
     columns.check_seen(data.labels, data.feature_names)
     return columns

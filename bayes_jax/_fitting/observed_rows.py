@@ -21,7 +21,7 @@ from bayes_jax._core.linalg import diagonal
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._core.rowwise import check_row_axes, map_row_fields, split_per_row
-from bayes_jax._fitting.copies import row_hashes
+from bayes_jax._fitting.copies import hashes_on_device, row_hashes
 from bayes_jax._fitting.fences import Fences
 from bayes_jax._fitting.frame import Frame
 from bayes_jax._fitting.training_set import TrainingSet
@@ -176,9 +176,10 @@ def _sum_piece(
     return summer(rows, shards)(summarize, parameters, layout)
 
 
-def working_dtype(given: np.dtype, *, is_eager: bool) -> np.dtype:
-    """Outside any trace, and on hardware that has it, sums are in float64, as those of a direct fit are."""
-    return np.dtype(np.float64) if is_eager and kernels.has_float64() else given
+def working_dtype(data: TrainingSet, *, is_eager: bool) -> np.dtype:
+    """Outside any trace, rows on the host are summed in float64, as those of a direct fit are."""
+    is_widened = is_eager and kernels.has_float64() and not kernels.is_on_accelerator(data.x)
+    return np.dtype(np.float64) if is_widened else data.dtype
 
 
 def allowing(dtype: np.dtype) -> AbstractContextManager[Any]:
@@ -234,12 +235,19 @@ class Pieces:
         for data, rows in self._split():
             _check_values(data, jax.tree.map(host_value, rows))
 
+    def _index(self, x: Any, first: int) -> UInt32[AnyArray, " rows"]:
+        if kernels.is_on_accelerator(x):
+            places = jnp.arange(len(x), dtype=np.uint32) + np.uint32(first % 2**32)
+            return hashes_on_device(x) if self.by_value else places
+        return (row_hashes(host_value(x)) if self.by_value else first + np.arange(len(x))).astype(np.uint32)
+
     def _split(self) -> Iterator[tuple[TrainingSet, ObservedRows]]:
         done = 0
         for data in self.source():
             *errors, mixing = noise_errors(data)
             count = len(data.x)
-            is_split = self.is_eager and not is_distributed(data.x) and kernels.is_on_host(data[1:3])
+            stays_put = is_distributed(data.x) or kernels.is_on_accelerator(data.x)
+            is_split = self.is_eager and not stays_put and kernels.is_on_host(data[1:3])
             cells = data.x.shape[1] ** (1 if errors[1] is None else 2)
             size = max(1, PIECE_CELLS // cells if is_split else count)
             for start in range(0, max(1, count), size):
@@ -250,8 +258,7 @@ class Pieces:
                     else value[start : start + size]
                     for rank, value in enumerate(errors, 1)
                 )
-                index = (done + np.arange(len(piece.x))).astype(np.uint32) if self.numbered else None
-                index = row_hashes(host_value(piece.x)).astype(np.uint32) if self.by_value else index
+                index = self._index(piece.x, done) if self.numbered else None
                 done += len(piece.x)
                 rows = ObservedRows(
                     *piece[:3], deviations, covariances, data.missing, self.dtype, mixing, index, self.fences

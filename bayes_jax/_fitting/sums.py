@@ -1,4 +1,4 @@
-"""Sums columns of counts by class where they lie: in sparse entries, on the host, on shards, or traced."""
+"""Sums columns of counts by class where they lie: in sparse entries, on the host, on devices, or traced."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import as_operand
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._inputs.rows import SparseRows
-from bayes_jax._scoring.sharding import RowLayout, is_distributed, map_shards, row_layout
+from bayes_jax._scoring.sharding import RowLayout, map_shards, row_layout
 
 BATCH_ROWS = 4096
 BATCH_CELLS = 2**18
@@ -55,11 +55,11 @@ BITS = Allowed(lambda x: (x == 0) | (x == 1), "codes are the whole numbers from 
 
 def sum_columns(data: TrainingSet, allowed: Allowed) -> Sums:
     """A value that is not allowed raises `ValueError`, or if it is traced makes the sums NaN."""
-    if not isinstance(data.x, SparseRows) and (is_distributed(data.x) or not is_concrete(data[:3])):
+    if not isinstance(data.x, SparseRows) and not kernels.is_on_host(data[:3]):
         found = sum_on_devices(_sum_traced, data, allowed)
         if not is_concrete(found) or np.isfinite(found.values).all():
             return found
-        # Sharded rows go on only to have their bad value named.
+        # Rows on devices go on only to have their bad value named.
         data = data._replace(x=host_value(data.x))
     data = data.with_labels_on_host()
     return functools.reduce(Sums.plus, (_sum_cells(data, cells, allowed) for cells in _batches(data)))

@@ -1,4 +1,4 @@
-"""Counts the values of coded rows where they lie: on the host, on their shards, or under tracing."""
+"""Counts the values of coded rows where they lie: on the host, on their devices, or under tracing."""
 
 from typing import Any
 
@@ -22,12 +22,11 @@ from bayes_jax._fitting.sums import BATCH_ROWS, BITS, sum_columns, sum_on_device
 from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._kernels import as_codes, is_visible
-from bayes_jax._scoring.sharding import is_distributed
 
 
 def largest_codes(data: TrainingSet) -> Float[np.ndarray, " features"]:
     """The largest finite value that is read in each column. It is at least 0, or 1 for Booleans."""
-    x: Any = data.x if is_distributed(data.x) else np.asarray(data.x)
+    x: Any = np.asarray(data.x) if kernels.is_on_host(data.x) else data.x
     xp = namespace(x)
     weights = data.weights if is_concrete(data.weights) else None
     is_read = xp.isfinite(x) if weights is None else xp.isfinite(x) & (weights != 0)[:, None]
@@ -39,11 +38,11 @@ def count_values(
     data: TrainingSet, sizes: segments.Sizes, missing_code: int | None
 ) -> tuple[Float[AnyArray, " classes"], Float[AnyArray, "classes values"]]:
     """Returns the weight of each class, and of each value within it."""
-    if is_distributed(data.x) or not is_concrete(data[:3]):
+    if not kernels.is_on_host(data[:3]):
         rows, values = sum_on_devices(_count_traced, data, sizes, missing_code)
         if not is_concrete(rows, values) or np.isfinite(values).all():
             return rows, values
-    # Sharded rows come here only to have their bad value named.
+    # Rows on devices come here only to have their bad value named.
     x, classes, weights = jax.tree.map(host_value, data[:3])
     return _count_on_host(data._replace(x=x, classes=classes, weights=weights), sizes, missing_code)
 

@@ -3,15 +3,24 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.columns import take_columns
 from bayes_jax._fitting.weights import as_row_counts, checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, is_traced_sparse
-from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
+from bayes_jax._inputs.labels import (
+    Labels,
+    as_indices,
+    encode_labels,
+    encode_on_device,
+    indices_or_labels,
+    read_labels,
+)
 from bayes_jax._inputs.names import Categories, Names, as_labels, pick
 from bayes_jax._inputs.rows import Features, SparseRows, read_features
 from bayes_jax._models.priors import checked_priors
@@ -117,18 +126,22 @@ def labeled(
     """
     x = features.x
     skipped = None if unlabeled is None else _checked_mask(unlabeled, x.shape[:-1])
-    truth = read_labels(y, skipped)
+    # Labels that lie beside the rows stay there, since fetching them would take longer than the fit.
+    is_beside = skipped is None and kernels.is_on_accelerator(x) and kernels.is_on_accelerator(y)
+    truth = Labels(jnp.asarray(y)) if is_beside else read_labels(y, skipped)
     shape = truth.cells.shape
     if x.ndim == 0 or x.shape[-1] == 0 or shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {shape}.")
     weights = None if weights is None else checked_weights(weights, shape)
-    if is_concrete(x) and not is_distributed(x):  # The smaller arrays come to where the rows are.
+    if is_concrete(x) and not (
+        is_distributed(x) or is_beside
+    ):  # The smaller arrays come to where the rows are.
         truth, weights = truth.on_host(), widen(host_value(weights)) if is_distributed(weights) else weights
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
         truth = indices_or_labels(y, truth, names)
     elif is_concrete(truth.cells):
-        indices, names = encode_labels(truth, labels)
+        indices, names = (encode_on_device if is_beside else encode_labels)(truth, labels)
         truth = Labels(indices)
     else:
         raise ValueError("A traced y must hold class indices, and needs num_classes.")

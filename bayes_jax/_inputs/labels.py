@@ -17,6 +17,8 @@ from bayes_jax._inputs.columns import Coded, from_values
 from bayes_jax._inputs.names import Names, as_names, first_few, is_numbered
 from bayes_jax._inputs.tables import with_masks
 
+MAX_DEVICE_RANGE = 2**20
+"""A table with a place for each possible label stays small beside the rows."""
 NO_LABEL = "y has missing labels, or labels of mixed types. Drop or relabel those rows."
 
 
@@ -125,6 +127,20 @@ def encode_labels(y: Labels, labels: Iterable[Any] | None) -> tuple[Int[np.ndarr
                 f"y has {label!r}, which labels lacks. If y holds class indices, pass num_classes."
             )
     return np.array([index_of[label] for label in found], np.int32)[indices], names
+
+
+def encode_on_device(y: Labels, labels: Iterable[Any] | None) -> tuple[Int[AnyArray, " rows"], Names]:
+    """`encode_labels` for a JAX array. Of integers in a short range, it fetches only the distinct ones."""
+    cells = y.cells
+    low, high = jax.device_get((cells.min(), cells.max())) if cells.size else (0, 0)
+    if cells.dtype.kind not in "iu" or not cells.size or int(high) - int(low) >= MAX_DEVICE_RANGE:
+        return encode_labels(y, labels)
+    offsets = (cells.ravel() - low).view(f"uint{8 * cells.dtype.itemsize}")
+    is_present = np.asarray(jnp.zeros(int(high) - int(low) + 1, bool).at[offsets].set(True))
+    places = np.zeros(len(is_present), np.int32)
+    distinct = np.array([int(low) + offset for offset in np.flatnonzero(is_present).tolist()], cells.dtype)
+    places[is_present], names = encode_labels(Labels(distinct), labels)
+    return jnp.asarray(places)[offsets], names
 
 
 def _distinct(

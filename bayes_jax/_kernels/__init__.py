@@ -5,6 +5,7 @@ The rest of the package uses only the names below, and knows nothing of tiles or
 
 from bayes_jax._kernels.accuracy import forms_rounding_error, weights_rounding_error
 from bayes_jax._kernels.calls import (
+    blocks,
     component_moments,
     linear,
     lookup,
@@ -16,14 +17,28 @@ from bayes_jax._kernels.calls import (
     sparse_sums,
     true_rows,
 )
-from bayes_jax._kernels.dispatch.choice import kernels
+from bayes_jax._kernels.dispatch.choice import kernels, prefers_native_cuda
 from bayes_jax._kernels.host.rows import joined, without_copy
-from bayes_jax._kernels.memory.devices import batch_bytes, has_float64, in_float64, is_on_host
+from bayes_jax._kernels.memory.devices import (
+    batch_bytes,
+    has_float64,
+    in_float64,
+    is_on_accelerator,
+    is_on_host,
+    needs_transfers,
+)
 from bayes_jax._kernels.memory.tiling import fold_rows, map_rows
 from bayes_jax._kernels.native.library import register_early
 from bayes_jax._kernels.numerics.calibration import bent_gaps
-from bayes_jax._kernels.numerics.codes import MISSING_CODE, as_codes
+from bayes_jax._kernels.numerics.codes import MISSING_CODE, as_codes, bin_codes, coded_rows
 from bayes_jax._kernels.numerics.components import mix_components
+from bayes_jax._kernels.numerics.joint import (
+    NEED_LOG_LIKELIHOOD,
+    combined,
+    joint_scores,
+    outputs_of_block,
+    scores_of_block,
+)
 from bayes_jax._kernels.numerics.outputs import TIE_ULPS
 from bayes_jax._kernels.numerics.radial import LOG_SQRT_2PI, RadialDensity
 from bayes_jax._kernels.numerics.sources import with_sources
@@ -39,6 +54,7 @@ from bayes_jax._kernels.numerics.units import (
     unit_exponents,
 )
 from bayes_jax._kernels.operands import (
+    BinEdges,
     Calibration,
     Entries,
     FactoredClasses,
@@ -47,6 +63,7 @@ from bayes_jax._kernels.operands import (
     LabeledRows,
     Members,
     NoisyRows,
+    Part,
     Rows,
     Scale,
     Scores,
@@ -75,8 +92,10 @@ from bayes_jax._kernels.sampling.shapes import NoiseShape, NormalShape, noise_sh
 __all__ = [
     "LOG_SQRT_2PI",
     "MISSING_CODE",
+    "NEED_LOG_LIKELIHOOD",
     "TIE_ULPS",
     "UNION_GRADIENT",
+    "BinEdges",
     "Calibration",
     "Channel",
     "ChunkWeigher",
@@ -92,6 +111,7 @@ __all__ = [
     "NoiseShape",
     "NoisyRows",
     "NormalShape",
+    "Part",
     "RadialDensity",
     "Rows",
     "Sampling",
@@ -107,12 +127,16 @@ __all__ = [
     "average",
     "batch_bytes",
     "bent_gaps",
+    "bin_codes",
+    "blocks",
     "center_by_class",
     "chunk_draws",
     "chunk_weigher",
     "clean_covariances",
     "clean_deviations",
+    "coded_rows",
     "column_exponents",
+    "combined",
     "component_moments",
     "error_outputs",
     "exponents_of",
@@ -123,9 +147,11 @@ __all__ = [
     "has_float64",
     "in_float64",
     "integrate",
+    "is_on_accelerator",
     "is_on_host",
     "is_visible",
     "joined",
+    "joint_scores",
     "kernels",
     "linear",
     "lookup",
@@ -133,11 +159,14 @@ __all__ = [
     "map_rows",
     "mix_components",
     "moments",
+    "needs_transfers",
     "noise_shape",
+    "outputs_of_block",
     "pair_best_betas",
     "pair_exponents",
     "pair_log_union",
     "powers_of_two",
+    "prefers_native_cuda",
     "quadratic",
     "quadratic_observed",
     "quadratic_sampled",
@@ -145,6 +174,7 @@ __all__ = [
     "register_early",
     "scale_columns",
     "scale_covariances",
+    "scores_of_block",
     "sparse_sums",
     "true_rows",
     "unit_exponents",

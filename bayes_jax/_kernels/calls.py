@@ -8,7 +8,6 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import float_dtype
@@ -29,6 +28,7 @@ from bayes_jax._kernels.operands import (
     LabeledRows,
     Members,
     NoisyRows,
+    Part,
     Rows,
     Scale,
     Scores,
@@ -47,9 +47,7 @@ def quadratic(rows: Rows, forms: Forms, head: Head) -> Summary:
 def quadratic_observed(rows: Rows, forms: Forms, head: Head) -> Summary:
     """Scores rows that have gaps, Gaussian errors of their own, or both."""
     forms = _dense(forms) if rows.has_correlated_errors else forms
-    # The covariances follow from the factors, which take all the derivatives.
-    scale = dataclasses.replace(forms.scale, covariances=lax.stop_gradient(forms.scale.covariances))
-    return dispatch(Call(operations.QUADRATIC_OBSERVED, rows, dataclasses.replace(forms, scale=scale), head))
+    return dispatch(Call(operations.QUADRATIC_OBSERVED, rows, forms.with_fixed_covariances(), head))
 
 
 def _dense(forms: Forms) -> Forms:
@@ -88,6 +86,11 @@ def sparse_sums(entries: Entries, table: Float[Array, "features outputs"]) -> Fl
 def lookup(rows: Rows, table: Table, head: Head) -> Summary:
     """Scores rows of codes by adding one entry for each visible feature. The code -1 is a gap, like NaN."""
     return dispatch(Call(operations.LOOKUP, rows, table, head))
+
+
+def blocks(rows: Rows, parts: tuple[Part, ...], head: Head) -> Summary:
+    """Scores rows that have no errors by adding their parts' scores. It cannot test for outliers."""
+    return dispatch(Call(operations.BLOCKS, rows, parts, head))
 
 
 def reduce(scores: Scores, head: Head) -> Summary:

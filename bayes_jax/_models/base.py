@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import AnyArray
 from bayes_jax._inputs.names import Categories, Names, first_few
-from bayes_jax._kernels import Head, Summary
+from bayes_jax._kernels import Head, Part, Summary
 from bayes_jax._models.abilities import Proposal, Quadric, Record, Scorer, Stored
 from bayes_jax._models.chernoff import ClassesMaker
 from bayes_jax._models.conditionals import Conditionals, LoneConditionals
@@ -211,6 +211,11 @@ class Family(Model):
     def scorer(self, *, whole: bool) -> Scorer | None:
         """That operation and its operands, to be kept between calls. `whole` rows have no gaps or noise."""
         return None
+
+    def part(self, columns: tuple[int, ...], missing: bool, outputs: Sequence[str]) -> Part | None:
+        """The family as a part of a table's one call, which has no noise and no test for outliers."""
+        scorer = self.scorer(whole=not missing)
+        return None if scorer is None else Part(columns, scorer.operands)
 
     def sparse_scorer(
         self, *, missing: bool, outputs: frozenset[str], log_outlier_level: Float[Array, ""] | None

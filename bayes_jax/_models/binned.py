@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, final
 
 import jax
@@ -67,14 +68,7 @@ class Bins:
         return xp.where(middle > below, middle, self.lows)
 
     def codes(self, x: Float[Array, "rows features"]) -> Int[Array, "rows features"]:
-        """Finds each value's bin by binary search."""
-        edges, x = jnp.asarray(self.lower_edges()), self._positions(x)
-        first, last = segments.starts(self.sizes)[None], np.array(self.sizes, np.int32)[None] - 1
-        codes = jnp.zeros_like(x, jnp.int32)
-        for bit in reversed(range((max(self.sizes) - 1).bit_length())):
-            trial = jnp.minimum(codes + 2**bit, last)
-            codes = jnp.where(x >= edges.at[first + trial].get(mode="promise_in_bounds"), trial, codes)
-        return codes
+        return kernels.bin_codes(self._positions(x), jnp.asarray(self.lower_edges()), self.sizes)
 
     def are_far(
         self, x: Float[Array, "rows features"], log_level: Float[Array, ""]
@@ -174,14 +168,24 @@ class Binned(Family):
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
         clean = Rows(x, missing=missing).cleaned(self.dtype)
-        codes = nan_unless(clean.visible, self.bins.codes(clean.x).astype(self.dtype))
-        codes = jnp.where(clean.good & self._has_valid_bins(), codes, jnp.inf)
+        codes = jnp.where(
+            self._has_valid_bins(), kernels.coded_rows(clean, self.bins.codes(clean.x)), jnp.inf
+        )
         if (log_level := head.log_outlier_level) is None:
             return self._of_codes().score(codes, head, missing, None)
         scores = self._of_codes().tested_scores(codes, head, missing, log_level + math.log1p(-RANGE_SHARE))
         range_level = jnp.maximum(log_level, math.log(LEAST_RANGE_LEVEL)) + math.log(RANGE_SHARE)
         is_far = (self.bins.are_far(clean.x, range_level) & clean.visible).any(axis=1, keepdims=True)
         return kernels.reduce(dataclasses.replace(scores, outlying=is_far | scores.outlying), head)  # type: ignore[operator]
+
+    def part(self, columns: tuple[int, ...], missing: bool, outputs: Sequence[str]) -> kernels.Part | None:
+        if self.lifted_columns:
+            return None
+        table = kernels.Table(
+            nan_unless(self._has_valid_bins(), self._of_codes().log_table()), self.bin_counts
+        )
+        edges = kernels.BinEdges(self.bins.origins, jnp.asarray(self.bins.lower_edges()))
+        return kernels.Part(columns, table, lax.stop_gradient(edges))
 
     def has_closed_form(self, noise: Noise) -> bool:
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -65,6 +65,10 @@ class Counts(Family):
 
     def score(self, x: Shaped[Array, "rows features"], head: Head, missing: bool, noise: Any) -> Summary:
         return self.scorer(whole=not missing).score(x, head, missing, None)
+
+    def part(self, columns: tuple[int, ...], missing: bool, outputs: Sequence[str]) -> kernels.Part | None:
+        is_linear = not missing and kernels.NEED_LOG_LIKELIHOOD.isdisjoint(outputs)
+        return kernels.Part(columns, self.weights()) if is_linear else None
 
     def sparse_scorer(
         self, *, missing: bool, outputs: frozenset[str], log_outlier_level: Any

@@ -1,8 +1,7 @@
 """Scores rows block by block. The blocks are independent, so their log-likelihoods add."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,9 +16,6 @@ from bayes_jax._noise.base import Noise
 from bayes_jax._scoring.keys import block_keys
 from bayes_jax._scoring.monte_carlo.scores import sampled_scores
 from bayes_jax._scoring.observation import Observation
-
-NEED_LOG_LIKELIHOOD = {"log_likelihood", "log_discriminant", "log_evidence", "squared_mahalanobis"}
-"""The other outputs depend only on the differences between a row's log-likelihoods."""
 
 
 def score_blocks(
@@ -57,7 +53,7 @@ def score_blocks(
         else:
             scores = _exact_scores(family, seen, own, head, noise, log_level)
         parts.append(scores)
-    return kernels.reduce(_joint(parts), head), _combine(Sampling.times, samplings)
+    return kernels.reduce(kernels.joint_scores(parts), head), kernels.combined(Sampling.times, samplings)
 
 
 def level_of_each(log_level: Any, blocks: int, dtype: np.dtype) -> Any:
@@ -74,36 +70,6 @@ def _exact_scores(
     family: Family, seen: Observation, x: Array, head: Head, noise: Noise | None, log_level: Array | None
 ) -> Scores:
     has_distances = family.ellipsoids() is not None
-    wanted = {
-        "relative": True,
-        "log_likelihood": not NEED_LOG_LIKELIHOOD.isdisjoint(head.outputs),
-        "squared_mahalanobis": has_distances and "squared_mahalanobis" in head.outputs,
-        "outlying": log_level is not None,
-    }
-    found = seen.score(
-        family, x, head.for_scores(*filter(wanted.get, wanted), log_outlier_level=log_level), noise
-    )
-    relative, *others = map(found.get, wanted)
-    assert relative is not None
-    return Scores(relative, others[0], others[1], others[2], may_overflow=has_distances)
-
-
-def _joint(parts: list[Scores]) -> Scores:
-    log_likelihood = None
-    if any(part.log_likelihood is not None for part in parts):
-        log_likelihood = _combine(
-            jnp.add, (part.relative if part.log_likelihood is None else part.log_likelihood for part in parts)
-        )
-    return Scores(
-        _combine(jnp.add, (part.relative for part in parts)),
-        log_likelihood,
-        _combine(jnp.add, (part.squared_distance for part in parts)),
-        _combine(jnp.logical_or, (part.outlying for part in parts)),
-        may_overflow=any(part.may_overflow for part in parts),
-    )
-
-
-def _combine(operation: Callable[[Any, Any], Any], terms: Iterable[Any]) -> Any:
-    """Reduces the terms that are not None, and gives None if all are."""
-    present = [term for term in terms if term is not None]
-    return functools.reduce(operation, present) if present else None
+    outputs = kernels.outputs_of_block(head, has_distances=has_distances)
+    found = seen.score(family, x, head.for_scores(*outputs, log_outlier_level=log_level), noise)
+    return kernels.scores_of_block(found, has_distances=has_distances)

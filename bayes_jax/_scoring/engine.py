@@ -18,7 +18,7 @@ from bayes_jax._scoring.blocks import score_blocks
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.monte_carlo.errors import SAMPLING_OUTPUTS
 from bayes_jax._scoring.observation import Observation
-from bayes_jax._scoring.prepared import Prepared, kept_unpacked, log_priors_of, prepared
+from bayes_jax._scoring.prepared import Prepared, as_one_call, kept_unpacked, log_priors_of, prepared
 from bayes_jax._scoring.sharding import RowLayout
 from bayes_jax._scoring.sparse import SparseBatch
 from bayes_jax._scoring.windows import with_any_length
@@ -70,6 +70,10 @@ def _score(
     with kernels.joined(x) as rows:
         if isinstance(model, Model):
             model = cast_floats(unpacked(model), float_dtype(rows, model.prior_roots))
+            if not is_fused and (
+                table := as_one_call(model, request.observations, settings, request.outputs)
+            ):
+                model, is_fused = table, True
         function = functools.partial(_score_rows, request)
         return over_rows(
             function, model, rows, settings, request.layout, request.memory_budget, is_fused=is_fused

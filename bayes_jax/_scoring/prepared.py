@@ -6,7 +6,7 @@ for a new batch size, and runs the call on the caller's thread.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import cast_floats, float_dtype, is_concrete, safe_log
 from bayes_jax._core.pytree import pytree
 from bayes_jax._models.abilities import Scorer
 from bayes_jax._models.base import Model
+from bayes_jax._scoring.driver import Settings
+from bayes_jax._scoring.observation import Observation
 
 MAX_KEPT_BYTES = 2**29
 """A larger model is prepared within each call, so that its parameters are not held twice."""
@@ -48,6 +51,19 @@ def prepared(model: Model, x: Any, *, whole: bool) -> Prepared | None:
     return kept(
         model, (x.dtype, whole), lambda: _prepare(unpacked(model), float_dtype(x, model.prior_roots), whole)
     )
+
+
+def as_one_call(
+    model: Model, observations: Sequence[Observation], settings: Settings, outputs: Sequence[str]
+) -> Prepared | None:
+    """All the model's blocks as the parts of one operation, if a GPU could fuse them."""
+    is_plain = settings.rule.outlier_level is None and all(noise is None for noise in settings.noises)
+    if not (is_plain and len(set(observations)) == 1 and kernels.prefers_native_cuda()):
+        return None
+    parts = tuple(family.part(columns, observations[0].missing, outputs) for columns, family in model.blocks)
+    if any(part is None for part in parts):
+        return None
+    return Prepared(Scorer(kernels.blocks, parts), log_priors_of(model), model.corrections())
 
 
 def kept_unpacked(model: Model) -> Model:

@@ -12,10 +12,10 @@ from jaxtyping import Shaped
 from bayes_jax._core.arrays import ALIGNMENT, aligned_zeros, cast_floats, float_dtype
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.rows import BATCH_CELLS, SparseRows
-from bayes_jax._kernels import Entries
+from bayes_jax._kernels import NEED_LOG_LIKELIHOOD, Entries
 from bayes_jax._models.base import Model
 from bayes_jax._noise.base import Noise
-from bayes_jax._scoring.blocks import NEED_LOG_LIKELIHOOD, level_of_each
+from bayes_jax._scoring.blocks import level_of_each
 from bayes_jax._scoring.centering import narrowed
 from bayes_jax._scoring.prepared import kept
 

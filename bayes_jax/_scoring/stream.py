@@ -32,9 +32,8 @@ from bayes_jax._scoring.inputs import Options, observe, run
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.sparse import batch_rows, sparse_scorers
 from bayes_jax._scoring.top import TOP_FIELDS, TopClassification, checked_top
+from bayes_jax._scoring.windows import IN_FLIGHT
 
-IN_FLIGHT = 2
-"""The devices work on this many batches while the next one is read."""
 WORK_PER_BYTE = 8
 """This bounds a batch's intermediate values, so that the padding of the last batch never takes long."""
 

@@ -3,6 +3,9 @@
 Each length is a program, which takes some tens of milliseconds to compile and a megabyte to keep. So a rare
 length is scored in windows of a standard one, which are views of the rows, and the results are joined on the
 host. That costs a little in every call, so a length that keeps coming back gets its own program after all.
+
+Rows that are bound for an accelerator go in windows too if they are many, so that one is sent while the last
+is scored. XLA stages a transfer in pinned memory, on a thread of its own, only if it is under 1 GiB.
 """
 
 import collections
@@ -15,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import AnyArray, aligned_zeros, is_concrete
 from bayes_jax._core.rowwise import Shape, check_row_fields, map_row_fields
 from bayes_jax._models.base import Model
@@ -24,6 +28,8 @@ WINDOW_ROWS = {64: 0, 256: 2**6, 1024: 2**10, 4096: 2**14, 16_384: 2**18}
 """Each window, and the fewest rows that take it. They balance the number of calls against the overlap."""
 MAX_WINDOWED_VALUES = 2**24
 """With more features and scores than this, a compilation costs less than joining the windows."""
+IN_FLIGHT = 2
+"""A device works on this many batches while the next one is sent."""
 PROGRAMS_PER_TRIPLING = 4
 """The first so many lengths get a program at once, the next so many on their third call, and so on."""
 
@@ -76,16 +82,35 @@ def with_any_length(
 ) -> list[Array]:
     """`function(x, settings)`, which treats each row by itself. `call` tells it from other functions."""
     shape = x.shape[:-1] if isinstance(x, np.ndarray) else ()
-    if not (shape and is_rare(call, model, shape, x.shape[-1], settings)):
+    if not shape:
         return function(x, settings)
-    x, count = np.asarray(x), math.prod(shape)
+    count, is_sent = math.prod(shape), _is_worth_sending_in_parts(x, model, settings)
+    if not (is_sent or is_rare(call, model, shape, x.shape[-1], settings)):
+        return function(x, settings)
+    x = np.asarray(x)
     check_row_fields(settings, shape)
-    size, settings = window_rows(count), with_host_values(settings)
+    size = max(1, kernels.batch_bytes() // (x.shape[-1] * x.itemsize)) if is_sent else window_rows(count)
+    settings = with_host_values(settings)
     windows = (
         function(_window(x, 1, shape, start, size), settings_from(settings, shape, start, size))
         for start in window_starts(count, size)
     )
-    return join_on_host(windows, shape, size)
+    return (_join_on_device if is_sent else join_on_host)(windows, shape, size)
+
+
+def _is_worth_sending_in_parts(x: Shaped[AnyArray, "..."], model: Model | None, settings: Settings) -> bool:
+    is_large = x.nbytes > 2 * kernels.batch_bytes()
+    return is_large and kernels.needs_transfers() and can_join_on_host(model, settings)
+
+
+def _join_on_device(windows: Iterable[list[Array]], shape: Shape, size: int) -> list[Array]:
+    """Joins the outputs of the windows at `window_starts`. Only a few windows' rows are held at a time."""
+    found = []
+    for outputs in windows:
+        found.append(outputs)
+        jax.block_until_ready(found[-IN_FLIGHT - 1 : -IN_FLIGHT])
+    found[-1] = [output[-math.prod(shape) % size :] for output in found[-1]]
+    return [jnp.concatenate(parts).reshape(shape + parts[0].shape[1:]) for parts in zip(*found, strict=True)]
 
 
 def window_rows(count: int) -> int:

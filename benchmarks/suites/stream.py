@@ -50,7 +50,9 @@ def from_host_memory():
         return lambda: sum(len(jax.device_put(chunk).block_until_ready()) for chunk in chunks)
 
     harness.race(
-        f"stream: {len(chunks)} chunks of {problem.title}", {"bayes_jax": streamed}, {TRANSFER: sent}
+        f"stream: {len(chunks) * len(problem.x):,} rows x 16 features, in {len(chunks)} chunks",
+        {"bayes_jax": streamed},
+        {TRANSFER: sent},
     )
 
 

@@ -32,7 +32,8 @@ COMMAND = [
 
 
 def _built(source, *options):
-    files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cc"), *compiler.SOURCES.iterdir()])
+    ours = compiler.SOURCES.glob("*.h" if "driver.cc" in source else "*.cuh")
+    files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cc"), *ours])
     key = repr((source, COMMAND, options)).encode() + b"".join(file.read_bytes() for file in files)
     library = BUILT / f"{hashlib.sha256(key).hexdigest()[:32]}.so"
     if not library.exists():
@@ -62,6 +63,12 @@ class EmulatedCard(Card):
 
     def problem(self):
         return None
+
+    def has_tensor_cores(self):
+        return self.architecture is None or super().has_tensor_cores()
+
+    def is_present(self):
+        return self.architecture is None
 
     def describe(self):
         return "emulated"

@@ -1,8 +1,11 @@
 // Stands in for CUDA's driver, so that the real launcher runs kernels that were built for the host.
 //
-// Each thread of a block has a stack of its own, and runs alone from one barrier to the next. The threads go in
-// rising order in even blocks, and in falling order in odd ones. So a missing barrier gives a wrong answer.
+// Each thread of a block has a stack of its own, and runs alone until it must meet others. A warp runs alone from one
+// barrier to the next. Warps and lanes go in rising order in even blocks, and in falling order in odd ones. So a
+// missing barrier gives a wrong answer.
+#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #include <elf.h>
+#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -17,52 +20,81 @@ namespace {
 enum Result { kSuccess, kInvalidValue, kInvalidImage, kNotFound, kDivergentBarrier };
 
 constexpr size_t kStackBytes = 256 << 10;
+// These are what any card gives unasked, and the most that every card with tensor cores can give.
+constexpr long kDefaultSharedBytes = 48 << 10, kMaxSharedBytes = 99 << 10;
 
+enum State { kNew, kAtBarrier, kInWarp, kDone };
+
+// A context only starts a thread. Jumps switch between threads, since they need no system call.
 struct Thread {
-  ucontext_t context;
+  jmp_buf place;
+  State state;
   std::vector<char> stack = std::vector<char>(kStackBytes);
-  bool is_done;
 };
 
 std::mutex one_launch_at_a_time;
 std::vector<Thread> threads;
-ucontext_t scheduler;
+Thread* current;
+jmp_buf scheduler;
 Machine* running;
 const void* parameter;
+alignas(16) char dynamic_shared[kMaxSharedBytes];
 
-void Barrier() { swapcontext(&threads[running->thread.x].context, &scheduler); }
+void Meet(Meeting meeting) {
+  current->state = meeting == Meeting::kBlock ? kAtBarrier : kInWarp;
+  if (!_setjmp(current->place)) _longjmp(scheduler, 1);
+}
 
 void RunThread() {
   running->enter(parameter);
-  threads[running->thread.x].is_done = true;
+  current->state = kDone;
+  _longjmp(scheduler, 1);
 }
 
-Result RunBlock() {
+State Resume(Thread* all, size_t count, size_t place) {
+  running->thread.x = running->block.x % 2 ? count - 1 - place : place;
+  current = all + running->thread.x;
+  if (_setjmp(scheduler)) return current->state;
+  if (current->state != kNew) _longjmp(current->place, 1);
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {current->stack.data(), 0, kStackBytes};
+  makecontext(&context, RunThread, 0);
+  setcontext(&context);
+  std::abort();
+}
+
+Result RunBlock(size_t count, unsigned dynamic_bytes) {
   std::memset(running->shared_start, 0xff, running->shared_end - running->shared_start);
-  for (Thread& thread : threads) {
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.data(), 0, kStackBytes};
-    thread.context.uc_link = &scheduler;
-    thread.is_done = false;
-    makecontext(&thread.context, RunThread, 0);
-  }
-  size_t done = 0;
-  while (done == 0) {
-    for (size_t i = 0; i < threads.size(); i++) {
-      running->thread.x = running->block.x % 2 ? threads.size() - 1 - i : i;
-      swapcontext(&scheduler, &threads[running->thread.x].context);
-      done += threads[running->thread.x].is_done;
+  std::memset(dynamic_shared, 0xff, dynamic_bytes);
+  Thread* all = threads.data();
+  for (size_t i = 0; i < count; i++) all[i].state = kNew;
+  for (size_t done = 0; done < count;) {
+    for (size_t first = 0; first < count; first += 32) {
+      State state = kInWarp;
+      while (state == kInWarp) {
+        state = Resume(all, count, first);
+        for (size_t lane = 1; lane < 32; lane++) {
+          if (Resume(all, count, first + lane) != state) return kDivergentBarrier;
+        }
+      }
+      done += state == kDone ? 32 : 0;
     }
+    if (done != 0 && done != count) return kDivergentBarrier;
   }
-  return done == threads.size() ? kSuccess : kDivergentBarrier;
+  return kSuccess;
 }
 
-const char* const own_path = DRIVER_PATH;
+long StaticSharedBytes(const Machine* kernel) { return kernel->shared_end - kernel->shared_start; }
+
+const char* const driver_path = DRIVER_PATH;
 
 xla::ffi::Error Handle(int32_t device, std::string_view image, std::string_view digest, int64_t rows, int64_t blocks,
-                       int64_t threads, xla::ffi::RemainingArgs inputs, xla::ffi::RemainingRets outputs) {
+                       int64_t threads, int64_t shared_bytes, xla::ffi::RemainingArgs inputs,
+                       xla::ffi::RemainingRets outputs) {
   // A CPU has no streams.
-  return bayes_jax::Handle<own_path>(&device, image, digest, rows, blocks, threads, inputs, outputs);
+  return bayes_jax::Handle<driver_path>(&device, device, image, digest, rows, blocks, threads, shared_bytes, inputs,
+                                        outputs);
 }
 
 }  // namespace
@@ -95,24 +127,39 @@ int cuLibraryGetKernel(void** kernel, void* library, const char* name) {
   return dlsym(library, name) ? kSuccess : kNotFound;
 }
 
+int cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return kSuccess;
+}
+
+int cuKernelSetAttribute(int attribute, int bytes, void* kernel, int) {
+  auto* machine = static_cast<Machine*>(kernel);
+  if (attribute != 8 || StaticSharedBytes(machine) + bytes > kMaxSharedBytes) return kInvalidValue;
+  machine->allowed_dynamic_bytes = bytes;
+  return kSuccess;
+}
+
 int cuLaunchKernel(void* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
                    unsigned block_z, unsigned shared_bytes, void* stream, void** parameters, void** extra) {
-  if (!grid_x || !block_x || grid_y * grid_z * block_y * block_z != 1 || shared_bytes || !stream || extra) {
+  const auto* machine = static_cast<Machine*>(kernel);
+  const long allowed = std::max<long>(machine->allowed_dynamic_bytes, kDefaultSharedBytes - StaticSharedBytes(machine));
+  if (!grid_x || !block_x || block_x % 32 || grid_y * grid_z * block_y * block_z != 1 || shared_bytes > allowed ||
+      !stream || extra) {
     return kInvalidValue;
   }
   const std::lock_guard<std::mutex> lock(one_launch_at_a_time);
   launches++;
   running = static_cast<Machine*>(kernel);
-  running->barrier = Barrier;
+  running->meet = Meet;
+  running->dynamic_memory = dynamic_shared;
   running->grid.x = grid_x;
   parameter = parameters[0];
-  threads.resize(block_x);
+  threads.resize(std::max<size_t>(threads.size(), block_x));
   for (running->block.x = first_block; running->block.x < grid_x; running->block.x++) {
-    if (const Result result = RunBlock()) return result;
+    if (const Result result = RunBlock(block_x, shared_bytes)) return result;
   }
   return kSuccess;
 }
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(handler, Handle,
-                              bayes_jax::BindLaunch(xla::ffi::Ffi::Bind().Ctx<xla::ffi::DeviceOrdinal>()));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(handler, Handle, bayes_jax::BindLaunch(xla::ffi::Ffi::Bind()));

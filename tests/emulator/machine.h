@@ -5,9 +5,14 @@ struct Index {
   unsigned x;
 };
 
+// A thread stops to meet the others of its block, or only those of its warp.
+enum class Meeting { kBlock, kWarp };
+
 struct Machine {
   void (*enter)(const void* parameter);
   char *shared_start, *shared_end;
-  void (*barrier)();
+  void (*meet)(Meeting meeting);
   Index thread, block, grid;
+  void* dynamic_memory;
+  unsigned allowed_dynamic_bytes;
 };

@@ -69,7 +69,7 @@ def column_statistics(data: TrainingSet) -> Moments:
     if not needs_em(data):
         found = summarize(data, kind)
     else:
-        columns = wide_column_moments(lambda: [data], len(data.labels), data.dtype, is_eager=is_known)
+        columns = wide_column_moments(data, is_eager=is_known)
         means = nan_unless(columns.check_seen(data.labels, data.feature_names), columns.means)
         found = Moments(columns.counts, means, columns.squares, kind.name, data.dtype, data.feature_names)
     found = jax.tree.map(widen, found)

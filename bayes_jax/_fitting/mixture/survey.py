@@ -24,7 +24,7 @@ def survey(
     If it `tames` wild values, the sample and the moments have their stand-ins.
     """
     data = next(iter(source()))
-    classes, dtype = len(data.labels) + data.has_unlabeled, working_dtype(data.dtype, is_eager=is_eager)
+    classes, dtype = len(data.labels) + data.has_unlabeled, working_dtype(data, is_eager=is_eager)
     with allowing(dtype):
         pieces = Pieces(source, dtype, is_eager=is_eager, numbered=True)
         size = max(min(SAMPLE_ROWS // len(data.labels), MAX_CLASS_SAMPLE), MIN_ROWS_PER_SEED * components)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from bayes_jax._core import segments
 from bayes_jax._core.products import matmul
 from bayes_jax._kernels.backend import Target
-from bayes_jax._kernels.cuda import moments, scoring
+from bayes_jax._kernels.cuda import moments, observed, scoring
 from bayes_jax._kernels.cuda.program import THREADS, Kernel, Launch, Program
 from bayes_jax._kernels.cuda.sums import FormSummer, term_sums
 from bayes_jax._kernels.native import backward
@@ -28,12 +28,12 @@ FORM_PATHS = {*form_sums.MEANS, form_sums.FACTORS, form_sums.DF, form_sums.PROPO
 
 
 def _through_head(
-    forward: Kernel | None, supports: Callable[[Call], bool], run: Callable[[Call, Launch], dict[str, Array]]
+    forward: Kernel, supports: Callable[[Call], bool], run: Callable[[Call, Launch], dict[str, Array]]
 ) -> Kernel:
-    """`run` takes the cotangents of the scores. XLA finds those scores if no `forward` kernel does."""
+    """`run` takes the cotangents of the scores. XLA finds those scores if the `forward` kernel cannot."""
 
     def scores(call: Call, launch: Launch) -> dict[str, Array]:
-        if forward and forward.supports(call):
+        if forward.supports(call):
             return forward.run(call, launch)
         return Xla().run(call, Target("cuda"))
 
@@ -152,16 +152,21 @@ def _moments(call: Call, launch: Launch) -> dict[str, Array]:
     }
     outputs = {"of_x": jax.ShapeDtypeStruct((rows, features), call.dtype)}
     blocks = math.ceil(rows / (THREADS // features))
-    program = Program("moments_backward.cuh", constants, moments.inputs(call) | maps, outputs, rows, blocks)
+    inputs = {
+        "x": call.rows.x,
+        "classes": call.rows.classes.astype(np.int32),
+        "weights": moments.weights_of(call),
+    }
+    program = Program("moments_backward.cuh", constants, inputs | maps, outputs, rows, blocks)
     return backward.completed(call, {backward.X: launch(program)["of_x"]})
 
 
 QUADRATIC = _through_head(scoring.QUADRATIC, _supports_forms, _forms)
-OBSERVED = _through_head(scoring.OBSERVED, _supports_forms, _forms)
+OBSERVED = _through_head(observed.SCORES, _supports_forms, _forms)
 LINEAR = _through_head(
     scoring.LINEAR, lambda call: call.rows.x.shape[1] <= scoring.MAX_LINEAR_FEATURES, _linear
 )
-LOOKUP = _through_head(None, lambda call: sum(call.parameters.sizes) <= MAX_TABLE_VALUES, _lookup)
+LOOKUP = _through_head(scoring.LOOKUP, lambda call: sum(call.parameters.sizes) <= MAX_TABLE_VALUES, _lookup)
 MOMENTS = Kernel(
     lambda call: moments.KERNEL.supports(call) and call.backward.wanted == (backward.X,), _moments
 )

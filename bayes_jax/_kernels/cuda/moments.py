@@ -3,80 +3,86 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int32
 
-from bayes_jax._kernels.cuda.program import THREADS, Kernel, Program
+from bayes_jax._core.arrays import safe_divide
+from bayes_jax._kernels.cuda.program import LANES, THREADS, Block, Kernel, Launch, Program
+from bayes_jax._kernels.cuda.sums import in_squares, sum_by_owner
 from bayes_jax._kernels.numerics.statistics import Statistics
 from bayes_jax._kernels.operations import Call
+from bayes_jax._kernels.reference.component_moments import sorted_tiles
 
-TILE_VALUES = 2048
-MAX_SUMS = 9 * 1024
-"""A block keeps its sums in shared memory, beside a tile of rows."""
+MAX_FEATURES = 128
+"""With more, the scatter is a matmul."""
+TILE_VALUES = 4096
 BLOCKS = 2048
 """This many fill the largest card."""
-MAX_BLOCK_ROWS = 8192
+MAX_SPAN_ROWS = 8192
 """Longer float32 sums would lose digits."""
+MIN_SPAN_ROWS_PER_FEATURE = 16
+"""A block reads many more values than it writes."""
 
 
 def _supports(call: Call) -> bool:
-    features = call.rows.x.shape[1]
-    return features <= THREADS and _num_sums(call) <= MAX_SUMS
+    rows, features = call.rows.x.shape
+    return features <= MAX_FEATURES and rows < 2**31 - MAX_SPAN_ROWS
 
 
-def _scatter_shape(call: Call) -> tuple[int, int]:
-    groups, features = call.parameters, call.rows.x.shape[1]
-    entries = features * (features + 1) // 2 if groups.layout.dense else features
-    return 1 if groups.layout.tied else groups.num_classes, entries
+def weights_of(call: Call) -> Float[Array, " rows"] | None:
+    return None if call.rows.weights is None else call.rows.weights.astype(call.dtype)
 
 
-def _num_sums(call: Call) -> int:
-    matrices, entries = _scatter_shape(call)
-    return 3 * call.parameters.num_classes * call.rows.x.shape[1] + matrices * entries
-
-
-def inputs(call: Call) -> dict[str, Any]:
-    members = call.rows
-    return {
-        "x": members.x,
-        "classes": members.classes.astype(np.int32),
-        "weights": None if members.weights is None else members.weights.astype(call.dtype),
-    }
-
-
-def _program(call: Call) -> Program:
-    members, groups = call.rows, call.parameters
-    rows, features = members.x.shape
-    # A block reads several times as many values as it writes.
-    block_rows = min(MAX_BLOCK_ROWS, max(rows // BLOCKS, 256, 8 * _num_sums(call) // features))
-    blocks = -(-rows // block_rows)
+def _run(call: Call, launch: Launch) -> Statistics:
+    (rows, features), classes, layout = call.rows.x.shape, call.parameters.num_classes, call.parameters.layout
+    size = min(MAX_SPAN_ROWS, max(rows // BLOCKS, 256, MIN_SPAN_ROWS_PER_FEATURE * features))
+    order, *spans = sorted_tiles(call.rows, classes, size)
+    # One matrix for each of very many classes would be far more than the result holds.
+    block_spans = -(-classes // BLOCKS) if layout.tied else 1
+    owners, starts, ends = (jnp.pad(part, (0, -len(part) % block_spans), mode="edge") for part in spans)
+    ends = jnp.where(np.arange(len(ends)) < len(spans[0]), jnp.minimum(ends, starts + size), 0)
+    quads, blocks = -(-features // 4), len(owners) // block_spans
+    patches, patch_size = (quads * (quads + 1) // 2, 16) if layout.dense else (quads, 4)
     constants = {
-        "RowValue": members.x.dtype,
+        "RowValue": call.rows.x.dtype,
         "kFeatures": features,
-        "kClasses": groups.num_classes,
-        "kDense": groups.layout.dense,
-        "kTied": groups.layout.tied,
-        "kTileRows": min(256, TILE_VALUES // features),
+        "kDense": layout.dense,
+        "kTileRows": min(256, TILE_VALUES // (4 * quads)),
+        "kBlockSpans": block_spans,
     }
-    shapes = (groups.num_classes,), (groups.num_classes, features), _scatter_shape(call)
+    inputs = {"x": call.rows.x, "weights": weights_of(call), "order": order, "starts": starts, "ends": ends}
+    shapes = (len(owners),), (len(owners), features), (blocks, patches * patch_size)
     outputs = {
-        name: jax.ShapeDtypeStruct((blocks, *shape), groups.dtype)
+        name: jax.ShapeDtypeStruct(shape, call.dtype)
         for name, shape in zip(Statistics._fields, shapes, strict=True)
     }
-    return Program("moments.cuh", constants, inputs(call), outputs, rows, blocks)
+    block = Block(max(THREADS, patches + -patches % LANES))
+    found = launch(Program("moments.cuh", constants, inputs, outputs, rows, blocks, block=block))
+    return _merged(call, Statistics(**found), owners)
 
 
-def _merged_blocks(call: Call, blocks: dict[str, Any]) -> Statistics:
-    """Merges the blocks as if they were shards. Their own scatter comes as lower triangles."""
-    layout, scatter = call.parameters.layout, blocks["scatter"].sum(axis=0)
-    if layout.dense:
-        i, j = np.sort(np.indices((call.rows.x.shape[1],) * 2), axis=0)[::-1]
-        scatter = scatter[:, i * (i + 1) // 2 + j]
+def _merged(call: Call, spans: Statistics, owners: Int32[Array, " spans"]) -> Statistics:
+    """Means are measured from that of the class's first span, so that a constant column stays constant."""
+    classes, layout, features = (
+        call.parameters.num_classes,
+        call.parameters.layout,
+        np.arange(call.rows.x.shape[1]),
+    )
 
-    def merged(counts: Any, means: Any) -> Statistics:
-        return Statistics(counts, means, 0).merge_across(("blocks",), layout)
+    def total(values: Array) -> Any:
+        return sum_by_owner(values, owners, classes)
 
-    between = jax.vmap(merged, axis_name="blocks", out_axes=None)(blocks["counts"], blocks["means"])
-    return between._replace(scatter=between.scatter + scatter)
+    counts, weights = total(spans.counts), spans.counts[:, None]
+    firsts = jnp.searchsorted(owners, jnp.arange(classes, dtype=owners.dtype))
+    pivots = jnp.where(counts[:, None] > 0, spans.means[firsts], 0)
+    steps = jnp.where(weights > 0, spans.means - pivots[owners], 0)
+    shifts = safe_divide(total(weights * steps), counts[:, None])
+    between = layout.weighted_outer(steps - shifts[owners], spans.counts)
+    j, i = np.sort(np.meshgrid(features, features), axis=0)
+    within = spans.scatter.sum(axis=0, keepdims=True) if layout.tied else spans.scatter
+    scatter = within[:, in_squares(i, j) if layout.dense else features] + between
+    return Statistics(counts, pivots + shifts, scatter if layout.tied else total(scatter))
 
 
-KERNEL = Kernel(_supports, lambda call, launch: _merged_blocks(call, launch(_program(call))))
+KERNEL = Kernel(_supports, _run)

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from bayes_jax._kernels.cuda import packing
+from bayes_jax._kernels.cuda.observed import MAX_FACTORED_FEATURES
 from bayes_jax._kernels.cuda.program import THREADS, Program
-from bayes_jax._kernels.cuda.scoring import MAX_FACTORED_FEATURES
 from bayes_jax._kernels.memory.tiling import even_part
 from bayes_jax._kernels.native import sampled
 from bayes_jax._kernels.operations import Call

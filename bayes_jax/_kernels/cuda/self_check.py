@@ -56,7 +56,7 @@ def disagreement(
                 found = jax.device_get([compiled(copy) for copy in copies])
             except Exception as error:
                 return " ".join(str(error).split())[:300]
-        return next(filter(None, (_difference(own, expected, example) for own in found)), None)
+        return next(filter(None, (_difference(copy, expected, example) for copy in found)), None)
 
     # This is called in the middle of a trace. A new thread is outside it, and outside any mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -70,11 +70,11 @@ def _reference(call: Call, target: Target) -> Any:
 
 def _difference(found: Any, expected: Any, example: Call) -> str | None:
     is_sum = example.head is None or example.backward is not None
-    for (path, right), own in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True):
-        right, own = np.float64(right), np.float64(own)
+    for (path, right), given in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True):
+        right, given = right.astype(np.float64), given.astype(np.float64)
         # Sums over rows err with their largest value. A near tie may go either way.
         slack = np.abs(right).max() if is_sum else 1
-        wrong = ~np.isclose(own, right, TOLERANCE, TOLERANCE * slack, equal_nan=True)
+        wrong = ~np.isclose(given, right, TOLERANCE, TOLERANCE * slack, equal_nan=True)
         if wrong.sum() > (0 if is_sum else wrong.size // 200):
             name = jax.tree_util.keystr(path, simple=True)
             return f"{wrong.sum()} of {wrong.size} values of {name} differ from the reference's"

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
-from bayes_jax._core.arrays import as_float
-from bayes_jax._core.products import einsum, matmul
+from bayes_jax._core.products import matmul
 from bayes_jax._kernels.cuda import packing
+from bayes_jax._kernels.cuda.observed import MAX_FACTORED_FEATURES, MAX_SCALED_FEATURES
 from bayes_jax._kernels.cuda.program import THREADS, Launch, Program
-from bayes_jax._kernels.cuda.scoring import MAX_FACTORED_FEATURES, MAX_FEATURES, MAX_SCALED_FEATURES
+from bayes_jax._kernels.cuda.scoring import MAX_FEATURES
 from bayes_jax._kernels.memory.tiling import even_part
 from bayes_jax._kernels.numerics import form_sums
 from bayes_jax._kernels.numerics.form_sums import Sums
@@ -91,6 +92,7 @@ class FormSummer:
             "kClasses": len(records) // components,
             "kComponents": components,
             "kRowsPerThread": 1,
+            "kThreadsPerRow": 1,
             "kRecordLength": records.shape[1],
             "kTotals": math.prod(self.totals_shape()),
             "kDense": self.is_dense,
@@ -124,9 +126,9 @@ class FormSummer:
             first, second = len(SCALARS) + features, len(SCALARS) + len(features) + _packed(i, j)
         else:
             scalars, first, second = (
-                _in_squares(scalars, 0),
-                _in_squares(features + 4, 0),
-                _in_squares(i + 4, j + 4),
+                in_squares(scalars, 0),
+                in_squares(features + 4, 0),
+                in_squares(i + 4, j + 4),
             )
         sums = dict(zip(SCALARS, totals[:, scalars].T, strict=True))
         deviations, products = totals[:, first], layout.pool(totals[:, second])
@@ -141,9 +143,26 @@ def _packed(i: Any, j: Any) -> Any:
     return i * (i + 1) // 2 + j
 
 
-def _in_squares(i: Any, j: Any) -> Any:
-    """The place of an entry among the totals of `DenseSummer` in `whole_sums.cuh`."""
+def in_squares(i: Any, j: Any) -> Any:
+    """The place of an entry of a lower triangle that is stored in squares of 4 × 4."""
     return 16 * _packed(i // 4, j // 4) + 4 * (i % 4) + j % 4
+
+
+def sum_by_owner(values: Float[Array, "tiles ..."], owners: Int[Array, " tiles"], count: int) -> Array:
+    """Sums the tiles of each of `count` sorted owners, pairwise. A scatter would add them in any order."""
+    places = jnp.arange(len(owners), dtype=jnp.int32)
+
+    def only(flags: Array, terms: Array) -> Array:
+        return jnp.where(flags.reshape(-1, *[1] * (terms.ndim - 1)), terms, 0)
+
+    def add_later(level: Array, sums: Array) -> Array:
+        later = places + (1 << level).astype(jnp.int32)
+        return sums + only((later < len(owners)) & (owners[later] == owners), sums[later])
+
+    sums = lax.fori_loop(0, (len(owners) - 1).bit_length(), add_later, values)
+    wanted = jnp.arange(count, dtype=owners.dtype)
+    firsts = jnp.searchsorted(owners, wanted)
+    return only(owners[firsts] == wanted, sums[firsts])
 
 
 def supports_components(call: Call) -> bool:
@@ -165,9 +184,7 @@ def component_moments(call: Call, launch: Launch) -> Expectations:
     inputs["weights"] = None if weights is None else weights.astype(call.dtype)
     shape = (len(owners), components, *summer.totals_shape())
     totals = launch(summer.program(inputs, {"totals": shape}, len(owners)))["totals"].sum(axis=2)
-    # A scatter would add the blocks in any order.
-    is_owner = as_float(owners[None] == jnp.arange(classes, dtype=jnp.int32)[:, None], totals)
-    totals = einsum("cb,bmt->cmt", is_owner, totals).reshape(classes * components, -1)
+    totals = sum_by_owner(totals, owners, classes).reshape(classes * components, -1)
     coloring = form_sums.colorings(forms.scale)
     sums = summer.named(totals, coloring, whitened=False)
     sums["log_likelihoods"] = sums["log_likelihoods"][::components]

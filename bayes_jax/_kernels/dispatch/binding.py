@@ -33,6 +33,13 @@ class Binding:
     def call(self, leaves: Sequence[Any]) -> Call:
         return jax.tree.unflatten(self.structure, leaves)
 
+    def bind_another(self, call: Call) -> Any:
+        """The result of another call, under the same choice."""
+        leaves, structure = jax.tree.flatten(call)
+        return call.result(
+            bind(leaves, Binding(structure, tuple(call.result_types()), self.choice, self.x64))
+        )
+
     def maps(self, leaves: Sequence[Any]) -> tuple[Map, ...]:
         return self._peeled(leaves)[0]
 

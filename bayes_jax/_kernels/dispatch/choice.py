@@ -65,6 +65,15 @@ def prefers_native_cpu() -> bool:
     return is_allowed and NATIVE_CPU.why_unavailable(target) is None
 
 
+def prefers_native_cuda() -> bool:
+    """Whether a call for an NVIDIA card would go to its kernels, if they serve its shapes."""
+    choice = current_choice()
+    if choice not in ("auto", "native"):
+        return isinstance(choice, NativeCuda)
+    backends = [backend for backend in BACKENDS if isinstance(backend, NativeCuda)]
+    return any(backend.why_unavailable(Target(backend.card.platform)) is None for backend in backends)
+
+
 def _checked(choice: object, name: str) -> str:
     if not isinstance(choice, str) or choice not in CHOICES:
         raise ValueError(f"{name} must be one of {CHOICES}; got {choice!r}.")

@@ -29,7 +29,10 @@ tangent_p.multiple_results = True
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, binding: Binding, types: Any) -> Any:
     varied = tuple(place for place, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     changes = [tangents[place] for place in varied]
-    if _can_fold_innermost_map(binding, primals):
+    if (operation := binding.call(primals).operation).has_parts:
+        in_parts = binding.on_leaves(lambda call: operation.in_parts(call, binding.bind_another, map_rows))
+        results, changes = _jvp_of(in_parts, varied, primals, changes)
+    elif _can_fold_innermost_map(binding, primals):
         results, changes = _jvp_of(_with_innermost_map_folded(binding), varied, primals, changes)
     elif _takes_vjp(binding, primals, varied):
         results = bind(primals, binding)
@@ -97,11 +100,8 @@ def _with_innermost_map_folded(binding: Binding) -> Callable[..., list[Array]]:
             for leaf, axis in zip(leaves, axes, strict=True)
         ]
 
-        def kernel(call: Any) -> list[Array]:
-            folded, structure = jax.tree.flatten(call)
-            return bind(folded, Binding(structure, tuple(call.result_types()), binding.choice, binding.x64))
-
-        return as_one_call(kernel, binding.call(moved), binding.call([axis is not None for axis in axes]))
+        is_batched = binding.call([axis is not None for axis in axes])
+        return jax.tree.leaves(as_one_call(binding.bind_another, binding.call(moved), is_batched))
 
     return functools.reduce(jax.vmap, outer, run)
 

@@ -19,8 +19,9 @@ from bayes_jax._core.forks import refuse_if_forked
 from bayes_jax._kernels.backend import Target
 from bayes_jax._kernels.dispatch import derivatives
 from bayes_jax._kernels.dispatch.binding import Binding, bind, kernel_p
-from bayes_jax._kernels.dispatch.choice import choose, current_choice
+from bayes_jax._kernels.dispatch.choice import REFERENCE, choose, current_choice
 from bayes_jax._kernels.host.rows import parts_of
+from bayes_jax._kernels.memory.tiling import map_rows
 from bayes_jax._kernels.operations import Call
 
 
@@ -35,7 +36,14 @@ def dispatch(call: Call) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run(binding: Binding, target: Target, *leaves: Array) -> list[Array]:
     target = target._replace(maps=binding.maps(leaves))
-    return binding.on_leaves(lambda call: choose(binding.choice, call, target).run(call, target))(*leaves)
+
+    def run(call: Call) -> Any:
+        backend = choose(binding.choice, call, target)
+        if call.operation.has_parts and backend is REFERENCE:
+            return call.operation.in_parts(call, binding.bind_another, map_rows)
+        return backend.run(call, target)
+
+    return binding.on_leaves(run)(*leaves)
 
 
 def _is_partitioned(axes: Any) -> bool:

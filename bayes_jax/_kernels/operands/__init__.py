@@ -11,6 +11,7 @@ from bayes_jax._kernels.operands.parameters import (
     Table,
     Weights,
 )
+from bayes_jax._kernels.operands.parts import BinEdges, Part
 from bayes_jax._kernels.operands.rows import (
     CleanRows,
     Entries,
@@ -28,6 +29,7 @@ from bayes_jax._kernels.operands.rows import (
 
 __all__ = [
     "MAX_ROUNDING_ERROR",
+    "BinEdges",
     "Calibration",
     "CleanRows",
     "Entries",
@@ -40,6 +42,7 @@ __all__ = [
     "Members",
     "NoisyRows",
     "PairList",
+    "Part",
     "Rows",
     "Scale",
     "Scores",

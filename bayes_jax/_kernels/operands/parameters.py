@@ -92,6 +92,11 @@ class Forms:
             None if self.df is None else self.df[index],
         )
 
+    def with_fixed_covariances(self) -> "Forms":
+        """The covariances follow from the factors, which take all the derivatives."""
+        scale = dataclasses.replace(self.scale, covariances=lax.stop_gradient(self.scale.covariances))
+        return dataclasses.replace(self, scale=scale)
+
     def nan_if_invalid(self) -> Float[Array, ""]:
         """0, or NaN if a parameter is. A row with nothing visible would not otherwise meet any."""
         return lax.stop_gradient((0 * self.means.high).sum() + (0 * self.scale.factors).sum())

@@ -1,6 +1,7 @@
 """What the kernel layer can compute. Back ends keep tables of these objects, and never test their names."""
 
 from bayes_jax._kernels.operations.base import Backward, Call, Operation, ResultTypes
+from bayes_jax._kernels.operations.blocks import BLOCKS
 from bayes_jax._kernels.operations.pairs import PAIR_BEST_BETAS, PAIR_EXPONENTS, PAIR_UNION
 from bayes_jax._kernels.operations.scoring import (
     LINEAR,
@@ -14,6 +15,7 @@ from bayes_jax._kernels.operations.scoring import (
 from bayes_jax._kernels.operations.sums import COMPONENT_MOMENTS, MOMENTS, SPARSE_SUMS
 
 __all__ = [
+    "BLOCKS",
     "COMPONENT_MOMENTS",
     "LINEAR",
     "LOOKUP",

@@ -27,6 +27,8 @@ class Operation(abc.ABC):
 
     may_fall_back: ClassVar[bool] = False
     """Whether `kernels("native")` lets it go to another back end, instead of raising."""
+    has_parts: ClassVar[bool] = False
+    """Whether it only fuses other operations, which `in_parts` can call one by one."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -46,6 +48,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def examples(self, call: "Call", rng: np.random.Generator) -> list["Call"]:
         """Small calls with random operands, which take the same kernel as this traced one."""
+
+    def in_parts(self, call: "Call", run: Callable[["Call"], Any], loop: RowLoop) -> Any:
+        """The result from calls of other operations, each of which `run` computes."""
+        raise NotImplementedError
 
     @functools.cached_property
     def vjp(self) -> "Operation":

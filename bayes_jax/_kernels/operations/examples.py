@@ -109,8 +109,9 @@ def head(given: Head, rng: np.random.Generator) -> Head:
 
 
 def quadratic_inputs(call: Call, rng: np.random.Generator) -> list[tuple[Rows, Forms]]:
-    """Tied classes that are far apart take code of their own."""
-    distances = (0, 1000) if call.parameters.scale.layout.tied else (0,)
+    """Classes that are far apart may take code of their own."""
+    layout = call.parameters.scale.layout
+    distances = (0, 1000) if layout.tied or layout.dense else (0,)
     drawn = rows(call.rows, rng)
     return [(drawn, forms(call.parameters, rng, distance)) for distance in distances]
 

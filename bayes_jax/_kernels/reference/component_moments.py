@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
@@ -18,7 +19,7 @@ from bayes_jax._core.points import Points
 from bayes_jax._core.products import einsum
 from bayes_jax._kernels.numerics.radial import LOG_SQRT_2PI
 from bayes_jax._kernels.numerics.statistics import Expectations, Statistics
-from bayes_jax._kernels.operands import Forms, LabeledRows, Rows
+from bayes_jax._kernels.operands import Forms, LabeledRows, Members, Rows
 from bayes_jax._kernels.reference.observed import observer
 
 TILE_VALUES = 2**21
@@ -63,21 +64,25 @@ def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
     return lax.scan(jax.checkpoint(step, prevent_cse=False), total, tiles)[0]
 
 
-def sorted_tiles(labeled: LabeledRows, classes: int, size: int) -> tuple[Int32[Array, " _"], ...]:
+def sorted_tiles(labeled: LabeledRows | Members, classes: int, size: int) -> tuple[Int32[Array, " _"], ...]:
     """The rows sorted by class; and each tile's class, its first place among them, and its class's end.
 
     Some tiles are empty.
     """
     is_read = (labeled.classes >= 0) & (labeled.classes < classes)
     is_read &= True if labeled.weights is None else labeled.weights != 0
-    owners = jnp.where(is_read, labeled.classes.astype(jnp.int32), classes)
-    counts = jnp.bincount(owners, length=classes).astype(jnp.int32)
-    needed, ends = -(-counts // size), jnp.cumsum(counts, dtype=jnp.int32)
+    # A GPU sorts with one pass for each byte of the keys, and would count with atomic additions.
+    key = np.min_scalar_type(classes)
+    owners = jnp.where(is_read, labeled.classes.astype(key), key.type(classes))
+    owners, order = lax.sort_key_val(owners, jnp.arange(len(owners), dtype=jnp.int32))
+    bounds = jnp.searchsorted(owners, jnp.arange(classes + 1, dtype=key)).astype(jnp.int32)
+    counts, ends = jnp.diff(bounds), bounds[1:]
+    needed = -(-counts // size)
     last = jnp.cumsum(needed, dtype=jnp.int32)
     tiles = jnp.arange(len(owners) // size + classes, dtype=jnp.int32)
     owner = jnp.minimum(jnp.searchsorted(last, tiles, side="right"), classes - 1).astype(jnp.int32)
     return (
-        jnp.argsort(owners).astype(jnp.int32),
+        order,
         owner,
         (ends - counts)[owner] + (tiles - (last - needed)[owner]) * size,
         ends[owner],

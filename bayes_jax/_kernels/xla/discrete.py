@@ -1,5 +1,6 @@
 """`linear` and `lookup`, tuned."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -35,7 +36,8 @@ def linear_scorer(call: Call, plan: Plan) -> Scorer:
         weights -= complement
         bias += complement.sum(axis=1)[:, None, None]
         rounding_error = complement_rounding_error(given.complement)
-    products = inner_products(weights, plan)
+    # Every violation must count, however small its value.
+    products = inner_products(weights, dataclasses.replace(plan, min_split_width=None))
 
     def score(rows: Rows) -> Scores:
         x = rows.x.astype(dtype)

@@ -5,18 +5,18 @@ Each function does the work that depends on the classes alone, and returns the f
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from bayes_jax._core.arrays import safe_divide
-from bayes_jax._core.layout import DENSE
 from bayes_jax._core.points import Points
-from bayes_jax._core.products import einsum, matmul
+from bayes_jax._core.products import einsum
 from bayes_jax._kernels.memory.tiling import even_part
-from bayes_jax._kernels.numerics.units import column_exponents, scale_columns
+from bayes_jax._kernels.numerics.centers import common_center
+from bayes_jax._kernels.xla.matmuls import MAX_SCALE_RATIO, factors_of, multiply
 from bayes_jax._kernels.xla.plans import Plan
 
 Tile: TypeAlias = Float[Array, "blocks lanes features"]
@@ -56,23 +56,17 @@ def triangular_rounding_error(
     """
     if _unrolls_triangle(means.high.shape[1], plan):
         return None
-    return 8 * _common_center(factors, means)[1] * float(jnp.finfo(means.high.dtype).eps)
-
-
-def _common_center(
-    factors: Float[Array, "classes features features"], means: Points
-) -> tuple[Float[Array, " features"], Float[Array, ""]]:
-    """The mean of the means, weighted toward narrow classes, and how far out any class finds it."""
-    exponents = column_exponents(factors, DENSE)
-    sensitivity = jnp.square(scale_columns(factors, exponents)).sum(axis=1)
-    center = (safe_divide(sensitivity, sensitivity.sum(axis=0, keepdims=True)) * means.high).sum(axis=0)
-    squares = sensitivity * jnp.square(scale_columns(means.minus(center), -exponents))
-    return center, jnp.sqrt(squares.sum(axis=1).max())
+    error = 8 * common_center(factors, means).distances.max() * float(jnp.finfo(means.high.dtype).eps)
+    if not plan.splits(factors):
+        return error
+    scales = abs(factors).max(axis=1)
+    return jnp.where((scales.max(axis=0) / MAX_SCALE_RATIO <= scales.min(axis=0)).all(), error, jnp.inf)
 
 
 def triangular_row_values(classes: int, features: int, plan: Plan) -> int:
     """The intermediate values for each row in `triangular_distances`."""
-    return features if _unrolls_triangle(features, plan) else (_group_size(classes, features) + 3) * features
+    copies = 3 if plan.min_split_width is None else 6
+    return features * (1 if _unrolls_triangle(features, plan) else _group_size(classes, features) + copies)
 
 
 def diagonal_distances(scales: Float[Array, "classes features"], means: Points, plan: Plan) -> TileFunction:
@@ -103,7 +97,7 @@ def diagonal_row_values(classes: int, features: int, plan: Plan) -> int:
 
 
 def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> TileFunction:
-    """`weights[c] · x`."""
+    """`weights[c] · x`. If the plan splits them, a term far below the row's largest may be lost."""
 
     def unrolled(columns: Sequence[Array]) -> Array:
         return _sum(weights[None, :, j, None] * column for j, column in enumerate(columns))
@@ -111,12 +105,13 @@ def inner_products(weights: Float[Array, "classes features"], plan: Plan) -> Til
     if weights.shape[1] <= min(MAX_UNROLLED_PRODUCT, plan.max_unrolled_terms):
         return lambda x: _over_columns(unrolled, x, plan)
     # Whole vectors of outputs are faster than fewer outputs.
-    padded = plan.fence(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))).T)
+    padded, of_rows = factors_of(jnp.pad(weights, ((0, -len(weights) % 8), (0, 0))), plan)
+    padded = jax.tree.map(plan.fence, padded)
 
     def multiplied(x: Tile) -> ClassScores:
-        products = plan.fence(matmul(plan.fence(x.reshape(-1, x.shape[-1])), padded))
+        products = plan.fence(multiply(of_rows(plan.fence(x.reshape(-1, x.shape[-1]))), padded))
         return plan.fence_scores(
-            jnp.moveaxis(products.reshape(*x.shape[:2], padded.shape[1])[..., : len(weights)], -1, 0)
+            jnp.moveaxis(products.reshape(*x.shape[:2], products.shape[1])[..., : len(weights)], -1, 0)
         )
 
     return multiplied
@@ -178,11 +173,11 @@ def _stacked_triangular(
 ) -> TileFunction:
     """Whitens a group of classes by one matmul for each band of the triangle, which skips most zeros."""
     classes, features = means.high.shape
-    center, _ = _common_center(factors, means)
+    center = common_center(factors, means).point
     group = _group_size(classes, features)
     height = min(features, 8 * -(-max(features // MAX_BANDS, MIN_BAND_OUTPUTS // group) // 8))
     # A matmul with few outputs is faster with them last, at the price of summing across vector lanes.
-    rows_first = group * height <= 2 * MIN_BAND_OUTPUTS
+    rows_first = group * height <= 2 * MIN_BAND_OUTPUTS or plan.splits(factors)
     offsets = einsum("cij,cj->ci", factors, means.minus(center))
     padding = ((0, -classes % group), (-features % height, 0))
     factors, offsets = jnp.pad(factors, (*padding, (0, 0))), jnp.pad(offsets, padding)
@@ -196,16 +191,17 @@ def _stacked_triangular(
         .swapaxes(1, 2)
         .reshape(-1, len(widths), group * height)
     )
-    bands = ([band.mT for band in weights] if rows_first else weights, offsets)
+    operands, converters = zip(*(factors_of(band, plan) for band in weights), strict=True)
+    bands = (list(operands) if rows_first else weights, offsets)
 
     def distances(x: Tile) -> ClassScores:
         rows = (x - center[None, None]).reshape(-1, features)
-        leading = [rows[:, :width] for width in widths]
+        leading = [of_rows(rows[:, :width]) for of_rows, width in zip(converters, widths, strict=True)]
 
-        def one_group(bands: tuple[list[Array], Array]) -> Float[Array, "group rows"]:
+        def one_group(bands: tuple[list[Any], Array]) -> Float[Array, "group rows"]:
             if rows_first:
                 whitened = (
-                    plan.fence(matmul(part, w)) - offset[None]
+                    plan.fence(multiply(part, w)) - offset[None]
                     for part, w, offset in zip(leading, *bands, strict=True)
                 )
                 squares = plan.fence(_sum_of_squares(whitened)).reshape(-1, group, height)

@@ -4,6 +4,8 @@ The expanded terms cancel if a class is narrow beside its distance from the othe
 large. Such classes go to the reference.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -19,6 +21,7 @@ from bayes_jax._kernels.xla.distances import (
     TileFunction,
     inner_products,
 )
+from bayes_jax._kernels.xla.matmuls import factors_of, multiply
 from bayes_jax._kernels.xla.plans import Plan
 
 MAX_CANCELLATION = 8
@@ -35,7 +38,11 @@ def expanded_distances(forms: Forms, plan: Plan) -> tuple[TileFunction, int, Flo
     offsets, relative = forms.means.minus(center) * scales, scales / units[None]
     products = inner_products(jnp.hstack([jnp.square(relative), -2 * relative * offsets]), plan)
     squared_offsets = jnp.square(offsets).sum(axis=1)
-    largest_terms, row_values, explained = 4 * squared_offsets, 3 * features, None
+    largest_terms, row_values, explained = (
+        4 * squared_offsets,
+        (3 if plan.min_split_width is None else 8) * features,
+        None,
+    )
     if scale.basis is not None:
         rank = scale.basis.shape[-1]
         largest_terms += jnp.square(lapack.invert_lower(scale.basis[:, features:].mT)).sum(axis=(1, 2))
@@ -68,13 +75,20 @@ def _along_loadings(
     weights = jnp.pad((basis * relative[..., None]).mT, (*padding, (0, 0))).reshape(groups, -1, features)
     shifts = jnp.pad(einsum("cjk,cj->ck", basis, offsets), padding).reshape(groups, -1, 1)
 
-    def explained(x: Tile) -> ClassScores:
-        columns = plan.fence(x.reshape(-1, features).T)
+    is_split = plan.splits(weights)
+    operands, of_rows = factors_of(weights, plan)
 
-        def one_group(own: tuple[Array, Array]) -> Float[Array, "group rows"]:
-            parts = plan.fence(matmul(own[0], columns)) - own[1]
+    def explained(x: Tile) -> ClassScores:
+        rows = x.reshape(-1, features)
+        given = of_rows(rows) if is_split else plan.fence(rows.T)
+
+        def one_group(of_group: tuple[Any, Array]) -> Float[Array, "group rows"]:
+            basis, shift = of_group
+            parts = (multiply(given, basis).T if is_split else plan.fence(matmul(basis, given))) - shift
             return jnp.square(parts).reshape(group, rank, -1).sum(axis=1)
 
-        return lax.map(one_group, (weights, shifts)).reshape(-1, *x.shape[:2])[:classes]
+        return lax.map(one_group, (operands if is_split else weights, shifts)).reshape(-1, *x.shape[:2])[
+            :classes
+        ]
 
     return explained, group * rank

@@ -35,6 +35,13 @@ class Plan:
     fenced: bool = False
     """Whether the compiler must be told where one loop over the rows ends and the next begins."""
 
+    min_split_width: int | None = None
+    """A float32 matmul with this many inputs and outputs is faster as three of float16, on tensor cores."""
+
+    def splits(self, weights: Float[Array, "... outputs features"]) -> bool:
+        least = self.min_split_width
+        return least is not None and weights.dtype == np.float32 and min(weights.shape[-2:]) >= least
+
     def tile(self, count: Any, row_bytes: int, memory_budget: int | None) -> tuple[int, int]:
         """The rows of a tile and of a block, for a batch of `count` rows."""
         # Except on a GPU, a cache sets the best size, so a budget only lowers it.
@@ -155,7 +162,12 @@ CPU = Plan(
     "cpu", WorkingSet(4 * MIB, 10 * MIB), max_unrolled_terms=136, max_swept_size=16, lanes=128, fenced=True
 )
 GPU = Plan(
-    "gpu", WorkingSet(384 * MIB, 384 * MIB), max_unrolled_terms=136, max_swept_size=8, max_fused_features=8
+    "gpu",
+    WorkingSet(384 * MIB, 384 * MIB),
+    max_unrolled_terms=136,
+    max_swept_size=8,
+    max_fused_features=8,
+    min_split_width=128,
 )
 TPU = Plan(
     "tpu", WorkingSet(32 * MIB, 512 * MIB), max_unrolled_terms=36, max_swept_size=8, max_fused_features=4

@@ -52,7 +52,7 @@ def scorer(call: Call, plan: Plan) -> Scorer:
         # In a column of enormous spread, that scaling would make the weights underflow.
         has_room = abs(scale.layout.diagonals(scale.factors)).min() > float(jnp.finfo(dtype).tiny) / eps**2
         error = jnp.where(has_room, planes.rounding_error(), jnp.inf)
-        return Scorer(score_linearly, features + 8 + extra_values, error)
+        return Scorer(score_linearly, (1 + 2 * plan.splits(first)) * features + 8 + extra_values, error)
 
     factors = scale.used_factors()
     if scale.layout.dense:

@@ -1,4 +1,5 @@
-// What every kernel uses. `program.py` writes the constants and the `Operands` that follow this file.
+// What every kernel uses. `program.py` writes the size of the launch before this file, and the other constants and
+// the `Operands` after it.
 //
 // NVRTC has no standard library, so nothing here includes one. The compiler may not fuse any product by itself,
 // which keeps equal classes tied, and lets a CPU repeat the arithmetic in the tests.
@@ -10,7 +11,10 @@
 #ifdef __CUDACC__
 #define BJ_UNROLL _Pragma("unroll")
 #define BJ_LOOP _Pragma("unroll 1")
+#define BJ_PRAGMA(text) _Pragma(#text)
+#define BJ_UNROLL_BY(count) BJ_PRAGMA(unroll(count))
 #else
+#define BJ_UNROLL_BY(count)
 #define BJ_UNROLL
 #define BJ_LOOP
 #endif
@@ -18,12 +22,24 @@
 // The threads of a block share out the values of `at`.
 #define BJ_SPREAD(at, count) for (int at = int(threadIdx.x); at < (count); at += kThreads)
 
-// Every card gives a block this much shared memory without being asked.
-constexpr int kSharedBytes = 48 * 1024;
+// Every card of its kind can give a block this much shared memory. At most 48 KiB of it may be static.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kBlockSharedBytes = 64 * 1024;
+#else
+constexpr int kBlockSharedBytes = 99 * 1024;
+#endif
+constexpr int kSharedBytes =
+    kBlockSharedBytes - kDynamicSharedBytes < 48 * 1024 ? kBlockSharedBytes - kDynamicSharedBytes : 48 * 1024;
+constexpr int kLanes = 32;
+constexpr unsigned kAllLanes = ~0U;
 constexpr float kEpsilon = 1.1920929e-7F;
 constexpr float kLn2 = 0.69314718F;
 // Values near the largest float often stand for "no data", and spoil their row.
 constexpr float kLargestUsable = 3.40282347e38F * kEpsilon;
+
+// A scorer that reads only some columns of longer rows hides these two with its own. See `blocks.cuh`.
+constexpr int kRowLength = 0;
+__device__ const int kColumnOf[] = {0};
 
 template <class T>
 __host__ __device__ constexpr T Min(T a, T b) {
@@ -56,6 +72,7 @@ BJ_DEVICE bool IsNumber(float value) { return value == value; }
 BJ_DEVICE bool IsFinite(float value) { return fabsf(value) < Infinity(); }
 BJ_DEVICE bool IsUsable(float value) { return fabsf(value) < kLargestUsable; }
 BJ_DEVICE float NanUnless(bool holds, float value) { return holds ? value : Nan(); }
+BJ_DEVICE float PowerOfTwo(int exponent) { return __uint_as_float(unsigned(127 + exponent) << 23); }
 
 struct Bfloat16 {
   unsigned short bits;
@@ -85,6 +102,32 @@ struct alignas(sizeof(T) * kCount) Vector {
 };
 
 using Quad = Vector<float, 4>;
+
+// Four values from a multiple of four on, in a row of `kWidth`. Only `count` lie within it, and the others are 0.
+template <int kWidth, class Value>
+BJ_DEVICE Quad ReadFour(const Value* first, int count) {
+  constexpr int kAtOnce = Min(kWidth & -kWidth, Min<int>(4, 16 / sizeof(Value)));
+  using Piece = Vector<Value, kAtOnce>;
+  Quad values;
+  BJ_UNROLL for (int j = 0; j < 4; j += kAtOnce) {
+    const Piece piece = j < count ? *reinterpret_cast<const Piece*>(first + j) : Piece{};
+    BJ_UNROLL for (int i = 0; i < kAtOnce; i++) values.at[j + i] = Widen(piece.at[i]);
+  }
+  return values;
+}
+
+#ifdef __CUDACC__
+extern __shared__ Quad dynamic_shared[];
+#endif
+
+// The shared memory that the launch asks for, which may go beyond `kSharedBytes`.
+template <class T>
+BJ_DEVICE T& DynamicShared() {
+  static_assert(sizeof(T) <= kDynamicSharedBytes);
+  return *reinterpret_cast<T*>(dynamic_shared);
+}
+
+BJ_DEVICE int Lane() { return int(threadIdx.x % kLanes); }
 
 // Floats that start on a 16-byte boundary, so that the compiler loads them four at a time.
 struct Floats {

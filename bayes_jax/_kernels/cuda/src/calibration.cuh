@@ -1,7 +1,7 @@
 // The scores of a `Scorer`, with their gaps bent if there is a calibration. `calibration.py` defines it.
 #pragma once
 
-#include "records.cuh"
+#include "scores.cuh"
 
 class CalibratedScorer {
  public:

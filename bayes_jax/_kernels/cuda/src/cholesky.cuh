@@ -12,7 +12,11 @@ BJ_DEVICE float SumOfSquares(const Features& values) {
 }
 
 // Bit j stands for feature j.
-using FeatureSet = unsigned;
+using FeatureSet = Either<(kFeatures > 32), unsigned long long, unsigned>::Type;
+
+constexpr FeatureSet kAllFeatures = ~FeatureSet{0} >> (8 * sizeof(FeatureSet) - kFeatures);
+
+BJ_DEVICE int CountOf(FeatureSet set) { return kFeatures > 32 ? __popcll(set) : __popc(unsigned(set)); }
 
 BJ_DEVICE bool Contains(FeatureSet set, int j) { return (set >> j) & 1U; }
 

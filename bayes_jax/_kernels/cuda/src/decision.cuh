@@ -1,7 +1,7 @@
 // From a row's class scores to its action and risk. `reference/posterior.py` explains the formulas.
 #pragma once
 
-#include "records.cuh"
+#include "scores.cuh"
 
 constexpr int kReject = -1, kOutlier = -2, kInvalid = -3;
 constexpr float kTieTolerance = 4 * kEpsilon;

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
@@ -23,6 +25,8 @@ struct Driver {
   int (*library_load_data)(void** library, const void* image, int* jit_options, void** jit_values, unsigned num_jit,
                            int* options, void** values, unsigned num_options);
   int (*library_get_kernel)(void** kernel, void* library, const char* name);
+  int (*device_get)(int* device, int ordinal);
+  int (*kernel_set_attribute)(int attribute, int value, void* kernel, int device);
   int (*launch_kernel)(void* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                        unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
                        void** extra);
@@ -37,6 +41,8 @@ struct Driver {
     find(get_error_string, "cuGetErrorString");
     find(library_load_data, "cuLibraryLoadData");
     find(library_get_kernel, "cuLibraryGetKernel");
+    find(device_get, "cuDeviceGet");
+    find(kernel_set_attribute, "cuKernelSetAttribute");
     find(launch_kernel, "cuLaunchKernel");
   }
 
@@ -54,6 +60,8 @@ struct Launch {
   // Equal digests mean equal images.
   std::string_view digest;
   int64_t rows, blocks, threads;
+  // A block's dynamic shared memory.
+  int64_t shared_bytes;
 };
 
 class Launcher {
@@ -62,9 +70,9 @@ class Launcher {
 
   // It only queues the kernel on XLA's stream. The kernel's one parameter is the number of rows, and then the
   // address of each input and each output.
-  void Run(void* stream, const Launch& launch, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
+  void Run(void* stream, int ordinal, const Launch& launch, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
     if (launch.rows < 0 || launch.blocks < 0 || launch.blocks > kMaxBlocks || launch.threads < 1 ||
-        launch.threads > kMaxThreads) {
+        launch.threads > kMaxThreads || launch.shared_bytes < 0 || launch.shared_bytes > kMaxSharedBytes) {
       throw std::runtime_error("the size of the launch is out of range");
     }
     // The driver refuses an empty grid.
@@ -73,13 +81,18 @@ class Launcher {
     for (size_t i = 0; i < inputs.size(); i++) operands.push_back(Address(Array(inputs.get<ffi::AnyBuffer>(i))));
     for (size_t i = 0; i < outputs.size(); i++) operands.push_back(Address(*Array(outputs.get<ffi::AnyBuffer>(i))));
     void* parameters[] = {operands.data()};
-    driver_.Check(driver_.launch_kernel(Kernel(launch), static_cast<unsigned>(launch.blocks), 1, 1,
-                                        static_cast<unsigned>(launch.threads), 1, 1, 0, stream, parameters, nullptr),
-                  "the launch");
+    void* kernel = Kernel(launch);
+    if (launch.shared_bytes > 0) AllowSharedMemory(kernel, ordinal, static_cast<int>(launch.shared_bytes));
+    driver_.Check(
+        driver_.launch_kernel(kernel, static_cast<unsigned>(launch.blocks), 1, 1, static_cast<unsigned>(launch.threads),
+                              1, 1, static_cast<unsigned>(launch.shared_bytes), stream, parameters, nullptr),
+        "the launch");
   }
 
  private:
-  static constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1, kMaxThreads = 1024;
+  static constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1, kMaxThreads = 1024, kMaxSharedBytes = 1 << 20;
+  // This is `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
+  static constexpr int kMaxDynamicSharedAttribute = 8;
 
   template <class Buffer>
   static Buffer Array(ffi::ErrorOr<Buffer> found) {
@@ -107,18 +120,31 @@ class Launcher {
     return kernels_.emplace(launch.digest, kernel).first->second;
   }
 
+  // A kernel must ask each device for what it uses beyond 48 KiB. Every launch of one image uses as much.
+  void AllowSharedMemory(void* kernel, int ordinal, int bytes) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (allowed_.count({kernel, ordinal}) != 0) return;
+    int device = 0;
+    driver_.Check(driver_.device_get(&device, ordinal), "finding the device");
+    driver_.Check(driver_.kernel_set_attribute(kMaxDynamicSharedAttribute, bytes, kernel, device),
+                  "asking for shared memory");
+    allowed_.emplace(kernel, ordinal);
+  }
+
   const Driver driver_;
   std::mutex mutex_;
   std::map<std::string, void*, std::less<>> kernels_;
+  std::set<std::pair<void*, int>> allowed_;
 };
 
 // Runs the call with the driver at `kDriverPath`, and turns any failure into the call's error.
 template <const char* const& kDriverPath>
-ffi::Error Handle(void* stream, std::string_view image, std::string_view digest, int64_t rows, int64_t blocks,
-                  int64_t threads, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
+ffi::Error Handle(void* stream, int32_t ordinal, std::string_view image, std::string_view digest, int64_t rows,
+                  int64_t blocks, int64_t threads, int64_t shared_bytes, ffi::RemainingArgs inputs,
+                  ffi::RemainingRets outputs) {
   try {
     static Launcher launcher(kDriverPath);
-    launcher.Run(stream, {image, digest, rows, blocks, threads}, inputs, outputs);
+    launcher.Run(stream, ordinal, {image, digest, rows, blocks, threads, shared_bytes}, inputs, outputs);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal("bayes_jax: " + std::string(error.what()));
@@ -129,11 +155,13 @@ ffi::Error Handle(void* stream, std::string_view image, std::string_view digest,
 template <class Binding>
 auto BindLaunch(Binding binding) {
   return std::move(binding)
+      .template Ctx<ffi::DeviceOrdinal>()
       .template Attr<std::string_view>("image")
       .template Attr<std::string_view>("digest")
       .template Attr<int64_t>("rows")
       .template Attr<int64_t>("blocks")
       .template Attr<int64_t>("threads")
+      .template Attr<int64_t>("shared_bytes")
       .RemainingArgs()
       .RemainingRets();
 }

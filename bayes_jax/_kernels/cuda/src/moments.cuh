@@ -1,87 +1,142 @@
-// `moments`: each block reads its share of the rows once, and writes their counts, means and scatter.
+// `moments`: the rows are sorted by class and cut into spans. A block reads a span once, and writes its count, mean
+// and scatter. Under a tied covariance it takes `kBlockSpans` of them, and adds up their scatter.
 //
-// Every sum belongs to one thread, which takes the rows in order. So there are no atomic additions, and a fit
-// gives the same bits on every run.
+// Every sum has a fixed order and there are no atomic additions, so a fit gives the same bits on every run.
 #pragma once
 
 #include "basics.cuh"
 
-constexpr int kEntries = kDense ? Packed(kFeatures, 0) : kFeatures;
-constexpr int kMatrices = kTied ? 1 : kClasses;
+constexpr int kQuads = RoundUp(kFeatures, 4) / 4, kColumns = 4 * kQuads;
+// A thread sums a square of 4 × 4 entries, or four on the diagonal, over one slice of the rows.
+constexpr int kPatches = kDense ? Packed(kQuads, 0) : kQuads, kPatchSize = kDense ? 16 : 4;
+constexpr int kSlices = kThreads / kPatches, kColumnSlices = kThreads / kColumns;
 
-// Welford's running mean of one feature in one class. It is measured from the class's first value, so an offset
-// costs no digits, and a constant column has a scatter of exactly 0.
-struct RunningMean {
-  float count, first, shift;
-};
+static_assert(kSlices > 0 && kColumnSlices > 0);
 
 struct SharedMemory {
-  // A row's values become its deviations from the running mean.
-  float tile[kTileRows][kFeatures];
-  // A row's weight, and then the weight of its deviations' products.
-  float weights[kTileRows], product_weights[kTileRows];
-  // It is -1 for a row that does not count.
-  int classes[kTileRows];
-  RunningMean means[kClasses * kFeatures];
-  float scatter[kMatrices * kEntries];
+  // The rows less the span's first, so that an offset costs no digits and a constant column has no scatter at all.
+  Quad tile[kTileRows + 1][kQuads | 1];
+  float weights[kTileRows + 1];
+  Quad first_row[kQuads], tile_mean[kQuads];
+  float partial_sums[kThreads], partial_weights[kThreads];
 };
 
-static_assert(sizeof(SharedMemory) <= kSharedBytes && kFeatures <= kThreads);
+static_assert(sizeof(SharedMemory) <= kSharedBytes);
 
-BJ_DEVICE void ReadTile(const Operands& operands, SharedMemory& shared, long long start, int rows) {
-  const RowValue* x = operands.x + start * kFeatures;
-  BJ_SPREAD(at, rows * kFeatures) shared.tile[at / kFeatures][at % kFeatures] = Widen(x[at]);
-  BJ_SPREAD(row, rows) {
-    const int own = operands.classes[start + row];
-    shared.weights[row] = has::weights ? operands.weights[start + row] : 1;
-    shared.classes[row] = own >= 0 && own < kClasses && shared.weights[row] != 0 ? own : -1;
+class SpanSummer {
+ public:
+  BJ_DEVICE SpanSummer(const Operands& operands, SharedMemory& shared) : operands_(operands), shared_(shared) {
+    const int patch = thread_ % kPatches;
+    while (kDense && Packed(i_ + 1, 0) <= patch) i_++;
+    j_ = patch - Packed(i_, 0);
   }
-}
 
-BJ_DEVICE void UpdateMeans(SharedMemory& shared, int rows, int j) {
-  for (int row = 0; row < rows; row++) {
-    if (shared.classes[row] < 0) continue;
-    RunningMean& stored = shared.means[shared.classes[row] * kFeatures + j];
-    const RunningMean mean = stored;
-    const float x = shared.tile[row][j], first = mean.count == 0 ? x : mean.first;
-    const float count = mean.count + shared.weights[row], share = shared.weights[row] / count;
-    const float deviation = (x - first) - mean.shift;
-    stored = {count, first, fmaf(deviation, share, mean.shift)};
-    shared.tile[row][j] = deviation;
-    if (j == 0) shared.product_weights[row] = mean.count * share;
+  BJ_DEVICE void Sum(long long span) {
+    const int begin = operands_.starts[span], end = operands_.ends[span];
+    count_ = mean_ = 0;
+    if (thread_ < kQuads) shared_.first_row[thread_] = begin < end ? Read(operands_.order[begin], thread_) : Quad{};
+    __syncthreads();
+    for (int start = begin, rows = 0; start < end; start += rows) {
+      rows = Min(end - start, kTileRows);
+      ReadTile(start, rows);
+      __syncthreads();
+      SumColumns(rows);
+      __syncthreads();
+      if (thread_ < kColumns) MergeMean(rows);
+      __syncthreads();
+      if (thread_ < kSlices * kPatches) AddProducts(rows + 1);
+      __syncthreads();
+    }
+    if (thread_ < kFeatures) operands_.means[span * kFeatures + thread_] = Column(shared_.first_row) + mean_;
+    if (thread_ == 0) operands_.counts[span] = count_;
+    __syncthreads();
   }
-}
 
-BJ_DEVICE void UpdateScatter(SharedMemory& shared, int rows, int entry) {
-  int i = kDense ? 0 : entry;
-  while (kDense && Packed(i + 1, 0) <= entry) i++;
-  const int j = kDense ? entry - Packed(i, 0) : entry;
-  for (int row = 0; row < rows; row++) {
-    if (shared.classes[row] < 0) continue;
-    float& sum = shared.scatter[(kTied ? 0 : shared.classes[row]) * kEntries + entry];
-    sum = fmaf(shared.product_weights[row] * shared.tile[row][i], shared.tile[row][j], sum);
+  BJ_DEVICE void WriteScatter() {
+    BJ_UNROLL for (int at = 0; at < kPatchSize; at++) {
+      shared_.partial_sums[thread_] = sums_[at];
+      __syncthreads();
+      if (thread_ < kPatches) {
+        const long long patch = static_cast<long long>(blockIdx.x) * kPatches + thread_;
+        operands_.scatter[patch * kPatchSize + at] = OverSlices(shared_.partial_sums, kSlices, kPatches);
+      }
+      __syncthreads();
+    }
   }
-}
+
+ private:
+  BJ_DEVICE Quad Read(long long row, int quad) const {
+    return ReadFour<kFeatures>(operands_.x + row * kFeatures + 4 * quad, kFeatures % 4 == 0 ? 4 : kFeatures - 4 * quad);
+  }
+
+  BJ_DEVICE float& Column(Quad* row) const { return row[thread_ % kColumns / 4].at[thread_ % 4]; }
+
+  BJ_DEVICE float OverSlices(const float* partial, int slices, int stride) const {
+    float sum = 0;
+    for (int slice = 0; slice < slices; slice++) sum += partial[slice * stride + thread_];
+    return sum;
+  }
+
+  BJ_DEVICE void ReadTile(int start, int rows) {
+    BJ_UNROLL_BY(4) BJ_SPREAD(at, rows * kQuads) {
+      const int row = at / kQuads, quad = at % kQuads, index = operands_.order[start + row];
+      Quad values = Read(index, quad);
+      BJ_UNROLL for (int j = 0; j < 4; j++) values.at[j] -= shared_.first_row[quad].at[j];
+      shared_.tile[row][quad] = values;
+      if (quad == 0) shared_.weights[row] = has::weights ? operands_.weights[index] : 1;
+    }
+  }
+
+  BJ_DEVICE void SumColumns(int rows) {
+    float sum = 0, weight = 0;
+    for (int row = thread_ / kColumns; thread_ < kColumnSlices * kColumns && row < rows; row += kColumnSlices) {
+      sum = fmaf(shared_.weights[row], Column(shared_.tile[row]), sum);
+      weight += shared_.weights[row];
+    }
+    shared_.partial_sums[thread_] = sum;
+    shared_.partial_weights[thread_] = weight;
+  }
+
+  // This is Chan's update. The step between the two means enters the scatter as one more row.
+  BJ_DEVICE void MergeMean(int rows) {
+    const float weight = OverSlices(shared_.partial_weights, kColumnSlices, kColumns);
+    const float mean = OverSlices(shared_.partial_sums, kColumnSlices, kColumns) / weight;
+    const float step = mean - mean_, share = weight / (count_ + weight);
+    Column(shared_.tile_mean) = mean;
+    Column(shared_.tile[rows]) = mean_;
+    if (thread_ == 0) shared_.weights[rows] = count_ * share;
+    mean_ = fmaf(step, share, mean_);
+    count_ += weight;
+  }
+
+  BJ_DEVICE void AddProducts(int rows) {
+    const int i = kDense ? i_ : j_;
+    const Quad left_mean = shared_.tile_mean[i], right_mean = shared_.tile_mean[j_];
+    for (int row = thread_ / kPatches; row < rows; row += kSlices) {
+      Quad left = shared_.tile[row][i], right = shared_.tile[row][j_];
+      BJ_UNROLL for (int k = 0; k < 4; k++) {
+        left.at[k] = (left.at[k] - left_mean.at[k]) * shared_.weights[row];
+        right.at[k] -= right_mean.at[k];
+      }
+      BJ_UNROLL for (int at = 0; at < kPatchSize; at++) {
+        sums_[at] = fmaf(left.at[kDense ? at / 4 : at], right.at[at % 4], sums_[at]);
+      }
+    }
+  }
+
+  const Operands& operands_;
+  SharedMemory& shared_;
+  const int thread_ = int(threadIdx.x);
+  // The quads whose products this thread sums.
+  int i_ = 0, j_;
+  float sums_[kPatchSize] = {};
+  // The first threads each keep the running mean of one column.
+  float count_, mean_;
+};
 
 extern "C" __global__ void __launch_bounds__(kThreads) bayes_jax_kernel(const Operands operands) {
   __shared__ SharedMemory shared;
-  BJ_SPREAD(at, kClasses * kFeatures) shared.means[at] = {};
-  BJ_SPREAD(at, kMatrices * kEntries) shared.scatter[at] = 0;
-  const long long block = blockIdx.x, share = (operands.rows + gridDim.x - 1) / gridDim.x;
-  const long long end = Min(operands.rows, (block + 1) * share);
-  for (long long start = block * share; start < end; start += kTileRows) {
-    const int rows = int(Min<long long>(end - start, kTileRows));
-    ReadTile(operands, shared, start, rows);
-    __syncthreads();
-    if (threadIdx.x < kFeatures) UpdateMeans(shared, rows, int(threadIdx.x));
-    __syncthreads();
-    BJ_SPREAD(entry, kEntries) UpdateScatter(shared, rows, entry);
-    __syncthreads();
-  }
-  // Each thread zeroed the values that it now writes, so a block with no rows needs no barrier.
-  BJ_SPREAD(at, kClasses * kFeatures) {
-    operands.means[block * kClasses * kFeatures + at] = shared.means[at].first + shared.means[at].shift;
-    if (at % kFeatures == 0) operands.counts[block * kClasses + at / kFeatures] = shared.means[at].count;
-  }
-  BJ_SPREAD(at, kMatrices * kEntries) operands.scatter[block * kMatrices * kEntries + at] = shared.scatter[at];
+  SpanSummer summer(operands, shared);
+  BJ_LOOP for (int k = 0; k < kBlockSpans; k++) summer.Sum(static_cast<long long>(blockIdx.x) * kBlockSpans + k);
+  summer.WriteScatter();
 }

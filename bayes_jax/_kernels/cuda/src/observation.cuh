@@ -4,7 +4,7 @@
 #include "cholesky.cuh"
 #include "rows.cuh"
 
-static_assert(kRowsPerThread == 1 && kFeatures <= 32);
+static_assert(kRowsPerThread == 1 && kFeatures <= 64);
 
 class Observation {
   // `ERROR_HEADROOM` in `units.py` sets it.
@@ -19,7 +19,8 @@ class Observation {
 
   // `row_at` gives the row for each place in the block.
   template <class RowAt>
-  BJ_DEVICE Observation(const Operands& operands, Shared& shared, RowAt row_at) : used_(*operands.used) {
+  BJ_DEVICE Observation(const Operands& operands, Shared& shared, RowAt row_at)
+      : used_(*reinterpret_cast<const FeatureSet*>(operands.used)) {
     Reader::Read(operands.x, row_at, shared.rows, 0, 0, x);
     BJ_UNROLL for (int j = 0; j < kFeatures; j++) {
       const bool is_visible = !kMissing || IsNumber(x[j]);
@@ -49,7 +50,7 @@ class Observation {
     }
   }
 
-  BJ_DEVICE int Count() const { return __popc(visible & used_); }
+  BJ_DEVICE int Count() const { return CountOf(visible & used_); }
 
   // What a log-density gains in the row's units.
   BJ_DEVICE float LogVolume() const { return float(total_exponent_) * kLn2; }
@@ -59,8 +60,8 @@ class Observation {
 
   // Adds the noise to an entry of a covariance.
   BJ_DEVICE float WithNoise(float entry, int i, int j) const {
-    if constexpr (kCorrelated) return entry + Symmetric(i, j, visible & used_) * scales_[i] * scales_[j];
-    return has::errors && i == j ? entry + variances_[j] : entry;
+    if constexpr (kCorrelated) return entry + Symmetric(i, j, visible & used_) * scales_[i] * ScaleAt(j);
+    return has::errors && i == j ? entry + variances_[i] : entry;
   }
 
   Features x;
@@ -68,11 +69,18 @@ class Observation {
   bool is_good = true;
 
  private:
+  // This takes a running index, and still leaves the array in the registers.
+  BJ_DEVICE float ScaleAt(int j) const {
+    float scale = 0;
+    BJ_UNROLL for (int i = 0; i < kFeatures; i++) scale = i == j ? scales_[i] : scale;
+    return scale;
+  }
+
   // Gives a value the unit of its column, or a larger one if its error bar needs that.
   BJ_DEVICE void ChangeUnit(const Operands& operands, int j, float deviation) {
     const int own = int(__float_as_uint(deviation) >> 23 & 0xffU) - 127 - kMaxErrorExponent;
     const int exponent = has::errors ? Max(operands.unit_exponents[j], own) : operands.unit_exponents[j];
-    const float scale = __uint_as_float(unsigned(127 - exponent) << 23), value = x[j] * scale;
+    const float scale = PowerOfTwo(-exponent), value = x[j] * scale;
     is_good &= IsUsable(value);
     x[j] = IsUsable(value) ? value : 0;
     total_exponent_ += Contains(visible, j) ? exponent : 0;
@@ -103,7 +111,7 @@ class Observation {
       const float entry = Symmetric(i, j, visible);
       return i != j ? entry : entry == 0 ? 1 : fmaf(entry, 4 * kFeatures * kEpsilon, entry);
     };
-    is_good &= IsNumber(root.Factor(with_slack, ~0U));
+    is_good &= IsNumber(root.Factor(with_slack, kAllFeatures));
   }
 
   const FeatureSet used_;

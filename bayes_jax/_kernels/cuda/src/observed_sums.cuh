@@ -124,6 +124,8 @@ class DenseSummer : public ObservedRow {
     cholesky_.Forward(solved_);
     const float squared = SumOfSquares(solved_);
     cholesky_.Backward(solved_);
+    // Without this, the compiler for sm_100 loads the root while the factor still needs the registers.
+    __syncthreads();
     AddTransposedProduct(root, fills_ ? -1 : 1, solved_, expected_);
     return {fills_ ? SumOfSquares(expected_) : squared, log_det - row_.LogVolume()};
   }

@@ -2,15 +2,7 @@
 // All threads read the same value at once, which shared memory broadcasts.
 #pragma once
 
-#include "rows.cuh"
-
-// What a scorer finds for one row and one class. `operands/rows.py` describes the fields, under `Scores`.
-struct Score {
-  float relative, log_likelihood, squared;
-  bool outlying;
-};
-
-using Scores = Score[kRowsPerThread];
+#include "scores.cuh"
 
 class Records {
   static constexpr int kQuads = kRecordLength / 4;

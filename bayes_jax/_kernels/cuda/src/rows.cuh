@@ -1,16 +1,17 @@
 // Each thread scores `kRowsPerThread` rows, which it holds in registers. This file moves them in and out.
+// If a warp has fewer rows than lanes, `kThreadsPerRow` neighbors have the same row, and write the same results.
 #pragma once
 
 #include "basics.cuh"
 
 #define BJ_EACH_ROW(r) BJ_UNROLL for (int r = 0; r < kRowsPerThread; r++)
 
-constexpr int kBlockRows = kThreads * kRowsPerThread;
+constexpr int kBlockRows = kThreads * kRowsPerThread / kThreadsPerRow;
 
 BJ_DEVICE long long FirstRow() { return static_cast<long long>(blockIdx.x) * kBlockRows; }
 
 // Neighboring threads have neighboring rows.
-BJ_DEVICE int PlaceInBlock(int r) { return r * kThreads + int(threadIdx.x); }
+BJ_DEVICE int PlaceInBlock(int r) { return (r * kThreads + int(threadIdx.x)) / kThreadsPerRow; }
 
 // A thread past the end reads the last row and writes nothing, since it must still reach every barrier.
 BJ_DEVICE long long RowToRead(const Operands& operands, int place) {
@@ -24,12 +25,12 @@ BJ_DEVICE void WriteRow(const Operands& operands, T* to, int r, Value value) {
 }
 
 // Reads rows of `kWidth` values, and widens them. All threads of a block must call it together.
-template <class Value, int kWidth>
+template <class Value, int kWidth, bool kIsPart = false>
 class RowReader {
   static constexpr int kRowBytes = kWidth * sizeof(Value);
   static constexpr int kVectorLength = Min(kRowBytes & -kRowBytes, 16) / sizeof(Value);
   // A warp that read wide rows in small pieces would touch many cache lines with each instruction.
-  static constexpr bool kIsDirect = kRowBytes % 16 == 0 || kRowBytes <= 32;
+  static constexpr bool kIsDirect = !kIsPart && (kRowBytes % 16 == 0 || kRowBytes <= 32);
   static constexpr int kColumns = Min(kWidth, 16);
 
  public:
@@ -37,6 +38,10 @@ class RowReader {
   struct Shared {
     float tile[kIsDirect ? 1 : kThreads][kColumns | 1];
   };
+
+  BJ_DEVICE static float At(const Value* rows, long long row, int column) {
+    return Widen(kIsPart ? rows[row * kRowLength + kColumnOf[column]] : rows[row * kWidth + column]);
+  }
 
   // It gives the columns from `start` on, which is a multiple of 16. Those past the last are 0.
   template <int kCount>
@@ -60,8 +65,7 @@ class RowReader {
         __syncthreads();
         BJ_UNROLL for (int step = 0; step < kColumns; step++) {
           const int at = step * kThreads + int(threadIdx.x), place = at / kColumns, column = start + j + at % kColumns;
-          const Value* row = rows + row_at(r * kThreads + place) * kWidth;
-          shared.tile[place][at % kColumns] = column < kWidth ? Widen(row[column]) : 0;
+          shared.tile[place][at % kColumns] = column < kWidth ? At(rows, row_at(r * kThreads + place), column) : 0;
         }
         __syncthreads();
         BJ_UNROLL for (int i = 0; i < Min(kColumns, kCount - j); i++) to[j + i] = shared.tile[threadIdx.x][i];
@@ -70,7 +74,7 @@ class RowReader {
   }
 };
 
-using Reader = RowReader<RowValue, kFeatures>;
+using Reader = RowReader<RowValue, kFeatures, (kRowLength > 0)>;
 
 // Gathers a block's values for a few classes in shared memory, so that they are written in whole cache lines.
 template <bool kIsUsed>

@@ -7,12 +7,15 @@
 
 #include "calibration.cuh"
 #include "decision.cuh"
+#include "ranking.cuh"
 
 constexpr bool kDecides = has::action || has::risk || has::confidence;
 constexpr bool kWritesLikelihoods = has::log_likelihood || has::log_discriminant || has::squared_mahalanobis;
 constexpr bool kWritesClasses =
     kWritesLikelihoods || has::relative || has::outlying || has::posterior || has::log_posterior;
-constexpr bool kRevisits = kWritesClasses || (kDecides && kWeighsClasses) || (has::log_weights && has::risk);
+constexpr bool kRanks = has::top_indices || has::top_log_posterior;
+constexpr bool kRevisits = kWritesClasses || (kRanks && kTop > kRanksAtOnce) || (kDecides && kWeighsClasses) ||
+                           (has::log_weights && has::risk);
 
 using Writer = ClassWriter<kWritesClasses>;
 
@@ -20,7 +23,7 @@ using Writer = ClassWriter<kWritesClasses>;
 class KeptScores {
   static constexpr int kLikelihood = CalibratedScorer::kIsRelative && kWritesLikelihoods;
   static constexpr int kSquared = kLikelihood + has::squared_mahalanobis, kOutlying = kSquared + has::outlying;
-  static constexpr int kRoom = kSharedBytes - 16 - sizeof(Scorer::Shared) - sizeof(Writer);
+  static constexpr int kRoom = kSharedBytes - 32 - sizeof(Scorer::Shared) - sizeof(Writer);
 
  public:
   static constexpr bool kIsUsed = kRevisits && kClasses <= kRoom / ((kOutlying + 1) * kBlockRows * 4);
@@ -56,11 +59,13 @@ static_assert(sizeof(SharedMemory) <= kSharedBytes);
 struct RowSummary {
   // `chooser` has the rule's own weights in the priors' place, if it has any.
   LogSum posterior, chooser, evidence, likelihoods;
+  Ranking ranking;
   bool is_outlier = true;
 
   BJ_DEVICE void Add(const Settings& settings, int c, const Score& score) {
     const float discriminant = score.relative + settings.log_priors[c];
     posterior.Add(c, discriminant);
+    if constexpr (kRanks) ranking.Add(c, discriminant);
     if constexpr (has::log_weights) chooser.Add(c, score.relative + settings.log_weights[c]);
     if constexpr (CalibratedScorer::kIsRelative) evidence.Add(c, score.log_likelihood + settings.log_priors[c]);
     likelihoods.Add(c, score.log_likelihood);
@@ -109,6 +114,18 @@ class Summarizer {
     BJ_EACH_ROW(r) {
       const LogSum& evidence = rows_[r].Evidence();
       WriteRow(operands_, operands_.log_evidence, r, NanUnless(IsScored(evidence), evidence.Value()));
+    }
+  }
+
+  BJ_DEVICE void WriteBestClasses() {
+    BJ_LOOP for (int first = 0; first < kTop; first += kRanksAtOnce) {
+      if (kTop > kRanksAtOnce && first > 0) {
+        BJ_EACH_ROW(r) rows_[r].ranking.StartNextGroup();
+        Revisit([&](int c, const Scores& scores) {
+          BJ_EACH_ROW(r) rows_[r].ranking.Add(c, scores[r].relative + settings_[r].log_priors[c]);
+        });
+      }
+      BJ_EACH_ROW(r) rows_[r].ranking.Write(operands_, FirstRow() + PlaceInBlock(r), first, rows_[r].posterior);
     }
   }
 
@@ -209,5 +226,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) bayes_jax_ker
   Summarizer summarizer(operands, shared, calibrated);
   if constexpr (kDecides) summarizer.WriteDecisions();
   if constexpr (has::log_evidence) summarizer.WriteEvidence();
+  if constexpr (kRanks) summarizer.WriteBestClasses();
   if constexpr (kWritesClasses) summarizer.WriteClasses();
 }

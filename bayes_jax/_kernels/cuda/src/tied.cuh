@@ -75,12 +75,12 @@ class TiedDistances {
 
   // It takes two products with W, in place. Forming the precision would square its condition number.
   BJ_DEVICE void SolveStep(int r) {
-    const RowValue* x = operands_.x + RowToRead(operands_, PlaceInBlock(r)) * kFeatures;
+    const long long row = RowToRead(operands_, PlaceInBlock(r));
     const float *high = Row(operands_.means, nearest_[r]), *low = Row(operands_.mean_remainders, nearest_[r]);
     const float* factor = operands_.factor;
     float* solved = local_.solved[r];
     BJ_LOOP for (int j = 0; j < kFeatures; j++) {
-      const float step = (Widen(x[j]) - high[j]) - low[j];
+      const float step = (Reader::At(operands_.x, row, j) - high[j]) - low[j];
       solved[j] = kDense ? step : step * factor[j] * factor[j];
     }
     BJ_LOOP for (int i = kFeatures - 1; kDense && i >= 0; i--) {
