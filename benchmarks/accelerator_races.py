@@ -114,19 +114,26 @@ def wide_rows():
     )
 
 
+def with_gaps(problem):
+    return jnp.where(jax.random.uniform(jax.random.key(0), problem.x.shape) < 0.1, jnp.nan, problem.x)
+
+
 def gaps_by_width():
-    """The widths lie on either side of each change of method. The peer needs rows × classes matrices."""
-    for features in harness.cases([16, 64, 17, 8, 9, 32, 33]):
+    # The peer holds a matrix for each row and class, so it gets fewer rows.
+    for features in harness.cases([16, 64]):
         problem = problem_of(2**22 // features**2, features, 10)
-        model = problem.fit(bayes_jax)
-        x = jnp.where(jax.random.uniform(jax.random.key(0), problem.x.shape) < 0.1, jnp.nan, problem.x)
-        plain = partial(
-            missing.cholesky_per_row, *jax.device_put((model.means, model.covariances, model.priors)), x
-        )
+        model, x = problem.fit(bayes_jax), with_gaps(problem)
+        parameters = jax.device_put((model.means, model.covariances, model.priors))
         harness.race(
-            f"10% gaps: {problem.title}",
+            f"10% gaps, beside the peer: {problem.title}",
             {"bayes_jax": partial(missing.ours, problem, x)},
-            {peers.JAX_SCIPY: lambda plain=plain: plain} if features in (16, 64) else {},
+            {peers.JAX_SCIPY: partial(partial, missing.cholesky_per_row, *parameters, x)},
+        )
+    # These widths lie on either side of each change of method.
+    for features in harness.cases([16, 17, 64, 8, 9, 32, 33]):
+        problem = problem_of(2**17, features, 10)
+        harness.race(
+            f"10% gaps: {problem.title}", {"bayes_jax": partial(missing.ours, problem, with_gaps(problem))}
         )
     problem = problem_of(2**17, 64, 10)
     harness.race(

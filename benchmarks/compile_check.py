@@ -137,9 +137,13 @@ def report(name, device, function, arguments, least, native=False):
     return compiled
 
 
-def problem(rows, features, classes, covariance_type="full"):
+def problem(rows, features, classes, covariance_type="full", class_rows=None):
     """Only the shapes matter."""
-    x = np.random.default_rng(0).normal(size=(classes * (features + 9), features)).astype(np.float32)
+    x = (
+        np.random.default_rng(0)
+        .normal(size=(classes * (class_rows or features + 9), features))
+        .astype(np.float32)
+    )
     model = bj.fit_gaussian(x, np.arange(len(x)) % classes, covariance_type=covariance_type)
     return model, jax.ShapeDtypeStruct((rows, features), np.float32)
 
@@ -198,7 +202,7 @@ def main():
             count = min(rows, 2**31 // features) if "TPU" in name else rows  # Half of its 16 GiB.
             print(f"\n{count:,} rows x {features} features x {classes} classes\n{columns}")
             (model, x), least = problem(count, features, classes), 4 * count * (features + 1)
-            report("bayes_jax", device, bj.decide, (model, x), least, is_native and features <= 64)
+            report("bayes_jax", device, bj.decide, (model, x), least, is_native)
             report(
                 "jax.scipy, vmapped",
                 device,
@@ -206,6 +210,12 @@ def main():
                 (model.means, model.covariances, model.priors, x),
                 least,
             )
+        if name == "H100":
+            print(f"\n{rows // 16:,} rows x 768 features x 1000 tied classes\n{columns}")
+            model, x = problem(rows // 16, 768, 1000, "tied", class_rows=2)
+            for dtype in np.float32, jax.numpy.bfloat16:
+                given, least = x.update(dtype=dtype), len(x) * (768 * np.dtype(dtype).itemsize + 4)
+                report(f"{np.dtype(dtype)} rows", device, bj.decide, (model, given), least)
         for _, features, classes in SHAPES[:2] if arguments.all_paths else ():
             print(f"\n{rows:,} rows x {features} features x {classes} classes\n{columns}")
             for path, (function, inputs) in other_paths(rows, features, classes).items():
@@ -215,7 +225,7 @@ def main():
                     function,
                     inputs,
                     4 * rows * (features * (len(inputs) - 1) + 1),
-                    is_native and path != "categorical",
+                    is_native,
                 )
 
 
