@@ -174,6 +174,8 @@ CASES = {
     "mixed table with gaps, 24 × 10": lambda: _with_gaps(
         _table(24, 10, categorical=[3, 11, 20], binned=[0, 7])
     ),
+    "`posterior` with gaps, 31 × 20": lambda: _deciding(31, 20, function=bj.posterior, missing=True),
+    "`posterior` of a table, 14 × 70": lambda: (bj.posterior, *_table(14, 70, categorical=[3])[1:]),
     "error bars, 5 × 4": lambda: _with_error_bars(5, 4),
     "error bars, 16 × 10": lambda: _with_error_bars(16, 10),
     "error covariances, 5 × 4": lambda: _with_error_covariances(5, 4),
@@ -208,6 +210,9 @@ class _Recorder(Card):
 
     programs: list = dataclasses.field(default_factory=list)
     __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def is_present(self):
+        return False
 
     def image(self, source):
         return b"not compiled"

@@ -65,6 +65,14 @@ def test_a_fit_neither_fetches_nor_widens_the_rows(name, accelerator, monkeypatc
     assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("fit", [bj.fit_gaussian, bj.fit_categorical, bj.fit_poisson, bj.fit_independent])
+def test_a_jitted_fit_may_close_over_them(fit, accelerator, rng):
+    x, y = np.float32(rng.integers(3, size=(60, 2))), np.arange(60, dtype=np.int32) % 2
+    on_device, priors = jax.device_put((x, y)), np.float32([0.3, 0.7])
+    found = jax.jit(lambda priors: fit(*on_device, priors=priors))(priors)
+    assert_allclose(bj.posterior(found, x), bj.posterior(fit(x, y, priors=priors), x), atol=1e-5)
+
+
 def test_labels_on_the_device_are_checked_as_others_are(accelerator):
     x = jnp.arange(6.0)[:, None]
     assert bj.fit_gaussian(x, jnp.array([127, -128] * 3, np.int8)).labels == (-128, 127)

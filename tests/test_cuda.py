@@ -294,6 +294,21 @@ def test_a_faulty_kernel_disables_only_itself(rng):
         assert emulator.launches() == before + 3
 
 
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+def test_a_blocks_own_scores_pass_the_check(covariance_type, rng):
+    """The test for outliers takes a table apart. Any failed check would warn, and so raise here."""
+    x, y = random_truth(rng).rows(rng, 300)
+    x = np.float32(np.c_[x[:, :3], x[:, 3] > 0])
+    model, before = (
+        bj.fit_independent(x, y, categorical=[3], covariance_type=covariance_type),
+        emulator.launches(),
+    )
+    expected = bj.decide(model, x, bj.min_risk(outlier_level=0.1))
+    with choice.using(CHECKED):
+        assert_array_equal(bj.decide(model, x, bj.min_risk(outlier_level=0.1)), expected)
+    assert emulator.launches() > before
+
+
 def test_tied_classes_are_checked_both_near_and_far_apart(rng):
     model, before = random_truth(rng, "tied").model(), emulator.launches()
     with choice.using(CHECKED):

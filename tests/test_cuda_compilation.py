@@ -43,6 +43,13 @@ def test_no_register_spills(name, architecture):
     assert gpu_kernels.resources(log).spilled_bytes == 0
 
 
+@pytest.mark.parametrize("name", ["`posterior` with gaps, 31 × 20", "`posterior` of a table, 14 × 70"])
+def test_the_most_shared_memory_fits_on_the_oldest_card(name):
+    program = gpu_kernels.lowered(name, "sm_75").program
+    log = compiler.find_compiler().compile(program.source(), "sm_75").log
+    assert 60 * 1024 < gpu_kernels.resources(log).shared_bytes + program.block.shared_bytes <= 64 * 1024
+
+
 def test_nvcc_serves_where_there_is_no_nvrtc(monkeypatch):
     (nvcc,) = Path(sysconfig.get_path("purelib"), "nvidia").glob("*/bin/nvcc")
     monkeypatch.setattr(compiler, "_nvrtc_paths", tuple)

@@ -29,9 +29,11 @@ def largest_codes(data: TrainingSet) -> Float[np.ndarray, " features"]:
     x: Any = np.asarray(data.x) if kernels.is_on_host(data.x) else data.x
     xp = namespace(x)
     weights = data.weights if is_concrete(data.weights) else None
-    is_read = xp.isfinite(x) if weights is None else xp.isfinite(x) & (weights != 0)[:, None]
     initial = np.array(x.dtype == bool, x.dtype)
-    return host_value(x.max(axis=0, initial=initial, where=is_read)).astype(np.float64)
+    # They decide shapes, so they must be known even within a caller's jit.
+    with jax.ensure_compile_time_eval():
+        is_read = xp.isfinite(x) if weights is None else xp.isfinite(x) & (weights != 0)[:, None]
+        return host_value(x.max(axis=0, initial=initial, where=is_read)).astype(np.float64)
 
 
 def count_values(

@@ -128,6 +128,9 @@ def labeled(
     skipped = None if unlabeled is None else _checked_mask(unlabeled, x.shape[:-1])
     # Labels that lie beside the rows stay there, since fetching them would take longer than the fit.
     is_beside = skipped is None and kernels.is_on_accelerator(x) and kernels.is_on_accelerator(y)
+    is_beside = is_beside and is_concrete(
+        jnp.zeros(())
+    )  # Within a caller's jit, work on them would be traced.
     truth = Labels(jnp.asarray(y)) if is_beside else read_labels(y, skipped)
     shape = truth.cells.shape
     if x.ndim == 0 or x.shape[-1] == 0 or shape != x.shape[:-1]:

@@ -68,7 +68,19 @@ def _reference(call: Call, target: Target) -> Any:
     return Reference().run(call, target)
 
 
+def _as_defined(result: Any) -> Any:
+    """Relative scores may share any term in a row, and a bad row may be outlying or not."""
+    if not (isinstance(result, dict) and "relative" in result):
+        return result
+    best = result["relative"].max(axis=1, keepdims=True)
+    defined = {"relative": result["relative"] - np.where(np.isfinite(best), best, 0)}
+    if "outlying" in result:
+        defined["outlying"] = result["outlying"] & ~np.isnan(best)
+    return result | defined
+
+
 def _difference(found: Any, expected: Any, example: Call) -> str | None:
+    found, expected = _as_defined(found), _as_defined(expected)
     is_sum = example.head is None or example.backward is not None
     for (path, right), given in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=True):
         right, given = right.astype(np.float64), given.astype(np.float64)

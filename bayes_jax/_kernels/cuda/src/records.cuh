@@ -6,7 +6,9 @@
 
 class Records {
   static constexpr int kQuads = kRecordLength / 4;
-  static constexpr int kAtOnce = Min(kRecords, Max(1, 20 * 1024 / (4 * kRecordLength)));
+  // Where dynamic memory leaves less than usual, the tiles of the rows and the results must still fit.
+  static constexpr int kRoom = kSharedBytes / 2 - 4 * 1024;
+  static constexpr int kAtOnce = Min(kRecords, Max(1, kRoom / (4 * kRecordLength)));
 
  public:
   struct Shared {
