@@ -67,7 +67,8 @@ class Observed : public ObservedForms<T> {
     typename Forms<T>::Scores& scores() { return scores_; }
 
    private:
-    void Measure() {
+    // At a few features, the calls for each form would take a tenth of the time.
+    __attribute__((flatten)) void Measure() {
       rows_.Observe();
       for (int64_t k = 0; k < forms_.forms; k++) {
         if (k < forms_.Stack()) rows_.Put(scores_.log_dets[k], rows_.Prepare(k));
