@@ -126,19 +126,14 @@ def labeled(
     """
     x = features.x
     skipped = None if unlabeled is None else _checked_mask(unlabeled, x.shape[:-1])
-    # Labels that lie beside the rows stay there, since fetching them would take longer than the fit.
-    is_beside = skipped is None and kernels.is_on_accelerator(x) and kernels.is_on_accelerator(y)
-    is_beside = is_beside and is_concrete(
-        jnp.zeros(())
-    )  # Within a caller's jit, work on them would be traced.
+    is_beside = skipped is None and _are_on_accelerator(x, y)
     truth = Labels(jnp.asarray(y)) if is_beside else read_labels(y, skipped)
     shape = truth.cells.shape
     if x.ndim == 0 or x.shape[-1] == 0 or shape != x.shape[:-1]:
         raise ValueError(f"x must have shape (rows, features) and y (rows,); got {x.shape} and {shape}.")
     weights = None if weights is None else checked_weights(weights, shape)
-    if is_concrete(x) and not (
-        is_distributed(x) or is_beside
-    ):  # The smaller arrays come to where the rows are.
+    # The smaller arrays come to where the rows are.
+    if is_concrete(x) and not (is_distributed(x) or is_beside):
         truth, weights = truth.on_host(), widen(host_value(weights)) if is_distributed(weights) else weights
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
@@ -158,6 +153,12 @@ def labeled(
     rows = x if isinstance(x, SparseRows) else x.reshape(len(classes), x.shape[-1])
     data = TrainingSet(rows, classes, weights, names, features.names, shape, features.categories)
     return data._replace(has_unlabeled=skipped is not None)
+
+
+def _are_on_accelerator(x: Any, y: ArrayInput) -> bool:
+    """Such labels stay there, since fetching them would take longer than the fit."""
+    # Within a caller's jit, work on them would be traced, and the classes would not be known.
+    return kernels.is_on_accelerator(x) and kernels.is_on_accelerator(y) and is_concrete(jnp.zeros(()))
 
 
 def _checked_mask(unlabeled: ArrayInput, shape: tuple[int, ...]) -> Bool[AnyArray, "*rows"] | None:

@@ -83,9 +83,8 @@ class Program:
         ]
         for name, part in self.parts.items():
             lines += part._as_part(name)
-        lines += [f"#define BJ_EACH_PART(f) {' '.join(f'f({name})' for name in self.parts)}"] * bool(
-            self.parts
-        )
+        if self.parts:
+            lines.append("#define BJ_EACH_PART(f) " + " ".join(f"f({name})" for name in self.parts))
         return "\n".join([*lines, f'#include "{self.file}"', ""])
 
     def _declarations(self) -> list[str]:

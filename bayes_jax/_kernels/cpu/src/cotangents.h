@@ -88,7 +88,8 @@ class HeadBackward {
       for (int64_t c = 0; c < classes_; c++)
         relative[c] = relative[c] + Where(IsNumber(scores.relative[c]), given[c], T(0));
     }
-    if (of_log_evidence_) ThroughEvidence(scores.log_likelihood, start, log_likelihood, log_priors);
+    if (of_log_evidence_)
+      ThroughEvidence(scores.log_likelihood, *of_log_evidence_->Read(start), log_likelihood, log_priors);
     if (of_log_likelihood_ || of_log_discriminant_ || of_squared_) {
       const Flags is_scored = head_.IsScored(scores.log_likelihood);
       const auto add = [&](std::optional<TileReader<T>>& reader, L* to, L* also) {
@@ -137,11 +138,11 @@ class HeadBackward {
     for (int64_t c = 0; c < classes_; c++, place = place + T(1)) to[c] = Where(best == place, others, to[c]);
   }
 
-  void ThroughEvidence(const L* scores, int64_t start, L* log_likelihood, L* log_priors) {
+  void ThroughEvidence(const L* scores, const L& cotangent, L* log_likelihood, L* log_priors) {
     posterior_.Start(scores, log_priors_);
     posterior_.Weigh();
     const Flags is_valid = IsFinite(posterior_.top);
-    const L scale = *of_log_evidence_->Read(start) / posterior_.total;
+    const L scale = cotangent / posterior_.total;
     for (int64_t c = 0; c < classes_; c++) {
       const L share = Where(is_valid, posterior_.weights[c] * scale, T(0));
       log_likelihood[c] = log_likelihood[c] + share;

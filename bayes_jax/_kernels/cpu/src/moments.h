@@ -4,7 +4,7 @@
 // Segments are merged in order, so the result does not depend on the threads.
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "sorted_rows.h"
 #include "weighted_sums.h"
@@ -73,9 +73,9 @@ class MomentsJob final : public Job {
     Worker worker(*this);
     for (; task < NumTasks(); task = next_task++) {
       const SortedRows::Segment& segment = rows_.segments[task];
-      Statistics& total = statistics_[task].emplace(x_.columns, dense_);
+      statistics_[task] = std::make_unique<Statistics>(x_.columns, dense_);
       for (int64_t start = segment.start; start < segment.end; start += kGroupTiles * L::kRows) {
-        worker.AddGroup(start, segment.end, total);
+        worker.AddGroup(start, segment.end, *statistics_[task]);
       }
     }
   }
@@ -160,7 +160,7 @@ class MomentsJob final : public Job {
   T *counts_, *means_, *scatter_;
   SortedRows rows_;
   // There is one for each segment.
-  std::vector<std::optional<Statistics>> statistics_;
+  std::vector<std::unique_ptr<Statistics>> statistics_;
 };
 
 // The cotangent of the rows of `moments`: each row's weight times an affine map of its class.

@@ -246,13 +246,13 @@ class ObservedPair {
     });
   }
 
+  V count_, log_volume_, log_det_;
   const ObservedForms<T>& forms_;
   const int64_t size_, length_;
   Whitening whitening_;
   LaneCholesky<T> noise_check_;
   Scratch<V> x_, visible_, noise_, scales_, residuals_, sources_;
   GramSchmidt<T> basis_;
-  V count_, log_volume_, log_det_;
   bool has_changed_units_ = false;
   // The matrix that is factored, or -1.
   int64_t prepared_ = -1;
