@@ -94,7 +94,7 @@ def test_each_shard_is_one_launch_of_a_gpu_kernel(kind, rng):
     with using(NativeCuda(emulator.EmulatedCard())):
         assert not collectives(bj.decide, model, put(x, mesh, "rows"))
         checks = emulator.launches() - before
-        assert checks in (0, 4), "The first use checks the kernel on every device."
+        assert checks in (0, 8), "The first use checks near and far classes on every device."
         assert_array_equal(bj.decide(model, put(x, mesh, "rows")), truth.posterior(x).argmax(axis=1))
     assert emulator.launches() == before + checks + 4
 

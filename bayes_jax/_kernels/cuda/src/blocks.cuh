@@ -26,7 +26,7 @@ class Scorer {
 
   BJ_DEVICE Scorer(const Operands& operands, Shared& shared, Local& /*local*/) {
     BJ_LOOP for (int at = 0; at < (kSquared + 1) * kClasses; at++) Total(at / kClasses, at % kClasses) = 0;
-#define BJ_ADD(part) Add<part::Scorer>(part::Select(operands), shared.of_##part);
+#define BJ_ADD(part) Add<part::Scorer, part::Scores>(part::Select(operands), shared.of_##part);
     BJ_EACH_PART(BJ_ADD)
   }
 
@@ -41,12 +41,12 @@ class Scorer {
  private:
   BJ_DEVICE static float& Total(int field, int c) { return DynamicShared<Dynamic>().totals[field][c][threadIdx.x]; }
 
-  template <class Part, class PartOperands>
+  template <class Part, class PartScores, class PartOperands>
   BJ_DEVICE static void Add(const PartOperands& operands, typename Part::Shared& shared) {
     // The part before may still be reading the same shared memory.
     __syncthreads();
     typename Part::Local local;
-    Part(operands, shared, local).ForEachClass([](int c, const auto& scores) {
+    Part(operands, shared, local).ForEachClass([&](int c, const PartScores& scores) {
       Total(0, c) += scores[0].relative;
       if constexpr (kWithDensity) Total(kLikelihood, c) += scores[0].log_likelihood;
       if constexpr (has::squared_mahalanobis) Total(kSquared, c) += scores[0].squared;
