@@ -237,8 +237,9 @@ class Pieces:
 
     def _index(self, x: Any, first: int) -> UInt32[AnyArray, " rows"]:
         if kernels.is_on_accelerator(x):
-            places = jnp.arange(len(x), dtype=np.uint32) + np.uint32(first % 2**32)
-            return hashes_on_device(x) if self.by_value else places
+            if self.by_value:
+                return hashes_on_device(x)
+            return jnp.arange(len(x), dtype=np.uint32) + np.uint32(first % 2**32)
         return (row_hashes(host_value(x)) if self.by_value else first + np.arange(len(x))).astype(np.uint32)
 
     def _split(self) -> Iterator[tuple[TrainingSet, ObservedRows]]:

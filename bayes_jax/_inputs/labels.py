@@ -132,8 +132,10 @@ def encode_labels(y: Labels, labels: Iterable[Any] | None) -> tuple[Int[np.ndarr
 def encode_on_device(y: Labels, labels: Iterable[Any] | None) -> tuple[Int[AnyArray, " rows"], Names]:
     """`encode_labels` for a JAX array. Of integers in a short range, it fetches only the distinct ones."""
     cells = y.cells
-    low, high = jax.device_get((cells.min(), cells.max())) if cells.size else (0, 0)
-    if cells.dtype.kind not in "iu" or not cells.size or int(high) - int(low) >= MAX_DEVICE_RANGE:
+    if cells.dtype.kind not in "iu" or not cells.size:
+        return encode_labels(y, labels)
+    low, high = jax.device_get((cells.min(), cells.max()))
+    if int(high) - int(low) >= MAX_DEVICE_RANGE:
         return encode_labels(y, labels)
     offsets = (cells.ravel() - low).view(f"uint{8 * cells.dtype.itemsize}")
     is_present = np.asarray(jnp.zeros(int(high) - int(low) + 1, bool).at[offsets].set(True))

@@ -64,11 +64,8 @@ def _run(call: Call, launch: Launch) -> Statistics:
 
 def _merged(call: Call, spans: Statistics, owners: Int32[Array, " spans"]) -> Statistics:
     """Means are measured from that of the class's first span, so that a constant column stays constant."""
-    classes, layout, features = (
-        call.parameters.num_classes,
-        call.parameters.layout,
-        np.arange(call.rows.x.shape[1]),
-    )
+    classes, layout = call.parameters.num_classes, call.parameters.layout
+    features = np.arange(call.rows.x.shape[1])
 
     def total(values: Array) -> Any:
         return sum_by_owner(values, owners, classes)

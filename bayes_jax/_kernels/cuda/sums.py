@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from bayes_jax._core.products import matmul
 from bayes_jax._kernels.cuda import packing
 from bayes_jax._kernels.cuda.observed import MAX_FACTORED_FEATURES, MAX_SCALED_FEATURES
-from bayes_jax._kernels.cuda.program import THREADS, Launch, Program
+from bayes_jax._kernels.cuda.program import LANES, THREADS, Launch, Program
 from bayes_jax._kernels.cuda.scoring import MAX_FEATURES
 from bayes_jax._kernels.memory.tiling import even_part
 from bayes_jax._kernels.numerics import form_sums
@@ -32,7 +32,7 @@ MAX_BLOCK_TOTALS = 2**18
 """With more, the totals of enough blocks would not fit beside the rows."""
 SCALARS = ("counts", "df", "log_likelihoods")
 """The totals of a form start with these."""
-TERM_GROUPS = THREADS // 32
+TERM_GROUPS = THREADS // LANES
 """`TermSums` has this many copies of its totals."""
 MAX_CLASS_QUADS, MAX_TERM_QUADS = 8, 16
 """A block of `term_sums.cuh` has a thread for each pair of them."""

@@ -38,11 +38,8 @@ def expanded_distances(forms: Forms, plan: Plan) -> tuple[TileFunction, int, Flo
     offsets, relative = forms.means.minus(center) * scales, scales / units[None]
     products = inner_products(jnp.hstack([jnp.square(relative), -2 * relative * offsets]), plan)
     squared_offsets = jnp.square(offsets).sum(axis=1)
-    largest_terms, row_values, explained = (
-        4 * squared_offsets,
-        (3 if plan.min_split_width is None else 8) * features,
-        None,
-    )
+    largest_terms, explained = 4 * squared_offsets, None
+    row_values = (3 if plan.min_split_width is None else 8) * features
     if scale.basis is not None:
         rank = scale.basis.shape[-1]
         largest_terms += jnp.square(lapack.invert_lower(scale.basis[:, features:].mT)).sum(axis=(1, 2))
@@ -87,8 +84,7 @@ def _along_loadings(
             parts = (multiply(given, basis).T if is_split else plan.fence(matmul(basis, given))) - shift
             return jnp.square(parts).reshape(group, rank, -1).sum(axis=1)
 
-        return lax.map(one_group, (operands if is_split else weights, shifts)).reshape(-1, *x.shape[:2])[
-            :classes
-        ]
+        squares = lax.map(one_group, (operands if is_split else weights, shifts))
+        return squares.reshape(-1, *x.shape[:2])[:classes]
 
     return explained, group * rank
