@@ -73,8 +73,8 @@ struct Call {
   std::vector<std::string_view> flags;
 
   bool Has(std::string_view flag) const {
-    for (const std::string_view own : flags) {
-      if (own == flag) return true;
+    for (const std::string_view given : flags) {
+      if (given == flag) return true;
     }
     return false;
   }

@@ -20,9 +20,9 @@ class GramSchmidt {
     V check = T(0);
     for (int64_t i = 0; i < count_; i++) {
       V* vector = Unit(i);
-      const V own = fill(i, vector);
+      const V last = fill(i, vector);
       TakeOut(vector, i);
-      vector[shared_ + i] = own;
+      vector[shared_ + i] = last;
       const V squared = SumOfSquares(vector, shared_ + i + 1), inverse = T(1) / SquareRoot(squared);
       for (int64_t j = 0; j <= shared_ + i; j++) vector[j] = vector[j] * inverse;
       determinant.Times(inverse);

@@ -124,8 +124,8 @@ class ObservedPair {
   void WhitenNoise(int64_t i, V* column) {
     for (int64_t j = 0; j < size_; j++) {
       const int64_t row = std::max(i, j);
-      const bool is_own = forms_.errors && (i == j || !is_joint());
-      column[j] = forms_.correlated ? noise_[row * (row + 1) / 2 + std::min(i, j)] : is_own ? noise_[j] : T(0);
+      const bool has_error = forms_.errors && (i == j || !is_joint());
+      column[j] = forms_.correlated ? noise_[row * (row + 1) / 2 + std::min(i, j)] : has_error ? noise_[j] : T(0);
     }
     for (int64_t s = 0, count = forms_.num_sources; s < count; s++) {
       const V deviation = Where(sources_[count + s] > T(0), sources_[s] / sources_[count + s], T(0));

@@ -62,11 +62,11 @@ class FormScorer {
     float squared = Infinity();
     bool outlying = true;
 
-    BJ_DEVICE void Add(const Score& own, bool is_padding) {
-      relative.Add(0, own.relative);
-      log_likelihood.Add(0, own.log_likelihood);
-      if (!is_padding) squared = fminf(squared, own.squared);
-      outlying &= own.outlying || is_padding;
+    BJ_DEVICE void Add(const Score& component, bool is_padding) {
+      relative.Add(0, component.relative);
+      log_likelihood.Add(0, component.log_likelihood);
+      if (!is_padding) squared = fminf(squared, component.squared);
+      outlying &= component.outlying || is_padding;
     }
     BJ_DEVICE Score Total() const { return {relative.Value(), log_likelihood.Value(), squared, outlying}; }
   };

@@ -78,8 +78,8 @@ class Observation {
 
   // Gives a value the unit of its column, or a larger one if its error bar needs that.
   BJ_DEVICE void ChangeUnit(const Operands& operands, int j, float deviation) {
-    const int own = int(__float_as_uint(deviation) >> 23 & 0xffU) - 127 - kMaxErrorExponent;
-    const int exponent = has::errors ? Max(operands.unit_exponents[j], own) : operands.unit_exponents[j];
+    const int of_error = int(__float_as_uint(deviation) >> 23 & 0xffU) - 127 - kMaxErrorExponent;
+    const int exponent = has::errors ? Max(operands.unit_exponents[j], of_error) : operands.unit_exponents[j];
     const float scale = PowerOfTwo(-exponent), value = x[j] * scale;
     is_good &= IsUsable(value);
     x[j] = IsUsable(value) ? value : 0;

@@ -98,14 +98,16 @@ class Summarizer {
     Decide(decisions);
     if constexpr (has::log_weights && has::risk) FindRisksUnderPriors(decisions);
     BJ_EACH_ROW(r) {
-      Decision& own = decisions[r];
+      Decision& decision = decisions[r];
       if constexpr (has::log_outlier_level) {
-        own.action = rows_[r].is_outlier ? kOutlier : own.action;
-        own.is_valid &= IsNumber(*operands_.log_outlier_level);
+        decision.action = rows_[r].is_outlier ? kOutlier : decision.action;
+        decision.is_valid &= IsNumber(*operands_.log_outlier_level);
       }
-      const float total = NanUnless(own.is_valid && IsFinite(rows_[r].posterior.Top()), rows_[r].posterior.Total());
-      if constexpr (has::action) WriteRow(operands_, operands_.action, r, own.is_valid ? own.action : kInvalid);
-      if constexpr (has::risk) WriteRow(operands_, operands_.risk, r, own.risk / total);
+      const float total =
+          NanUnless(decision.is_valid && IsFinite(rows_[r].posterior.Top()), rows_[r].posterior.Total());
+      if constexpr (has::action)
+        WriteRow(operands_, operands_.action, r, decision.is_valid ? decision.action : kInvalid);
+      if constexpr (has::risk) WriteRow(operands_, operands_.risk, r, decision.risk / total);
       if constexpr (has::confidence) WriteRow(operands_, operands_.confidence, r, 1 / total);
     }
   }
@@ -137,20 +139,20 @@ class Summarizer {
       total[r] = NanUnless(IsFinite(posterior.Top()), posterior.Total());
       log_total[r] = NanUnless(IsFinite(posterior.Top()), log1pf(posterior.others));
     }
-    using Own = const Score&;
-    Write<has::relative>(operands_.relative, [&](Own own, int, int) { return own.relative; });
-    Write<has::outlying>(operands_.outlying, [&](Own own, int, int) { return float(own.outlying); });
+    using ScoreRef = const Score&;
+    Write<has::relative>(operands_.relative, [&](ScoreRef score, int, int) { return score.relative; });
+    Write<has::outlying>(operands_.outlying, [&](ScoreRef score, int, int) { return float(score.outlying); });
     Write<has::squared_mahalanobis>(operands_.squared_mahalanobis,
-                                    [&](Own own, int, int r) { return own.squared + nan_if_bad[r]; });
+                                    [&](ScoreRef score, int, int r) { return score.squared + nan_if_bad[r]; });
     Write<has::log_likelihood>(operands_.log_likelihood,
-                               [&](Own own, int, int r) { return own.log_likelihood + nan_if_bad[r]; });
-    Write<has::log_discriminant>(operands_.log_discriminant, [&](Own own, int c, int r) {
-      return own.log_likelihood + nan_if_bad[r] + settings_[r].log_priors[c];
+                               [&](ScoreRef score, int, int r) { return score.log_likelihood + nan_if_bad[r]; });
+    Write<has::log_discriminant>(operands_.log_discriminant, [&](ScoreRef score, int c, int r) {
+      return score.log_likelihood + nan_if_bad[r] + settings_[r].log_priors[c];
     });
     Write<has::posterior>(operands_.posterior,
-                          [&](Own own, int c, int r) { return expf(LogWeight(own, c, r)) / total[r]; });
+                          [&](ScoreRef score, int c, int r) { return expf(LogWeight(score, c, r)) / total[r]; });
     Write<has::log_posterior>(operands_.log_posterior,
-                              [&](Own own, int c, int r) { return LogWeight(own, c, r) - log_total[r]; });
+                              [&](ScoreRef score, int c, int r) { return LogWeight(score, c, r) - log_total[r]; });
   }
 
  private:
