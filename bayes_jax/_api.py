@@ -19,35 +19,33 @@ from bayes_jax._design.selection import select_features
 from bayes_jax._evaluation.curves import empirical_roc, neyman_pearson_threshold, reject_curve
 from bayes_jax._evaluation.evaluation import evaluate
 from bayes_jax._evaluation.expectation import expected_performance
+from bayes_jax._families.blocks.density import independent
+from bayes_jax._families.blocks.fitter import fit_independent
+from bayes_jax._families.counts.multinomial import fit_multinomial, multinomial
+from bayes_jax._families.counts.poisson import fit_poisson, poisson
+from bayes_jax._families.custom import custom
+from bayes_jax._families.discrete.bernoulli import bernoulli, fit_bernoulli
+from bayes_jax._families.discrete.categorical import categorical, fit_categorical
+from bayes_jax._families.gaussian.constructors import gaussian, gaussian_from_cholesky
+from bayes_jax._families.gaussian.fit import fit_gaussian, gaussian_from_moments
+from bayes_jax._families.gaussian.moments import merge_moments, moments
+from bayes_jax._families.gaussian.operations import project
+from bayes_jax._families.low_rank.constructor import low_rank_gaussian
+from bayes_jax._families.mixture.density import gaussian_mixture
+from bayes_jax._families.mixture.fit import fit_mixture
+from bayes_jax._families.more_classes import add_classes
+from bayes_jax._families.student_t.density import student_t
+from bayes_jax._families.student_t.fitter import fit_predictive
 from bayes_jax._files.model_files import load, load_rule, save
-from bayes_jax._fitting.discrete import fit_bernoulli, fit_categorical
-from bayes_jax._fitting.from_moments import gaussian_from_moments
-from bayes_jax._fitting.gaussian import fit_gaussian
-from bayes_jax._fitting.independent import fit_independent
-from bayes_jax._fitting.mixture.fit import fit_mixture
-from bayes_jax._fitting.moments import merge_moments, moments
-from bayes_jax._fitting.more_classes import add_classes
-from bayes_jax._fitting.predictive import fit_predictive
-from bayes_jax._fitting.rates import fit_multinomial, fit_poisson
 from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whitening
 from bayes_jax._geometry.quadrics import decision_boundary, discriminant_coefficients
 from bayes_jax._geometry.regions import decision_regions_1d
 from bayes_jax._kernels import kernels, register_early
 from bayes_jax._kernels.dispatch.info import kernel_info
-from bayes_jax._models.base import Model
-from bayes_jax._models.bernoulli import bernoulli
-from bayes_jax._models.categorical import categorical
 from bayes_jax._models.class_sets import select_classes
-from bayes_jax._models.custom import custom
-from bayes_jax._models.gaussian_constructors import gaussian, gaussian_from_cholesky
-from bayes_jax._models.independent import independent
-from bayes_jax._models.low_rank import low_rank_gaussian
-from bayes_jax._models.mixture import gaussian_mixture
-from bayes_jax._models.multinomial import multinomial
+from bayes_jax._models.model import Model
 from bayes_jax._models.noisy_classes import add_noise
-from bayes_jax._models.operations import marginalize, project, sample, with_priors
-from bayes_jax._models.poisson import poisson
-from bayes_jax._models.student_t import student_t
+from bayes_jax._models.operations import marginalize, sample, with_priors
 from bayes_jax._noise.additive import gaussian_noise, laplace_noise, student_t_noise, uniform_noise
 from bayes_jax._noise.base import Noise
 from bayes_jax._noise.custom import custom_noise
@@ -74,6 +72,7 @@ from bayes_jax._scoring.imputation import impute
 from bayes_jax._scoring.outside_scores import apply_rule
 from bayes_jax._scoring.stream import stream
 from bayes_jax._scoring.top import top_classes
+from bayes_jax._tables.table_file import open_table
 from bayes_jax._validation.calibrate import calibrate
 from bayes_jax._validation.calibration import fit_calibration
 from bayes_jax._validation.cross_validation import cross_validate
@@ -158,6 +157,7 @@ __all__ = [
     "multinomial",
     "neyman_pearson",
     "neyman_pearson_threshold",
+    "open_table",
     "optimize_projection",
     "poisson",
     "posterior",

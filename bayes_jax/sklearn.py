@@ -1,6 +1,6 @@
 """Estimators and a scorer for scikit-learn. They need the extra `sklearn`."""
 
-import copy
+import pickle
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from bayes_jax import __version__
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.extras import needing
@@ -19,11 +20,12 @@ from bayes_jax._estimator.column_kinds import Kind, column_kinds, has_categories
 from bayes_jax._estimator.coordinates import Projection
 from bayes_jax._estimator.decisions import checked_class_priors, class_rule, predictions
 from bayes_jax._estimator.min_risk import MinRiskClassifier
-from bayes_jax._estimator.running_fit import COUNT_FAMILIES, Options, RunningFit, is_mixture
+from bayes_jax._estimator.pickling import restored, stored_model, stored_rule
+from bayes_jax._estimator.running_fit import Columns, FitSoFar, with_rows
 from bayes_jax._estimator.scorers import accuracy, cost_scorer
-from bayes_jax._fitting.accumulator import warn_unless_converged
-from bayes_jax._fitting.independent import split_binned, split_columns
-from bayes_jax._fitting.training_set import TrainingSet, labeled
+from bayes_jax._families import flagged
+from bayes_jax._families.blocks.fitter import split_binned, split_columns
+from bayes_jax._fitting.convergence import warn_unless_converged
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.labels import check_unmasked
 from bayes_jax._inputs.matching import column_indices, names_of
@@ -31,12 +33,14 @@ from bayes_jax._inputs.names import Names, as_names, first_few
 from bayes_jax._inputs.rows import Features, Rows
 from bayes_jax._inputs.tables import Table
 from bayes_jax._kernels import in_float64
+from bayes_jax._models.model import Model
 from bayes_jax._scoring.api import decide, log_posterior
+from bayes_jax._sources.training_set import TrainingSet, labeled
 
 with needing("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
     from sklearn.exceptions import NotFittedError
-    from sklearn.utils import assert_all_finite, check_random_state
+    from sklearn.utils import assert_all_finite
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
@@ -141,7 +145,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
-        tags.input_tags.positive_only = tags.classifier_tags.poor_score = self.family != "gaussian"
+        tags.input_tags.positive_only = tags.classifier_tags.poor_score = counts.is_for_counts(self.family)
         if why_no_transform(self):
             tags.transformer_tags = None
         return tags
@@ -178,7 +182,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def _add(self, X: Data, y: Data, weights: Data | None, classes: Any, *, reset: bool) -> None:
         if reset:  # If this fit fails, the earlier one must not answer for its columns.
             self.__dict__.pop("classes_", None)
-        if self.family not in (families := ["gaussian", *COUNT_FAMILIES]):
+        if self.family not in (families := ["gaussian", *flagged().values()]):
             raise ValueError(f"family must be one of {families}; got {self.family!r}.")
         features = self._read_features(X, y, weights, reset=reset)
         y = validation.read_targets(y, warn=True)
@@ -199,31 +203,65 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             declines = {name: getattr(self, name) for name in ("reject_cost", "min_margin", "outlier_level")}
             rule = jax.device_get(class_rule(self.loss, labels, **declines))
             by_action = predictions(known, rule, self.reject_label)
-            fit = self._empty_fit(data) if reset else self._fit
+            columns = self._columns_of(data) if reset else self._columns
+            columns.check_kinds(data)
             if self.family != "gaussian":
-                counts.check_options(self, has_counts=bool(fit.measured) or not fit.binned)
-                counts.check_not_negative(self, data.x, fit.measured)
-            options = Options(
-                **{name: copy.deepcopy(getattr(self, name)) for name in Options._fields if name != "seed"}
-            )
-            if is_mixture(self.num_components):
-                seed = check_random_state(self.random_state).randint(2**31 - 1)
-                options = options._replace(seed=int(seed))
-            self._fit: RunningFit = fit.update(data, options, is_whole=reset and classes is None)
-        self._priors, self._by_action, self.rule_, self.classes_ = priors, by_action, rule, known
+                counts.check_options(self, has_counts=bool(columns.measured) or not columns.binned)
+                counts.check_not_negative(self, data.x, columns.measured)
+            fitter = columns.fitter(self.get_params(deep=False))
+            data = data._replace(feature_names=columns.feature_names)
+            earlier = None if reset else self._fit_so_far()
+            self._fit: FitSoFar | None = with_rows(earlier, fitter, data, is_whole=reset and classes is None)
+        self._columns: Columns = columns
+        self._priors = priors
+        self._by_action = by_action
+        self.rule_ = rule
+        self.classes_ = known
         # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.
         self._fitted: list[Any] = []
 
-    def _empty_fit(self, data: TrainingSet) -> RunningFit:
+    def _columns_of(self, data: TrainingSet) -> Columns:
         # The model may lack names that are not text, but `categorical` and `binned` can still mean them.
-        named = data._replace(feature_names=data.feature_names or self._keys)
+        named = data.schema._replace(feature_names=data.feature_names or self._keys)
         measured, coded = split_columns(named, self.categorical)
         measured, binned = split_binned(named, measured, self.binned)
-        return RunningFit(measured, coded, data.feature_names, family=self.family, binned=binned)
+        return Columns(self.family, measured, coded, binned, data.feature_names)
+
+    def _fit_so_far(self) -> FitSoFar:
+        if self._fit is None:
+            raise ValueError(
+                "This estimator was pickled by another release, and takes no more rows. Call fit."
+            )
+        return self._fit
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The statistics that `partial_fit` goes on from are internal, so only this release reads them."""
+        state = dict(super().__getstate__())
+        if "_fit" not in state:
+            return state
+        model = getattr(self, "model_", None)
+        return state | {
+            "_fit": (__version__, pickle.dumps(self._fit)),
+            "_columns": tuple(self._columns),
+            "_fitted": model and stored_model(model),
+            "rule_": stored_rule(self.rule_),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(dict(state))
+        if "_fit" in state:
+            release, fit = state["_fit"]
+            with in_float64():
+                self._fit = pickle.loads(fit) if release == __version__ else None
+            self._columns = Columns(*state["_columns"])
+            self.rule_ = restored(state["rule_"])
+            self._fitted = []
+            if state["_fitted"]:
+                self._keep(restored(state["_fitted"]))
 
     def _read_features(self, X: Data, y: Data, weights: Data | None, *, reset: bool) -> Features:
         validation.check_names(self, X, y, reset=reset)
-        table = validation.open_table(X, None if reset else self._keys)
+        table = validation.table_of(X, None if reset else self._keys)
         kinds = column_kinds(table)
         if reset:
             self._keys: Names | None = names_of(X) if table else None
@@ -249,7 +287,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         """The positions of the columns of numerals that are measurements."""
         if not reset:
             return {j for j, kind in enumerate(kinds) if kind in ("digits", "decimals")} - set(
-                self._fit.coded
+                self._columns.coded
             )
         decimals = {j for j, kind in enumerate(kinds) if kind == "decimals"}
         if decimals and self.categorical is not None:
@@ -271,13 +309,16 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
 
     def _build_model(self) -> None:
         with in_float64():
-            accumulator = self._fit.accumulator()
-            frequencies = self._fit.class_weights / self._fit.class_weights.sum()
-            priors = frequencies if self._priors is None else self._priors
-            model = jax.device_get(accumulator.finish(priors))
+            fit = self._fit_so_far()
+            fitter, totals = fit.result(), fit.weight_sums.totals
+            self._keep(fitter.model(totals / totals.sum() if self._priors is None else self._priors))
+        warn_unless_converged(fitter.info)
+
+    def _keep(self, model: Model) -> None:
+        with in_float64():
+            model = jax.device_get(model)
             plain = unpacked(model)
             self._fitted[:] = model, value_limits(plain), plain
-        warn_unless_converged(accumulator.info)
 
     @property
     def coef_(self) -> Float[np.ndarray, "planes features"]:
@@ -290,7 +331,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def _read_rows(self, X: Data) -> Rows:
         model = self.model_
         validation.check_names(self, X, reset=False)
-        table = validation.open_table(X, self._keys)
+        table = validation.table_of(X, self._keys)
         if model.categories is None:
             x = validation.read_numbers(self, X, table)
         else:
@@ -302,7 +343,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         x = self._read_rows(X)
         _, limits, model, *_ = self._fitted
         result = score_in_batches(function, model, limits, x, *arguments)
-        if self._fit.coded:  # Unseen codes are rare, so only the rows that failed are searched for them.
+        if self._columns.coded:  # Unseen codes are rare, so only the rows that failed are searched for them.
             failed = np.flatnonzero(result == INVALID if result.ndim == 1 else np.isnan(result[:, 0]))
             if failed.size:
                 x = validation.without_unseen_codes(x, failed, model.num_categories)
@@ -314,10 +355,10 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         check_is_fitted(self, "classes_")
         actions = self._score(decide, X, self.rule_)
         for row in np.flatnonzero(actions == INVALID):
-            values = np.asarray(self._read_rows(X)[row : row + 1])[0, list(self._fit.measured)]
+            values = np.asarray(self._read_rows(X)[row : row + 1])[0, list(self._columns.measured)]
             cause = "is too large to be scored, or has a code that is no whole number from 0"
-            if self._fit.family != "gaussian" and (values < 0).any():
-                cause = f"has a negative count, which family={self._fit.family!r} cannot score"
+            if counts.is_for_counts(self._columns.family) and (values < 0).any():
+                cause = f"has a negative count, which family={self._columns.family!r} cannot score"
             raise ValueError(
                 f"Row {row} of X {cause}. If such a value stands for no data, replace it by NaN."
             )

@@ -85,7 +85,7 @@ def _pairs(features, classes, result):
         "gradient": jax.grad(lambda *operands: pair_exponents(*operands).sum(), 2),
         "best β": pair_best_betas,
     }
-    return functions[result], index, halves, FactoredClasses(model.means, model.covariance.factors())
+    return functions[result], index, halves, FactoredClasses(model.means, model.density.covariance.factors())
 
 
 def _bernoulli(features, classes):

@@ -16,10 +16,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bayes_jax as bj
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.layout import Layout
+from bayes_jax._families.gaussian.reduced_rank import with_reduced_rank
 from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._models.abilities import observed
-from bayes_jax._models.calibrated import Calibrated, Corrections
-from bayes_jax._models.reduced_rank import with_reduced_rank
+from bayes_jax._models.corrections import Corrections
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._scoring.inputs import Options, run
 
@@ -162,7 +162,7 @@ def _scoring(case, rng):
         with np.errstate(over="ignore"):
             rows = x.astype(case.rows_dtype or case.dtype)
         seen = options._replace(noise=noise)
-        model = model if corrections is None else Calibrated.of(model, corrections)
+        model = model if corrections is None else model.with_corrections(corrections)
         return _scored(case, outputs, model, rows, rule, seen)
 
     return score
@@ -207,7 +207,9 @@ def _elliptical(case, rng, df=None):
         if case.mean_rank:
             offsets = (means - means.mean(axis=0)) / units
             basis = np.linalg.svd(offsets)[2][: case.mean_rank] * np.asarray(model.used)
-            model = with_reduced_rank(model, means.mean(axis=0), basis * units, offsets @ basis.T)
+            model = model.with_density(
+                with_reduced_rank(model.density, means.mean(axis=0), basis * units, offsets @ basis.T)
+            )
         x = means[y]
         for c, root in enumerate(roots):
             x[y == c] += white[y == c] @ root.T
@@ -422,7 +424,7 @@ def _component_moments(case, rng):
 
 @functools.partial(jax.jit, static_argnums=5)
 def _sum_components(model, x, y, weights, noise, missing):
-    rows, forms = observed(x, model.forms(with_covariances=True), missing, noise)
+    rows, forms = observed(x, model.density.forms(with_covariances=True), missing, noise)
     found = kernels.component_moments(kernels.LabeledRows(rows, y, weights), forms)
     return found.statistics._asdict() | {"log_likelihoods": found.log_likelihoods}
 
@@ -430,7 +432,9 @@ def _sum_components(model, x, y, weights, noise, missing):
 @functools.partial(jax.jit, static_argnames="missing")
 def mixed(x, model, log_proportions, missing=False):
     """Scores rows under mixtures of the model's classes, which lie side by side."""
-    forms = dataclasses.replace(model.forms(with_covariances=missing), log_proportions=log_proportions)
+    forms = dataclasses.replace(
+        model.density.forms(with_covariances=missing), log_proportions=log_proportions
+    )
     outputs = (*OUTPUTS, "squared_mahalanobis", "log_likelihood")
     # Under equal priors, rounding would decide a row that has nothing visible.
     log_priors = jnp.linspace(-1.0, -1.1, len(log_proportions))

@@ -32,17 +32,17 @@ class Entry(NamedTuple):
     section: str
     run_on: tuple[str, ...]
     """The call is only traced for the other families."""
-    can_be_traced: bool
-    """If not, the other families are run only when the manual's table is written."""
+    is_slow: bool
+    """It cannot be traced, so it is run for every family, and with the manual's tests."""
 
 
 CALLS: dict[str, Entry] = {}
 
 
 def entries_of(section):
-    def entry(name=None, *, run_on=tuple(BUILDERS), can_be_traced=True):
+    def entry(name=None, *, run_on=tuple(BUILDERS), is_slow=False):
         def register(steps):
-            CALLS[name or steps.__name__] = Entry(steps, section, run_on, can_be_traced)
+            CALLS[name or steps.__name__] = Entry(steps, section, run_on, is_slow)
 
         return register
 
@@ -115,7 +115,7 @@ def classify(own):
     assert_close(found.risk, 1 - own.posterior.max(axis=1))
 
 
-@scoring(run_on=("dense", "independent"), can_be_traced=False)
+@scoring(is_slow=True)
 def stream(own):
     yield (chunks := list(bj.stream(own.model, [own.x, own.x], chunk_rows=ROWS)))
     assert_most_probable(chunks[-1].action, own)
@@ -242,7 +242,7 @@ def marginalize(own):
 @models()
 def project(own):
     yield (means := bj.project(own.model, [[1.0], [2.0]]).means)[0].ravel()[0]
-    assert_close(np.asarray(means)[..., 0], np.asarray(own.model.uncalibrated().means) @ [1, 2])
+    assert_close(np.asarray(means)[..., 0], np.asarray(own.model.base.means) @ [1, 2])
 
 
 @models()
@@ -251,7 +251,7 @@ def select_classes(own):
     assert_close(kept.priors, [2 / 7, 5 / 7])
 
 
-@models(run_on=("tied", "diagonal", "multinomial", "Poisson", "binned"), can_be_traced=False)
+@models(is_slow=True)
 def add_classes(own):
     wider = bj.add_classes(own.model, own.x, np.full(ROWS, 3), None, key=KEY)
     yield wider.priors
@@ -266,14 +266,14 @@ def independent(own):
     assert joined.num_categories == 2 * own.model.num_categories
 
 
-@models("fit_mixture(init=)", run_on=("mixture",), can_be_traced=False)
+@models("fit_mixture(init=)", is_slow=True)
 def _(own):
     yield (fitted := bj.fit_mixture(own.x, own.y, 2, KEY, init=own.model, num_classes=3)).priors
     gain = np.asarray(bj.log_likelihood(fitted, own.x)) - own.log_likelihood
     assert gain[np.arange(ROWS), own.y].mean() > 0
 
 
-@models(run_on=("dense", "multinomial", "custom", "calibrated"), can_be_traced=False)
+@models(is_slow=True)
 def calibrate(own):
     yield (calibrated := bj.calibrate(own.model, own.x, own.y)).priors
     assert_close(bj.log_likelihood(calibrated.base, own.x), own.log_likelihood)
@@ -342,7 +342,7 @@ def chernoff_information(own):
 @errors(run_on=("dense",))
 def d_prime(own):
     yield (found := bj.d_prime(own.model, pair=PAIR))
-    base = own.model.uncalibrated()
+    base = own.model.base
     gap = np.subtract(*np.asarray(base.means)[list(PAIR)])
     assert_close(found**2, gap @ np.linalg.solve(_covariances(base)[list(PAIR)].mean(axis=0), gap))
 
@@ -424,7 +424,7 @@ def decision_boundary(own):
     assert_close(_polynomials(found, own), own.joint[:, 0] - own.joint[:, 2])
 
 
-@geometry(run_on=("diagonal",), can_be_traced=False)
+@geometry(is_slow=True)
 def decision_regions_1d(own):
     found = bj.decision_regions_1d(own.line)
     yield found.boundaries[0]
@@ -435,19 +435,19 @@ def decision_regions_1d(own):
 @geometry()
 def principal_axes(own):
     yield (found := bj.principal_axes(own.model))
-    assert_close(found.variances, np.linalg.eigvalsh(_covariances(own.model.uncalibrated()))[:, ::-1])
+    assert_close(found.variances, np.linalg.eigvalsh(_covariances(own.model.base))[:, ::-1])
 
 
 @geometry()
 def whitening(own):
     yield (found := np.asarray(bj.whitening(own.model)))
-    assert_close(found.mT @ _covariances(own.model.uncalibrated()) @ found, [np.eye(2)] * 3)
+    assert_close(found.mT @ _covariances(own.model.base) @ found, [np.eye(2)] * 3)
 
 
 @geometry(run_on=("dense", "Student-t"))
 def ellipsoid_volume(own):
     yield (found := bj.ellipsoid_volume(own.model, 1.0))
-    assert_close(found, np.pi * np.linalg.det(_covariances(own.model.uncalibrated())) ** 0.5)
+    assert_close(found, np.pi * np.linalg.det(_covariances(own.model.base)) ** 0.5)
 
 
 @geometry(run_on=("dense",))
@@ -471,35 +471,35 @@ def _axes():
     return Figure().add_axes((0, 0, 1, 1))
 
 
-@plots("plot.decision_regions", run_on=("diagonal",), can_be_traced=False)
+@plots("plot.decision_regions", is_slow=True)
 def _(own):
     ax = bj.plot.decision_regions(own.model, ax=_axes())
     yield ax.get_xlim()
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["0", "1", "2"]
 
 
-@plots("plot.likelihoods", run_on=("diagonal",), can_be_traced=False)
+@plots("plot.likelihoods", is_slow=True)
 def _(own):
     ax = bj.plot.likelihoods(own.line, ax=_axes())
     yield ax.get_xlim()
     assert_near([np.trapezoid(line.get_ydata(), line.get_xdata()) for line in ax.lines], [1] * 3)
 
 
-@plots("plot.posteriors", run_on=("diagonal",), can_be_traced=False)
+@plots("plot.posteriors", is_slow=True)
 def _(own):
     ax = bj.plot.posteriors(own.line, ax=_axes())
     yield ax.get_xlim()
     assert_close(sum(line.get_ydata() for line in ax.lines), 1)
 
 
-@plots("plot.chernoff_bound", run_on=("Poisson",), can_be_traced=False)
+@plots("plot.chernoff_bound", is_slow=True)
 def _(own):
     curve, *marks = bj.plot.chernoff_bound(own.model, pair=PAIR, ax=_axes()).lines
     yield curve.get_ydata()
     assert_close(marks[1].get_ydata(), curve.get_ydata().min())
 
 
-@plots("plot.evidence", run_on=("Bernoulli",), can_be_traced=False)
+@plots("plot.evidence", is_slow=True)
 def _(own):
     ax = bj.plot.evidence(own.model, own.x[0], pair=PAIR, ax=_axes())
     yield (widths := np.array([bar.get_width() for bar in ax.patches]))

@@ -142,7 +142,7 @@ def test_gradients_sum_over_the_shards(kind, rng):
         assert collectives(gradient, truth.model(), put(x, mesh, "rows")) == {"all-reduce"}
         sharded = jax.jit(gradient)(truth.model(), put(x, mesh, "rows"))
     whole = jax.jit(gradient)(truth.model(), x)
-    assert abs(whole.arrays.steps["means"]).min() > 0
+    assert abs(whole.density.arrays.steps["means"]).min() > 0
     for found, right in zip(*map(jax.tree.leaves, (sharded, whole)), strict=True):
         assert_allclose(found, right, atol=1e-5 * abs(right).max(), equal_nan=False)
 

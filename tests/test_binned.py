@@ -12,8 +12,8 @@ from scipy import sparse
 from sklearn import naive_bayes
 
 import bayes_jax as bj
-from bayes_jax._fitting.binned import BinAccumulator
-from bayes_jax._fitting.training_set import training_set
+from bayes_jax._families.binned.fitter import BinnedFitter
+from tests.fitters import batch, in_turn
 from tests.oracles import with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -176,14 +176,12 @@ def test_a_mixed_table_is_saved_and_streamed(rng, tmp_path):
 
 def test_later_rows_are_counted_in_the_first_bins(rng):
     x, y = rows(rng)
-    first, second = (training_set(x[part], y[part], None, 3, None) for part in (slice(100), slice(100, None)))
-    started = BinAccumulator(8).update(first)
-    model = started.update(second).finish()
-    chex.assert_trees_all_equal(model.edges, started.finish().edges)
+    first, second = (batch(x[part], y[part]) for part in (slice(100), slice(100, None)))
+    started = in_turn(BinnedFitter(num_bins=8), first)
+    model = in_turn(started, second).model()
+    chex.assert_trees_all_equal(model.edges, started.model().edges)
     chex.assert_trees_all_close(model.probabilities, bj.fit_categorical(digitized(model, x), y).probabilities)
-    chex.assert_trees_all_close(started.merge(started).finish(), started.scaled(2.0).finish())
-    with pytest.raises(ValueError, match="different bins"):
-        started.merge(BinAccumulator(8).update(second))
+    chex.assert_trees_all_close(in_turn(started, first).model(), started.scaled(2.0).model())
 
 
 X, Y = np.array([[0.0], [1.0]]), np.arange(2)

@@ -171,7 +171,7 @@ def test_the_upper_bound_is_capped_and_the_union_is_not(rng):
     gradient, bounds = jax.jit(jax.grad(log_union, has_aux=True))(model)
     assert_allclose(bounds.upper, 1 - model.priors.max(), rtol=1e-6)
     assert bounds.log_union > 0
-    assert np.abs(gradient.arrays.steps["means"]).min() > 0
+    assert np.abs(gradient.density.arrays.steps["means"]).min() > 0
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "tied", "diag"])

@@ -228,7 +228,6 @@ def test_it_is_saved_streamed_and_scored_natively(problem, tmp_path):
     bj.save(tmp_path / "model.npz", model)
     loaded, rule = bj.load(tmp_path / "model.npz"), bj.min_risk(reject_cost=0.1, outlier_level=0.05)
     jax.tree.map(assert_array_equal, loaded, model)
-    assert b'"version": 2' in (tmp_path / "model.npz").read_bytes()
     with bj.kernels("native"):
         (found,) = bj.stream(loaded, x[:64], rule, posterior=True)
     assert_array_equal(found.action, bj.decide(model, x[:64], rule))

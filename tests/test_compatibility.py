@@ -9,10 +9,8 @@ import pytest
 
 from tests.released import record
 
-RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/interface.json"))
-
-CORRECTED = {("0.1.0", "fit_gaussian with gaps"): ["/0/covariances", "/1/steps"]}
-"""Answers that were wrong. With gaps, each column loses `ddof` from its own count, and no EM is needed."""
+RELEASES = sorted(path.parent for path in Path(record.__file__).parent.glob("*/answers.json"))
+"""The first is kept only for its model files."""
 
 
 def read(release, name):
@@ -57,11 +55,7 @@ def interface_changes(old, new):
     ]
 
 
-def test_the_first_release_is_recorded():
-    assert RELEASES[0].name == "0.1.0"
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
 def test_names_arguments_and_flags_stay(release):
     assert not interface_changes(read(release, "interface"), record.interface())
 
@@ -72,8 +66,7 @@ def test_names_arguments_and_flags_stay(release):
 )
 def test_files_fields_and_answers_stay(release, question):
     answer = record.describe(record.QUESTIONS[question](release))
-    changed = changes(read(release, "answers")[question], answer)
-    assert [own.split()[0] for own in changed] == CORRECTED.get((release.name, question), []), changed
+    assert not changes(read(release, "answers")[question], answer)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,9 @@ from sklearn import naive_bayes
 import bayes_jax as bj
 from bayes_jax._bounds import sampled_error
 from bayes_jax._core import memory
-from bayes_jax._fitting.rates import MultinomialAccumulator, PoissonAccumulator
-from bayes_jax._fitting.training_set import training_set
+from bayes_jax._families.counts.multinomial import MultinomialFitter
+from bayes_jax._families.counts.poisson import PoissonFitter
+from tests.fitters import batch, in_turn
 from tests.oracles import all_finite, directional_difference, normalized, with_gaps
 
 KEY = jax.random.key(0)
@@ -90,7 +91,7 @@ def test_fractional_counts_are_legal_and_negative_ones_are_not(family, container
 def test_large_counts_keep_their_digits_in_float32(family, rng):
     rates = np.array([[1, 2, 3, 4]]) * 1e5 + rng.normal(0, 300, (3, 4))
     model, x = build(family, rates), rng.poisson(rates[0], (300, 4)).astype(float)
-    held = np.asarray(model.roots, float) ** 2
+    held = np.asarray(model.density.roots, float) ** 2
     assert_allclose(bj.log_likelihood(model, x), scipy_logs(family, x, held), atol=2e-3)
 
 
@@ -111,7 +112,8 @@ def test_entries_that_share_a_cell_count_as_scipy_joins_them(family, values):
     expected = special.softmax(scipy_logs(family, dense) + np.log(PRIORS), axis=1)
     assert_allclose(bj.posterior(model, x), expected, atol=1e-6)
     assert_allclose(
-        getattr(bj, f"fit_{family}")(x, [0, 1]).table(), getattr(bj, f"fit_{family}")(dense, [0, 1]).table()
+        getattr(bj, f"fit_{family}")(x, [0, 1]).density.table(),
+        getattr(bj, f"fit_{family}")(dense, [0, 1]).density.table(),
     )
     assert_array_equal(x.data, values)
     if family == "poisson":
@@ -193,7 +195,7 @@ def test_fits_agree_on_the_host_in_sparse_rows_and_traced(name, rng):
     traced = jax.jit(fit)(x, y, weights), jax.jit(lambda *own: fit(matrix, *own))(y, weights)
     for model in (fit(x, y, weights), fit(matrix, y, weights), *traced):
         chex.assert_trees_all_close(model, expected, atol=1e-6)
-    assert np.isnan(jax.jit(fit)(x, y, weights + 1).roots).all()
+    assert np.isnan(jax.jit(fit)(x, y, weights + 1).density.roots).all()
     with pytest.raises(ValueError, match="x is -inf in row 5, column 0"):
         fit(matrix, y, weights + 1)
 
@@ -214,17 +216,14 @@ def test_poisson_smoothing_does_not_count_against_a_small_class(rng):
     assert_allclose(bj.fit_poisson(x, y).rates.sum(axis=1), 50 + (~x.any(axis=0)).sum() / 330, rtol=0.02)
 
 
-@pytest.mark.parametrize("start", [MultinomialAccumulator(0.5, TOTAL), PoissonAccumulator(0.5)])
-def test_accumulators_merge_and_scale(start, rng):
+@pytest.mark.parametrize("start", [MultinomialFitter(0.5, TOTAL), PoissonFitter(0.5)])
+def test_fitters_merge_and_scale(start, rng):
     x, y = rows(rng)
     x[:100] = with_gaps(rng, x[:100])
 
-    def seen(part, weights=None, missing=True):
-        return start.update(training_set(x[part], y[part], weights, 3, None, missing=missing))
-
-    merged = seen(slice(100)).scaled(3.0).merge(start).merge(seen(slice(100, None), missing=False))
-    whole = seen(slice(None), np.where(np.arange(300) < 100, 3, 1))
-    chex.assert_trees_all_close(merged.finish(), whole.finish(), atol=1e-6)
+    first = in_turn(start, batch(x[:100], y[:100], missing=True)).scaled(3.0)
+    whole = in_turn(start, batch(x, y, np.where(np.arange(300) < 100, 3, 1), missing=True))
+    chex.assert_trees_all_close(in_turn(first, batch(x[100:], y[100:])).model(), whole.model(), atol=1e-6)
 
 
 @families
@@ -267,7 +266,7 @@ def test_gradients_match_differences_beside_zeros_and_gaps(family, x64, rng):
 def test_chernoff_functions_keep_their_digits_for_near_and_disjoint_classes():
     model = bj.poisson([[1e6], [1.001e6]])
     assert_allclose(
-        bj.chernoff_k(model, 0.5), np.diff(np.asarray(model.roots, float)[:, 0]) ** 2 / 2, rtol=1e-3
+        bj.chernoff_k(model, 0.5), np.diff(np.asarray(model.density.roots, float)[:, 0]) ** 2 / 2, rtol=1e-3
     )
     model = bj.multinomial([[0.5, 0.5], [0.501, 0.499]], total=10**6)
     assert_allclose(bj.chernoff_k(model, 0.5), 0.5, rtol=1e-3)
@@ -379,7 +378,7 @@ def test_the_error_sampled_in_chunks_matches_a_sum_over_all_rows(has_pairs, monk
     joint = stats.poisson.pmf(rows[:, None], RATES[None]).prod(axis=2) * PRIORS
     model = bj.poisson(RATES, PRIORS)
     if not has_pairs:
-        monkeypatch.setattr(type(model), "chernoff_classes", lambda _: None)
+        monkeypatch.setattr(type(model.density), "chernoff_classes", lambda _: None)
     result = bj.bayes_error(model, key=KEY, num_samples=9001 + has_pairs)
     assert abs(result.value - (1 - joint.max(axis=1).sum())) < 4 * result.stderr < 0.02
 

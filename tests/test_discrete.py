@@ -93,7 +93,7 @@ def test_certain_and_impossible_values(binary):
         jax.grad(lambda model, x: jnp.nansum(bj.log_evidence(model, x) + bj.posterior(model, x)[:, 0]))
     )
     assert all_finite(gradient(model, x))
-    assert_allclose(gradient(model, x).roots, gradient(model, x[:3]).roots, atol=1e-5)
+    assert_allclose(gradient(model, x).density.roots, gradient(model, x[:3]).density.roots, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from bayes_jax._cli import demo
+from bayes_jax._families import FAMILIES
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
@@ -29,6 +31,7 @@ def assert_shown(printed, shown):
 
 @pytest.mark.docs
 @pytest.mark.parametrize("page", EXAMPLES)
+@mock.patch.dict(FAMILIES)
 def test_examples_run(page, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 
 import bayes_jax as bj
+from bayes_jax._families.gaussian.fitter import GaussianFitter
 from bayes_jax._fitting import observed_rows
-from bayes_jax._fitting.gaussian import GaussianAccumulator
-from bayes_jax._fitting.training_set import training_set
+from tests.fitters import batch, in_passes, in_turn
 from tests.oracles import Truth, all_finite, densify, random_truth, with_gaps
 
 TRUTH = Truth(
@@ -115,19 +115,21 @@ def test_em_says_when_it_has_not_converged(rng):
 def test_fits_by_em_merge_with_each_other_and_with_direct_fits(rng):
     x, y = TRUTH.rows(rng, 100)
     gappy = np.where(rng.random(x.shape) < 0.2, np.nan, x)
-    complete, incomplete = (training_set(rows, y, None, 2, None, missing=True) for rows in (x, gappy))
-    empty = GaussianAccumulator(ddof=0, tolerance=1e-9)
-    direct, once = empty.update(complete._replace(missing=False)), empty.update(incomplete)
-    for merged, rows in ((once.update(incomplete), gappy), (direct.update(complete), x)):
-        assert merged.info.converged
-        assert merged.moments.counts.sum() == 200
-        # Two copies of the rows have the same maximum of the likelihood as one.
-        expected = bj.fit_gaussian(rows, y, missing=True, ddof=0, tolerance=1e-9)
-        assert_allclose(merged.finish().covariances, expected.covariances, rtol=1e-6)
-    assert direct.info is None
-    stopped = GaussianAccumulator(max_steps=2).update(incomplete)
-    for merged in (once.merge(stopped), stopped.merge(once)):
-        assert (merged.info.converged, merged.info.steps) == (False, once.info.steps)
+    complete, incomplete = (batch(rows, y, None, 2, missing=True) for rows in (x, gappy))
+    fitter = GaussianFitter(ddof=0, tolerance=1e-9)
+    twice = in_turn(fitter, incomplete, incomplete)
+    assert twice.info.converged
+    assert twice.summary.counts.sum() == 200
+    # Two copies of the rows have the same maximum of the likelihood as one.
+    expected = bj.fit_gaussian(gappy, y, missing=True, ddof=0, tolerance=1e-9)
+    assert_allclose(twice.model().covariances, expected.covariances, rtol=1e-6)
+    assert in_turn(fitter, complete).info is None
+    expected = bj.fit_gaussian(np.r_[x, gappy], np.r_[y, y], missing=True, ddof=0, tolerance=1e-9)
+    assert_allclose(
+        in_turn(fitter, complete, incomplete).model().covariances, expected.covariances, rtol=1e-6
+    )
+    stopped = in_turn(GaussianFitter(max_steps=2), incomplete)
+    assert not in_turn(fitter.continuing(stopped), incomplete).info.converged
 
 
 def test_em_under_jit_and_grad_with_an_absent_class(rng):
@@ -175,11 +177,10 @@ def test_ddof_and_shrinkage_do_not_compound(rng):
 
 
 def chunks(x, y, stops, deviations=None):
-    """A source that yields the rows again at each call."""
     parts = np.split(np.arange(len(x)), stops)
     noises = [None if deviations is None else bj.gaussian_noise(deviations[own]) for own in parts]
-    return lambda: (
-        training_set(x[own], y[own], None, 2, None, missing=True, noise=noise)
+    return (
+        batch(x[own], y[own], None, 2, None, missing=True, noise=noise)
         for own, noise in zip(parts, noises, strict=True)
     )
 
@@ -198,9 +199,9 @@ def test_em_over_chunks_is_the_fit_of_the_whole(covariance_type, monkeypatch, rn
         seen = own & ~np.isnan(x[:, 2])
         filled[own] = design[own] @ np.linalg.lstsq(design[seen], x[seen, 2])[0]
     expected = [filled[y == c].mean() for c in (0, 1)]
-    accumulator = GaussianAccumulator(covariance_type, ddof=0, tolerance=1e-7)
+    fitter = GaussianFitter(covariance_type, ddof=0, tolerance=1e-7)
     # The last chunk has no value in that column, so EM could not run on it alone.
-    chunked = accumulator.update_from(chunks(x, y, [1, 40, 70])).finish()
+    chunked = in_passes(fitter, *chunks(x, y, [1, 40, 70])).model()
     assert_allclose(chunked.means[:, 2], expected, atol=1e-5)
     monkeypatch.setattr(observed_rows, "PIECE_CELLS", 64 * 3)
     options = {"covariance_type": covariance_type, "ddof": 0, "tolerance": 1e-7}
@@ -212,7 +213,7 @@ def test_em_over_chunks_is_the_fit_of_the_whole(covariance_type, monkeypatch, rn
 def test_error_bars_over_chunks(rng):
     x, y = TRUTH.rows(rng, 100)
     deviations = rng.uniform(0, 0.2, x.shape).astype(np.float32)
-    chunked = GaussianAccumulator().update_from(chunks(x, y, [40, 70], deviations)).finish()
+    chunked = in_passes(GaussianFitter(), *chunks(x, y, [40, 70], deviations)).model()
     whole = bj.fit_gaussian(x, y, noise=bj.gaussian_noise(deviations))
     assert_allclose(chunked.covariances, whole.covariances, atol=1e-6)
 
@@ -222,10 +223,8 @@ def test_each_column_of_a_diagonal_fit_has_the_variance_of_its_own_values(ddof, 
     x, y = TRUTH.rows(rng, 100)
     x[np.flatnonzero(y == 1)[3:], 1] = np.nan
     whole = bj.fit_gaussian(x, y, covariance_type="diag", missing=True, ddof=ddof)
-    merged = GaussianAccumulator("diag", ddof=ddof)
-    for chunk in chunks(x, y, [40, 70])():
-        merged = merged.update(chunk)
-    for model in (whole, merged.finish()):
+    merged = in_turn(GaussianFitter("diag", ddof=ddof), *chunks(x, y, [40, 70]))
+    for model in (whole, merged.model()):
         assert_allclose(model.means, [np.nanmean(x[y == c], axis=0) for c in (0, 1)], rtol=1e-6)
         assert_allclose(
             model.covariances, [np.nanvar(x[y == c], axis=0, ddof=ddof) for c in (0, 1)], rtol=1e-5

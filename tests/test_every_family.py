@@ -36,19 +36,18 @@ parts, they take on the limits of those. The independent model takes its noise a
 block. The multinomial model has a `total`, and the custom one has a `sample` and two features. Calls that
 need one feature get a model of one, and `probit_posterior` gets two classes.
 
-Not every {ACCEPTED} was run. A call that is slow to compile is run and checked for a family or two, and for
+The test runs or traces every cell. A call that is slow to compile is run for a family or two, and for
 the others it is only traced, to a result of the right shape. One that cannot be traced, such as a plot, is
-run and checked for every family when this page is written. `tests/family_calls.py` says which is which.
+run and checked for every family. `tests/family_calls.py` says which is which.
 """
 
 
-def outcomes(name, skipped=()):
+def outcomes(name):
     """For each family, `ACCEPTED` or the remedy that the call's refusal gives."""
     entry, found, shapes = CALLS[name], dict.fromkeys(BUILDERS, ACCEPTED), set()
-    for family in (own for own in BUILDERS if own not in skipped):
-        is_run = family in entry.run_on
+    for family in BUILDERS:
         try:
-            leaves = _checked_result(entry.steps(case(family)), entry.can_be_traced and not is_run)
+            leaves = _checked_result(entry.steps(case(family)), family not in entry.run_on)
         except Exception as error:
             error.add_note(f"This is {name} on the {family} model.")
             raise
@@ -110,12 +109,12 @@ def table_on_the_page():
     }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.docs] * entry.is_slow) for name, entry in CALLS.items()]
+)
 def test_each_family_works_or_is_told_what_to_do(name):
     promised = table_on_the_page().get(name, [])
-    accepted = [family for family, own in zip(BUILDERS, promised, strict=False) if own == ACCEPTED]
-    skipped = () if CALLS[name].can_be_traced else set(accepted) - set(CALLS[name].run_on)
-    assert outcomes(name, skipped) == promised, "If this is right, run python -m tests.test_every_family."
+    assert outcomes(name) == promised, "If this is right, run python -m tests.test_every_family."
 
 
 def test_the_page_holds_the_table_and_nothing_else():

@@ -13,6 +13,7 @@ from scipy import integrate, special, stats
 from sklearn import datasets, metrics, naive_bayes
 
 import bayes_jax as bj
+from bayes_jax._kernels import Head
 from tests.oracles import (
     all_finite,
     directional_difference,
@@ -383,3 +384,18 @@ PLANE = bj.custom(lambda m, x: -((x - m) ** 2).sum(), np.eye(2), num_features=2)
 def test_what_cannot_be_done_says_what_is_needed(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_blocks_score_as_one_density_and_keep_the_names_that_some_have(tmp_path):
+    named = bj.fit_gaussian(pd.DataFrame({"u": [0.0, 2, 4, 6]}), [0, 0, 1, 1], ddof=0)
+    bj.save(tmp_path / "model.npz", bj.independent([([1], named), ([0], bj.bernoulli([[0.2], [0.5]]))]))
+    model = bj.load(tmp_path / "model.npz")
+    assert [model.feature_names, *(block.model.feature_names for block in model.blocks)] == [
+        None,
+        ("u",),
+        None,
+    ]
+    found = model.density.score(
+        jnp.array([[1.0, 2.0]]), Head(jnp.zeros(2), outputs=("log_likelihood",)), False, None
+    )
+    assert_allclose(found["log_likelihood"][0], np.log([0.2, 0.5]) + stats.norm.logpdf(2, [1, 5]), rtol=1e-6)

@@ -1,6 +1,7 @@
 """Fits against scikit-learn and NumPy, on real and on awkward data."""
 
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -14,12 +15,12 @@ from sklearn.naive_bayes import GaussianNB
 
 import bayes_jax as bj
 from bayes_jax._core.anchors import unpacked
-from bayes_jax._fitting.counts import CountAccumulator
-from bayes_jax._fitting.gaussian import GaussianAccumulator
-from bayes_jax._fitting.independent import IndependentAccumulator
-from bayes_jax._fitting.training_set import training_set
-from bayes_jax._models.bernoulli import Bernoulli
-from bayes_jax._models.categorical import Categorical
+from bayes_jax._families.blocks.fitter import BlocksFitter
+from bayes_jax._families.discrete.bernoulli import BernoulliFitter
+from bayes_jax._families.discrete.categorical import CategoricalFitter
+from bayes_jax._families.gaussian.fitter import GaussianFitter
+from bayes_jax._families.student_t.fitter import PredictiveFitter
+from tests.fitters import batch, in_passes, in_turn
 from tests.oracles import TYPES, Truth, all_finite, densify, random_truth
 
 
@@ -129,17 +130,16 @@ def test_any_chunking_gives_the_whole_fit(covariance_type, chunks):
     assert_same_model(merged, bj.fit_gaussian(x, y, covariance_type=covariance_type, shrinkage="auto"), 1e-6)
 
 
-MIXED = IndependentAccumulator(
-    (((0, 2), GaussianAccumulator("diag")), ((1, 3), CountAccumulator(Categorical, 3, smoothing=0.5)))
-)
-ACCUMULATORS = {
+MIXED = BlocksFitter((((0, 2), GaussianFitter("diag")), ((1, 3), CategoricalFitter(0.5, 3))))
+FITTERS = {
     "gaussian": (
-        GaussianAccumulator("tied", "auto"),
+        GaussianFitter("tied", "auto"),
         functools.partial(bj.fit_gaussian, covariance_type="tied", shrinkage="auto"),
     ),
-    "bernoulli": (CountAccumulator(Bernoulli, 2), bj.fit_bernoulli),
+    "bernoulli": (BernoulliFitter(), bj.fit_bernoulli),
+    "student_t": (PredictiveFitter(), bj.fit_predictive),
     "categorical": (
-        CountAccumulator(Categorical, 3),
+        CategoricalFitter(1.0, 3),
         functools.partial(bj.fit_categorical, num_categories=3),
     ),
     "independent": (
@@ -157,60 +157,46 @@ def assert_same_leaves(left, right, tolerance):
         assert_allclose(ours, theirs, atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", ACCUMULATORS)
-def test_accumulators_update_and_merge_to_the_fit_of_all_rows(kind, rng):
-    empty, fit = ACCUMULATORS[kind]
+@pytest.mark.parametrize("kind", FITTERS)
+def test_fitters_pickle_and_merge_to_the_fit_of_all_rows(kind, rng):
+    empty, fit = FITTERS[kind]
     x, y, weights = rng.integers(0, 2, (64, 4)), np.arange(64) // 22, rng.integers(0, 4, 64)
     # The rows are sorted by class, so each chunk lacks a class.
     first, second, third = (
-        training_set(x[rows], y[rows], weights[rows], 3, ["a", "b", "c"])
+        batch(x[rows], y[rows], weights[rows], 3, ["a", "b", "c"])
         for rows in np.split(np.arange(64), [1, 30])
     )
     expected = fit(x, y, weights=weights, num_classes=3, labels=["a", "b", "c"])
-    start = empty.update(first).update(second)
-    for accumulator in (
-        start.update(third),
-        empty.update(third).merge(start),
-        empty.merge(start).merge(empty).merge(empty.update(third)),
-    ):
-        assert_same_leaves(accumulator.finish(), expected, 1e-6)
-    assert_allclose(
-        start.update(third).finish({"c": 0.5, "a": 0.2, "b": 0.3}).priors, [0.2, 0.3, 0.5], rtol=1e-6
-    )
+    start = pickle.loads(pickle.dumps(in_turn(empty, first, second)))
+    for fitter in (in_turn(start, third), in_passes(empty, third, first, second)):
+        assert_same_leaves(fitter.model(), expected, 1e-6)
+    assert_allclose(fitter.model({"c": 0.5, "a": 0.2, "b": 0.3}).priors, [0.2, 0.3, 0.5], rtol=1e-6)
     with pytest.raises(ValueError, match="no rows"):
-        empty.finish()
-    with pytest.raises(ValueError, match="different labels"):
-        start.update(third._replace(labels=("c", "b", "a")))
+        empty.model()
 
 
-def test_accumulators_merge_under_jit(rng):
+def test_fitters_merge_under_jit(rng):
     x, y = rng.integers(0, 3, (64, 4)).astype(np.float32), np.arange(64) % 3
 
     def fit(x, y):
-        first, second = (MIXED.update(training_set(x[k::2], y[k::2], None, 3, None)) for k in range(2))
-        return first.merge(second).finish()
+        return in_turn(MIXED, batch(x[::2], y[::2]), batch(x[1::2], y[1::2])).model()
 
-    assert_same_leaves(jax.jit(fit)(x, y), ACCUMULATORS["independent"][1](x, y), 1e-5)
+    assert_same_leaves(jax.jit(fit)(x, y), FITTERS["independent"][1](x, y), 1e-5)
 
 
-def counted(rows):
-    return CountAccumulator(Categorical).update(training_set(rows, [0], None, 1, None, encode_text=True))
+def counted(*chunks):
+    return in_passes(CategoricalFitter(), *(batch(rows, [0], None, 1, encode_text=True) for rows in chunks))
 
 
 def test_counts_of_other_values_merge_into_wider_tables():
-    model = counted([[1, "red"]]).merge(counted([[2, "blue"]])).finish()
+    model = counted([[1, "red"]], [[2, "blue"]]).model()
     assert model.categories == (None, ("blue", "red"))
     assert_allclose(np.exp(bj.log_likelihood(model, [[0, "red"], [2, "blue"]])), [[0.1], [0.2]], rtol=1e-6)
 
 
-def test_accumulators_of_other_tables_do_not_merge():
-    for left, right, message in (
-        (counted([["red"]]), counted([[1]]), "numbers in one chunk and text in another"),
-        (counted(pd.DataFrame({"u": [1]})), counted(pd.DataFrame({"v": [1]})), "different columns"),
-        (MIXED, IndependentAccumulator(MIXED.blocks[:1]), "different blocks"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            left.merge(right)
+def test_a_column_cannot_change_its_kind_between_chunks():
+    with pytest.raises(ValueError, match="numbers in one chunk and text in another"):
+        counted([["red"]], [[1]])
 
 
 def test_moments_merge_in_a_scan():

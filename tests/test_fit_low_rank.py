@@ -5,14 +5,15 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from scipy import optimize, sparse, stats
 from sklearn.datasets import load_wine
 from sklearn.decomposition import FactorAnalysis
 
 import bayes_jax as bj
-from bayes_jax._fitting.gaussian import gaussian_accumulator
-from bayes_jax._fitting.low_rank import spectrum
-from bayes_jax._fitting.training_set import training_set
+from bayes_jax._families.low_rank import analysis, spectrum
+from bayes_jax._families.low_rank.fitter import LowRankFitter
+from tests.fitters import batch, in_passes
 
 TYPES = ["low_rank", "tied_low_rank"]
 
@@ -240,11 +241,32 @@ def test_sparse_rows_and_chunks_give_the_same_fit():
     x, y = draw((9, 12, 10), 20)
     whole = fit(x, y)
     assert_same(fit(sparse.csr_array(x), y), whole)
-    chunks = [training_set(x[part], y[part], None, 3, None) for part in (slice(11), slice(11, None))]
-    accumulator = gaussian_accumulator("low_rank", rank=2).update_from(lambda: chunks)
-    assert_same(accumulator.finish(), whole)
-    with pytest.raises(ValueError, match="all the rows at once"):
-        accumulator.update(chunks[0])
+    assert_same(
+        in_passes(LowRankFitter("low_rank", rank=2), batch(x[:11], y[:11]), batch(x[11:], y[11:])).model(),
+        whole,
+    )
+
+
+@pytest.mark.parametrize("covariance_type", TYPES)
+@pytest.mark.parametrize("rows", ["tall", "too wide for matrices", "with gaps and error bars"])
+def test_rows_beyond_the_memory_give_the_fit_of_all(covariance_type, rows, monkeypatch, rng):
+    x, y = draw((150, 200, 250), 12)
+    x, y, bars = x[np.argsort(y)], np.sort(y), None
+    if "gaps" in rows:
+        x, bars = np.where(rng.random(x.shape) < 0.1, np.nan, x), rng.uniform(0, 0.1, x.shape) * x.std(axis=0)
+
+    def options(part):
+        return {"missing": bars is not None, "noise": None if bars is None else bj.gaussian_noise(bars[part])}
+
+    whole = fit(x, y, covariance_type, tolerance=1e-7, **options(slice(None)))
+    monkeypatch.setattr(analysis, "MAX_HELD_CELLS", 0)
+    monkeypatch.setattr(spectrum, "MAX_SQUARE_FEATURES", 2048 * ("wide" not in rows))
+    chunks = (batch(x[part], y[part], **options(part)) for part in np.split(np.arange(600), [100, 400]))
+    fitter = in_passes(LowRankFitter(covariance_type, rank=2, tolerance=1e-7), *chunks)
+    assert fitter.info.converged
+    assert_allclose(
+        bj.log_likelihood(fitter.model(), whole.means), bj.log_likelihood(whole, whole.means), rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("covariance_type", TYPES)

@@ -9,8 +9,8 @@ from scipy import special
 from sklearn import mixture
 
 import bayes_jax as bj
+from bayes_jax._families.mixture import survey
 from bayes_jax._fitting import observed_rows
-from bayes_jax._fitting.mixture import survey
 from tests.oracles import all_finite, random_mixtures, with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")

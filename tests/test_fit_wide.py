@@ -10,7 +10,7 @@ from scipy import linalg, sparse
 import bayes_jax as bj
 from bayes_jax._core import memory
 from bayes_jax._core.linalg import cholesky, invert_lower
-from bayes_jax._fitting.discriminants import noise_edge
+from bayes_jax._families.gaussian.discriminants import noise_edge
 from tests.oracles import densify
 
 

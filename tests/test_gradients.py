@@ -81,7 +81,7 @@ def test_ill_conditioned_classes_keep_their_digits_in_every_direction(gaps, rng)
     def first_class(whitened, dtype):
         factors = jnp.asarray(np.linalg.inv(roots), dtype)
         changed = (jnp.eye(4, dtype=dtype) + jnp.tril(whitened.astype(dtype))) @ factors
-        forms = model.forms(with_covariances=gaps)
+        forms = model.density.forms(with_covariances=gaps)
         covariances = jnp.asarray(truth.covariances[:1], dtype) if gaps else None
         scale = dataclasses.replace(forms.scale, factors=changed[None], covariances=covariances)
         means = jax.tree.map(lambda part: part[:1].astype(dtype), forms.means)

@@ -183,7 +183,7 @@ def test_calibrated_blocks_start_from_the_calibrated_posterior(rng):
     found = np.asarray(bj.value_of_information(model, rows, bj.min_risk(loss)))
     expected = np.zeros(rows.shape)
     for (column,), family in (block for block in base.blocks if len(block.columns) == 1):
-        table = np.asarray(family.table() if column == 1 else family.probabilities[0], float)
+        table = np.asarray(family.density.table() if column == 1 else family.probabilities[0], float)
         expected[:, column] = least_risk(posterior, loss) - least_risk(
             posterior[:, None] * table.T, loss
         ).sum(axis=1)

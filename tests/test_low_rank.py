@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 
 import bayes_jax as bj
-from bayes_jax._models.reduced_rank import with_reduced_rank
+from bayes_jax._families.gaussian.reduced_rank import with_reduced_rank
 from tests.oracles import Truth, random_truth, stack, with_gaps
 from tests.padding import padded
 
@@ -144,7 +144,6 @@ def test_files_and_stacks_keep_the_parts(kind, rng, tmp_path):
     model, truth = problem(rng, kind)
     bj.save(tmp_path / "model.npz", model)
     loaded = bj.load(tmp_path / "model.npz")
-    assert b'"version": 2' in (tmp_path / "model.npz").read_bytes()
     jax.tree.map(assert_array_equal, loaded, model)
     loadings, variances = np.asarray(loaded.loadings), np.asarray(loaded.variances)
     assert_allclose(loadings @ loadings.mT + variances[..., None] * np.eye(4), truth.covariances, 1e-5, 1e-6)
@@ -197,7 +196,8 @@ def test_bad_traced_parameters_give_invalid():
 def test_reduced_rank_means_act_as_the_means_written_out(kind, rng, auto, tmp_path):
     model, truth = problem(rng, kind) if "low_rank" in kind else (None, random_truth(rng, kind))
     center, basis, coordinates = 100 + rng.normal(size=4), rng.normal(size=(2, 4)), rng.normal(size=(3, 2))
-    model = with_reduced_rank(model or truth.model(), center, basis, coordinates)
+    model = model or truth.model()
+    model = model.with_density(with_reduced_rank(model.density, center, basis, coordinates))
     truth = truth._replace(means=center + coordinates @ basis)
     bj.save(tmp_path / "model.npz", model)
     model, x = bj.load(tmp_path / "model.npz"), np.float32(truth.rows(rng, 64)[0])

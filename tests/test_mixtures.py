@@ -1,7 +1,5 @@
 """A mixture is a model like any other."""
 
-import json
-
 import chex
 import jax
 import numpy as np
@@ -133,11 +131,9 @@ def test_a_block_of_an_independent_model_that_is_saved_and_streamed(rng, tmp_pat
     expected = truth.log_likelihood(x[:, :4]) + np.log(tables.likelihood(x[:, 4:]))
     assert_allclose(bj.log_likelihood(model, x), expected, rtol=1e-5)
     assert_array_equal(next(bj.stream(model, x)).action, (expected + np.log(truth.priors)).argmax(axis=1))
-    for saved, version in ((model, 2), (truth.model(), 2), (tables.model(), 1)):
+    for saved in (model, truth.model(), tables.model()):
         bj.save(tmp_path / "model.npz", saved)
         chex.assert_trees_all_equal(bj.load(tmp_path / "model.npz"), saved)
-        with np.load(tmp_path / "model.npz") as file:
-            assert json.loads(file["header"].tobytes())["version"] == version
     bounds, error = bj.error_bounds(model), bj.bayes_error(model, key=KEY, num_samples=5000)
     assert 0 < bounds.lower < error.value < bounds.upper < bj.error_bounds(truth.model()).upper
 

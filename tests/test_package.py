@@ -22,8 +22,11 @@ LAYERS = [
     "_noise",
     "_models",
     "_rules",
-    "_scoring",
+    "_sources",
+    "_tables",
     "_fitting",
+    "_families",
+    "_scoring",
     "_divergence",
     "_bounds",
     "_geometry",
@@ -90,7 +93,8 @@ def test_every_dependency_has_a_lower_bound():
 @pytest.mark.parametrize(
     ("paths", "extras"),
     [
-        ([f"bayes_jax/{layer}" for layer in LAYERS[:-3]], []),
+        ([f"bayes_jax/{layer}" for layer in LAYERS[:-3] if layer != "_tables"], []),
+        (["bayes_jax/_tables"], ["tables"]),
         (["bayes_jax/_plots", "bayes_jax/plot.py"], ["plot"]),
         (["bayes_jax/_estimator", "bayes_jax/sklearn.py"], ["sklearn"]),
         (["bayes_jax/_cli"], ["cli"]),
@@ -98,7 +102,7 @@ def test_every_dependency_has_a_lower_bound():
         (["docs"], ["docs"]),
         (["benchmarks"], ["bench"]),
     ],
-    ids=["core", "plot", "sklearn", "cli", "test", "docs", "bench"],
+    ids=["core", "tables", "plot", "sklearn", "cli", "test", "docs", "bench"],
 )
 @pytest.mark.quick
 def test_whatever_is_imported_is_declared(paths, extras):

@@ -159,7 +159,7 @@ def test_unlike_classes_keep_their_digits_in_float32(widths, condition, toleranc
 
 def test_sums_have_the_same_bits_in_every_run(rng):
     model = random_truth(rng, classes=40).model()
-    classes = FactoredClasses(model.means, model.covariance.factors())
+    classes = FactoredClasses(model.means, model.density.covariance.factors())
     index = np.int32(np.transpose(np.triu_indices(40, 1))).repeat(8, axis=0)
     first, *others = (jax.tree.leaves(best_and_gradient(classes, index)) for _ in range(5))
     for other in others:

@@ -12,8 +12,8 @@ from scipy import sparse, stats
 from sklearn import metrics, model_selection, naive_bayes
 
 import bayes_jax as bj
-from bayes_jax._fitting.training_set import TrainingSet
-from bayes_jax._validation.candidates import default_candidates
+from bayes_jax._sources.training_set import TrainingSet
+from bayes_jax._validation.candidates import candidate_name, default_candidates
 from tests.oracles import random_truth, with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -278,7 +278,7 @@ def test_the_defaults_suit_the_size_of_the_table(shape, wanted, unwanted):
     count, features, classes = shape
     x = np.broadcast_to(np.float32(-0.5), (count, features))
     data = TrainingSet(x, np.arange(count) % classes, None, tuple(range(classes)), None, (count,))
-    names = {own.name for own in default_candidates(data)}
+    names = {candidate_name(fitter) for fitter in default_candidates(data, KEY)}
     assert wanted <= names
     assert not unwanted & names
 

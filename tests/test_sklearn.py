@@ -1,5 +1,6 @@
 """The scikit-learn estimator."""
 
+import io
 import pickle
 
 import jax
@@ -14,7 +15,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bayes_jax as bj
-from bayes_jax._fitting import online
+from bayes_jax._families.gaussian import fitter
 from bayes_jax._scoring import engine
 from bayes_jax.sklearn import BayesClassifier
 
@@ -264,7 +265,7 @@ def test_diagonal_chunks_with_gaps_are_exact(rng):
 
 @pytest.mark.parametrize(("held", "tolerance"), [(2**20, 1e-4), (64, 0.05)], ids=["held", "settled"])
 def test_correlated_chunks_with_gaps_approach_the_whole_fit(monkeypatch, rng, held, tolerance):
-    monkeypatch.setattr(online, "MAX_HELD_CELLS", held)
+    monkeypatch.setattr(fitter, "MAX_HELD_CELLS", held)
     y = np.arange(600) % 2
     x = rng.normal(size=(600, 2)) @ [[1, 0.8], [0, 0.6]] + y[:, None]
     x[60:, 1][x[60:, 0] > 1] = np.nan
@@ -347,3 +348,24 @@ def test_mixtures_on_a_raw_table(rng):
     assert not hasattr(classifier, "partial_fit")
     with pytest.raises(ValueError, match="cannot take more rows"):
         classifier.set_params(num_components=1).partial_fit(table, y)
+
+
+class OnlyPublicNames(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not module.startswith(("bayes_jax._", "jax")), (module, name)
+        return super().find_class(module, name)
+
+
+def test_a_later_release_opens_a_pickle(monkeypatch):
+    table = X.assign(band=pd.cut(X.iloc[:, 0], 3))
+    fitted = BayesClassifier(reject_cost=0.01).fit(table, Y)
+    stored = pickle.dumps(fitted)
+    more = pickle.loads(stored).partial_fit(table, Y)
+    assert more.model_.blocks[0].model.means == pytest.approx(fitted.model_.blocks[0].model.means)
+    monkeypatch.setattr("bayes_jax.sklearn.__version__", "99.0")
+    later = OnlyPublicNames(io.BytesIO(stored)).load()
+    for estimator in (later, pickle.loads(pickle.dumps(later))):
+        assert np.array_equal(estimator.predict_proba(table), fitted.predict_proba(table))
+        assert np.array_equal(estimator.predict(table), fitted.predict(table))
+        with pytest.raises(ValueError, match="pickled by another release"):
+            estimator.partial_fit(table, Y)

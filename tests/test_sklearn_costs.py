@@ -21,7 +21,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from bayes_jax.sklearn import BayesClassifier, MinRiskClassifier, cost_scorer
+from bayes_jax._estimator.min_risk import MinRiskClassifier
+from bayes_jax._estimator.scorers import cost_scorer
+from bayes_jax.sklearn import BayesClassifier
 
 pytestmark = pytest.mark.usefixtures("auto")
 

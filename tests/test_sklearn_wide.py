@@ -13,7 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.utils import estimator_checks
 
 import bayes_jax as bj
-from bayes_jax._estimator import held_bins
+from bayes_jax._families.binned import fitter
 from bayes_jax._inputs.rows import SparseRows
 from bayes_jax.sklearn import BayesClassifier
 from tests.oracles import as_effective_rows
@@ -166,7 +166,7 @@ def test_bins_in_chunks_are_those_of_the_whole_fit_though_the_rows_are_sorted(we
 
 
 def test_more_binned_rows_than_can_be_held_get_a_remedy_that_works(monkeypatch):
-    monkeypatch.setattr(held_bins, "MAX_HELD_CELLS", 100 * 13)
+    monkeypatch.setattr(fitter, "MAX_HELD_CELLS", 100 * 13)
     classifier = BayesClassifier(binned=True, num_bins=4).partial_fit(X[:100], Y[:100], [0, 1, 2])
     with pytest.raises(ValueError, match="Call fit on a random sample"):
         classifier.partial_fit(X[100:], Y[100:])

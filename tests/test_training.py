@@ -219,7 +219,7 @@ def test_leaves_can_be_averaged_only_among_models_with_one_start():
     start = gaussian("full", *FRAMES[2])
     trained, _ = train(start, np.float32(X * FRAMES[2][0] + FRAMES[2][1]), Y)
     shifts = [
-        np.asarray(model.widened().precise_means()) - start.widened().precise_means()
+        np.asarray(model.density.widened().precise_means()) - start.density.widened().precise_means()
         for model in (trained, average(start, trained))
     ]
     assert_allclose(shifts[1] / FRAMES[2][0], shifts[0] / FRAMES[2][0] / 2, atol=1e-5)

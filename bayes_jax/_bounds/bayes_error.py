@@ -1,5 +1,6 @@
 """The error of the best classifier: exact where a method exists, and sampled elsewhere."""
 
+import dataclasses
 import functools
 
 import jax
@@ -18,9 +19,8 @@ from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import classes_of, has_error_bounds
 from bayes_jax._divergence.contour import log_contour_error
-from bayes_jax._models.base import Model, simplified, with_roots
 from bayes_jax._models.chernoff import GaussianClasses, PairIndex
-from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.model import Model, simplified
 
 MIN_SAMPLED_ERRORS = 10
 
@@ -56,7 +56,7 @@ def bayes_error(model: Model, *, key: PRNGKeyArray | None = None, num_samples: i
     model = simplified(model)
     num_samples = as_count(num_samples, "num_samples", minimum=2)
     is_exact = has_exact_error(model.num_classes, model.num_features, can_sample=key is not None)
-    if model.as_gaussian() is not None and is_exact:
+    if model.density.as_gaussian() is not None and is_exact:
         return _exact(model)
     if count_outcomes(model):
         return _enumerated(model)
@@ -71,10 +71,12 @@ def log_pair_error(model: Model, index: PairIndex) -> Scalar | None:
     The result is None where there is no exact method.
     """
     model = simplified(model)
-    if model.as_gaussian() is not None:
+    if model.density.as_gaussian() is not None:
         return _exact(model, index).log_value
     kept = jnp.zeros_like(model.prior_roots).at[index].set(model.prior_roots[index])
-    return _enumerated(with_roots(model, kept)).log_value if count_outcomes(model) else None
+    return (
+        _enumerated(dataclasses.replace(model, prior_roots=kept)).log_value if count_outcomes(model) else None
+    )
 
 
 def has_exact_error(num_classes: int, num_features: int, *, can_sample: bool = False) -> bool:
@@ -112,9 +114,9 @@ def _result(
 
 
 @jax.jit
-def _exact(model: Gaussian, index: PairIndex | None = None) -> BayesError:
+def _exact(model: Model, index: PairIndex | None = None) -> BayesError:
     log_error, converged = log_exact_error(
-        classes_of(model, index), cast_floats(model, model.dtype).centers()
+        classes_of(model, index), cast_floats(model.density, model.dtype).centers()
     )
     return _result(model, log_error, 0.0, converged)
 
@@ -129,7 +131,7 @@ def _enumerated(model: Model) -> BayesError:
 @functools.partial(jax.jit, static_argnames="num_samples")
 def _sampled(model: Model, key: PRNGKeyArray, num_samples: int) -> BayesError:
     result = _result(model, *log_sampled_error(model, key, num_samples), True)
-    if model.chernoff_classes() is not None:
+    if model.density.chernoff_classes() is not None:
         return result
     # These samples come from the classes, so their variance says nothing of errors too rare for them.
     is_resolved = result.value * num_samples >= MIN_SAMPLED_ERRORS

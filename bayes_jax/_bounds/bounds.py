@@ -14,8 +14,8 @@ from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import check_chernoff_function, checked_pair, classes_of
 from bayes_jax._inputs.arrays import ArrayInput, as_array
-from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import PairIndex, all_pairs
+from bayes_jax._models.model import Model
 
 
 @pytree

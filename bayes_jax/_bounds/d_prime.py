@@ -8,11 +8,10 @@ from bayes_jax._core.arrays import Scalar, float_dtype, nan_unless, narrow, safe
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.logspace import log_normal_cdf, log_sum_exp, safe_sqrt
 from bayes_jax._divergence.classes import checked_pair, pair_of
+from bayes_jax._families.gaussian.operations import as_gaussian
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array
-from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import PairIndex
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.model import Model, simplified
 from bayes_jax._models.priors import checked_priors
 
 
@@ -24,8 +23,8 @@ def d_prime(model: Model, *, pair: ArrayInput | None = None) -> Scalar:
     >>> float(bj.d_prime(bj.gaussian([[0, 0], [6, 8]], 4.0, covariance_type="tied_spherical")))
     5.0
     """
-    model = as_gaussian(model, "d_prime", "Use the area under roc to measure how well two classes separate.")
-    return _d_prime(model, checked_pair(model, pair))
+    as_gaussian(model, "d_prime", "Use the area under roc to measure how well two classes separate.")
+    return _d_prime(simplified(model), checked_pair(model, pair))
 
 
 def error_from_d_prime(d_prime: ArrayInput, priors: NamedInput | None = None) -> Float[Array, "..."]:
@@ -52,7 +51,7 @@ def log_tied_error(distance: Scalar, log_priors: Float[Array, " 2"]) -> Scalar:
 
 
 @jax.jit
-def _d_prime(model: Gaussian, index: PairIndex) -> Scalar:
+def _d_prime(model: Model, index: PairIndex) -> Scalar:
     return safe_sqrt(pair_of(model, index)[0].squared_separation())
 
 

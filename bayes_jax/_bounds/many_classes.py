@@ -16,8 +16,8 @@ from bayes_jax._bounds.pair_batches import Pairs, pair_batches
 from bayes_jax._core.arrays import Scalar
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._divergence.classes import classes_of
-from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import Classes
+from bayes_jax._models.model import Model
 from bayes_jax._models.operations import sample
 from bayes_jax._scoring.api import log_discriminant
 
@@ -39,7 +39,7 @@ def log_weights_in_chunks(
     size = -(-num_samples // chunks)
     pilot_key, pair_key, row_key = jax.random.split(key, 3)
     frozen = lax.stop_gradient(model)
-    classes = None if model.chernoff_classes() is None else classes_of(frozen)
+    classes = None if model.density.chernoff_classes() is None else classes_of(frozen)
     index, log_union = jnp.zeros((chunks * size, 2), jnp.int32), jnp.zeros((), model.dtype)
     if classes is not None:
         # The pilot's rows are not used again, so its choice adds no bias.

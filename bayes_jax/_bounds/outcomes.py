@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._scoring.api import log_likelihood
 
 MAX_OUTCOMES = 2**20

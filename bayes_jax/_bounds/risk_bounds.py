@@ -22,8 +22,8 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import check_components, components_of
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._kernels import pair_log_union
-from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import Classes
+from bayes_jax._models.model import Model
 from bayes_jax._rules.base import checked_rule
 from bayes_jax._rules.min_risk import min_risk
 

@@ -20,8 +20,8 @@ from bayes_jax._core.arrays import Scalar
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._divergence.classes import classes_of
-from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import Classes, all_pairs
+from bayes_jax._models.model import Model
 from bayes_jax._models.operations import sample
 from bayes_jax._scoring.api import log_discriminant
 
@@ -41,7 +41,7 @@ def log_sampled_error(model: Model, key: PRNGKeyArray, num_samples: int) -> tupl
     if model.num_classes > FEW_CLASSES:
         log_weights = log_weights_in_chunks(model, key, num_samples, log_integrand)
     else:
-        propose = _near_boundaries if model.chernoff_classes() is not None else _from_the_classes
+        propose = _near_boundaries if model.density.chernoff_classes() is not None else _from_the_classes
         joint, log_proposal = propose(model, key, num_samples)
         log_weights = log_integrand(joint) - log_proposal
     log_error = log_sum_exp(log_weights) - jnp.log(len(log_weights))

@@ -6,6 +6,7 @@ import re
 from typing import Any, NoReturn
 
 from bayes_jax import __version__
+from bayes_jax._families import FAMILIES, flagged
 
 EXAMPLES = {
     "fit": "bayes-jax fit train.csv --label species -o model.npz",
@@ -38,8 +39,6 @@ COVARIANCE_TYPES = (
     "low_rank",
     "tied_low_rank",
 )
-FAMILIES = {"counts": "Poisson", "multinomial": "multinomial", "binned": "binned", "bernoulli": "Bernoulli"}
-"""The options that take columns of numbers for something other than Gaussian, and what `fit` calls those."""
 MAX_COMPONENTS = 1024
 MAX_FOLDS = 100
 DEFAULTS = {"covariance_type": "full", "shrinkage": 0.0}
@@ -144,10 +143,8 @@ def _add_fit_options(fit: Any) -> None:
     _add_list(fit, "--drop", "COLUMN", "leave these columns out")
     _add_list(fit, "--categorical", "COLUMN", "take these as categories, though they hold numbers")
     _add_list(fit, "--numeric", "COLUMN", "take these as measurements, though they look like codes or IDs")
-    _add_list(fit, "--counts", "COLUMN", "or all: take these as independent Poisson counts")
-    _add_list(fit, "--multinomial", "COLUMN", "or all: take these as shares of a row's total, as words are")
-    _add_list(fit, "--bernoulli", "COLUMN", "or all: take these as independent flags of 0 or 1")
-    _add_list(fit, "--binned", "COLUMN", "or all: cut these into bins, if they are skewed or spiky")
+    for flag, family in flagged().items():
+        _add_list(fit, f"--{flag}", "COLUMN", f"or all: {FAMILIES[family].purpose}")
     fit.add_argument(
         "--bins", type=positive_or_auto, metavar="N", help="the most bins in a column; auto by default"
     )

@@ -13,27 +13,20 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bayes_jax._cli.options import (
-    data_columns,
-    error_bar_columns,
-    find_columns,
-    listed,
-    open_cells,
-    place_error_bars,
-    progress_bar,
-    read_error_bars,
-)
+from bayes_jax._cli.options import error_bar_columns, find_columns, listed, open_cells, place_error_bars
 from bayes_jax._cli.rule_options import read_priors, read_rule
-from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table, unpadded
 from bayes_jax._files.model_files import load, load_rule
 from bayes_jax._inputs.names import Names, first_few
 from bayes_jax._kernels import in_float64
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.centering import needs_wide_rows
 from bayes_jax._scoring.stream import stream
+from bayes_jax._tables.cells import UNKNOWN_CODE, code_table, unpadded
+from bayes_jax._tables.columns import data_columns, read_error_bars
+from bayes_jax._tables.readers import Batch
 
 CHUNK_CELLS = 2**22
 MIN_CHUNK_ROWS = 512
@@ -121,7 +114,7 @@ class Decider:
             )
         return columns
 
-    def _features(self, batch: dict[int, Any], start: int) -> Float[np.ndarray, "features rows"]:
+    def _features(self, batch: Batch, start: int) -> Float[np.ndarray, "features rows"]:
         measured = {j: batch[j] for k, j in enumerate(self.features) if k not in self.tables}
         if not self.tables:
             return self.cells.numbers(measured, start, self.dtype)
@@ -140,8 +133,7 @@ class Decider:
         if bars is None:
             return None
         return [
-            gaussian_noise(bars[:, own]) if set(own) & set(self.bars) else None
-            for own, _ in self.model.blocks
+            gaussian_noise(bars[:, own]) if set(own) & set(self.bars) else None for own, _ in self.model.parts
         ]
 
     def chunks(self, size: int) -> Iterator[Chunk]:
@@ -178,23 +170,21 @@ class Decider:
                 waiting.append(chunk)
                 yield {"x": chunk.x, "noise": self.noise(chunk.bars)}
 
-        with progress_bar(self.reader, "scoring") as bar:
-            for has_gaps, group in itertools.groupby(
-                itertools.chain(first, chunks), lambda chunk: chunk.has_gaps
+        for has_gaps, group in itertools.groupby(
+            itertools.chain(first, chunks), lambda chunk: chunk.has_gaps
+        ):
+            key = jax.random.fold_in(jax.random.key(self.seed), has_gaps)
+            for result in stream(
+                model,
+                source(group),
+                rule,
+                chunk_rows=size,
+                missing=has_gaps,
+                key=key,
+                posterior=posterior,
+                top=top,
             ):
-                key = jax.random.fold_in(jax.random.key(self.seed), has_gaps)
-                for result in stream(
-                    model,
-                    source(group),
-                    rule,
-                    chunk_rows=size,
-                    missing=has_gaps,
-                    key=key,
-                    posterior=posterior,
-                    top=top,
-                ):
-                    bar.update(len(result.action))
-                    yield result, waiting.popleft()
+                yield result, waiting.popleft()
 
     def remarks(self) -> list[str]:
         counts = {
@@ -229,7 +219,7 @@ def _first_batch(chunks: Iterator[Chunk], size: int) -> tuple[list[Chunk], int]:
 def _usual_sizes(model: Model, features: Sequence[int]) -> dict[int, float]:
     """The root mean square of each measurement, in the class where it is largest, by the table's column."""
     sizes: dict[int, float] = {}
-    for columns, family in model.blocks:
+    for columns, family in model.parts:
         if (gaussian := family.ellipsoids()) is not None:
             wide = gaussian.widened()
             variances = np.where(wide.used[None], wide.covariance.variances(), 0)
@@ -240,7 +230,4 @@ def _usual_sizes(model: Model, features: Sequence[int]) -> dict[int, float]:
 
 def without_categories(model: Model) -> Model:
     """Drops the names of the model's categories, so that it scores rows that already hold codes."""
-    families: Any = [family for _, family in model.blocks]
-    return model.with_blocks(
-        [dataclasses.replace(own, value_names=None) if own.value_names else own for own in families]
-    )
+    return dataclasses.replace(model, categories=None)

@@ -1,6 +1,7 @@
 """How `fit` models a table. The model file keeps this, so that `report` can repeat the fit on folds."""
 
 import dataclasses
+import math
 from argparse import Namespace
 from typing import Any, Self
 
@@ -8,18 +9,23 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from bayes_jax._cli.arguments import DEFAULTS, FAMILIES
+from bayes_jax._cli.arguments import DEFAULTS
 from bayes_jax._covariance.low_rank import LowRank
-from bayes_jax._fitting.accumulator import Accumulator
-from bayes_jax._fitting.binned import checked_num_bins
-from bayes_jax._fitting.counts import CountAccumulator
-from bayes_jax._models.categorical import Categorical
-from bayes_jax._validation.candidates import Candidate
+from bayes_jax._covariance.types import covariance_type_of
+from bayes_jax._families import FAMILIES, flagged
+from bayes_jax._families.binned.fitter import checked_num_bins
+from bayes_jax._families.blocks.fitter import joint_fitter
+from bayes_jax._families.low_rank.fitter import MAX_DEFAULT_RANK
+from bayes_jax._families.mixture import search as mixture_search
+from bayes_jax._families.registry import fitter_for, name_of
+from bayes_jax._fitting.fitter import Fitter
+from bayes_jax._inputs.names import Names
 
 GAUSSIAN_OPTIONS = "covariance_type", "components", "rank", "pooling", "mean_rank", "shrinkage"
-LIBRARY_NAMES = {"components": "num_components", "bins": "num_bins", "counts": "poisson"}
-"""The options that `Candidate` calls otherwise."""
-FLAG_OF_FAMILY = {LIBRARY_NAMES.get(flag, flag): flag for flag in FAMILIES}
+MAX_PARAMETERS = 2**26
+
+LIBRARY_NAMES = {"components": "num_components", "bins": "num_bins"}
+"""The options that the fitters call otherwise."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,32 +98,66 @@ class FitSettings:
         }
         return [option for option, is_given in given.items() if is_given]
 
-    def accumulator(self, family: str, sizes: tuple[int, ...], padded_size: int = 0) -> Accumulator[Any]:
-        """An empty one for an entry of `families`. `sizes` are those of the categorical columns."""
-        if family == "categorical":
-            return CountAccumulator(Categorical, sizes, self.smoothing)
-        options = {
-            LIBRARY_NAMES.get(own, own): getattr(self, own)
-            for own in (*GAUSSIAN_OPTIONS, "bins", "smoothing")
+    @property
+    def blocks(self) -> dict[str, tuple[int, ...]]:
+        """The places of each family's features among all, in the order of a model's blocks."""
+        return {
+            entry: tuple(k for k, family in enumerate(self.families) if family == entry)
+            for name, listing in FAMILIES.items()
+            if (entry := listing.flag or name) in self.families
         }
-        return Candidate(LIBRARY_NAMES.get(family, family), **options, padded_size=padded_size).accumulator(
-            self.key
-        )
 
-    def with_candidate(self, candidate: Candidate) -> tuple[str, "FitSettings"]:
+    def fitter(self, names: Names, sizes: tuple[int, ...], padded_size: int = 0) -> Fitter:
+        """`sizes` has the number of values of each categorical column."""
+        options = {LIBRARY_NAMES.get(name, name): value for name, value in vars(self).items()}
+        options |= {"key": self.key, "padded_size": padded_size}
+        blocks = (
+            (
+                columns,
+                fitter_for(
+                    flagged().get(entry, entry),
+                    **options,
+                    num_categories=sizes if entry == "categorical" else None,
+                ),
+            )
+            for entry, columns in self.blocks.items()
+        )
+        return joint_fitter(blocks, names)
+
+    def with_candidate(self, candidate: Fitter) -> tuple[str, "FitSettings"]:
         """The settings with that model for its measurements, after the options that would ask for it."""
-        if candidate.family == "gaussian":
-            changes = {own: getattr(candidate, LIBRARY_NAMES.get(own, own)) for own in GAUSSIAN_OPTIONS}
-            flags = []
-        else:
-            flag = FLAG_OF_FAMILY[candidate.family]
-            changes = {"families": tuple(flag if own == "gaussian" else own for own in self.families)}
-            changes["smoothing"] = candidate.smoothing * self.smoothing
-            changes["bins"] = candidate.num_bins if flag == "binned" else self.bins
-            flags = [f"--{flag} all"]
+        options, flags = candidate.options, []
+        changes = {
+            name: options[LIBRARY_NAMES.get(name, name)]
+            for name in (*GAUSSIAN_OPTIONS, "smoothing", "bins")
+            if LIBRARY_NAMES.get(name, name) in options
+        }
+        if "smoothing" in changes:
+            changes["smoothing"] *= self.smoothing
+        if flag := FAMILIES[name_of(candidate)].flag:
+            flags.append(f"--{flag} all")
         flags += [
             f"--{name.replace('_', '-')} {value}"
             for name, value in changes.items()
-            if name == "covariance_type" or (name != "families" and value != getattr(self, name))
+            if name == "covariance_type" or value != getattr(self, name)
         ]
-        return " ".join(flags), dataclasses.replace(self, **changes)
+        families = tuple(flag if flag and entry == "gaussian" else entry for entry in self.families)
+        return " ".join(flags), dataclasses.replace(self, **changes, families=families)
+
+    def check_size(self, classes: int, measurements: int, categories: int) -> None:
+        forms = classes * (
+            mixture_search.CANDIDATES[-1] if self.components == "auto" else int(self.components)
+        )
+        if self.covariance_type in LowRank.names:
+            covariances = 1 if self.covariance_type == LowRank.names[True] else forms
+            size = covariances * measurements * (1 + min(self.rank or MAX_DEFAULT_RANK, measurements))
+        else:
+            size = math.prod(covariance_type_of(self.covariance_type).shape(forms, measurements))
+        size += classes * categories
+        if size > MAX_PARAMETERS:
+            raise ValueError(
+                f"This model would have {size:,} parameters; the limit is {MAX_PARAMETERS:,}. "
+                f"Pass --covariance-type diag, tied or tied_low_rank, "
+                f"or {'fewer --components, or ' * (forms > classes)}"
+                "--drop some columns."
+            )

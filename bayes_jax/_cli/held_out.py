@@ -9,29 +9,26 @@ from jaxtyping import Float
 
 from bayes_jax._cli.fit_settings import FitSettings
 from bayes_jax._cli.rule_options import read_priors
-from bayes_jax._cli.sampling import MAX_CELLS, RowSample
-from bayes_jax._cli.training_table import columns_by_family
 from bayes_jax._core.arrays import AnyArray
-from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.names import Names
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._models.operations import with_priors
 from bayes_jax._models.priors import checked_priors
 from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._rules.base import Rule
+from bayes_jax._sources.sampling import MAX_CELLS, RowSample
+from bayes_jax._sources.training_set import TrainingSet
+from bayes_jax._tables.training_table import LabeledBatch
 from bayes_jax._validation.calibrate import Part, calibrate_on_parts
 from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, default_candidates
 from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, validate
 from bayes_jax._validation.folds import Fit, Folds, groups_of_copies, stratified_folds
-from bayes_jax._validation.selection import Table, compare, fit_of_blocks, held_out_rows
+from bayes_jax._validation.selection import Table, compare, held_out_rows, weighted_fit
 
 MAX_ROWS = 2**17
 MAX_SCORES = 2**26
 """The sample has fewer rows if their scores for all classes would be more."""
 LEAST_CLASS_ROWS = 5
-
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""Labeled rows with their categories as codes, any error bars, any column of groups, and the classes."""
 
 
 class HeldOutTable:
@@ -39,7 +36,7 @@ class HeldOutTable:
 
     def __init__(
         self,
-        batches: Iterable[Batch],
+        batches: Iterable[LabeledBatch],
         labels: Names,
         names: Names,
         sizes: tuple[int, ...],
@@ -63,12 +60,13 @@ class HeldOutTable:
             if groups.size
             else groups_of_copies(x, classes, np.ones(len(x)))
         )
-        noise = (
-            gaussian_noise(bars[:, columns_by_family(settings.families)["gaussian"]]) if bars.size else None
-        )
+        noise = gaussian_noise(bars[:, settings.blocks["gaussian"]]) if bars.size else None
         x, missing = np.ascontiguousarray(x), bool(np.isnan(x).any())
         self.data = TrainingSet(x, classes, None, labels, names, (len(x),), missing=missing, noise=noise)
-        self.sizes, self.total, self.settings = sizes, sample.seen, settings
+        self.names = names
+        self.sizes = sizes
+        self.total = sample.seen
+        self.settings = settings
         given = read_priors(settings.priors, labels)
         shares = None if len(x) == self.total else counts / counts.sum()
         self.priors: Any = shares if given is None else checked_priors(given, labels)
@@ -93,9 +91,11 @@ class HeldOutTable:
 
     def _candidates(self, settings: FitSettings, weights: Any) -> Iterator[tuple[str, FitSettings, int]]:
         """They are models of the measurements; or if there are none, amounts of smoothing."""
-        if measured := columns_by_family(settings.families).get("gaussian"):
-            for candidate in default_candidates(self.data.select(measured)._replace(weights=weights)):
-                yield *settings.with_candidate(candidate), candidate.padded_size
+        if measured := settings.blocks.get("gaussian"):
+            for candidate in default_candidates(
+                self.data.select(measured)._replace(weights=weights), settings.key
+            ):
+                yield *settings.with_candidate(candidate), candidate.options.get("padded_size", 0)
         else:
             for smoothing in (factor * settings.smoothing for factor in CATEGORY_SMOOTHINGS):
                 yield f"--smoothing {smoothing:g}", dataclasses.replace(settings, smoothing=smoothing), 0
@@ -142,8 +142,4 @@ class HeldOutTable:
         return held_out_rows(self.data, len(set(self.settings.families)), rule, self.settings.key)
 
     def _fit(self, settings: FitSettings, padded_size: int = 0) -> Fit:
-        blocks = [
-            (columns, settings.accumulator(family, self.sizes, padded_size))
-            for family, columns in columns_by_family(settings.families).items()
-        ]
-        return fit_of_blocks(self.data, blocks, self.priors)
+        return weighted_fit(settings.fitter(self.names, self.sizes, padded_size), self.data, self.priors)

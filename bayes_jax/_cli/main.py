@@ -15,7 +15,15 @@ from collections.abc import Callable, Iterator, Sequence
 from bayes_jax._cli.arguments import build_parser
 from bayes_jax._core.extras import needing
 
+TABLE_OPTIONS = "drop|categorical|numeric|no_data|decimal|delimiter|encoding|header_line"
 FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"\b(drop|categorical)=\[('.*?'|\".*?\")]": r"--\1 \2",
+    r"\bmissing_values=\[(.*)]": lambda match: "--missing=" + match[1].replace("'", "").replace(", ", ","),
+    r"\bmissing_values=": "--missing",
+    rf"\b({TABLE_OPTIONS})=(?:'([.,])'|(\d+)|(?!\w))": (
+        lambda match: f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".strip()
+    ),
+    r"Is it the right column\?$": "Is --label right?",
     r"(?<=[Pp]ass )shrinkage='auto'": "--shrinkage auto",
     r"(?<=use a simpler )covariance_type": "--covariance-type",
     r"call jax\.config\.update\('jax_enable_x64', True\).*": "pass --float64 to fit.",

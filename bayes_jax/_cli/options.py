@@ -1,24 +1,18 @@
 """Opens the table that the options name, and finds its columns and error bars."""
 
-import re
-import zlib
+import functools
 from argparse import Namespace
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-from jaxtyping import Float
 from tqdm import tqdm
 
-from bayes_jax._cli.tables.cells import Cells
-from bayes_jax._cli.tables.csv_layout import TextOptions
-from bayes_jax._cli.tables.readers import Reader, open_table
-from bayes_jax._cli.tables.spellings import header_key
-from bayes_jax._cli.totals import TableBody
 from bayes_jax._inputs.names import Names
-
-NAMELESS = r"|__index_level_\d+__|Unnamed: 0(\.\d+)?"
-"""These are the names that a column gets from pandas if it has none."""
+from bayes_jax._tables.columns import without_numbers
+from bayes_jax._tables.csv_layout import TextOptions
+from bayes_jax._tables.readers import Batch, Reader, open_reader
+from bayes_jax._tables.spellings import header_key
+from bayes_jax._tables.totals import TableBody
 
 
 def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Names | None = None) -> TableBody:
@@ -26,12 +20,10 @@ def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Name
     wanted = [*map(str, feature_names or ()), *without_numbers(columns)]
     missing = None if arguments.missing is None else listed(arguments.missing)
     options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line, missing or ())
-    reader = open_table(arguments.table, wanted, options)
-    return TableBody(reader, arguments.decimal, missing, arguments.no_data)
-
-
-def without_numbers(names: Iterable[Any]) -> list[str]:
-    return [name for name in map(str, names) if not name.isdigit()]
+    reader = open_reader(arguments.table, wanted, options)
+    cells = TableBody(reader, arguments.decimal, missing, arguments.no_data)
+    cells.progress = functools.partial(_with_progress_bar, reader)
+    return cells
 
 
 def listed(values: Iterable[str], whole: Collection[str] = ()) -> list[str]:
@@ -48,25 +40,14 @@ def find_columns(reader: Reader, values: Iterable[str]) -> list[int]:
     return list(dict.fromkeys(map(reader.find, listed(values, reader.names))))
 
 
-def data_columns(reader: Reader) -> list[int]:
-    """The columns that are neither a saved row index, nor the nameless one after a last delimiter."""
-    return [
-        j for j, name in enumerate(reader.names) if not (name in reader.index or re.fullmatch(NAMELESS, name))
-    ]
-
-
-def group_keys(cells: TableBody, column: Any) -> Float[np.ndarray, "rows 1"]:
-    """A number for each value of the column of groups, with no table of them. An empty cell is NaN."""
-    places, values = cells.distinct(column)
-    keys = [
-        zlib.crc32(value.encode()) if value.lower() not in cells.never_a_value else np.nan for value in values
-    ]
-    return np.array([*keys, np.nan])[places, None]
-
-
-def progress_bar(reader: Reader, title: str) -> Any:
-    """Makes a bar that is shown only on a terminal."""
-    return tqdm(total=reader.count, desc=title, unit=" rows", unit_scale=True, leave=False, disable=None)
+def _with_progress_bar(reader: Reader, batches: Iterator[Batch], title: str) -> Iterator[Batch]:
+    """The bar is shown only on a terminal."""
+    with tqdm(
+        total=reader.count, desc=title, unit=" rows", unit_scale=True, leave=False, disable=None
+    ) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(next(iter(batch.values()))))
 
 
 def error_bar_columns(arguments: Namespace, reader: Reader) -> dict[str, int]:
@@ -84,13 +65,3 @@ def place_error_bars(columns: dict[str, int], measurements: dict[int, Any]) -> d
     for name in columns.keys() - places.keys():
         raise ValueError(f"--error-bars names {name!r}, which is not one of the model's measurements.")
     return {places[name]: column for name, column in columns.items()}
-
-
-def read_error_bars(
-    cells: Cells, bars: dict[int, int], batch: dict[int, Any], start: int, like: np.ndarray
-) -> np.ndarray:
-    """Reads bars shaped `like` the rows: 0 for a feature with none, and NaN for a missing or negative one."""
-    values = np.zeros(like.shape, like.dtype)
-    for place, j in bars.items():
-        values[:, place] = cells.numbers({j: batch[j]}, start, like.dtype)[0]
-    return np.where(values < 0, np.nan, values)

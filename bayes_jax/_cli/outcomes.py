@@ -12,19 +12,19 @@ from jaxtyping import Float, Int
 
 from bayes_jax._cli.deciding import CHUNK_CELLS, Chunk, Decider
 from bayes_jax._cli.fit_settings import FitSettings
-from bayes_jax._cli.held_out import Batch, HeldOutTable
-from bayes_jax._cli.options import group_keys
+from bayes_jax._cli.held_out import HeldOutTable
 from bayes_jax._cli.probabilities import PosteriorTally, as_text
 from bayes_jax._cli.rule_options import read_priors
-from bayes_jax._cli.tables.cells import UNKNOWN_CODE, code_table
-from bayes_jax._cli.training_table import columns_by_family
 from bayes_jax._evaluation.confusion import confusion_rows, merged
 from bayes_jax._evaluation.evaluation import evaluate, evaluate_outcomes
 from bayes_jax._evaluation.performance import MAX_PRINTED_CLASSES, Performance
 from bayes_jax._files.model_files import load_fit
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.naming import action_names
+from bayes_jax._tables.cells import UNKNOWN_CODE, code_table
+from bayes_jax._tables.columns import group_keys
+from bayes_jax._tables.training_table import LabeledBatch
 
 
 class Baseline(NamedTuple):
@@ -91,7 +91,7 @@ class _LabeledTable:
         self.labeled += int((classes >= 0).sum())
         return classes
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[LabeledBatch]:
         for chunk in self.decider.chunks(max(1, CHUNK_CELLS // self.decider.model.num_features)):
             start, classes = self.rows, self.classes(chunk)
             bars = chunk.x[:, :0] if chunk.bars is None else np.where(np.isnan(chunk.x), 0, chunk.bars)
@@ -101,7 +101,7 @@ class _LabeledTable:
                 raise ValueError(f"{place} has an infinite value, or lacks a usable error bar.")
             _, *named = chunk.others.values()
             groups = np.hstack([bars[:, :0], *(group_keys(self.decider.cells, column) for column in named)])
-            yield chunk.x[classes >= 0], bars[classes >= 0], groups[classes >= 0], classes[classes >= 0]
+            yield LabeledBatch(*(part[classes >= 0] for part in (chunk.x, bars, groups, classes)))
         self.finish()
 
     def finish(self) -> None:
@@ -152,7 +152,7 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
             f"--cross-validate repeats that fit. {remedy}."
         )
     names = tuple(table.decider.reader.names[j] for j in table.decider.features)
-    coded = columns_by_family(settings.families).get("categorical", ())
+    coded = settings.blocks.get("categorical", ())
     sizes = tuple(model.num_categories[k] or 0 for k in coded)
     held_out = HeldOutTable(table.batches(), model.labels, names, sizes, settings)
     found = held_out.cross_validate(rule, read_priors(arguments.priors, model.labels))

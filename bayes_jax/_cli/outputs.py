@@ -1,19 +1,15 @@
 """Keeps a command from overwriting the wrong file or printing too much, and says where a disk is full."""
 
-import contextlib
-import errno
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from bayes_jax._files.model_files import load_rule
 from bayes_jax._kernels import in_float64
 
-FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAX_LINES, END_LINES = 50, 10
 
 
@@ -39,27 +35,6 @@ def check_holds_no_data(output: str) -> None:
             raise ValueError(
                 f"The output {output} exists, and is not a model file. Choose another name, or delete it."
             ) from None
-
-
-@contextlib.contextmanager
-def writing(place: str, remedy: str = "choose another output") -> Iterator[None]:
-    """The system's error for a full disk has no file name, so this gives it one, and a remedy."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in FULL_DISK:
-            raise
-        raise ValueError(
-            f"{place} cannot be written: {error.strerror}. Free some space, or {remedy}."
-        ) from None
-
-
-@contextlib.contextmanager
-def temporary_files() -> Iterator[Callable[[], IO[bytes]]]:
-    """Gives a function that opens one. All are deleted at the end."""
-    place = f"A temporary file in {tempfile.gettempdir()}"
-    with writing(place, "set TMPDIR to another folder"), contextlib.ExitStack() as files:
-        yield lambda: files.enter_context(tempfile.TemporaryFile())
 
 
 def shortened(lines: Sequence[Sequence[Any]], sizes: Any, kind: str) -> list[Sequence[Any]]:

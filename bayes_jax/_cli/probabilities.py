@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import special, stats
 
-from bayes_jax._cli.sampling import RowSample
 from bayes_jax._evaluation.performance import aligned
+from bayes_jax._sources.sampling import RowSample
 from bayes_jax._validation.quality import PosteriorQuality, evaluate_posterior
 
 AUC_SCORES = 2**22

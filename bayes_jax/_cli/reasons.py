@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from bayes_jax._cli.deciding import CHUNK_CELLS, Chunk, Decider, without_categories
-from bayes_jax._cli.tables.cells import plain
 from bayes_jax._reasons.evidence import weight_of_evidence
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.api import log_posterior
+from bayes_jax._tables.cells import plain
 
 
 class Reasons:

@@ -16,7 +16,7 @@ from bayes_jax._cli.outputs import shortened
 from bayes_jax._divergence.classes import components_of, has_error_bounds
 from bayes_jax._evaluation.confusion import DECLINED
 from bayes_jax._evaluation.performance import BY_CLASS, OVERALL, aligned, cells_of
-from bayes_jax._models.base import Model, simplified
+from bayes_jax._models.model import Model, simplified
 
 MAX_PAIRS = 20
 MAX_MATRIX_CLASSES = 2**12
@@ -88,7 +88,7 @@ def _why_no_bounds(model: Model) -> str | None:
 def _separation(model: Model, with_matrix: bool) -> dict[str, Any]:
     bounds = error_bounds(model)
     found: dict[str, Any] = {"error_bounds": {"lower": bounds.lower, "upper": bounds.upper}}
-    if model.chernoff_classes() is not None:
+    if model.density.chernoff_classes() is not None:
         pairs, distances = map(np.asarray, closest_pairs(model, MAX_PAIRS))
         found["closest_pairs"] = [
             {"pair": pair, "distance": distance} for pair, distance in zip(pairs, distances, strict=True)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from bayes_jax._cli.options import without_numbers
-from bayes_jax._cli.tables.cells import Cells, category_key, code_table
-from bayes_jax._cli.tables.csv_layout import TextOptions
-from bayes_jax._cli.tables.readers import open_table
-from bayes_jax._cli.tables.spellings import header_key
 from bayes_jax._inputs.names import Names
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk, min_risk
+from bayes_jax._tables.cells import Cells, category_key, code_table
+from bayes_jax._tables.columns import without_numbers
+from bayes_jax._tables.csv_layout import TextOptions
+from bayes_jax._tables.readers import open_reader
+from bayes_jax._tables.spellings import header_key
 
 TRANSPOSED = r"(y[ _]?)?(true|truth|actual)|(class|label)(es|s)?(?![a-z])"
 """A corner cell like this says that the rows are the classes."""
@@ -79,7 +79,7 @@ def read_rule(arguments: Namespace, labels: Names, saved: Rule | None) -> Rule:
 
 
 def _read_loss(path: str, labels: Names) -> dict[str, Any]:
-    reader = open_table(path, ["action", *without_numbers(labels)], TextOptions())
+    reader = open_reader(path, ["action", *without_numbers(labels)], TextOptions())
     if not reader.has_header or re.match(TRANSPOSED, header_key(reader.names[0])):
         raise ValueError(
             f"{path} must have a row for each action and a column for each true class. "

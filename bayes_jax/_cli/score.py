@@ -16,15 +16,15 @@ from bayes_jax._cli.deciding import Decider, model_and_rule
 from bayes_jax._cli.first_pass import review_threshold, with_estimated_priors
 from bayes_jax._cli.outputs import check_output, shortened
 from bayes_jax._cli.reasons import Reasons
-from bayes_jax._cli.tables.spellings import header_key
-from bayes_jax._cli.tables.writers import common_types, table_writer
+from bayes_jax._cli.writers import common_types, table_writer
 from bayes_jax._core.actions import REJECT
 from bayes_jax._evaluation.confusion import DECLINED, confusion_rows
 from bayes_jax._evaluation.performance import aligned
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._rules.naming import action_names
+from bayes_jax._tables.spellings import header_key
 
 
 def run(arguments: Namespace) -> None:

@@ -74,9 +74,9 @@ def unpacked(tree: Any) -> Any:
     )
 
 
-def shape_of(arrays: Arrays, name: str) -> tuple[int, ...]:
-    """The shape of an array that trains. Nothing is worked out."""
-    return (arrays.steps if isinstance(arrays, Anchored) else arrays)[name].shape
+def trained(arrays: Arrays, name: str) -> Float[AnyArray, "..."]:
+    """The leaf behind an array that trains. It has that array's shape and dtype, and is free to read."""
+    return (arrays.steps if isinstance(arrays, Anchored) else arrays)[name]
 
 
 def _anchored(

@@ -87,3 +87,8 @@ def _types_in(names: Any) -> set[str]:
     if tuple in kinds:
         found = found.union(*(_types_in(own) for own in names if type(own) is tuple))
     return found
+
+
+def array_fields(cls: Any) -> list[str]:
+    """The names of a `pytree`'s fields that are not static."""
+    return [field.name for field in dataclasses.fields(cls) if not field.metadata.get("static")]

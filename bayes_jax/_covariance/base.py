@@ -36,8 +36,6 @@ class Covariance(abc.ABC):
     """Its `covariance_type` when each class has its own, and when all share one."""
     class_fields: ClassVar[tuple[str, ...]]
     """Those that run over the classes, unless they are tied."""
-    file_version: ClassVar[int]
-    """The first version of the file format that can hold it."""
 
     @property
     def name(self) -> str:

@@ -31,7 +31,6 @@ class LowRank(Covariance):
 
     names = ("low_rank", "tied_low_rank")
     class_fields = ("inverse_factors", "whitened_loadings")
-    file_version = 2
 
     inverse_factors: Float[AnyArray, "*classes d"]
     whitened_loadings: Float[AnyArray, "*classes d r"]

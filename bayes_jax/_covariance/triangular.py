@@ -22,7 +22,6 @@ class Triangular(Covariance):
     """The leaves hold `W` in the shape that users give this type of covariance."""
 
     class_fields = ("inverse_factors",)
-    file_version = 1
     feature_axes: ClassVar[int]
     """How many axes one class's covariance has, as users give it."""
 

@@ -23,7 +23,7 @@ from bayes_jax._criteria.responses import (
 )
 from bayes_jax._evaluation.population import has_no_ties, may_randomize
 from bayes_jax._inputs.arrays import ArrayInput
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 

@@ -20,8 +20,8 @@ from bayes_jax._divergence.ratio_tails import IN_CLASS, PAIRED_DIFFERENCE, null_
 from bayes_jax._evaluation.curves import Roc
 from bayes_jax._evaluation.population import may_randomize, population, sampling_key
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
-from bayes_jax._models.base import Model, simplified
 from bayes_jax._models.chernoff import PairIndex
+from bayes_jax._models.model import Model, simplified
 from bayes_jax._rules.fixed_weights import FixedWeights
 
 MAX_DEVIATE = 4.75
@@ -113,14 +113,18 @@ def roc(
 
 
 def _sampling(model: Model, key: Any, num_samples: int, subject: str) -> tuple[Any, int]:
-    return (None, 0) if model.as_gaussian() is not None else sampling_key(model, key, num_samples, subject)
+    return (
+        (None, 0)
+        if model.density.as_gaussian() is not None
+        else sampling_key(model, key, num_samples, subject)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _neyman_pearson(
     model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int, randomize: bool
 ) -> NeymanPearson:
-    if model.as_gaussian() is not None:
+    if model.density.as_gaussian() is not None:
         found = gaussian_detector(pair_of(model, index)[0], alpha, randomize=randomize)
     else:
         ranking = rank(population(model.recentered(), key, num_samples, index))
@@ -147,7 +151,7 @@ def _neyman_pearson(
 @functools.partial(jax.jit, static_argnames="num_samples")
 def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, num_samples: int) -> Roc:
     valid = model.is_valid() & (index[0] >= 0)
-    if model.as_gaussian() is not None:
+    if model.density.as_gaussian() is not None:
         pair = pair_of(model, index)[0]
         is_interior = (rates > 0) & (rates < 1)
 

@@ -19,7 +19,7 @@ from bayes_jax._evaluation.population import population, sampling_key
 from bayes_jax._evaluation.totals import greatest_cost, row_costs
 from bayes_jax._geometry.regions import shared_rule
 from bayes_jax._inputs.arrays import ArrayInput
-from bayes_jax._models.base import Model, simplified
+from bayes_jax._models.model import Model, simplified
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._rules.losses import loss_or_zero_one

@@ -7,8 +7,8 @@ from bayes_jax._bounds.pair_batches import FEW_CLASSES
 from bayes_jax._bounds.risk_bounds import log_union
 from bayes_jax._core.arrays import Scalar
 from bayes_jax._design.tied_union import log_tied_union
-from bayes_jax._models.base import Model
 from bayes_jax._models.chernoff import GaussianClasses
+from bayes_jax._models.model import Model
 
 OBJECTIVES = ("bhattacharyya", "chernoff", "bayes_error")
 SURROGATE_WEIGHT = 1e-3
@@ -21,7 +21,7 @@ def check_objective(objective: str, model: Model, num_features: int) -> None:
         raise ValueError(f"objective must be one of {OBJECTIVES}; got {objective!r}.")
     if num_classes < 2:
         raise ValueError("A model with one class has nothing to separate.")
-    if objective == "bayes_error" and model.log_proportions() is not None:
+    if objective == "bayes_error" and model.density.log_proportions() is not None:
         raise ValueError("objective='bayes_error' has no closed form for mixtures. Use a bound.")
     if objective == "bayes_error" and not has_exact_error(num_classes, num_features):
         raise ValueError(

@@ -18,9 +18,10 @@ from bayes_jax._covariance.types import dense_type_like
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
 from bayes_jax._design.spaces import search_space
 from bayes_jax._divergence.classes import components_of
-from bayes_jax._models.base import Model, is_finite, simplified
+from bayes_jax._families.gaussian.operations import gaussian_components
 from bayes_jax._models.chernoff import GaussianClasses
-from bayes_jax._models.operations import gaussian_components
+from bayes_jax._models.density import is_finite
+from bayes_jax._models.model import Model, simplified
 
 RANDOM_STARTS = 4
 CONVERGENCE_TOLERANCE = 1e-3
@@ -105,8 +106,8 @@ def _optimize(
 ) -> Projection:
     import optax  # It takes a second to import, which scoring should not wait for.
 
-    classes, gaussians = components_of(model), model.ellipsoids()
-    space = search_space(classes.means, classes.covariance, gaussians.priors, dim)
+    classes, gaussians = components_of(model), model.density.ellipsoids()
+    space = search_space(classes.means, classes.covariance, jnp.exp(classes.log_priors), dim)
     used_rows = as_float(space.used, space.means)[:, None]
     side_by_side = space.covariances.reshape(-1, len(used_rows)).T
 

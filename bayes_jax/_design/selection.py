@@ -20,10 +20,11 @@ from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._covariance.types import dense_type_like
 from bayes_jax._design.objectives import SURROGATE_WEIGHT, check_objective, objective_and_surrogate
 from bayes_jax._divergence.classes import components_of
+from bayes_jax._families.gaussian.operations import gaussian_components
 from bayes_jax._kernels import scale_columns
-from bayes_jax._models.base import Model, is_finite, simplified
 from bayes_jax._models.chernoff import GaussianClasses
-from bayes_jax._models.operations import gaussian_components
+from bayes_jax._models.density import is_finite
+from bayes_jax._models.model import Model, simplified
 
 
 @pytree

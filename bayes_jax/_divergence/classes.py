@@ -11,13 +11,14 @@ from bayes_jax._core.arrays import cast_floats, namespace, safe_divide, safe_log
 from bayes_jax._core.checks import require
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._inputs.matching import class_indices
-from bayes_jax._models.base import Family, Model, check_model
 from bayes_jax._models.chernoff import JointClasses, PairIndex
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model, check_model
 
 
 def check_chernoff_function(model: Model, purpose: str) -> None:
     check_components(model, purpose)
-    if model.chernoff_classes() is None:
+    if model.density.chernoff_classes() is None:
         raise ValueError(
             f"{purpose} needs ∫ p0^β p1^(1-β) in closed form, which mixtures lack. Use error_bounds, which "
             "works from their components, or bayes_error with a key."
@@ -25,7 +26,7 @@ def check_chernoff_function(model: Model, purpose: str) -> None:
 
 
 def has_error_bounds(model: Model) -> bool:
-    return all(_components(family).chernoff_classes() is not None for _, family in model.blocks)
+    return all(_components(family).chernoff_classes() is not None for _, family in model.parts)
 
 
 def check_components(model: Model, purpose: str) -> None:
@@ -37,7 +38,7 @@ def check_components(model: Model, purpose: str) -> None:
         )
 
 
-def _components(family: Family) -> Family:
+def _components(family: Density) -> Density:
     return family if family.log_proportions() is None else family.ellipsoids()
 
 
@@ -46,22 +47,22 @@ def components_of(model: Model) -> Any:
 
     A class of several blocks has a component for each way to take one from every block.
     """
-    if model.chernoff_classes() is not None:
+    if model.density.chernoff_classes() is not None:
         return classes_of(model)
     model = cast_floats(model, model.dtype)
-    by_block = [family.log_proportions() for _, family in model.blocks]
-    sizes = [_components(family).num_classes // model.num_classes for _, family in model.blocks]
+    by_block = [family.log_proportions() for _, family in model.parts]
+    sizes = [_components(family).num_classes // model.num_classes for _, family in model.parts]
     owners, *places = np.indices((model.num_classes, *sizes)).reshape(len(sizes) + 1, -1)
     log_weights = safe_log(jnp.asarray(model.priors))[owners]
     log_weights += sum(
         own[owners, place] for own, place in zip(by_block, places, strict=True) if own is not None
     )
-    makers: Any = [_components(family).chernoff_classes() for _, family in model.blocks]
+    makers: Any = [_components(family).chernoff_classes() for _, family in model.parts]
     parts = tuple(
         make(owners * size + place, log_weights, model.is_valid())
         for make, size, place in zip(makers, sizes, places, strict=True)
     )
-    columns = tuple(block.columns for block in model.blocks)
+    columns = tuple(columns for columns, _ in model.parts)
     classes = parts[0] if len(parts) == 1 else JointClasses(parts, log_weights, columns)
     return classes.as_components(math.prod(sizes))
 
@@ -69,7 +70,7 @@ def components_of(model: Model) -> Any:
 def classes_of(model: Model, index: PairIndex | None = None) -> Any:
     """All the classes, or the two of `index` with their priors scaled to sum to 1. NaN if invalid."""
     model = cast_floats(model, model.dtype)
-    make, valid, priors = model.chernoff_classes(), model.is_valid(), jnp.asarray(model.priors)
+    make, valid, priors = model.density.chernoff_classes(), model.is_valid(), jnp.asarray(model.priors)
     assert make is not None
     if index is None:
         return make(slice(None), safe_log(priors), valid)

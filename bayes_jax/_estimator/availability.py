@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bayes_jax._covariance.low_rank import LowRank
-from bayes_jax._estimator.running_fit import is_mixture
+from bayes_jax._families.registry import is_mixture
 
 
 class Unless:

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float, Shaped
 
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import float_dtype
 from bayes_jax._core.forks import refuse_if_forked
 from bayes_jax._inputs.rows import Encoded, Rows, SparseRows, has_nan
 from bayes_jax._kernels import in_float64
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 
 BATCH_ROWS = (64, 2048, 65536)
 """Rows are padded to one of these, so that few shapes are ever compiled."""
@@ -28,6 +31,9 @@ def score_in_batches(
     x: Rows,
     *arguments: Any,
 ) -> np.ndarray:
+    if kernels.is_on_accelerator(x):
+        with in_float64():
+            return np.array(function(model, _within(x, limits), *arguments, missing=has_nan(x)))
     # Only measurements have limits. Without any, the scoring calls take sparse rows as they are.
     stays_sparse = isinstance(x, SparseRows) and np.isinf(limits).all()
     width = max(model.num_classes, 1 if stays_sparse else x.shape[1])
@@ -46,6 +52,14 @@ def score_in_batches(
     return result
 
 
+@jax.jit
+def _within(
+    x: Shaped[Array, "rows features"], limits: Float[Array, " features"]
+) -> Float[Array, "rows features"]:
+    x = x.astype(float_dtype(x))
+    return jnp.where(abs(x) > limits.astype(x.dtype)[None], jnp.inf, x)
+
+
 def _sparse_batch(x: Any, start: int, size: int) -> Any:
     return SparseRows(x.matrix[start : start + size]).padded(size).matrix
 
@@ -60,7 +74,7 @@ def _dense_batch(x: Rows, start: int, size: int, limits: Float[np.ndarray, " fea
 def value_limits(model: Model) -> Float[np.ndarray, " features"]:
     """Beyond these lie markers such as float32's minimum, which float64 would give to the widest class."""
     limits = np.full(model.num_features, np.inf)
-    for columns, family in model.blocks:
+    for columns, family in model.parts:
         if (gaussian := family.ellipsoids()) is not None:
             deviations = np.sqrt(gaussian.covariance.variances().max(axis=0))
             reach = abs(gaussian.means).max(axis=0) + MAX_DEVIATIONS * deviations

@@ -3,22 +3,21 @@
 import numpy as np
 from jaxtyping import Float
 
+from bayes_jax._families.gaussian.density import Gaussian
 from bayes_jax._kernels import in_float64
-from bayes_jax._models.base import Model
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.reduced_rank import ReducedRankGaussian
+from bayes_jax._models.model import Model
 
 
 def tied_gaussian(model: Model, subject: str) -> Gaussian:
-    """The model with float64 NumPy leaves and each mean written out, if its classes share a covariance."""
+    """The densities with float64 NumPy leaves and each mean written out, if they share a covariance."""
     with in_float64():
-        plain = model.as_gaussian() if isinstance(model, ReducedRankGaussian) else model
-    if all(family.ellipsoids() is None for _, family in plain.blocks):
+        plain, is_gaussian = model.density.as_gaussian(), any(part.ellipsoids() for _, part in model.parts)
+    if not is_gaussian:
         raise AttributeError(
             f"{subject} Gaussian classes. For counts and categories, use discriminant_coefficients on "
             "model_, and for bins, weight_of_evidence."
         )
-    if not isinstance(plain, Gaussian) or not plain.covariance.tied:
+    if plain is None or not plain.covariance.tied:
         raise AttributeError(
             f"{subject} a tied covariance_type, one component, and no categorical "
             "columns. For other models, use discriminant_coefficients on model_."
@@ -31,7 +30,7 @@ def hyperplanes(model: Model) -> tuple[Float[np.ndarray, "planes d"], Float[np.n
     wide = tied_gaussian(model, "coef_ and intercept_ need")
     means = np.asarray(wide.precise_means()) * wide.used
     with np.errstate(divide="ignore"):
-        log_priors = 2 * np.log(abs(np.asarray(wide.prior_roots)))
+        log_priors = 2 * np.log(abs(np.asarray(model.prior_roots)))
     log_priors -= np.logaddexp.reduce(log_priors)
     directions, anchors = means, means / 2
     if len(means) == 2:

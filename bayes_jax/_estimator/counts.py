@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bayes_jax._estimator.running_fit import is_mixture
+from bayes_jax._families import flagged
+from bayes_jax._families.registry import family_named, is_mixture
 from bayes_jax._inputs.rows import Rows, SparseRows
+
+
+def is_for_counts(family: object) -> bool:
+    return family in flagged().values() and family_named(str(family)).fitter.value_range is not None
 
 
 def check_options(estimator: Any, *, has_counts: bool) -> None:
@@ -28,7 +33,7 @@ def check_options(estimator: Any, *, has_counts: bool) -> None:
 def check_not_negative(estimator: Any, x: Rows, columns: Sequence[int]) -> None:
     cells: Any = x.canonical().matrix if isinstance(x, SparseRows) else x
     cells = cells if len(columns) == x.shape[1] else cells[:, list(columns)]
-    if ((cells.data if isinstance(x, SparseRows) else cells) < 0).any():
+    if is_for_counts(estimator.family) and ((cells.data if isinstance(x, SparseRows) else cells) < 0).any():
         raise ValueError(
             f"Negative values in data passed to {type(estimator).__name__}. "
             f"With family={estimator.family!r}, X must hold counts. For measurements, use family='gaussian'."

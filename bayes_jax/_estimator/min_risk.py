@@ -12,6 +12,7 @@ from jaxtyping import Float, Int32, Shaped
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.extras import needing
 from bayes_jax._estimator.decisions import class_rule, predictions
+from bayes_jax._estimator.pickling import restored, stored_rule
 from bayes_jax._estimator.scorers import accuracy
 from bayes_jax._estimator.validation import read_targets
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
@@ -127,6 +128,13 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         self._by_action = predictions(classes, rule, self.reject_label)
         self.estimator_, self.classes_, self.rule_ = fitted, classes, jax.device_get(rule)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"rule_": stored_rule(self.rule_)} if "rule_" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"rule_": restored(state["rule_"])} if "rule_" in state else state)
 
     @property
     def n_features_in_(self) -> int:

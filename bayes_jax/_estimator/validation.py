@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.extras import needing
 from bayes_jax._inputs.arrays import as_array, is_sparse
 from bayes_jax._inputs.columns import as_coded
@@ -19,7 +21,7 @@ with needing("sklearn"):
     from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 
-def open_table(X: Any, keys: Names | None) -> Table | None:
+def table_of(X: Any, keys: Names | None) -> Table | None:
     """The columns of `X`, in the order of the fit's `keys`; or None if it is one array of numbers."""
     table = any_table(X)
     if table is None or len(table.row_shape) != 1:
@@ -79,13 +81,16 @@ def without_unseen_codes(x: Rows, rows: Int[np.ndarray, " rows"], sizes: tuple[i
         return np.where((cells >= limit) & (cells == np.floor(cells)), np.nan, cells)
 
     if not isinstance(x, SparseRows):
-        return hidden(x[rows], limits)
+        return hidden(np.asarray(x[rows]), limits)
     matrix = x.matrix[rows]
     matrix.data = hidden(matrix.data, limits[matrix.indices])
     return SparseRows(matrix)
 
 
 def _checked(estimator: Any, x: Any) -> Rows:
+    """Rows on an accelerator stay there, in their precision. Any others become float64."""
+    if kernels.is_on_accelerator(x) and x.ndim == 2 and x.size and not jnp.isinf(x).any():
+        return x
     x = check_array(
         x if is_sparse(x) else np.asarray(x),
         accept_sparse="csr",

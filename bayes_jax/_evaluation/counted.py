@@ -15,7 +15,7 @@ from bayes_jax._core.arrays import as_float, nan_unless
 from bayes_jax._evaluation.confusion import DECLINED, Entries, SampleErrors, confusion_rows
 from bayes_jax._evaluation.performance import Performance, performance
 from bayes_jax._evaluation.totals import are_right, greatest_cost, right_actions, row_costs, row_totals
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import decide
 
@@ -35,7 +35,9 @@ def sampled_outcomes(
 
     def one_chunk(key: PRNGKeyArray) -> Int32[Array, " rows"]:
         row_key, coin_key = jax.random.split(key)
-        return decide(model, model.draw(row_key, classes), rule, key=coin_key if rule.is_randomized else None)
+        return decide(
+            model, model.density.draw(row_key, classes), rule, key=coin_key if rule.is_randomized else None
+        )
 
     actions = lax.map(one_chunk, jax.random.split(key, chunks)).reshape(-1, count)
     return confusion_rows(actions, rule.num_actions(count)), jnp.broadcast_to(classes[:count], actions.shape)

@@ -22,7 +22,6 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._evaluation.confusion import counts_as_floats
 from bayes_jax._evaluation.risks import flat_loss, least_risks, of_actions, of_classes, rule_for_scores
 from bayes_jax._evaluation.totals import right_actions
-from bayes_jax._fitting.weights import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
 from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.matching import by_name
@@ -30,6 +29,7 @@ from bayes_jax._inputs.names import Names, as_labels, as_names
 from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.base import Rule
+from bayes_jax._sources.weights import checked_weights
 
 CHUNK_VALUES = 2**20
 

@@ -27,7 +27,6 @@ from bayes_jax._evaluation.totals import (
     row_costs,
     row_totals,
 )
-from bayes_jax._fitting.weights import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.labels import (
     Labels,
@@ -40,6 +39,7 @@ from bayes_jax._inputs.labels import (
 from bayes_jax._inputs.names import Names, as_labels
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
+from bayes_jax._sources.weights import checked_weights
 
 SMALL_MATRIX = 2**16
 """A confusion matrix is built at once if it has no more cells than this, or than there are rows."""

@@ -26,9 +26,7 @@ from bayes_jax._evaluation.performance import Performance, performance
 from bayes_jax._evaluation.population import BATCHES, population, sampling_key
 from bayes_jax._evaluation.totals import matrix_cost, matrix_totals
 from bayes_jax._geometry.regions import line_regions, shared_rule
-from bayes_jax._models.base import Model, simplified
-from bayes_jax._models.calibrated import refuse_calibrated
-from bayes_jax._models.gaussian import Gaussian
+from bayes_jax._models.model import Model, refuse_calibrated, simplified
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import decide
 
@@ -72,14 +70,14 @@ def expected_performance(
 def has_smooth_rates(model: Model, key: Any, rule: Rule | None = None) -> bool:
     """Tells whether `smooth_rates` applies."""
     is_line = model.num_features == 1 and is_exact_on_a_line(model.num_classes, key is not None)
-    return model.as_gaussian() is not None and (is_line or _is_ratio_test(model, rule))
+    return model.density.as_gaussian() is not None and (is_line or _is_ratio_test(model, rule))
 
 
 def _is_ratio_test(model: Model, rule: Rule | None) -> bool:
     return model.num_classes == 2 and (rule is None or rule.outlier_level is None)
 
 
-def smooth_rates(model: Any, rule: Rule) -> tuple[Float[Array, "outcomes classes"], Bool[Array, ""]]:
+def smooth_rates(model: Model, rule: Rule) -> tuple[Float[Array, "outcomes classes"], Bool[Array, ""]]:
     """Returns the exact `P(action | class)` of a pure rule on Gaussian classes, and whether it converged."""
     actions, masses, converged = (_by_ratio if _is_ratio_test(model, rule) else _on_a_line)(model, rule)
     return _tally(actions, masses, model, rule), converged
@@ -92,7 +90,7 @@ def _tally(
     return jax.ops.segment_sum(masses, confusion_rows(actions, count), count + len(DECLINED))
 
 
-def _by_ratio(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
+def _by_ratio(model: Model, rule: Rule) -> tuple[Array, Array, Array]:
     """Returns the action and the class masses of each interval of the likelihood ratio.
 
     With two classes, the action is a step function of that ratio.
@@ -117,13 +115,14 @@ def _by_ratio(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
     )
 
 
-def _on_a_line(model: Gaussian, rule: Rule) -> tuple[Array, Array, Array]:
+def _on_a_line(model: Model, rule: Rule) -> tuple[Array, Array, Array]:
     """Returns the action and the class masses of each decision region of a single feature."""
     model, rule = refuse_derivatives(NO_DERIVATIVE, (model.recentered(), rule))
     cuts, actions = line_regions(model, rule)
     edges = jnp.pad(cuts, 1, constant_values=(-jnp.inf, jnp.inf))
-    scales = abs(model.covariance.factors()).reshape(1, -1)
-    z = jnp.clip((edges[:, None] - model.means.T) * scales, -MAX_DEVIATIONS, MAX_DEVIATIONS)
+    gaussians = model.density.as_gaussian()
+    scales = abs(gaussians.covariance.factors()).reshape(1, -1)
+    z = jnp.clip((edges[:, None] - gaussians.means.T) * scales, -MAX_DEVIATIONS, MAX_DEVIATIONS)
     return actions, jnp.exp(log_normal_mass(z[:-1], z[1:])), ~jnp.isnan(cuts).any()
 
 

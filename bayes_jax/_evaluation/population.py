@@ -13,7 +13,7 @@ from bayes_jax._core.checks import as_count, one_key
 from bayes_jax._core.logspace import log_sum_exp
 from bayes_jax._core.memory import require_memory
 from bayes_jax._core.pytree import pytree, static
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 
 BATCHES = 64
 """A sample is this many independent batches, one after the other."""
@@ -66,7 +66,7 @@ def sampling_key(model: Model, key: Any, num_samples: int, subject: str) -> tupl
 
 def has_no_ties(model: Model) -> bool:
     """Tells whether likelihood ratios vary continuously, so that only equal classes need randomizing."""
-    return any(block.model.ellipsoids() is not None for block in model.blocks)
+    return any(density.ellipsoids() is not None for _, density in model.parts)
 
 
 def may_randomize(model: Model, *arguments: Any) -> bool:
@@ -98,7 +98,7 @@ def population(
             "Pass a smaller num_samples.",
             on_host=False,
         )
-        rows = lax.stop_gradient(lax.stop_gradient(model).draw(key, jnp.tile(chosen, rounds)))
+        rows = lax.stop_gradient(lax.stop_gradient(model.density).draw(key, jnp.tile(chosen, rounds)))
         scores = _scores_among(model, rows, chosen).T
         log_mixture = log_sum_exp(lax.stop_gradient(scores), axis=0)[None]
         # A row that cannot be scored counts only for the class that drew it.
@@ -107,7 +107,7 @@ def population(
         log_masses = jnp.where(log_mixture == -jnp.inf, log_origins, scores - log_mixture)
     masses = jnp.exp(log_masses)
     masses = nan_unless(model.is_valid(), masses / masses.sum(axis=1, keepdims=True))
-    kernel_error = sum(jnp.asarray(family.rounding_error(), scores.dtype) for _, family in model.blocks)
+    kernel_error = sum(jnp.asarray(family.rounding_error(), scores.dtype) for _, family in model.parts)
     size = jnp.nan_to_num(abs(scores.max(axis=0)), posinf=0)
     rounding_error = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + kernel_error
     return Population(rows, scores, masses, lax.stop_gradient(rounding_error), key is not None)

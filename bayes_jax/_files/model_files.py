@@ -17,12 +17,12 @@ from bayes_jax._core.arrays import default_float, is_concrete
 from bayes_jax._core.checks import as_count
 from bayes_jax._files import records
 from bayes_jax._files.atomic import atomic_write
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._rules.base import Rule, checked_rule
 
 FORMAT = "bayes_jax"
 VERSION = 3
-"""The newest that is read. A file gets the oldest that can hold its model, so that older releases open it."""
+"""The format that is written. Every earlier one is read too."""
 MAX_BYTES = 2**30
 MAX_HEADER_BYTES = 2**26
 
@@ -53,9 +53,7 @@ def save_with_fit(path: Path, model: Model, rule: Rule | None, fit: dict[str, An
     description, arrays = records.describe_model(model)
     records.check_usable(model)
     records.build_model(json.loads(json.dumps(description)), arrays)  # Never write what cannot be read.
-    version = max(family.file_version for _, family in model.blocks)
-    version = version if model.corrections() is None else max(version, 2)
-    header = {"format": FORMAT, "version": version, "model": description, "rule": None}
+    header = {"format": FORMAT, "version": VERSION, "model": description, "rule": None}
     if fit is not None:
         header["fit"] = fit
     if rule is not None:
@@ -92,7 +90,9 @@ def load_rule(path: Path, *, max_bytes: int = MAX_BYTES) -> Rule | None:
     with _reported_as_damage(path):
         if header["rule"] is None:
             return None
-        return records.build_rule(header["rule"], arrays, records.read_labels(header["model"]))
+        rule = records.build_rule(header["rule"], arrays)
+        records.check_usable_rule(rule, records.read_labels(header["model"]))
+        return rule
 
 
 def load_fit(path: Path, build: Callable[..., T]) -> T | None:

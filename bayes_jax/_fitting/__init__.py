@@ -1,1 +1,1 @@
-"""From labeled rows to models."""
+"""The interface of a fit, the driver that runs it, and what several families' fitters share."""

@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32, UInt64
 
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import AnyArray, float_dtype, namespace
+from bayes_jax._core.checks import host_value
 from bayes_jax._inputs.rows import SparseRows
 
 MAX_CHANCE = 1e-3
@@ -26,17 +29,18 @@ CONTINUOUS_CHANCE = 1e-12
 """The chance of meeting a given value in a column that lies on no grid."""
 ODD_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
-HostRows = Shaped[np.ndarray, "rows d"] | SparseRows
+KnownRows = Shaped[AnyArray, "rows d"] | SparseRows
 
 
 def find_copies(
-    x: HostRows, classes: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
+    x: KnownRows, classes: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
 ) -> Int[np.ndarray, " rows"] | None:
     """Each row's first copy, which may be itself, or -1 if it has none. It is None if no row has one.
 
     A weight of 2 or more counts as copies, and a row of weight 0 is not read.
     """
     read = np.flatnonzero(weights)
+    x = x if isinstance(x, SparseRows) or kernels.is_on_accelerator(x) else host_value(x)
     if not isinstance(x, SparseRows) and weights.max(initial=0) < 2:
         first_columns = np.sort(row_hashes(x[:, :FIRST_COLUMNS])[read])
         if (first_columns[1:] != first_columns[:-1]).all():
@@ -80,24 +84,27 @@ def copied_weights(
     return np.where(firsts < 0, 0, np.bincount(firsts + 1, weights)[firsts + 1])
 
 
-def row_hashes(x: HostRows) -> UInt64[np.ndarray, " rows"]:
+def row_hashes(x: KnownRows) -> UInt64[np.ndarray, " rows"]:
     """Equal rows, gaps included, have equal hashes."""
     if isinstance(x, SparseRows):
         matrix = x.canonical().matrix
         running = np.append(np.uint64(0), np.where(matrix.data == 0, 0, _entry_hashes(matrix)).cumsum())
         return np.diff(running[matrix.indptr])
+    if kernels.is_on_accelerator(x):
+        return np.ascontiguousarray(hashes_on_device(x)).view(np.uint64)[:, 0]
     hashes = np.full(len(x), ODD_FACTOR)
-    for column in x.T:
+    for column in host_value(x).T:
         hashes = _mixed(hashes ^ _bits(column))
     return hashes
 
 
 @jax.jit
-def hashes_on_device(x: Shaped[Array, "rows features"]) -> UInt32[Array, " rows"]:
-    """Like `row_hashes`, in the 32 bits that a device has. Each column's bits are mixed by Murmur's steps."""
+def hashes_on_device(x: Shaped[Array, "rows features"]) -> UInt32[Array, "rows 2"]:
+    """Like `row_hashes`, in two words, since a device has 32 bits. Murmur's steps mix each column's bits."""
     values = x.astype(np.float32)
     bits = jnp.where(values != values, np.nan, jnp.where(values == 0, 0, values)).view(np.uint32)
-    bits += np.uint32(0x9E3779B9) * np.arange(1, x.shape[1] + 1, dtype=np.uint32)[None]
+    salts = np.uint32(0x9E3779B9) * np.arange(1, 2 * x.shape[1] + 1, dtype=np.uint32).reshape(1, -1, 2)
+    bits = bits[..., None] ^ salts
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)
     return bits.sum(axis=1, dtype=np.uint32)
@@ -119,25 +126,29 @@ def _mixed(words: UInt64[np.ndarray, " count"]) -> UInt64[np.ndarray, " count"]:
     return words ^ (words >> np.uint64(29))
 
 
-def _of_values(distinct: Shaped[np.ndarray, "rows d"], totals: Float[np.ndarray, " rows"]) -> Any:
+def _of_values(
+    distinct: Shaped[AnyArray, "rows d"], totals: Float[AnyArray, " rows"]
+) -> Float[np.ndarray, " rows"]:
     """The log-chance of each distinct row, if its values were drawn one by one from the other rows."""
-    log_chances = np.zeros(len(distinct))
+    xp = namespace(distinct)
+    dtype = np.float64 if xp is np else float_dtype(distinct)
+    totals, log_chances = xp.asarray(totals, dtype), xp.zeros(len(distinct), dtype)
     for column in distinct.T:
-        values, places = np.unique(column.astype(np.float64), return_inverse=True)
-        elsewhere = np.bincount(places, totals)[places] - totals
-        shares = np.where(np.bincount(places)[places] > 1, elsewhere / (totals.sum() - totals), 0)
-        log_chances += np.log(np.maximum(shares, _chance_of_new_value(values[np.isfinite(values)])))
-    return log_chances
+        values, places = xp.unique(column.astype(dtype), return_inverse=True)
+        elsewhere = xp.bincount(places, totals)[places] - totals
+        shares = xp.where(xp.bincount(places)[places] > 1, elsewhere / (totals.sum() - totals), 0)
+        log_chances += xp.log(xp.maximum(shares, _chance_of_new_value(values[xp.isfinite(values)])))
+    return np.asarray(log_chances)
 
 
-def _chance_of_new_value(values: Float[np.ndarray, " distinct"]) -> float:
+def _chance_of_new_value(values: Float[AnyArray, " distinct"]) -> float:
     """One over the number of points of the grid that these rising values lie on."""
-    gaps = np.diff(values)
+    gaps = values[1:] - values[:-1]
     if not gaps.size:
         return 1 / 2
     steps = gaps / gaps.min()
-    is_on_grid = (values == np.round(values)).all() or abs(steps - np.round(steps)).max() < 0.01
-    return max(CONTINUOUS_CHANCE, is_on_grid / (1 + steps.sum()))
+    is_on_grid = bool((values == values.round()).all() or abs(steps - steps.round()).max() < 0.01)
+    return max(CONTINUOUS_CHANCE, is_on_grid / (1 + float(steps.sum())))
 
 
 def _of_entries(x: SparseRows, firsts: Int[np.ndarray, " rows"], totals: Float[np.ndarray, " rows"]) -> Any:

@@ -8,7 +8,7 @@ from jaxtyping import Float, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, with_rank
-from bayes_jax._scoring.centering import MAX_DEVIATIONS
+from bayes_jax._models.density import MAX_DEVIATIONS
 
 
 class Frame(NamedTuple):

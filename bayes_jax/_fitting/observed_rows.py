@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,18 +24,17 @@ from bayes_jax._core.rowwise import check_row_axes, map_row_fields, split_per_ro
 from bayes_jax._fitting.copies import hashes_on_device, row_hashes
 from bayes_jax._fitting.fences import Fences
 from bayes_jax._fitting.frame import Frame
-from bayes_jax._fitting.training_set import TrainingSet
 from bayes_jax._inputs.arrays import as_operand
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._inputs.rows import Header
+from bayes_jax._inputs.sharding import RowLayout, is_distributed, map_shards, row_layout
 from bayes_jax._noise.base import checked_noise
-from bayes_jax._scoring.sharding import RowLayout, is_distributed, map_shards, row_layout
+from bayes_jax._sources.source import Source
+from bayes_jax._sources.training_set import TrainingSet
 
 PIECE_CELLS = 2**22
 """More cells than this are taken a piece at a time."""
 
-Source: TypeAlias = Callable[[], Iterable[TrainingSet]]
-"""Each call yields the same chunks of rows again."""
 Summarizer: TypeAlias = Callable[["Batch", Any], Any]
 """From rows and any parameters to sums that merge as `Statistics` do. A static argument of `jit`."""
 
@@ -176,10 +175,10 @@ def _sum_piece(
     return summer(rows, shards)(summarize, parameters, layout)
 
 
-def working_dtype(data: TrainingSet, *, is_eager: bool) -> np.dtype:
+def working_dtype(source: Source, *, is_eager: bool) -> np.dtype:
     """Outside any trace, rows on the host are summed in float64, as those of a direct fit are."""
-    is_widened = is_eager and kernels.has_float64() and not kernels.is_on_accelerator(data.x)
-    return np.dtype(np.float64) if is_widened else data.dtype
+    is_widened = is_eager and kernels.has_float64() and not source.is_on_accelerator
+    return np.dtype(np.float64) if is_widened else source.schema.dtype
 
 
 def allowing(dtype: np.dtype) -> AbstractContextManager[Any]:
@@ -208,21 +207,25 @@ class Pieces:
         self.source = source
         self.dtype = dtype
         self.is_eager = is_eager
-        first = list(itertools.islice(self._split(), 2))
+        first = [] if source.whole is None else list(itertools.islice(self._split(source.whole), 2))
         self.only = first[0][1] if len(first) == 1 else None
         """The one piece, if there are no more."""
-        self.has_noise = first[0][0].noise is not None
 
     def sum(self, summarize: Summarizer, parameters: Any, layout: Layout) -> Any:
         """The merged statistics of all pieces, in NumPy unless they are traced."""
-        total = None
-        for rows in [self.only] if self.only else (rows for _, rows in self._split()):
+
+        def of_piece(rows: ObservedRows) -> Any:
             found = _sum_piece(summarize, layout, row_layout(rows.x), rows, parameters)
-            found = jax.tree.map(host_value, found) if is_concrete(found) else found
+            return jax.tree.map(host_value, found) if is_concrete(found) else found
+
+        def merge(first: Any, second: Any) -> Any:
             with np.errstate(invalid="ignore"):
-                total = found if total is None else total.merge(found, layout)
-        assert total is not None
-        return total
+                return first.merge(second, layout)
+
+        def of_batch(data: TrainingSet) -> Any:
+            return functools.reduce(merge, (of_piece(rows) for _, rows in self._split(data)))
+
+        return of_piece(self.only) if self.only else self.source.reduce(of_batch, merge)
 
     def with_fences(self, fences: Fences | None) -> "Pieces":
         """The same pieces with other `fences`, which must be in their frame."""
@@ -232,42 +235,41 @@ class Pieces:
 
     def explain_bad_values(self) -> None:
         """Raises an error that names the first bad value."""
-        for data, rows in self._split():
-            _check_values(data, jax.tree.map(host_value, rows))
+
+        def check(batch: TrainingSet) -> None:
+            for data, rows in self._split(batch):
+                _check_values(data, jax.tree.map(host_value, rows))
+
+        self.source.reduce(check, lambda *_: None)
 
     def _index(self, x: Any, first: int) -> UInt32[AnyArray, " rows"]:
         if kernels.is_on_accelerator(x):
             if self.by_value:
-                return hashes_on_device(x)
+                return hashes_on_device(x)[:, 0]
             return jnp.arange(len(x), dtype=np.uint32) + np.uint32(first % 2**32)
         return (row_hashes(host_value(x)) if self.by_value else first + np.arange(len(x))).astype(np.uint32)
 
-    def _split(self) -> Iterator[tuple[TrainingSet, ObservedRows]]:
-        done = 0
-        for data in self.source():
-            *errors, mixing = noise_errors(data)
-            count = len(data.x)
-            stays_put = is_distributed(data.x) or kernels.is_on_accelerator(data.x)
-            is_split = self.is_eager and not stays_put and kernels.is_on_host(data[1:3])
-            cells = data.x.shape[1] ** (1 if errors[1] is None else 2)
-            size = max(1, PIECE_CELLS // cells if is_split else count)
-            for start in range(0, max(1, count), size):
-                piece = data.between(start, start + size)
-                deviations, covariances = (
-                    value
-                    if value is None or value.ndim == rank or size >= count
-                    else value[start : start + size]
-                    for rank, value in enumerate(errors, 1)
-                )
-                index = self._index(piece.x, done) if self.numbered else None
-                done += len(piece.x)
-                rows = ObservedRows(
-                    *piece[:3], deviations, covariances, data.missing, self.dtype, mixing, index, self.fences
-                )
-                rows = self.frame.applied(rows) if self.frame else rows
-                rows = dataclasses.replace(rows, x=as_operand(rows.x, "x"))
-                is_padded = is_split and kernels.is_on_host(rows)
-                yield piece, _padded(rows, size) if is_padded else rows
+    def _split(self, data: TrainingSet) -> Iterator[tuple[TrainingSet, ObservedRows]]:
+        *errors, mixing = noise_errors(data)
+        count = len(data.x)
+        stays_put = is_distributed(data.x) or kernels.is_on_accelerator(data.x)
+        is_split = self.is_eager and not stays_put and kernels.is_on_host(data.arrays[1:])
+        cells = data.x.shape[1] ** (1 if errors[1] is None else 2)
+        size = max(1, PIECE_CELLS // cells if is_split else count)
+        for start in range(0, max(1, count), size):
+            piece = data.between(start, start + size)
+            deviations, covariances = (
+                value if value is None or value.ndim == rank or size >= count else value[start : start + size]
+                for rank, value in enumerate(errors, 1)
+            )
+            index = self._index(piece.x, piece.first_row) if self.numbered else None
+            rows = ObservedRows(
+                *piece.arrays, deviations, covariances, data.missing, self.dtype, mixing, index, self.fences
+            )
+            rows = self.frame.applied(rows) if self.frame else rows
+            rows = dataclasses.replace(rows, x=as_operand(rows.x, "x"))
+            is_padded = is_split and kernels.is_on_host(rows)
+            yield piece, _padded(rows, size) if is_padded else rows
 
 
 def noise_errors(data: TrainingSet) -> tuple[Any, Any, Any]:

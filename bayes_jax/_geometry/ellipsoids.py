@@ -13,10 +13,10 @@ from bayes_jax._core.arrays import as_float, namespace, nan_unless, narrow, safe
 from bayes_jax._core.checks import host_value, refuse_derivatives, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
+from bayes_jax._families.gaussian.density import Gaussian
+from bayes_jax._families.gaussian.operations import as_gaussian
 from bayes_jax._inputs.arrays import ArrayInput, as_array
-from bayes_jax._models.base import Model, simplified
-from bayes_jax._models.gaussian import Gaussian
-from bayes_jax._models.operations import as_gaussian
+from bayes_jax._models.model import Model, simplified
 
 
 @pytree
@@ -76,8 +76,9 @@ def ellipsoid_volume(model: Model, radius: ArrayInput, *, log: bool = False) -> 
 
 def _gaussian_part(model: Model, purpose: str) -> Gaussian:
     model = simplified(model)
-    own = (model.log_proportions() is None and model.ellipsoids()) or model
-    return as_gaussian(own, purpose, "Use fit_gaussian on its rows, or on a sample.")
+    if model.density.log_proportions() is None and (gaussians := model.density.ellipsoids()) is not None:
+        return gaussians
+    return as_gaussian(model, purpose, "Use fit_gaussian on its rows, or on a sample.")
 
 
 def _decomposed(model: Model, purpose: str) -> tuple[Array, ...]:

@@ -10,9 +10,9 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._divergence.classes import checked_pair
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._models.abilities import Polynomials, Quadric
-from bayes_jax._models.base import Family, Model, check_model
-from bayes_jax._models.calibrated import refuse_calibrated
 from bayes_jax._models.chernoff import PairIndex
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model, check_model, refuse_calibrated
 
 MAX_COEFFICIENTS = 2**28
 
@@ -87,13 +87,13 @@ def decision_boundary(model: Model, *, pair: ArrayInput | None = None) -> Bounda
 
 def _check_families(model: Model, purpose: str) -> None:
     check_model(model)
-    if any(family.quadric() is None for _, family in model.blocks):
+    if any(family.quadric() is None for _, family in model.parts):
         raise ValueError(
             f"{purpose} needs Gaussian, Bernoulli or categorical columns, or counts. Use log_discriminant."
         )
 
 
-def _quadric(family: Family) -> Quadric:
+def _quadric(family: Density) -> Quadric:
     quadric = family.quadric()
     assert quadric is not None
     return quadric
@@ -111,10 +111,8 @@ def _terms(model: Model, needed: PairIndex | None = None) -> Polynomials:
     wide = jax.tree.map(widen, model) if is_concrete(model) else model
     xp = namespace(wide, needed)
     positions = segments.split(np.arange(width), widths)
-    parts = [_quadric(family).polynomials(needed) for _, family in wide.blocks]
-    order = np.argsort(
-        np.concatenate([positions[column] for block in wide.blocks for column in block.columns])
-    )
+    parts = [_quadric(family).polynomials(needed, model.naming(columns)) for columns, family in wide.parts]
+    order = np.argsort(np.concatenate([positions[column] for columns, _ in wide.parts for column in columns]))
     edges = np.cumsum([0] + [part.linear.shape[1] for part in parts])
     rows = [
         xp.zeros((count, high - low, width), part.linear.dtype)

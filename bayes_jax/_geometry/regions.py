@@ -1,7 +1,5 @@
 """Where on a line a rule takes each action."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +12,8 @@ from bayes_jax._core.pytree import pytree
 from bayes_jax._core.roots import bisect
 from bayes_jax._core.rowwise import per_row_bytes
 from bayes_jax._models.abilities import FLAT
-from bayes_jax._models.base import Model, check_model
-from bayes_jax._models.calibrated import refuse_calibrated
 from bayes_jax._models.chernoff import all_pairs
+from bayes_jax._models.model import Model, check_model, refuse_calibrated
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.api import decide
@@ -56,14 +53,14 @@ def decision_regions_1d(model: Model, rule: Rule | None = None) -> Regions:
         raise ValueError("decision_regions_1d needs a model of one measurement. Use marginalize or project.")
     if not is_concrete(model, rule) or rule.is_randomized:
         raise ValueError("decision_regions_1d needs a rule that is not randomized, and cannot be traced.")
-    proposal = line.proposal()
+    proposal = line.density.proposal()
     if proposal is None:
         raise ValueError(
             "decision_regions_1d needs a density, which codes, counts and binned columns lack. Call decide "
             "on each value, or on each side of the bins' edges."
         )
     narrowest = float(1 / jnp.abs(proposal.covariance.factors()).max())
-    if line.ellipsoids() is None and narrowest * FLAT > 0.5:
+    if line.density.ellipsoids() is None and narrowest * FLAT > 0.5:
         raise ValueError(
             "decision_regions_1d needs to know where a custom model's rows lie: pass it sample=."
         )
@@ -107,7 +104,7 @@ def line_regions(model: Model, rule: Rule) -> tuple[Float[Array, " cuts"], Int32
     probes = _probes(model, rule)
     actions = act(probes)
     changes = actions[1:] != actions[:-1]
-    capacity = 8 * ((model.ellipsoids() or model).num_classes + rule.num_actions(model.num_classes))
+    capacity = 8 * ((model.density.ellipsoids() or model).num_classes + rule.num_actions(model.num_classes))
     (cells,) = jnp.nonzero(changes, size=capacity, fill_value=len(changes) - 1)
     before = actions[cells]
     after = actions[cells + 1]
@@ -125,9 +122,10 @@ def line_regions(model: Model, rule: Rule) -> tuple[Float[Array, " cuts"], Int32
     return cuts.T.ravel(), jnp.append(actions[0], labels.ravel())
 
 
-def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
+def _probes(model: Model, rule: Rule) -> Float[Array, " probes"]:
     """Returns a sorted grid over each class, with the points around which a narrow region can form."""
-    proposal = model.proposal()
+    proposal = model.density.proposal()
+    assert proposal is not None
     means = proposal.means.high[:, 0]
     scales = jnp.broadcast_to(abs(proposal.covariance.factors()).ravel(), len(means))
     far = np.geomspace(9, float(jnp.finfo(model.dtype).eps) ** (-1 / 3), 24)
@@ -135,8 +133,8 @@ def _probes(model: Any, rule: Rule) -> Float[Array, " probes"]:
     first, second = all_pairs(len(means)).T
     scale_ratio = scales[second] / scales[first]
     gap = means[second] - means[first]
-    log_weights = rule.class_weights(safe_log(model.priors))
-    if (log_proportions := model.log_proportions()) is not None:
+    log_weights = rule.class_weights(safe_log(jnp.asarray(model.priors)))
+    if (log_proportions := model.density.log_proportions()) is not None:
         log_weights = (log_weights[:, None] + log_proportions).ravel()
     crossing = crossings(means, scales, log_weights + jnp.log(scales))
     candidates = (

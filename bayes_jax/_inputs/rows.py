@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
-from bayes_jax._core.arrays import AnyArray, is_concrete
-from bayes_jax._core.checks import host_value
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._inputs import frames
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_csr, is_sparse, is_tensor
 from bayes_jax._inputs.columns import holds_words
@@ -86,7 +85,8 @@ Rows: TypeAlias = Shaped[AnyArray, "..."] | SparseRows
 
 
 def has_nan(x: Rows) -> bool:
-    return bool(np.isnan(x.matrix.data if isinstance(x, SparseRows) else x).any())
+    values = x.matrix.data if isinstance(x, SparseRows) else x
+    return bool(namespace(values).isnan(values).any())
 
 
 class Features(NamedTuple):
@@ -150,12 +150,11 @@ def read_rows(
     return encode(table, categories)
 
 
-def comparable_rows(x: Any) -> Shaped[np.ndarray, "..."] | SparseRows:
-    """Known rows as numbers on the host, equal where the rows are. A column of lists counts as 0."""
+def comparable_rows(x: Any) -> Rows:
+    """Known rows as numbers, equal where the rows are. A column of lists counts as 0."""
     table = any_table(x)
     if table is None:
-        rows = _as_rows(x)
-        return rows if isinstance(rows, SparseRows) else host_value(rows)
+        return _as_rows(x)
     if not table.maybe_text():
         return table.numbers("x")
 

@@ -1,1 +1,1 @@
-"""Class densities and priors. Knows nothing of losses."""
+"""What a model is, and what the densities of all families have in common."""

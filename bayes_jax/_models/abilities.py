@@ -4,11 +4,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
+from bayes_jax._core import segments
+from bayes_jax._core.arrays import AnyArray, namespace, nan_unless
+from bayes_jax._core.checks import require
 from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree, static
 from bayes_jax._covariance.base import Covariance
+from bayes_jax._covariance.checks import Naming
+from bayes_jax._inputs.names import describe_column
 from bayes_jax._kernels import Forms, Head, Rows, Summary, with_sources
 
 FLAT = 1e-15
@@ -49,8 +54,29 @@ class Quadric(NamedTuple):
 
     widths: tuple[int, ...]
     """The places that each feature takes in `x`. A categorical one enters as its one-hot coding."""
-    polynomials: Callable[[Any], Polynomials]
-    """It takes the indices of the classes that are needed, or None for all."""
+    polynomials: Callable[[Int[AnyArray, " needed"] | None, Naming], Polynomials]
+    """Takes the indices of the classes that are needed, or None for all, and the names for its errors."""
+
+
+def checked_logs(
+    table: Float[AnyArray, "classes values"],
+    sizes: segments.Sizes,
+    needed: Int[AnyArray, " needed"] | None,
+    naming: Naming,
+) -> Float[AnyArray, "classes values"]:
+    """The logarithms of the features' tables. The classes that are not `needed` may get any."""
+    xp = namespace(table, needed)
+    if needed is not None:
+        table = xp.where(xp.isin(xp.arange(len(table), dtype=needed.dtype), needed)[:, None], table, 1)
+    valid = require(
+        table != 0,
+        lambda c, at: (
+            f"Class {naming.labels[c]!r} rules out a value in "
+            f"{describe_column(int(segments.owners(sizes)[at]), naming.feature_names)}, so its coefficients "
+            "are infinite. Fit with a positive smoothing."
+        ),
+    )
+    return xp.log(nan_unless(valid, table))
 
 
 class Record(NamedTuple):
@@ -67,11 +93,8 @@ class Stored(NamedTuple):
     options: dict[str, Any]
     array: Callable[[str, tuple[int, ...]], Any]
     """It reads the named array, and raises `ValueError` unless it has the given shape."""
-    prior_roots: Any
-    labels: tuple[Any, ...]
+    num_classes: int
     num_features: int
-    feature_names: tuple[Any, ...] | None
-    categories: Any
 
 
 @pytree

@@ -8,9 +8,11 @@ import numpy as np
 from bayes_jax._core.arrays import is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import require
 from bayes_jax._core.linalg import diagonal, outer
+from bayes_jax._covariance.checks import Naming
 from bayes_jax._inputs.names import pick
 from bayes_jax._inputs.rows import Header, header_of
-from bayes_jax._models.base import Family, Model, check_model
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
 
@@ -29,15 +31,17 @@ def add_noise(model: Model, noise: NoiseInput) -> Model:
     check_model(model)
     if noise is None:
         raise ValueError("add_noise needs noise, such as gaussian_noise(std).")
-    pairs = zip(model.blocks, noise_by_block(model, noise), strict=True)
-    return model.with_blocks(
-        [family if own is None else with_shared_noise(family, own) for (_, family), own in pairs]
+    return model.with_parts(
+        [
+            density if of_block is None else with_shared_noise(density, of_block, model.naming(columns))
+            for (columns, density), of_block in zip(model.parts, noise_by_block(model, noise), strict=True)
+        ]
     )
 
 
 def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Noise | None, ...]:
     """One checked noise, or None, for each block. If `x` is a table, the noise may follow its columns."""
-    blocks = model.blocks
+    blocks = model.parts
     if noise is None:
         return (None,) * len(blocks)
     is_list = isinstance(noise, list | tuple) and all(isinstance(own, Noise | None) for own in noise)
@@ -45,7 +49,7 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
     if len(noises) != len(blocks):
         raise ValueError(
             f"Pass a list with one noise, or None, for each of the model's {len(blocks)} blocks. "
-            f"Their columns are {[list(block.columns) for block in blocks]}."
+            f"Their columns are {[list(columns) for columns, _ in blocks]}."
         )
     names, is_reordered = header_of(x, model.feature_names)
     return tuple(
@@ -54,7 +58,7 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
     )
 
 
-def fits_in_model(family: Family, noise: Noise) -> bool:
+def fits_in_model(family: Density, noise: Noise) -> bool:
     """Whether all rows share the noise, and it is not known to be wider than a model's factors can hold."""
     additive = noise.additive()
     if noise.sources() is not None:
@@ -75,8 +79,8 @@ def check_all_measured(noise: Noise, purpose: str) -> None:
         )
 
 
-def with_shared_noise(family: Family, noise: Noise) -> Family:
-    noisy = family.with_noise(noise) if family.has_closed_form(noise) and noise.is_shared else None
+def with_shared_noise(family: Density, noise: Noise, naming: Naming) -> Density:
+    noisy = family.with_noise(noise, naming) if family.has_closed_form(noise) and noise.is_shared else None
     if noisy is None:
         raise ValueError(
             "add_noise needs Gaussian noise that all rows share, on Gaussian classes; or such flip_noise, on "
@@ -85,7 +89,7 @@ def with_shared_noise(family: Family, noise: Noise) -> Family:
     return noisy
 
 
-def with_known_noise(family: Family, noise: Noise) -> tuple[Family, Noise | None]:
+def with_known_noise(family: Density, noise: Noise, naming: Naming) -> tuple[Density, Noise | None]:
     """Adds shared noise for rows with gaps, where a feature's noise may be NaN as long as it is never seen.
 
     It also returns what is left, if anything may be: zero noise, with NaN for those features.
@@ -94,7 +98,7 @@ def with_known_noise(family: Family, noise: Noise) -> tuple[Family, Noise | None
     xp = namespace(values)
     known = xp.isfinite(diagonal(values) if values.ndim == 2 else values)
     kept = xp.where(outer(known) if values.ndim == 2 else known, values, 0)
-    noisy = with_shared_noise(family, jax.tree.map(lambda _: kept, noise))
+    noisy = with_shared_noise(family, jax.tree.map(lambda _: kept, noise), naming)
     if is_concrete(known) and known.all():
         return noisy, None
     return noisy, gaussian_noise(nan_unless(known, np.zeros((), np.float32)))

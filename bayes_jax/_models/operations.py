@@ -3,26 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, PRNGKeyArray
 
-from bayes_jax._core.arrays import as_float, cast_floats, in_common_dtype, namespace, nan_unless, widen
-from bayes_jax._core.checks import as_count, require
-from bayes_jax._core.products import matmul
-from bayes_jax._covariance.types import dense_type_like
-from bayes_jax._inputs.arrays import ArrayInput, NamedInput
-from bayes_jax._inputs.matching import by_name, column_indices
-from bayes_jax._models.base import Model, check_model, simplified
-from bayes_jax._models.gaussian import Gaussian, assemble
+from bayes_jax._core.arrays import nan_unless
+from bayes_jax._core.checks import as_count
+from bayes_jax._inputs.arrays import NamedInput
+from bayes_jax._inputs.matching import column_indices
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._models.priors import prior_roots
 
-M = TypeVar("M", bound=Model)
 
-
-def with_priors(model: M, priors: NamedInput) -> M:
+def with_priors(model: Model, priors: NamedInput) -> Model:
     """The same densities with other priors, `(C,)` or a dict by label. Nothing is recompiled.
 
     >>> model = bj.gaussian([[0.0], [1.0]], 1.0, covariance_type="tied_spherical")
@@ -31,10 +26,10 @@ def with_priors(model: M, priors: NamedInput) -> M:
     """
     check_model(model)
     roots = prior_roots(priors, model.labels, model.dtype)
-    return dataclasses.replace(model, prior_roots=roots)  # type: ignore[type-var]
+    return dataclasses.replace(model, prior_roots=roots)
 
 
-def marginalize(model: M, keep: Sequence[Any] | NamedInput) -> M:
+def marginalize(model: Model, keep: Sequence[Any] | NamedInput) -> Model:
     """The model of the columns in `keep`, in that order, with the others integrated out.
 
     `keep` holds positions or column names, or is a Boolean mask. It cannot be traced. Integers that
@@ -45,55 +40,7 @@ def marginalize(model: M, keep: Sequence[Any] | NamedInput) -> M:
     [[4.0]]
     """
     check_model(model)
-    return cast(M, model.marginal(column_indices(keep, model.num_features, model.feature_names, "keep")))
-
-
-def project(model: Model, matrix: ArrayInput) -> Any:
-    """The Gaussian or mixture model of `x @ matrix`, for a `(d, k)` matrix with independent columns.
-
-    Its covariance type is `"tied"` if the model's is one of the tied types, and `"full"` otherwise.
-
-    >>> model = bj.gaussian([[1.0, 2.0]], [[1.0, 3.0]], covariance_type="diag")
-    >>> summed = bj.project(model, [[1.0], [1.0]])
-    >>> summed.means.tolist(), summed.covariances.tolist()
-    ([[3.0]], [[[4.0]]])
-    """
-    model = simplified(model)
-    wide = gaussian_components(model, "project").widened()
-    matrix = widen(by_name(matrix, "matrix", model.feature_names, None))
-    if matrix.ndim != 2 or len(matrix) != model.num_features or not 0 < matrix.shape[1] <= len(matrix):
-        raise ValueError(
-            f"matrix must have shape ({model.num_features}, k), with k at most that; got {matrix.shape}."
-        )
-    require(namespace(matrix).isfinite(matrix), "matrix has NaN or infinity.")
-    matrix, _ = in_common_dtype(matrix, wide.means)
-    covariance = cast_floats(wide.covariance, matrix.dtype)
-    projected = assemble(
-        matmul(wide.precise_means(), matrix),
-        covariance.projected(matrix * as_float(wide.used, matrix)[:, None]),
-        None,
-        covariance_type=dense_type_like(wide.covariance),
-        labels=wide.labels,
-        dtype=model.dtype,
-        advice=lambda _: "The columns of matrix must be linearly independent.",
-    )
-    return model.with_components(projected)
-
-
-def as_gaussian(model: Model, purpose: str, remedy: str) -> Gaussian:
-    """The model's Gaussian classes, or an error that says what needs them and what to do instead."""
-    model = simplified(model)
-    if (gaussian := model.as_gaussian()) is None:
-        raise ValueError(f"{purpose} needs Gaussian classes, which this model lacks. {remedy}")
-    return gaussian
-
-
-def gaussian_components(model: Model, purpose: str) -> Gaussian:
-    """Like `as_gaussian`, but it also takes a mixture, whose components it gives as classes."""
-    model = simplified(model)
-    if model.log_proportions() is not None:
-        return model.ellipsoids()
-    return as_gaussian(model, purpose, "Use fit_gaussian or fit_mixture on its rows, or on a sample.")
+    return model.marginal(column_indices(keep, model.num_features, model.feature_names, "keep"))
 
 
 def sample(
@@ -118,4 +65,4 @@ def _sample(
 ) -> tuple[Float[Array, "rows features"], Int32[Array, " rows"]]:
     class_key, row_key = jax.random.split(key)
     classes = jax.random.choice(class_key, model.num_classes, (count,), p=model.priors).astype(jnp.int32)
-    return nan_unless(model.is_valid(), model.draw(row_key, classes)), classes
+    return nan_unless(model.is_valid(), model.density.draw(row_key, classes)), classes

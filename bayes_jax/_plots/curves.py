@@ -17,7 +17,7 @@ from bayes_jax._evaluation.curves import RejectCurve, Roc
 from bayes_jax._evaluation.performance import Performance
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._inputs.names import as_labels
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._plots.style import COLORS, GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.losses import loss_or_zero_one

@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from bayes_jax._core.checks import as_count
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._inputs.rows import SparseRows
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.model import Model, as_rows, check_model
 from bayes_jax._plots.style import COLORS, GRAY, axes, literal
 from bayes_jax._reasons.evidence import PairInput, checked_pairs, weight_of_evidence
-from bayes_jax._scoring.inputs import as_rows
 from bayes_jax._scoring.top import top_classes
 
 

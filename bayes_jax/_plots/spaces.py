@@ -14,8 +14,10 @@ from bayes_jax._geometry.ellipsoids import principal_axes
 from bayes_jax._geometry.regions import decision_regions_1d, shared_rule
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._inputs.matching import by_name
+from bayes_jax._inputs.names import as_labels
 from bayes_jax._models.abilities import FLAT
-from bayes_jax._models.base import Family, Model, check_model
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._plots.style import GRAY, area_style, axes, legend, line_style, literal
 from bayes_jax._rules.base import Rule
 from bayes_jax._rules.naming import CODE_NAMES, action_names
@@ -83,7 +85,7 @@ def _limits(
             f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
     spans = np.array([(own.min(), own.max()) for own in _spans(model)])
-    is_custom = any(family.ellipsoids() is None for _, family in model.blocks)
+    is_custom = any(family.ellipsoids() is None for _, family in model.parts)
     if given is None and is_custom and np.ptp(spans) * FLAT > 1:
         raise ValueError("A custom model without sample= needs limits.")
     ranges = (
@@ -102,7 +104,7 @@ def _limits(
 def _spans(model: Model) -> list[Float[np.ndarray, "2 _"]]:
     """Returns, for each feature, the low and high ends of each class or component."""
     spans: dict[int, np.ndarray] = {}
-    for columns, family in model.blocks:
+    for columns, family in model.parts:
         if (found := _means_and_variances(family)) is None:
             raise ValueError(
                 "This picture needs densities, which counts and binned columns lack. Plot posterior over "
@@ -115,7 +117,7 @@ def _spans(model: Model) -> list[Float[np.ndarray, "2 _"]]:
 
 
 @jax.jit
-def _means_and_variances(family: Family) -> tuple[Float[Array, "forms d"], Float[AnyArray, "..."]] | None:
+def _means_and_variances(family: Density) -> tuple[Float[Array, "forms d"], Float[AnyArray, "..."]] | None:
     proposal = family.proposal()
     return None if proposal is None else (proposal.means.high, proposal.covariance.variances())
 
@@ -150,7 +152,7 @@ def _line_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> set
     return drawn
 
 
-def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
+def _plane_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[int]:
     if rule.is_randomized:
         raise ValueError("A randomized rule has no fixed regions.")
     grid = np.meshgrid(*(np.linspace(low, high, POINTS) for low, high in ranges))
@@ -163,7 +165,7 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
         area.set(edgecolor=style["edgecolor"], linewidth=0)
         if len(drawn) > 1:
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
-    if model.ellipsoids() is not None:
+    if model.density.ellipsoids() is not None:
         all_drawn = drawn.issuperset(range(model.num_classes))
         legend_names_classes = all_drawn and tuple(action_names(model.labels, rule)) == model.labels
         _draw_ellipses(model, ax, with_names=not legend_names_classes)
@@ -173,8 +175,8 @@ def _plane_regions(model: Any, rule: Rule, ranges: np.ndarray, ax: Axes) -> set[
 
 def _draw_ellipses(model: Model, ax: Axes, *, with_names: bool) -> None:
     """Marks each class or component, with its contours at one and two deviations."""
-    gaussians, log_proportions = model.ellipsoids(), model.log_proportions()
-    shape = principal_axes(gaussians)
+    gaussians, log_proportions = model.density.ellipsoids(), model.density.log_proportions()
+    shape = principal_axes(Model.of(gaussians, None, as_labels(None, gaussians.num_classes)))
     means, directions, variances = map(np.asarray, (gaussians.means, shape.axes, shape.variances))
     is_present = np.ones((len(means), 1), bool) if log_proportions is None else np.isfinite(log_proportions)
     for k in np.flatnonzero(is_present):

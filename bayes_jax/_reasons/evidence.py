@@ -16,14 +16,14 @@ from bayes_jax._core.rowwise import check_row_axes
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.matching import class_indices
 from bayes_jax._inputs.names import Names
+from bayes_jax._inputs.sharding import RowLayout, row_layout
 from bayes_jax._kernels import Calibration, Rows, bent_gaps
-from bayes_jax._models.base import Model, check_model
 from bayes_jax._models.conditionals import Hidden
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._reasons.inputs import checked_question, conditionals_by_block
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
-from bayes_jax._scoring.sharding import RowLayout, row_layout
 
 PairInput = ArrayInput | tuple[Hashable, Hashable] | list[Any]
 
@@ -118,7 +118,7 @@ def _weigh(
         )
     # The best classes of a bad row are negative.
     pairs = best if chosen is None else jnp.where(best < 0, best, jnp.broadcast_to(chosen, best.shape))
-    columns = tuple(block.columns for block in model.blocks)
+    columns = tuple(columns for columns, _ in model.parts)
     function = functools.partial(_weigh_rows, columns, model.dtype, missing)
     parameters = blocks, None if corrections is None else corrections.calibration
     return over_rows(function, parameters, (x, pairs), settings, layout, budget, is_fused=False)[0]

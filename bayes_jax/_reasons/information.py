@@ -14,8 +14,9 @@ from bayes_jax._core.arrays import Keys, cast_floats, float_dtype, is_concrete, 
 from bayes_jax._core.checks import refuse_derivatives, require
 from bayes_jax._core.columns import join_columns, take_columns
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
+from bayes_jax._inputs.sharding import RowLayout, row_layout
 from bayes_jax._kernels import Rows, is_visible
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._models.outcomes import Listed
 from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._reasons.costs import Costs
@@ -24,7 +25,6 @@ from bayes_jax._reasons.regions import values_along_lines
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
-from bayes_jax._scoring.sharding import RowLayout, row_layout
 
 
 def value_of_information(
@@ -84,7 +84,7 @@ def value_of_information(
 
 
 def _check_predicts(model: Model) -> None:
-    if not any(own and own.predicts for own in conditionals_by_block(model, (None,) * len(model.blocks))):
+    if not any(own and own.predicts for own in conditionals_by_block(model, (None,) * len(model.parts))):
         raise ValueError(
             "value_of_information needs the distribution of each gap, which multinomial and custom classes "
             "do not give. Use poisson classes for counts, and mixtures or binned columns for measurements."
@@ -117,7 +117,7 @@ def _value(
 ) -> Float[Array, "*rows features"]:
     model = cast_floats(model, float_dtype(x, model.prior_roots))
     blocks = [own if own and own.predicts else None for own in conditionals_by_block(model, settings.noises)]
-    function = functools.partial(_value_rows, [(columns, own.missing_code) for columns, own in model.blocks])
+    function = functools.partial(_value_rows, [(columns, own.missing_code) for columns, own in model.parts])
     rows = x, nan_unless((action != INVALID)[..., None], log_posterior)
     return over_rows(function, tuple(blocks), rows, settings, layout, budget, is_fused=False)[0]
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from bayes_jax._core.checks import as_count
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.rows import SparseRows
-from bayes_jax._models.base import Model
 from bayes_jax._models.conditionals import Conditionals
+from bayes_jax._models.model import Model, as_rows
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.centering import narrowed
-from bayes_jax._scoring.inputs import Options, as_rows, observe, run_checked
+from bayes_jax._scoring.inputs import Options, observe, run_checked
 
 
 class Question(NamedTuple):
@@ -44,7 +44,7 @@ def checked_question(
     memory_budget: int | None,
 ) -> Question:
     rows, noises = as_rows(model, x), noise_by_block(model, noise, x)
-    for (_, family), own in zip(model.blocks, noises, strict=True):
+    for (_, family), own in zip(model.parts, noises, strict=True):
         if own is not None and not family.has_closed_form(own):
             raise ValueError(
                 f"{purpose} needs noise that has a closed form: gaussian_noise on Gaussian classes or "
@@ -57,4 +57,4 @@ def checked_question(
 
 
 def conditionals_by_block(model: Model, noises: tuple[Noise | None, ...]) -> tuple[Conditionals | None, ...]:
-    return tuple(family.conditionals(own) for (_, family), own in zip(model.blocks, noises, strict=True))
+    return tuple(family.conditionals(own) for (_, family), own in zip(model.parts, noises, strict=True))

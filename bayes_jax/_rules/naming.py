@@ -9,7 +9,7 @@ from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
 from bayes_jax._core.arrays import is_concrete
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.labels import check_unmasked
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._rules.base import Rule
 
 CODE_NAMES = {INVALID: "invalid", OUTLIER: "outlier", REJECT: "reject"}

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int32
 from bayes_jax._core.arrays import Keys
 from bayes_jax._core.pytree import exportable, pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.inputs import Options, run

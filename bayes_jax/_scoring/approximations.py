@@ -11,18 +11,17 @@ from bayes_jax._core.arrays import Keys, cast_floats, float_dtype, nan_unless
 from bayes_jax._core.products import einsum
 from bayes_jax._core.pytree import pytree
 from bayes_jax._core.rowwise import check_row_axes
+from bayes_jax._families.gaussian.operations import as_gaussian
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.rows import SparseRows, header_of
-from bayes_jax._models.base import Model
-from bayes_jax._models.calibrated import refuse_calibrated
+from bayes_jax._models.model import Model, as_rows, refuse_calibrated
 from bayes_jax._models.noisy_classes import check_all_measured
-from bayes_jax._models.operations import as_gaussian
 from bayes_jax._noise.additive import AdditiveNoise
 from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
 from bayes_jax._scoring.api import log_posterior
 from bayes_jax._scoring.centering import narrowed
 from bayes_jax._scoring.driver import Settings
-from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, Options, as_rows, run, with_call_priors
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, Options, run, with_call_priors
 from bayes_jax._scoring.windows import with_any_length
 
 

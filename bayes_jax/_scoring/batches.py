@@ -11,11 +11,10 @@ import numpy as np
 from bayes_jax._core.arrays import aligned_zeros
 from bayes_jax._core.rowwise import map_row_fields
 from bayes_jax._inputs.rows import SparseRows, is_memory_mapped
-from bayes_jax._models.base import Model
+from bayes_jax._inputs.sharding import rows_of
+from bayes_jax._models.model import Model, as_rows
 from bayes_jax._scoring.chunks import Chunk
 from bayes_jax._scoring.driver import Settings, rows_between
-from bayes_jax._scoring.inputs import as_rows
-from bayes_jax._scoring.sharding import rows_of
 from bayes_jax._scoring.sparse import sparse_scorers
 
 PAGE_BYTES = 4096

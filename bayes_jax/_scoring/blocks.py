@@ -11,7 +11,8 @@ from jaxtyping import Array, Shaped
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.columns import take_columns
 from bayes_jax._kernels import Head, Sampling, Scores, Summary
-from bayes_jax._models.base import Family, Model
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model
 from bayes_jax._noise.base import Noise
 from bayes_jax._scoring.keys import block_keys
 from bayes_jax._scoring.monte_carlo.scores import sampled_scores
@@ -32,10 +33,10 @@ def score_blocks(
 
     `x` may be a tuple with each block's own columns, or with its `Scores` if those are known.
     """
-    blocks = model.blocks
+    blocks = model.parts
     given = x if isinstance(x, tuple) else [take_columns(x, columns) for columns, _ in blocks]
     if len(blocks) == 1 and not (observations[0].num_samples or isinstance(given[0], Scores)):
-        return observations[0].score(blocks[0].model, given[0], head, noises[0]), None
+        return observations[0].score(blocks[0][1], given[0], head, noises[0]), None
     log_level = level_of_each(head.log_outlier_level, len(blocks), head.dtype)
     parts, samplings = [], []
     for index, ((_, family), own, seen, noise) in enumerate(
@@ -67,7 +68,7 @@ def level_of_each(log_level: Any, blocks: int, dtype: np.dtype) -> Any:
 
 
 def _exact_scores(
-    family: Family, seen: Observation, x: Array, head: Head, noise: Noise | None, log_level: Array | None
+    family: Density, seen: Observation, x: Array, head: Head, noise: Noise | None, log_level: Array | None
 ) -> Scores:
     has_distances = family.ellipsoids() is not None
     outputs = kernels.outputs_of_block(head, has_distances=has_distances)

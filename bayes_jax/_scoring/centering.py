@@ -10,12 +10,10 @@ from jaxtyping import Float, Shaped
 
 from bayes_jax._core.arrays import AnyArray, aligned_zeros, default_float, is_concrete
 from bayes_jax._inputs.arrays import as_operand
-from bayes_jax._models.base import Model
+from bayes_jax._models.density import MAX_DEVIATIONS
+from bayes_jax._models.model import Model
 from bayes_jax._models.tiny_values import lifted
 from bayes_jax._noise.base import Noise
-
-MAX_DEVIATIONS = 256
-"""Within this many deviations of 0, float32 rounds a value by under 2e-5 of one."""
 
 
 class _Centered(NamedTuple):
@@ -75,8 +73,8 @@ def _centered(model: Model) -> _Centered | None:
 
 def _center(model: Model, fixed_blocks: Sequence[int] = ()) -> _Centered | None:
     origin, lifted_columns = np.zeros(model.num_features), []
-    families = [family for _, family in model.blocks]
-    for block, (columns, family) in enumerate(model.blocks):
+    families = [family for _, family in model.parts]
+    for block, (columns, family) in enumerate(model.parts):
         if block in fixed_blocks:
             continue
         origin[list(columns)] = corner = family.far_corner(MAX_DEVIATIONS)
@@ -87,4 +85,4 @@ def _center(model: Model, fixed_blocks: Sequence[int] = ()) -> _Centered | None:
         lifted_columns += [columns[place] for place in places]
     if not origin.any() and not lifted_columns:
         return None
-    return _Centered(model.with_blocks(families), origin, lifted_columns)
+    return _Centered(model.with_parts(families), origin, lifted_columns)

@@ -8,11 +8,11 @@ import numpy as np
 from bayes_jax._core.rowwise import check_row_fields, map_row_fields
 from bayes_jax._inputs.matching import as_prior_array
 from bayes_jax._inputs.rows import Encoded, as_sliceable, is_empty, is_whole
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model, as_rows
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._rules.base import checked_rule
 from bayes_jax._scoring.driver import RowPriors, Settings, rows_between
-from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
 
 
 class Chunk(NamedTuple):

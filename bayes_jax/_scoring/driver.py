@@ -19,10 +19,10 @@ from bayes_jax._core.rowwise import (
     per_row_bytes,
     split_per_row,
 )
+from bayes_jax._inputs.sharding import RowLayout, map_shards
 from bayes_jax._noise.base import Noise
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.keys import RowKeys
-from bayes_jax._scoring.sharding import RowLayout, map_shards
 
 
 @pytree

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +12,15 @@ from jaxtyping import Array, Float, Shaped
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, safe_log, with_rank
-from bayes_jax._models.base import Block, Model
-from bayes_jax._models.calibrated import refuse_calibrated
+from bayes_jax._inputs.sharding import RowLayout
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model, refuse_calibrated
 from bayes_jax._models.priors import is_distribution
 from bayes_jax._scoring.blocks import score_blocks
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.monte_carlo.errors import SAMPLING_OUTPUTS
 from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.prepared import Prepared, as_one_call, kept_unpacked, log_priors_of, prepared
-from bayes_jax._scoring.sharding import RowLayout
 from bayes_jax._scoring.sparse import SparseBatch
 from bayes_jax._scoring.windows import with_any_length
 
@@ -41,14 +42,14 @@ def score(
 ) -> list[Array]:
     """The requested outputs, with the leading shape and the sharding of `x`."""
     outliers, seen = settings.rule.outlier_level is not None, request.observations[0]
-    blocks = model.blocks
+    blocks = model.parts
     _check_abilities(request, blocks, outliers)
     if not settings.rule.reads_priors:
         refuse_calibrated(model, "A rule that was solved on the densities")
     if isinstance(x, SparseBatch):
         return _score_sparse(request, model, settings, x)
     (columns, family), *others = blocks
-    is_whole_row = family is model or (not others and columns == tuple(range(len(columns))))
+    is_whole_row = family is model.density or (not others and columns == tuple(range(len(columns))))
     is_fused = is_whole_row and seen.is_fused(family, outliers, settings.noises[0])
     ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
 
@@ -93,7 +94,9 @@ def _score_sparse(request: Request, model: Model, settings: Settings, batch: Spa
     )
 
 
-def _check_abilities(request: Request, blocks: tuple[Block, ...], outliers: bool) -> None:
+def _check_abilities(
+    request: Request, blocks: Sequence[tuple[tuple[int, ...], Density]], outliers: bool
+) -> None:
     for (_, family), seen in zip(blocks, request.observations, strict=True):
         family.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=outliers)
     if "squared_mahalanobis" in request.outputs and all(own.ellipsoids() is None for _, own in blocks):

@@ -17,17 +17,18 @@ from bayes_jax._core.logspace import safe_sqrt
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.rows import SparseRows
+from bayes_jax._inputs.sharding import RowLayout, row_layout
 from bayes_jax._kernels import Forms, Head
 from bayes_jax._models.abilities import observed
-from bayes_jax._models.base import Family, Model, check_model
+from bayes_jax._models.density import Density
+from bayes_jax._models.model import Model, as_rows, check_model
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._scoring.centering import centered
 from bayes_jax._scoring.driver import Settings, over_rows
 from bayes_jax._scoring.engine import row_log_priors
-from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, as_rows, with_call_priors
+from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, with_call_priors
 from bayes_jax._scoring.prepared import kept
-from bayes_jax._scoring.sharding import RowLayout, row_layout
 from bayes_jax._scoring.windows import with_any_length
 
 
@@ -70,13 +71,13 @@ def impute(
     1.60 ± 0.60
     """
     check_model(model)
-    if not any(_is_gaussian(family) for _, family in model.blocks):
+    if not any(_is_gaussian(family) for _, family in model.parts):
         raise ValueError(
             "impute needs Gaussian classes, or mixtures of them. Use fit_gaussian or fit_mixture with "
             "missing=True, and impute with that model."
         )
     rows, noises = as_rows(model, x), noise_by_block(model, noise, x)
-    for (_, family), own in zip(model.blocks, noises, strict=True):
+    for (_, family), own in zip(model.parts, noises, strict=True):
         family.check_scoring(missing=True, noisy=own is not None, outliers=False)
         if own is not None and not (_is_gaussian(family) and family.has_closed_form(own)):
             raise ValueError("impute takes gaussian_noise, on Gaussian columns, and no other noise.")
@@ -110,14 +111,14 @@ def _widened(
     return wide.astype(np.float64, copy=False)
 
 
-def _is_gaussian(family: Family) -> bool:
+def _is_gaussian(family: Density) -> bool:
     return family.as_gaussian() is not None or family.log_proportions() is not None
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _forms(model: Model, dtype: np.dtype) -> tuple[Forms | None, ...]:
     """Each Gaussian block's classes, with their covariances."""
-    blocks = cast_floats(model, dtype).blocks
+    blocks = cast_floats(model, dtype).parts
     return tuple(
         family.forms(with_covariances=True) if _is_gaussian(family) else None for _, family in blocks
     )
@@ -150,7 +151,7 @@ def _impute_rows(
     head = Head(row_log_priors(model, settings.priors), memory_budget=budget)
     blocks = [
         (family, take_columns(x, columns).astype(head.dtype), noise)
-        for (columns, family), noise in zip(model.blocks, settings.noises, strict=True)
+        for (columns, family), noise in zip(model.parts, settings.noises, strict=True)
     ]
     scores = [
         family.score(cells, head.for_scores("relative"), True, noise)["relative"]
@@ -169,13 +170,13 @@ def _impute_rows(
     means, deviations, are_valid = zip(*parts, strict=True)
     is_valid, columns = (
         jnp.stack(are_valid).all(axis=0)[:, None],
-        tuple(block.columns for block in model.blocks),
+        tuple(columns for columns, _ in model.parts),
     )
     return [nan_unless(is_valid, join_columns(list(pieces), columns)) for pieces in (means, deviations)]
 
 
 def _true_rows(
-    family: Any, forms: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head
+    family: Density, forms: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head
 ) -> tuple[Array, ...]:
     """The means, the deviations, and which rows could be scored."""
     gaussians = family.ellipsoids()

@@ -12,8 +12,9 @@ from bayes_jax._core.checks import as_count
 from bayes_jax._core.rowwise import check_row_fields
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_bcoo, as_operand, is_traced_sparse
 from bayes_jax._inputs.matching import as_prior_array
-from bayes_jax._inputs.rows import Encoded, Rows, SparseRows, read_rows
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._inputs.rows import Encoded, SparseRows
+from bayes_jax._inputs.sharding import row_layout
+from bayes_jax._models.model import Model, as_rows, check_model, check_width
 from bayes_jax._models.noisy_classes import (
     check_all_measured,
     fits_in_model,
@@ -31,7 +32,6 @@ from bayes_jax._scoring.engine import Request, score
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.prepared import kept_unpacked
-from bayes_jax._scoring.sharding import row_layout
 from bayes_jax._scoring.sparse import HostBatches, SparseBatch, batch_rows, sparse_scorers, traced_batch
 from bayes_jax._scoring.windows import (
     can_join_on_host,
@@ -44,21 +44,6 @@ from bayes_jax._scoring.windows import (
 )
 
 MAXIMUM_A_POSTERIORI = MinRisk()
-
-
-def as_rows(model: Model, x: ArrayInput | Encoded | SparseRows) -> Rows:
-    """`x` with the model's columns, in its own dtype."""
-    rows = read_rows(x, model.feature_names, model.categories)
-    _check_width(model, rows)
-    return rows
-
-
-def _check_width(model: Model, rows: Any) -> None:
-    if rows.shape[-1:] != (model.num_features,):
-        hint = " For many rows of one feature, pass x[:, None]." if model.num_features == 1 else ""
-        raise ValueError(
-            f"x must have shape (..., {model.num_features}), features last; got {rows.shape}.{hint}"
-        )
 
 
 class Options(NamedTuple):
@@ -95,7 +80,7 @@ def run(
     check_model(model)
     rule = checked_rule(MAXIMUM_A_POSTERIORI if rule is None else rule, model.labels)
     if is_traced_sparse(x):
-        _check_width(model, x)
+        check_width(model, x)
         noises = noise_by_block(model, options.noise)
         model, noises, scorers = _for_sparse_rows(outputs, model, x, rule, options._replace(noise=noises))
         return run_checked(outputs, model, traced_batch(model, as_bcoo(x), scorers), rule, noises, options)
@@ -147,14 +132,14 @@ def _for_sparse_rows(
     noises: Any = options.noise
     if any(noises):
         noisy, _, left = observe(model, noises, options)
-        pairs = zip(model.blocks, noisy.blocks, left, strict=True)
-        model = model.with_blocks([(own if noise else held).model for own, held, noise in pairs])
+        pairs = zip(model.parts, noisy.parts, left, strict=True)
+        model = model.with_parts([plain if noise else held for (_, plain), (_, held), noise in pairs])
         noises = tuple(noise and given for given, noise in zip(noises, left, strict=True))
     wanted: Any = {"missing": options.missing, "outputs": outputs}
     if rule.outlier_level is not None:
         log_level, corrections = safe_log(jnp.asarray(rule.outlier_level)), model.corrections()
         wanted["log_outlier_level"] = log_level if corrections is None else corrections.base_level(log_level)
-        for (_, family), noise in zip(model.blocks, noises, strict=True):
+        for (_, family), noise in zip(model.parts, noises, strict=True):
             family.check_scoring(missing=options.missing, noisy=noise is not None, outliers=True)
     return model, noises, sparse_scorers(model, rows.dtype, noises, **wanted)
 
@@ -210,7 +195,7 @@ def observe(
     if not any(noises):
         return model, (Observation(missing),) * len(noises), noises
     model, parts = unpacked(model), []
-    for (_, family), noise in zip(model.blocks, noises, strict=True):
+    for (columns, family), noise in zip(model.parts, noises, strict=True):
         seen = Observation(missing)
         if noise is not None:
             if not family.has_closed_form(noise) or (options.always_sample and noise.is_gaussian):
@@ -219,9 +204,9 @@ def observe(
             elif not fits_in_model(family, noise):
                 seen = Observation(missing, True)
             elif missing:
-                family, noise = with_known_noise(family, noise)
+                family, noise = with_known_noise(family, noise, model.naming(columns))
             else:
-                family, noise = with_shared_noise(family, noise), None
+                family, noise = with_shared_noise(family, noise, model.naming(columns)), None
         parts.append((family, seen, noise))
     families, observations, noises = zip(*parts, strict=True)
-    return model.with_blocks(families), observations, noises
+    return model.with_parts(families), observations, noises

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from bayes_jax._core.arrays import AnyArray, with_rank
 from bayes_jax._core.checks import key_data
 from bayes_jax._core.pytree import per_row, pytree, static
-from bayes_jax._scoring.sharding import RowLayout
+from bayes_jax._inputs.sharding import RowLayout
 
 # A row's key is folded with a stream number, so that each use of it gets independent draws.
 COIN_STREAM = 2**16

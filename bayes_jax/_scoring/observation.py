@@ -7,7 +7,7 @@ from jaxtyping import Array, Shaped
 
 from bayes_jax._core.arrays import cast_floats
 from bayes_jax._kernels import Head, Summary, is_visible
-from bayes_jax._models.base import Family
+from bayes_jax._models.density import Density
 from bayes_jax._noise.base import Noise
 
 
@@ -18,11 +18,11 @@ class Observation(NamedTuple):
     num_samples: int = 0
     """It is 0 unless the noise is integrated out by Monte Carlo."""
 
-    def is_fused(self, family: Family, outliers: bool, noise: Noise | None) -> bool:
+    def is_fused(self, family: Density, outliers: bool, noise: Noise | None) -> bool:
         """Whether one operation of the kernel layer does all the work on the rows."""
         return not self.num_samples and (self.noisy or noise is None) and family.is_fused(outliers, noise)
 
-    def score(self, family: Family, x: Shaped[Array, "rows features"], head: Head, noise: Any) -> Summary:
+    def score(self, family: Density, x: Shaped[Array, "rows features"], head: Head, noise: Any) -> Summary:
         """Scores rows in closed form."""
         if noise is not None and not self.noisy:
             # The model holds the noise, except in features where it is unknown. A value there spoils its row.

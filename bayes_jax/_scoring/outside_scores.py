@@ -15,12 +15,12 @@ from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
 from bayes_jax._inputs.matching import axis_of, reordered
 from bayes_jax._inputs.names import as_names, find_names
 from bayes_jax._inputs.scores import check_not_probabilities
+from bayes_jax._inputs.sharding import RowLayout, row_layout
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.remainders import without_common_part
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.keys import as_row_keys
-from bayes_jax._scoring.sharding import RowLayout, row_layout
 from bayes_jax._scoring.windows import with_any_length
 
 

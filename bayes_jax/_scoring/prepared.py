@@ -19,7 +19,7 @@ from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import cast_floats, float_dtype, is_concrete, safe_log
 from bayes_jax._core.pytree import pytree
 from bayes_jax._models.abilities import Scorer
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._scoring.driver import Settings
 from bayes_jax._scoring.observation import Observation
 
@@ -60,7 +60,9 @@ def as_one_call(
     is_plain = settings.rule.outlier_level is None and all(noise is None for noise in settings.noises)
     if not (is_plain and len(set(observations)) == 1 and kernels.prefers_native_cuda()):
         return None
-    parts = tuple(family.part(columns, observations[0].missing, outputs) for columns, family in model.blocks)
+    parts = tuple(
+        family.operand_in_table(columns, observations[0].missing, outputs) for columns, family in model.parts
+    )
     if any(part is None for part in parts):
         return None
     return Prepared(Scorer(kernels.blocks, parts), log_priors_of(model), model.corrections())
@@ -96,5 +98,5 @@ def _can_keep(model: Model) -> bool:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _prepare(model: Model, dtype: np.dtype, whole: bool) -> Prepared | None:
     model = cast_floats(model, dtype)
-    scorer = model.blocks[0].model.scorer(whole=whole)
+    scorer = model.parts[0][1].scorer(whole=whole)
     return None if scorer is None else Prepared(scorer, log_priors_of(model), model.corrections())

@@ -13,7 +13,7 @@ from bayes_jax._core.arrays import ALIGNMENT, aligned_zeros, cast_floats, float_
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.rows import BATCH_CELLS, SparseRows
 from bayes_jax._kernels import NEED_LOG_LIKELIHOOD, Entries
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._noise.base import Noise
 from bayes_jax._scoring.blocks import level_of_each
 from bayes_jax._scoring.centering import narrowed
@@ -51,7 +51,7 @@ def sparse_scorers(
 def _scorers(
     model: Model, log_level: Any, dtype: np.dtype, missing: bool, outputs: frozenset[str]
 ) -> tuple[Any, ...]:
-    blocks = cast_floats(model, dtype).blocks
+    blocks = cast_floats(model, dtype).parts
     log_level = level_of_each(log_level, len(blocks), dtype)
     return tuple(
         own.sparse_scorer(missing=missing, outputs=outputs, log_outlier_level=log_level) for _, own in blocks
@@ -62,7 +62,7 @@ def batch_rows(model: Model, rows: SparseRows, scorers: Sequence[Any]) -> int:
     """So many rows have a bounded number of entries on average, of dense cells, and of scores."""
     if not any(scorers):
         return rows.batch_rows
-    dense = sum(len(columns) for (columns, _), own in zip(model.blocks, scorers, strict=True) if own is None)
+    dense = sum(len(columns) for (columns, _), own in zip(model.parts, scorers, strict=True) if own is None)
     most = min(
         BATCH_ENTRIES * len(rows) // max(1, rows.matrix.nnz), BATCH_CELLS // (dense + model.num_classes)
     )
@@ -83,7 +83,7 @@ class HostBatches:
         is_linear = all(scorer is None or scorer.is_linear for scorer in scorers)
         rows = rows if is_linear and _entries_add_up(rows.matrix.data) else rows.canonical()
         self.model, self.scorers, self.noises, self.size = model, scorers, noises, size
-        blocks = model.blocks
+        blocks = model.parts
         self.parts = [
             rows if own == tuple(range(rows.shape[1])) else rows.take_columns(own) for own, _ in blocks
         ]
@@ -97,12 +97,12 @@ class HostBatches:
         """The batch, and the model that goes with it, which differs if its dense columns were centered."""
         families, parts = [], []
         each = zip(self.model.blocks, self.parts, self.scorers, self.noises, self.lengths, strict=True)
-        for (_, family), rows, scorer, noise, length in each:
+        for (_, block), rows, scorer, noise, length in each:
             if scorer is None:
-                family, part = narrowed(family, rows[start : start + self.size], [noise])  # type: ignore[assignment]
-            families.append(family)
+                block, part = narrowed(block, rows[start : start + self.size], [noise])
+            families.append(block.density)
             parts.append(part if scorer is None else _entries(rows.matrix, start, start + self.size, length))
-        return self.model.with_blocks(families), SparseBatch(tuple(parts), self.scorers)
+        return self.model.with_parts(families), SparseBatch(tuple(parts), self.scorers)
 
 
 def _entries_add_up(values: Shaped[np.ndarray, " entries"]) -> bool:
@@ -155,7 +155,7 @@ def traced_batch(model: Model, x: Any, scorers: tuple[Any, ...]) -> SparseBatch:
     values = (cells.max if values.dtype == bool else cells.add)(values).astype(float_dtype(values))
     bounds = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32)).astype(jnp.int32)
     parts: list[Any] = []
-    for (own, _), scorer in zip(model.blocks, scorers, strict=True):
+    for (own, _), scorer in zip(model.parts, scorers, strict=True):
         place_of = np.full(features, -1, np.int32)
         place_of[list(own)] = np.arange(len(own))
         within = jnp.asarray(place_of)[columns]

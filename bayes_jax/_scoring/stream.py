@@ -21,7 +21,7 @@ from bayes_jax._core.forks import refuse_if_forked
 from bayes_jax._core.rowwise import map_row_fields, per_row_bytes
 from bayes_jax._inputs.arrays import NamedInput, as_operand, is_sparse
 from bayes_jax._inputs.rows import SparseRows, is_whole
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification, classification_fields
@@ -156,7 +156,7 @@ def _default_rows(model: Model, first: Chunk, fields: list[str], options: Option
     if is_sparse(first.x) and any(scorers := sparse_scorers(model, first.x.dtype, noises)):
         return batch_rows(model, SparseRows(first.x), scorers)
     work = 0
-    for (columns, _), seen in zip(model.blocks, observations, strict=True):
+    for (columns, _), seen in zip(model.parts, observations, strict=True):
         # Each class visits each value, again for each draw, or for each column of a solve.
         visits = seen.num_samples or (len(columns) if seen.missing or seen.noisy else 0)
         work += model.num_classes * len(columns) * (3 + visits)

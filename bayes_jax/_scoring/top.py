@@ -6,7 +6,7 @@ from bayes_jax._core.arrays import Keys
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.pytree import exportable, pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._scoring.inputs import Options, run
 

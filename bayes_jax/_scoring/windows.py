@@ -21,7 +21,7 @@ from jaxtyping import Array, Shaped
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import AnyArray, aligned_zeros, is_concrete
 from bayes_jax._core.rowwise import Shape, check_row_fields, map_row_fields
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
 from bayes_jax._scoring.driver import Settings
 
 WINDOW_ROWS = {64: 0, 256: 2**6, 1024: 2**10, 4096: 2**14, 16_384: 2**18}

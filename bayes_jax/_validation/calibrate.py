@@ -1,5 +1,6 @@
 """Calibrates a model's posteriors and outlier levels."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +13,16 @@ from scipy import special
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.actions import OUTLIER
 from bayes_jax._core.arrays import Keys, is_concrete, narrow
-from bayes_jax._fitting.weights import as_row_counts, checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import Names
-from bayes_jax._models.base import Model, check_model, with_roots
-from bayes_jax._models.calibrated import Calibrated, Corrections
+from bayes_jax._models.corrections import Corrections
+from bayes_jax._models.model import Model, check_model
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.min_risk import min_risk
 from bayes_jax._scoring.inputs import Options, observe, run
+from bayes_jax._sources.weights import as_row_counts, checked_weights
 from bayes_jax._validation.calibration import calibration_of
 from bayes_jax._validation.scores import ScoredRows, below_best, scored_rows
 
@@ -47,7 +48,7 @@ def calibrate(
     key: Keys | None = None,
     num_samples: int = 1024,
     memory_budget: int | None = None,
-) -> Calibrated:
+) -> Model:
     """A model whose posteriors and outlier levels hold on rows like these. It cannot be traced.
 
     The posteriors go through the curve of `fit_calibration`, inside the scoring kernels. Other priors
@@ -75,7 +76,7 @@ def calibrate(
     check_model(model)
     if not is_concrete(model, x, y, weights, noise, key, jnp.zeros(())):
         raise ValueError("calibrate cannot be traced. Under jit, use fit_calibration on the model's scores.")
-    base, options = model.uncalibrated(), Options(None, missing, noise, key, num_samples, memory_budget)
+    base, options = model.base, Options(None, missing, noise, key, num_samples, memory_budget)
     result = calibrate_on_parts(base, [Part(base, x, y, weights, options)], labels=base.labels)
     return result if priors is None else with_priors(result, priors)
 
@@ -92,7 +93,7 @@ class Part(NamedTuple):
 
 def calibrate_on_parts(
     base: Model, parts: Sequence[Part], *, labels: Names | None = None, outliers: bool = True
-) -> Calibrated:
+) -> Model:
     """The parts' models stand in for `base`, as those of its folds do. Without `labels`, `y` has indices."""
     equal, scored = np.full(base.num_classes, 1 / base.num_classes), []
     for model, x, y, weights, options in parts:
@@ -125,7 +126,7 @@ def calibrate_on_parts(
 
         found = _outlier_table(flagged, rows.weights)
         table = (narrow(part, base.dtype) for part in found)
-    return Calibrated.of(base, Corrections(calibration, *table))
+    return base.with_corrections(Corrections(calibration, *table))
 
 
 def _check_scored(logs: Float[np.ndarray, "... classes"], weights: Any, *, is_whole: bool) -> None:
@@ -158,7 +159,7 @@ def _priors_of_rows(priors: Float[np.ndarray, " classes"], rows: ScoredRows) -> 
 def _tests_outliers(model: Model, x: Any, options: Options) -> bool:
     _, observations, _ = observe(model, noise_by_block(model, options.noise, x), options)
     try:
-        for (_, family), seen in zip(model.blocks, observations, strict=True):
+        for (_, family), seen in zip(model.parts, observations, strict=True):
             family.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=True)
     except ValueError:
         return False
@@ -172,7 +173,7 @@ def _are_outliers(
     table = (narrow(np.array(own), parts[0].model.dtype) for own in ([-2.0, 0.0], [log_level] * 2))
     corrections, rule, actions = Corrections(calibration, *table), min_risk(outlier_level=0.5), []
     for base, x, _, _, options in parts:
-        model = Calibrated(with_roots(base, None), corrections.arrays(), base.prior_roots)
+        model = dataclasses.replace(base, calibration=corrections.arrays())
         actions.append(np.ravel(run(["action"], model, x, rule, options)[0]))
     return np.concatenate(actions) == OUTLIER
 

@@ -14,10 +14,10 @@ from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import as_float, cast_floats, float_dtype, nan_unless, narrow, safe_divide
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.pytree import pytree
-from bayes_jax._fitting.weights import as_row_counts
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
 from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._rules.remainders import without_common_part
+from bayes_jax._sources.weights import as_row_counts
 from bayes_jax._validation.scores import ScoredRows, scored_rows
 
 CURVE_CENTERS = np.log([1.0, 10.0, 30.0])

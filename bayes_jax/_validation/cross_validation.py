@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.actions import INVALID
-from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, nan_unless, widen
+from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import pytree, static_names
 from bayes_jax._core.rowwise import check_row_fields, map_row_fields
@@ -18,12 +19,12 @@ from bayes_jax._evaluation.totals import row_costs
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._inputs.names import Names, first_few
 from bayes_jax._inputs.rows import Encoded, SparseRows
-from bayes_jax._models.base import Model, check_model
+from bayes_jax._models.model import Model, as_rows, check_model
 from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.min_risk import MinRisk
-from bayes_jax._scoring.inputs import Options, as_rows, run
+from bayes_jax._scoring.inputs import Options, run
 from bayes_jax._validation.folds import Fit, Folds, read_folds
 
 MEASURES = "expected_cost", "log_loss"
@@ -88,9 +89,16 @@ class HeldOut(NamedTuple):
         x = _take(rows, chosen)
         if any(model.num_categories) and is_concrete(x):
             # A category that only the held-out rows have is a gap to this model.
-            is_unseen = x >= np.array([size or np.nan for size in model.num_categories])
+            is_unseen = x.astype(model.dtype) >= np.array(
+                [[size or np.nan for size in model.num_categories]], model.dtype
+            )
             if is_unseen.any():
-                x, options = np.where(is_unseen, np.nan, x), options._replace(missing=True)
+                x, options = (
+                    namespace(x).where(
+                        is_unseen, np.nan, x.astype(float_dtype(x)) if isinstance(x, jax.Array) else x
+                    ),
+                    options._replace(missing=True),
+                )
         return HeldOut(Encoded(x), rule, options)
 
 
@@ -100,7 +108,7 @@ def _known(values: Any) -> Any:
 
 
 def _take(values: Any, rows: Int[AnyArray, " size"]) -> Any:
-    values = _known(values)
+    values = values if kernels.is_on_accelerator(values) else _known(values)
     return namespace(values, rows).asarray(values)[rows]
 
 

@@ -12,13 +12,13 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, safe_divide
 from bayes_jax._core.checks import as_count, host_value, key_data
-from bayes_jax._fitting.copies import HostRows, find_copies
-from bayes_jax._fitting.weights import as_row_counts, checked_weights
+from bayes_jax._fitting.copies import KnownRows, find_copies
 from bayes_jax._inputs.arrays import ArrayInput
 from bayes_jax._inputs.labels import encode_labels, read_labels
 from bayes_jax._inputs.names import Names
 from bayes_jax._inputs.rows import comparable_rows
-from bayes_jax._models.base import Model
+from bayes_jax._models.model import Model
+from bayes_jax._sources.weights import as_row_counts, checked_weights
 
 MAX_NEEDED = 16
 """A fit that cannot do without more of a fold's rows, or groups, cannot be cross-validated."""
@@ -158,7 +158,7 @@ def _numbered(groups: ArrayInput, shape: tuple[int, ...]) -> Int[np.ndarray, " r
 
 
 def groups_of_copies(
-    x: HostRows | None, classes: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
+    x: KnownRows | None, classes: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
 ) -> Int[np.ndarray, " rows"] | None:
     """It is None if each row is a group. A row is held out with all its weight, so that makes no copies."""
     if x is None or x.ndim != 2 or len(x) != len(classes):

@@ -15,10 +15,10 @@ from bayes_jax._core.arrays import AnyArray, as_float, namespace, nan_unless, wi
 from bayes_jax._core.checks import as_count, refuse_derivatives, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
-from bayes_jax._fitting.weights import as_row_counts
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, as_rate
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._models.priors import checked_priors
+from bayes_jax._sources.weights import as_row_counts
 from bayes_jax._validation.scores import scored_rows
 from bayes_jax._validation.share_errors import share_errors
 

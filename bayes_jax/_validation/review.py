@@ -12,11 +12,11 @@ from jaxtyping import Float
 from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, narrow, widen
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._evaluation.risks import flat_loss, least_risks, of_classes, rule_for_scores
-from bayes_jax._fitting.weights import as_row_counts
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_rate
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._rules.remainders import remainder, without_common_part
+from bayes_jax._sources.weights import as_row_counts
 from bayes_jax._validation.mean_tests import log_p_values, passing_sets
 from bayes_jax._validation.scores import scored_rows
 

@@ -8,13 +8,13 @@ from jaxtyping import Float, Int
 
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import require
-from bayes_jax._fitting.weights import checked_weights
 from bayes_jax._inputs.arrays import ArrayInput, as_array
 from bayes_jax._inputs.labels import Labels, as_indices, encode_labels, indices_or_labels, read_labels
 from bayes_jax._inputs.matching import by_name
 from bayes_jax._inputs.names import Names, as_labels, as_names
 from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
+from bayes_jax._sources.weights import checked_weights
 
 
 class ScoredRows(NamedTuple):

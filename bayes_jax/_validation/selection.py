@@ -9,20 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, is_concrete
+from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
+from bayes_jax._core.checks import require
 from bayes_jax._evaluation.performance import aligned
-from bayes_jax._fitting.counts import CountAccumulator
-from bayes_jax._fitting.independent import Blocks, gaussian_block_noise, joint_accumulator, split_columns
-from bayes_jax._fitting.training_set import TrainingSet, training_set
+from bayes_jax._families.blocks.fitter import gaussian_block_noise, joint_fitter, split_columns
+from bayes_jax._families.discrete.categorical import CategoricalFitter
+from bayes_jax._fitting.driver import run_fitter
+from bayes_jax._fitting.fitter import Fitter
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import describe_column
-from bayes_jax._inputs.rows import Encoded, SparseRows, has_nan
-from bayes_jax._models.base import Model
-from bayes_jax._models.categorical import Categorical
+from bayes_jax._inputs.rows import Encoded, SparseRows, has_nan, read_features
+from bayes_jax._models.model import Model
 from bayes_jax._models.priors import checked_priors
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.inputs import Options
-from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, default_candidates
+from bayes_jax._sources.source import InMemory
+from bayes_jax._sources.training_set import TrainingSet, labeled
+from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, candidate_name, default_candidates
 from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, StandardErrors, validate
 from bayes_jax._validation.folds import Fit, Folds, read_folds
 
@@ -115,14 +118,15 @@ def fit_best(
         raise ValueError("fit_best cannot be traced. Under jit, use cross_validate.")
     folds = read_folds(x, y, weights, groups, num_folds, key)
     if candidates is None:
-        data = training_set(x, y, weights, None, labels, encode_text=True, missing=missing)
-        data = data._replace(noise=gaussian_block_noise(noise))
+        features = read_features(x, weights, with_text=True)
+        data = labeled(features, y, weights, None, labels)
+        data = data._replace(missing=missing, noise=gaussian_block_noise(noise))
         if rule is not None:
             checked_rule(rule, data.labels)
         if priors is not None:
             given = np.asarray(checked_priors(priors, data.labels))
             folds = dataclasses.replace(folds, priors=given[list(map(data.labels.index, folds.labels))])
-        measured, coded = split_columns(data, categorical)
+        measured, coded = split_columns(data.schema, categorical)
         _check_gaps(data, measured, folds.weights)
         fits = _default_fits(data, measured, coded, priors, key)
         held_out = held_out_rows(data, bool(measured) + bool(coded), rule, key)
@@ -140,12 +144,14 @@ def fit_best(
 def _check_gaps(data: TrainingSet, measured: tuple[int, ...], weights: Float[np.ndarray, " rows"]) -> None:
     if data.missing or not has_nan(data.x) or isinstance(data.x, SparseRows):
         return
-    gaps = np.isnan(np.asarray(data.x))[:, list(measured)] & (weights > 0)[:, None]
-    for row, place in np.argwhere(gaps)[:1].tolist():
-        raise ValueError(
+    gaps = namespace(data.x).isnan(data.x)[:, np.array(measured, int)] & (weights > 0)[:, None]
+    require(
+        ~gaps,
+        lambda row, place: (
             f"x is nan in row {row}, {describe_column(measured[place], data.feature_names)}. "
             "For gaps, pass missing=True; otherwise drop that row."
-        )
+        ),
+    )
 
 
 def _fit_rows(fit: Callable[..., Model], x: Any, y: Any, weights: Float[AnyArray, " rows"]) -> Model:
@@ -159,34 +165,30 @@ def _default_fits(
     priors: NamedInput | None,
     key: PRNGKeyArray,
 ) -> dict[str, Fit]:
+    # Each fold has room for the categories of all rows, so that it can score those that it lacks.
+    sizes = CategoricalFitter().statistics(data.select(coded)).sizes if coded else ()
     if not measured:
         if data.noise is not None:
             raise ValueError("noise is for Gaussian columns, and there is none.")
-        return {
-            f"categorical, smoothing={own}": fit_of_blocks(data, [(coded, _counts(data, coded, own))], priors)
-            for own in CATEGORY_SMOOTHINGS
+        blocks = {
+            f"categorical, smoothing={smoothing}": [(coded, CategoricalFitter(smoothing, sizes))]
+            for smoothing in CATEGORY_SMOOTHINGS
         }
-    others = [(coded, _counts(data, coded, 1.0))] if coded else []
-    return {
-        own.name: fit_of_blocks(data, [(measured, own.accumulator(key)), *others], priors)
-        for own in default_candidates(data.select(measured) if coded else data)
-    }
+    else:
+        blocks = {
+            candidate_name(fitter): [(measured, fitter), (coded, CategoricalFitter(1.0, sizes))]  # type: ignore[list-item]
+            for fitter in default_candidates(data.select(measured) if coded else data, key)
+        }
+    fitters = {name: joint_fitter(parts, data.feature_names) for name, parts in blocks.items()}
+    return {name: weighted_fit(fitter, data, priors) for name, fitter in fitters.items()}
 
 
-def _counts(data: TrainingSet, coded: tuple[int, ...], smoothing: float) -> CountAccumulator[Categorical]:
-    """Each fold has room for the categories of all rows, so that it can score those that it lacks."""
-    statistics = CountAccumulator(Categorical).update(data.select(coded)).statistics
-    assert statistics is not None
-    return CountAccumulator(Categorical, statistics.sizes, smoothing)
-
-
-def fit_of_blocks(data: TrainingSet, blocks: Blocks, priors: NamedInput | None) -> Fit:
-    accumulator = joint_accumulator(blocks, data.feature_names)
-    return lambda weights: accumulator.update(data._replace(weights=weights)).finish(priors)
+def weighted_fit(fitter: Fitter, data: TrainingSet, priors: NamedInput | None) -> Fit:
+    return lambda weights: run_fitter(fitter, InMemory(data._replace(weights=weights))).model(priors)
 
 
 def held_out_rows(data: TrainingSet, num_blocks: int, rule: Rule | None, key: PRNGKeyArray) -> HeldOut:
-    """For the models of `fit_of_blocks`, whose first block has any noise."""
+    """For the models of `joint_fitter`, whose first block has any noise."""
     x = data.x if isinstance(data.x, SparseRows) else Encoded(data.x)
     noise = None if data.noise is None else [data.noise, *[None] * (num_blocks - 1)]
     return HeldOut(x, rule, Options(None, data.missing, noise, key, NUM_SAMPLES, None))

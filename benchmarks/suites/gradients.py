@@ -34,7 +34,7 @@ def agree(model, ours, theirs):
 
     def slopes(gradient):
         return np.asarray(
-            gradient.arrays.steps["means"] / units if hasattr(gradient, "arrays") else gradient.means
+            gradient.density.arrays.steps["means"] / units if hasattr(gradient, "density") else gradient.means
         )
 
     expected = slopes(ours[1])

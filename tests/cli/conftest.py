@@ -10,7 +10,7 @@ import pytest
 import bayes_jax as bj
 from bayes_jax._cli import report
 from bayes_jax._cli.main import main
-from bayes_jax._cli.tables import readers
+from bayes_jax._tables import readers
 from tests.cli.samples import GAPPY
 
 

@@ -14,8 +14,8 @@ from sklearn import metrics
 
 import bayes_jax as bj
 from bayes_jax._cli import demo, held_out
+from bayes_jax._families.gaussian.fitter import GaussianFitter
 from bayes_jax._validation import calibrate
-from bayes_jax._validation.candidates import Candidate
 from tests.cli.samples import FLOWERS, GAPPY, SPECIES, X, Y, table
 
 
@@ -45,7 +45,11 @@ def test_a_mixed_table_with_gaps_costs_and_kept_columns(cli, fitted):
 
 
 def test_the_commands_of_the_manual_run(cli, no_bounds, tmp_path, monkeypatch):
-    monkeypatch.setattr(held_out, "default_candidates", lambda _: [Candidate(), Candidate(pooling=0.5)])
+    monkeypatch.setattr(
+        held_out,
+        "default_candidates",
+        lambda *_: [GaussianFitter(shrinkage="auto"), GaussianFitter(shrinkage="auto", pooling=0.5)],
+    )
     monkeypatch.setattr(calibrate, "NUM_LEVELS", len(calibrate.FIRST_LEVELS))
     monkeypatch.setattr(demo, "run", lambda _: None)  # It has a test of its own.
     root = Path(__file__).parents[2]

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_jax as bj
-from bayes_jax._cli import shutdown, table_fit
-from bayes_jax._cli.tables import readers
+from bayes_jax._cli import fit_settings
 from bayes_jax._inputs.schema import MAX_CATEGORIES
+from bayes_jax._tables import readers, shutdown
 from tests.cli.samples import table, write
 
 
@@ -83,7 +83,7 @@ def test_a_table_may_have_more_than_ten_thousand_columns(cli, rng):
 
 
 def test_a_model_with_too_many_parameters_is_refused(cli, monkeypatch):
-    monkeypatch.setattr(table_fit, "MAX_PARAMETERS", 7)
+    monkeypatch.setattr(fit_settings, "MAX_PARAMETERS", 7)
     write("u,v,kind\n1,2,a\n2,5,b\n")
     error = cli("fit rows.csv --label kind -o model.npz", status=1)[1]
     assert "8 parameters; the limit is 7. Pass --covariance-type diag" in error

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import discriminant_analysis
 
 import bayes_jax as bj
-from bayes_jax._cli import deciding, spool
+from bayes_jax._cli import deciding
+from bayes_jax._sources import spool
 from tests.cli.samples import FLOWERS, GAPPY, X, Y, table, write
 
 

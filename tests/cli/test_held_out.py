@@ -13,9 +13,11 @@ from scipy import optimize, special
 from sklearn import metrics, naive_bayes
 
 import bayes_jax as bj
-from bayes_jax._cli import first_pass, held_out, reasons, spool
-from bayes_jax._cli.sampling import RowSample
-from bayes_jax._validation.candidates import Candidate
+from bayes_jax._cli import first_pass, held_out, reasons
+from bayes_jax._families.binned.fitter import BinnedFitter
+from bayes_jax._families.discrete.bernoulli import BernoulliFitter
+from bayes_jax._families.gaussian.fitter import GaussianFitter
+from bayes_jax._sources.sampling import RowSample
 from tests.cli.samples import GAPPY, X, Y, table, write
 from tests.oracles import Truth
 
@@ -87,7 +89,9 @@ def test_auto_tries_every_candidate_of_the_library_on_flags(cli, rng, monkeypatc
     # The other candidates have their test, and take long.
     every = held_out.default_candidates
     monkeypatch.setattr(
-        held_out, "default_candidates", lambda data: [one for one in every(data) if one.family == "bernoulli"]
+        held_out,
+        "default_candidates",
+        lambda *given: [one for one in every(*given) if type(one) is BernoulliFitter],
     )
     printed = cli(f"{FIT} --auto")[0]
     assert printed.count("--bernoulli all") == 3
@@ -213,7 +217,6 @@ def test_an_action_called_reject_is_not_dropped_in_silence(cli, shifted):
 
 
 def test_the_threshold_is_exact_with_ties_gains_and_invalid_rows(rng, monkeypatch):
-    monkeypatch.setattr(spool, "CHUNK_CELLS", 16)
     risks = np.r_[rng.normal(size=40), np.zeros(20), np.full(20, 0.25), -np.ones(10), np.full(10, np.nan)]
     ranked = np.sort(np.nan_to_num(risks, nan=-np.inf))[::-1]
     for budget in range(0, 100, 7):
@@ -337,9 +340,9 @@ def test_copies_and_groups_share_a_fold(cli, rng):
 def test_each_fold_of_a_report_makes_its_own_choice(cli, flowers, monkeypatch):
     rows_seen = []
 
-    def candidates(data):
+    def candidates(data, key):
         rows_seen.append(len(Y) if data.weights is None else np.count_nonzero(data.weights))
-        return [Candidate(covariance_type="tied"), Candidate("binned", num_bins=8)]
+        return [GaussianFitter(shrinkage="auto", covariance_type="tied"), BinnedFitter(num_bins=8)]
 
     monkeypatch.setattr(held_out, "default_candidates", candidates)
     cli(f"{FIT} --auto")
@@ -349,7 +352,9 @@ def test_each_fold_of_a_report_makes_its_own_choice(cli, flowers, monkeypatch):
 
 def test_a_candidate_that_fails_under_auto_names_flags(cli, flowers, monkeypatch):
     flowers.assign(x3=flowers.x0, kind=Y).to_csv("train.csv", index=False)
-    monkeypatch.setattr(held_out, "default_candidates", lambda _: [Candidate(), Candidate(shrinkage=0.0)])
+    monkeypatch.setattr(
+        held_out, "default_candidates", lambda *_: [GaussianFitter(shrinkage="auto"), GaussianFitter()]
+    )
     (failure,) = (line for line in cli(f"{FIT} --auto")[0].splitlines() if "failed" in line)
     assert "Pass --shrinkage auto" in failure
 

@@ -12,8 +12,10 @@ from scipy.spatial import distance
 from sklearn import metrics, naive_bayes
 
 import bayes_jax as bj
-from bayes_jax._cli import report, spool, table_fit
-from bayes_jax._cli.tables import readers
+from bayes_jax._cli import report
+from bayes_jax._families.binned import fitter
+from bayes_jax._sources import spool
+from bayes_jax._tables import readers
 from tests.cli.samples import X, Y, table, write
 from tests.oracles import Truth
 
@@ -82,7 +84,7 @@ def test_counts_beside_bins_that_are_placed_on_all_rows(cli, small_batches, monk
     )
     assert_allclose(posteriors(cli), likelihoods / likelihoods.sum(axis=1, keepdims=True), atol=1e-5)
     assert "errs on at least" in cli("report model.npz train.csv --label kind")[0]
-    monkeypatch.setattr(table_fit, "BINNING_CELLS", 150)
+    monkeypatch.setattr(fitter, "SAMPLE_CELLS", 75)
     cli("fit train.csv --label kind -o model.npz --drop x0 --binned x1 --bins 2 --smoothing 0")
     block = bj.load("model.npz").blocks[0].model
     above = skewed >= block.edges[0][0]
@@ -95,7 +97,7 @@ def test_counts_beside_bins_that_are_placed_on_all_rows(cli, small_batches, monk
     [
         ("--counts v", "line 3: column 'v' has -1, which --counts cannot take"),
         ("--bernoulli u", "line 3: column 'u' has 2, which --bernoulli cannot take"),
-        ("--counts u --binned u", "both --counts and --binned"),
+        ("--counts u --binned u", "both --binned and --counts"),
         ("--counts all --binned all", "can take all"),
         ("--bins 4", "needs --binned"),
         ("--rank 1", "--rank needs --covariance-type low_rank"),

@@ -139,6 +139,7 @@ def no_space(*_, **__):
 )
 def test_a_full_disk_is_named(command, failing, message, cli, fitted, monkeypatch):
     monkeypatch.setattr(failing, no_space)
+    monkeypatch.setattr("bayes_jax._sources.spool.CHUNK_CELLS", 1)
     error = cli(command, status=1)[1]
     assert re.search(message, error)
     assert "No space left on device. Free some space" in error

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bayes_jax._cli import survey
 from bayes_jax._cli.arguments import build_parser
 from bayes_jax._cli.options import open_cells
+from bayes_jax._tables import survey
 from tests.cli.samples import X, write
 
 pytestmark = pytest.mark.usefixtures("cli", "small_batches")

@@ -11,9 +11,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_jax as bj
-from bayes_jax._cli.options import without_numbers
-from bayes_jax._cli.tables.csv_layout import TextOptions
-from bayes_jax._cli.tables.readers import open_table
+from bayes_jax._tables.columns import without_numbers
+from bayes_jax._tables.csv_layout import TextOptions
+from bayes_jax._tables.readers import open_reader
 from tests.cli.samples import GAPPY, SPECIES, X, Y, table, write
 
 
@@ -180,7 +180,7 @@ def test_text_that_is_not_unicode_needs_its_encoding(rows_before, cli, two_featu
 
 def read(name, **options):
     """A column of `rows.csv`, as the reader gives it."""
-    reader = open_table("rows.csv", without_numbers([name]), TextOptions(**options))
+    reader = open_reader("rows.csv", without_numbers([name]), TextOptions(**options))
     return [cell for batch in reader.batches([reader.find(name)]) for cell in batch.popitem()[1].to_pylist()]
 
 

@@ -201,7 +201,7 @@ def interface():
     for module in (bj, bj.plot, bj.sklearn):
         for name in module.__all__:
             value = getattr(module, name)
-            if inspect.isabstract(value):
+            if value in (bj.Model, bj.Noise, bj.Rule):  # Users never call these.
                 value = "abstract class"
             described[f"{module.__name__}.{name}"] = describe_signature(value) if callable(value) else value
     for name in ESTIMATOR_METHODS:

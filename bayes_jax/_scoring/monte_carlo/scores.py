@@ -38,7 +38,7 @@ from bayes_jax._kernels import (
     map_classes,
 )
 from bayes_jax._models.abilities import Proposal
-from bayes_jax._models.base import Family
+from bayes_jax._models.density import Density
 from bayes_jax._noise.base import Noise
 from bayes_jax._scoring.monte_carlo.components import mixed
 from bayes_jax._scoring.monte_carlo.wide_noise import Extent, extent_of, narrowed
@@ -67,7 +67,7 @@ _RowScorer: TypeAlias = Callable[[Array, Array, Any, Array], _Estimate]
 
 
 def sampled_scores(
-    family: Family,
+    family: Density,
     x: Shaped[Array, "rows features"],
     seen: Observation,
     noise: Noise,
@@ -209,7 +209,7 @@ def _each_factor(covariance: Covariance, classes: int) -> Float[Array, "classes 
     return jnp.broadcast_to(factors, (classes, *factors.shape[1:]))
 
 
-def _from_guesses(family: Family, num_samples: int, missing: bool) -> _RowScorer:
+def _from_guesses(family: Density, num_samples: int, missing: bool) -> _RowScorer:
     """Weighs custom noise's own guesses alone, which needs no density over real rows."""
     chunks, size = chunk_draws(family.num_classes, family.num_features, num_samples)
     zeros = jnp.zeros(family.num_classes, family.dtype)

@@ -1,1 +1,0 @@
-"""Reads and writes the table files of the command line."""

@@ -1,0 +1,1 @@
+"""Classes of binned measurements."""

@@ -1,0 +1,1 @@
+"""Bernoulli and categorical classes."""

@@ -1,0 +1,151 @@
+"""Counts, means and scatter of each class: statistics that merge exactly across chunks."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from bayes_jax import _kernels as kernels
+from bayes_jax._core.arrays import AnyArray, namespace
+from bayes_jax._core.checks import host_value
+from bayes_jax._core.layout import Layout
+from bayes_jax._core.pytree import pytree, static, static_names
+from bayes_jax._covariance.low_rank import LowRank
+from bayes_jax._covariance.types import CovarianceType, covariance_type_of
+from bayes_jax._families.gaussian.sizes import MOMENTS_COPIES, check_size
+from bayes_jax._inputs.arrays import ArrayInput, as_operand
+from bayes_jax._inputs.names import Names, describe_column
+from bayes_jax._inputs.rows import read_features
+from bayes_jax._inputs.sharding import RowLayout, map_shards, row_layout
+from bayes_jax._kernels import Members, Statistics
+from bayes_jax._sources.source import InMemory
+from bayes_jax._sources.training_set import TrainingSet, labeled
+from bayes_jax._sources.weights import WeightSums, weight_sums
+
+
+@pytree
+class Moments:
+    """See `moments`. Leaves computed from host arrays are NumPy float64, even while x64 is off."""
+
+    counts: Float[AnyArray, " classes"]
+    means: Float[AnyArray, "classes d"]
+    scatter: Float[AnyArray, "stack ..."]
+    """The summed products of deviations from the class mean, as a stack in the `layout`."""
+    covariance_type: str = static()
+    dtype: np.dtype = static()
+    """The precision of the model to be built."""
+    feature_names: Names | None = static_names(default=None)
+    weight_sums: WeightSums | None = None
+    """They are given while the weights are still to become numbers of rows."""
+
+    @property
+    def layout(self) -> Layout:
+        return covariance_type_of(self.covariance_type).layout
+
+    @property
+    def statistics(self) -> Statistics:
+        return Statistics(self.counts, self.means, self.scatter)
+
+    def scaled(self, factor: Any) -> "Moments":
+        """The moments of the same rows with `factor` times the weights, which are then numbers of rows."""
+        counts, scatter = self.counts * factor, self.scatter * factor
+        return dataclasses.replace(self, counts=counts, scatter=scatter, weight_sums=None)
+
+
+def moments(
+    x: ArrayInput,
+    y: ArrayInput,
+    num_classes: int,
+    *,
+    covariance_type: str = "full",
+    weights: ArrayInput | None = None,
+) -> Moments:
+    """The statistics of a chunk of rows, for `merge_moments` and `gaussian_from_moments`.
+
+    `y` holds class indices, and classes may be absent. Weights are as in `fit_gaussian`, over all
+    the chunks; a row of weight 0 is not read. Row-sharded arrays are reduced where they lie.
+
+    Returns:
+        A pytree with `.counts` `(C,)` and `.means` `(C, d)`.
+
+    >>> first, second = bj.moments([[0.0]], [0], 2), bj.moments([[2.0], [7.0]], [0, 1], 2)
+    >>> bj.merge_moments(first, second).means.tolist()
+    [[1.0], [7.0]]
+    """
+    kind = matrix_type(covariance_type, "moments")
+    data = labeled(read_features(x), y, weights, num_classes, None, is_chunk=True)
+    check_size(kind, (len(data.labels), data.x.shape[1]), MOMENTS_COPIES, InMemory(data).device_dtype)
+    found = summarize(data, kind)
+    if weights is None or data.weights is None:
+        sums = WeightSums(found.counts, 0 * found.counts + 1, 0 * found.counts)
+    else:
+        sums = weight_sums(data.weights, data.classes, len(data.labels))
+    xp = namespace(found)
+    sums = WeightSums(*(xp.asarray(part, found.counts.dtype) for part in sums))
+    return dataclasses.replace(found, weight_sums=sums)
+
+
+def matrix_type(covariance_type: str, subject: str) -> CovarianceType:
+    """A covariance type that can be fitted from moments, which the low-rank ones cannot."""
+    if covariance_type in LowRank.names:
+        raise ValueError(
+            f"{subject} cannot take covariance_type={covariance_type!r}. Pass all the rows to fit_gaussian, "
+            "or use another type, such as 'tied' or 'diag'."
+        )
+    return covariance_type_of(covariance_type)
+
+
+def merge_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of two chunks together. Any chunking, in any order, gives the whole fit."""
+    for what, left, right in (
+        ("covariance types", a.covariance_type, b.covariance_type),
+        ("shapes (classes, features)", a.means.shape, b.means.shape),
+        ("columns", a.feature_names or b.feature_names, b.feature_names or a.feature_names),
+    ):
+        if left != right:
+            raise ValueError(f"Cannot merge moments with different {what}: {left} and {right}.")
+    counts, means, scatter = a.statistics.merge(b.statistics, a.layout)
+    dtype = np.promote_types(a.dtype, b.dtype)
+    sums = a.weight_sums and b.weight_sums and a.weight_sums.plus(b.weight_sums)
+    return Moments(counts, means, scatter, a.covariance_type, dtype, a.feature_names or b.feature_names, sums)
+
+
+def summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
+    """Rows on the host are summed in float64. Others are summed where they lie, in their own precision."""
+    return functools.reduce(merge_moments, (_summarize(own, covariance_type) for own in data.dense_pieces()))
+
+
+def _summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
+    count, layout = len(data.labels), covariance_type.layout
+    if kernels.is_on_host(data.arrays):
+        found = kernels.moments(Members(data.x, data.classes, data.weights), count, layout)
+        if not np.isfinite(found.means).all():
+            _check_finite(data)
+    else:
+        x = as_operand(data.x, "x")
+        found = _summarize_shards(Members(x, data.classes, data.weights), count, layout, row_layout(x))
+    counts, means, scatter = found
+    return Moments(counts, means, scatter, covariance_type.name, data.dtype, data.feature_names)
+
+
+def _check_finite(data: TrainingSet) -> None:
+    x = host_value(data.x)
+    is_read = True if data.weights is None else (host_value(data.weights) > 0)[:, None]
+    for row, column in np.argwhere(~np.isfinite(x) & is_read)[:1].tolist():
+        raise ValueError(
+            f"x is {x[row, column]} in row {data.first_row + row}, "
+            f"{describe_column(column, data.feature_names)}. "
+            "For gaps, use fit_gaussian or fit_independent with missing=True; otherwise drop that row."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _summarize_shards(members: Members, count: int, layout: Layout, shards: RowLayout | None) -> Statistics:
+    def on_shard(members: Members, _: None) -> Statistics:
+        own = kernels.moments(members, count, layout)
+        return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
+
+    return map_shards(on_shard, shards, members, None, reduces=True)

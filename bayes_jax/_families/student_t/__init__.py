@@ -1,0 +1,1 @@
+"""Student-t classes, which the fully Bayesian Gaussian fit gives."""

@@ -1,0 +1,1 @@
+"""Tables in files: their readers, and what their columns hold. They need the extra `tables`."""
