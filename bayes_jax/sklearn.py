@@ -310,7 +310,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def _build_model(self) -> None:
         with in_float64():
             fit = self._fit_so_far()
-            fitter, totals = fit.result(), fit.weight_sums.totals
+            fitter = fit.result()
+            totals = fit.weight_sums.totals
             self._keep(fitter.model(totals / totals.sum() if self._priors is None else self._priors))
         warn_unless_converged(fitter.info)
 

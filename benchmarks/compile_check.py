@@ -75,10 +75,10 @@ def bytes_read(program, user, place, whole):
 
     def read_from(name):
         return sum(
-            read_from(own)
+            read_from(inner_name)
             if inner.operation == "bitcast"
             else bytes_read(program, inner, inner.operands.index(name), whole)
-            for own, inner in body.items()
+            for inner_name, inner in body.items()
             if name in inner.operands
         )
 
@@ -92,9 +92,9 @@ def bytes_moved(program, scope, kernel):
         return kernel.size(anywhere=True)
     body = program[kernel.callee("calls=")] if kernel.operation == "fusion" else scope
     written = kernel.size()
-    for own in body.values() if kernel.operation == "fusion" else [kernel]:
-        if own.operation == "dynamic-update-slice" and 0 < own.size() <= written:
-            written += body[own.operands[1]].size(anywhere=True) - own.size()
+    for instruction in body.values() if kernel.operation == "fusion" else [kernel]:
+        if instruction.operation == "dynamic-update-slice" and 0 < instruction.size() <= written:
+            written += body[instruction.operands[1]].size(anywhere=True) - instruction.size()
     return written + sum(
         bytes_read(program, kernel, place, scope[name].size()) for place, name in enumerate(kernel.operands)
     )
@@ -103,20 +103,26 @@ def bytes_moved(program, scope, kernel):
 def totals(program, name="entry"):
     """The kernels that handle rows, and the bytes that all move. A choice counts as its last branch."""
     kernels = moved = 0
-    for own in program[name].values():
-        if own.operation == "while":
-            condition = "".join(inner.line for inner in program[own.callee("condition=")].values())
+    for instruction in program[name].values():
+        if instruction.operation == "while":
+            condition = "".join(inner.line for inner in program[instruction.callee("condition=")].values())
             trips = (
-                re.findall(r'"n":"(\d+)"', own.line) or re.findall(r" constant\((\d+)\)", condition) or [1]
+                re.findall(r'"n":"(\d+)"', instruction.line)
+                or re.findall(r" constant\((\d+)\)", condition)
+                or [1]
             )
-            inner = totals(program, own.callee("body="))
+            inner = totals(program, instruction.callee("body="))
             kernels, moved = kernels + inner[0], moved + inner[1] * int(trips[0])
-        elif own.operation in ("conditional", "call"):
-            inner = totals(program, own.callee("true_computation=|to_apply=|branch_computations={[^}]*?"))
+        elif instruction.operation in ("conditional", "call"):
+            inner = totals(
+                program, instruction.callee("true_computation=|to_apply=|branch_computations={[^}]*?")
+            )
             kernels, moved = kernels + inner[0], moved + inner[1]
-        elif own.operation not in FREE and not own.operation.endswith("-start"):
-            kernels += own.size(anywhere=True) >= 2**14 and not own.operation.endswith("-done")
-            moved += bytes_moved(program, program[name], own)
+        elif instruction.operation not in FREE and not instruction.operation.endswith("-start"):
+            kernels += instruction.size(anywhere=True) >= 2**14 and not instruction.operation.endswith(
+                "-done"
+            )
+            moved += bytes_moved(program, program[name], instruction)
     return kernels, moved
 
 

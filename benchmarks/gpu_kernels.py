@@ -241,7 +241,7 @@ def lowered(name, architecture="sm_90"):
     return Lowered(
         card.programs[-1] if card.programs else None,
         found.as_text(),
-        sum(math.prod(own.shape) * own.dtype.itemsize for own in arrays),
+        sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays),
     )
 
 
@@ -309,9 +309,11 @@ def main():
         image, log = compiler.find_compiler().compile(program.source(), arguments.architecture)
         used, instructions = resources(log), instructions_per_row(program, image)
         operands = [
-            own for own in (*program.all_inputs().values(), *program.outputs.values()) if own is not None
+            array
+            for array in (*program.all_inputs().values(), *program.outputs.values())
+            if array is not None
         ]
-        moved = sum(math.prod(own.shape) * own.dtype.itemsize for own in operands) / program.rows
+        moved = sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in operands) / program.rows
         counted = f"{instructions:,.0f}" if instructions else ""
         cells = (
             name,

@@ -32,9 +32,9 @@ def main(coordinator, processes, process):
     model = bj.gaussian_from_moments(bj.moments(x, y, 3))  # The same on every host.
     actions = bj.decide(model, x, bj.min_risk(reject_cost=0.3))  # No row leaves its device.
 
-    own = np.concatenate([shard.data for shard in actions.addressable_shards])
+    local = np.concatenate([shard.data for shard in actions.addressable_shards])
     print(np.asarray(model.means).tolist())
-    print(own.tolist())
+    print(local.tolist())
 
 
 if __name__ == "__main__":

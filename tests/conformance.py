@@ -151,8 +151,8 @@ def _scoring(case, rng):
     if case.calibrated:
         curve = [0.7, 4.0, 9.0 if case.trials is _discrete else np.inf]
         arrays = curve, rng.normal(size=case.classes), -rng.random(case.classes), [-6.0, 0.0], [-9.0, 0.0]
-        *own, rates, levels = jax.device_put([np.array(array, case.dtype) for array in arrays])
-        corrections = Corrections(kernels.Calibration(*own), rates, levels)
+        *curves, rates, levels = jax.device_put([np.array(array, case.dtype) for array in arrays])
+        corrections = Corrections(kernels.Calibration(*curves), rates, levels)
 
     def score(model, x, units=1.0):
         noise = None if std is None else bj.gaussian_noise(np.minimum(std * units, 1e38))
@@ -199,8 +199,8 @@ def _elliptical(case, rng, df=None):
         covariances = covariances.max(axis=1) if "spherical" in case.kind else covariances
         arguments = (means, covariances[0] if is_tied else covariances, *([] if df is None else [df]), priors)
         if is_low_rank:
-            own = roots[0] if is_tied else roots
-            parts = own[..., features:], (own[..., :features] ** 2).sum(axis=-1)
+            chosen_roots = roots[0] if is_tied else roots
+            parts = chosen_roots[..., features:], (chosen_roots[..., :features] ** 2).sum(axis=-1)
             model = bj.low_rank_gaussian(means, *parts, priors, covariance_type=case.kind)
         else:
             model = (bj.gaussian if df is None else bj.student_t)(*arguments, covariance_type=case.kind)

@@ -31,7 +31,7 @@ def masked(frame):
 
 
 def masked_records(frame):
-    filled = frame.apply(lambda own: own.fillna(HIDDEN if own.dtype.kind == "f" else "hidden"))
+    filled = frame.apply(lambda column: column.fillna(HIDDEN if column.dtype.kind == "f" else "hidden"))
     return np.ma.array(filled.to_records(index=False), mask=frame.isna().to_records(index=False))
 
 

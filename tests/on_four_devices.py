@@ -220,13 +220,13 @@ def test_em_and_counting_reduce_across_shards(kind, rng):
 def test_an_eager_fit_leaves_sharded_rows_on_their_devices(kind, rng):
     mesh, (x, y) = jax.make_mesh((4,), ("rows",), (kind,)), random_truth(rng, features=2).rows(rng, 400)
     x, deviations = with_gaps(rng, x), np.float32(rng.uniform(0, 0.2, x.shape))
-    noises = (bj.gaussian_noise(own) for own in (put(deviations, mesh, "rows"), deviations))
-    assert_allclose(*(bj.fit_gaussian(x, y, missing=True, noise=own).means for own in noises))
+    noises = (bj.gaussian_noise(bars) for bars in (put(deviations, mesh, "rows"), deviations))
+    assert_allclose(*(bj.fit_gaussian(x, y, missing=True, noise=noise).means for noise in noises))
     for covariance_type, std in (("diag", None), ("full", deviations)):
         rows = put(x, mesh, "rows")
         found, expected = (
-            bj.fit_gaussian(own, y, covariance_type=covariance_type, missing=True, noise=noise)
-            for own, noise in (
+            bj.fit_gaussian(given_rows, y, covariance_type=covariance_type, missing=True, noise=noise)
+            for given_rows, noise in (
                 (rows, None if std is None else bj.gaussian_noise(put(std, mesh, "rows"))),
                 (x, None if std is None else bj.gaussian_noise(std)),
             )
@@ -242,7 +242,9 @@ def test_sharded_priors_that_broadcast_and_a_sharded_source(kind, rng):
     actions = bj.decide(model, images, priors=put(priors, mesh, "rows"))
     assert_array_equal(actions, bj.decide(model, images, priors=priors))
     results = bj.stream(model, put(x, mesh, "rows"), chunk_rows=150)
-    assert_array_equal(np.concatenate([own.action for own in results]), truth.posterior(x).argmax(axis=1))
+    assert_array_equal(
+        np.concatenate([result.action for result in results]), truth.posterior(x).argmax(axis=1)
+    )
 
 
 def test_a_stream_uses_every_device(rng, monkeypatch):

@@ -78,8 +78,8 @@ def random_truth(rng, covariance_type="full", classes=3, features=4, condition=1
         [random_covariance(rng, features, condition) * rng.uniform(0.7, 1.4) for _ in range(classes)]
     )
     variances = np.einsum("cii->ci", dense)
-    own = {"full": dense, "tied": dense, "diag": variances, "spherical": variances.mean(axis=1)}
-    covariances = own[covariance_type.removeprefix("tied_")]
+    by_type = {"full": dense, "tied": dense, "diag": variances, "spherical": variances.mean(axis=1)}
+    covariances = by_type[covariance_type.removeprefix("tied_")]
     return Truth(
         rng.normal(size=(classes, features)) * spread / np.sqrt(features),
         covariances[0] if covariance_type.startswith("tied") else covariances,

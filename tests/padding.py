@@ -7,7 +7,7 @@ from tests.oracles import Truth
 
 def padded(truth, features=10):
     """Adds independent standard normal features to every class, which changes no likelihood ratio."""
-    classes, own = truth.means.shape
+    classes, width = truth.means.shape
     covariances = np.tile(np.eye(features), (classes, 1, 1))
-    covariances[:, :own, :own] = truth.dense
-    return Truth(np.pad(truth.means, ((0, 0), (0, features - own))), covariances, truth.priors)
+    covariances[:, :width, :width] = truth.dense
+    return Truth(np.pad(truth.means, ((0, 0), (0, features - width))), covariances, truth.priors)

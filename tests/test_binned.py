@@ -34,7 +34,7 @@ def fit(x, y, num_bins=8, **options):
 
 def digitized(model, x):
     edges = model.blocks[-1].model.edges
-    return np.column_stack([np.digitize(column, own) for column, own in zip(x.T, edges, strict=True)])
+    return np.column_stack([np.digitize(column, edge) for column, edge in zip(x.T, edges, strict=True)])
 
 
 @pytest.mark.quick

@@ -75,9 +75,11 @@ def test_pairs_tables_and_sums_of_every_type(covariance_type, x64, rng):
     )
     assert_allclose(np.diag(information), 0)
     for i, j in [*pairs, (2, 0)]:
-        own = truth.priors[[i, j]] / truth.priors[[i, j]].sum()
+        pair_priors = truth.priors[[i, j]] / truth.priors[[i, j]].sum()
         assert_allclose(
-            bj.chernoff_bound(model, pair=(i, j)).log_bound, least_log_bound(truth, (i, j), own), rtol=1e-10
+            bj.chernoff_bound(model, pair=(i, j)).log_bound,
+            least_log_bound(truth, (i, j), pair_priors),
+            rtol=1e-10,
         )
         assert_allclose(information[i, j], -least_log_bound(truth, (i, j), [1, 1]), rtol=1e-10)
         assert_allclose(distance[i, j], k_from_densities(truth, 0.5, (i, j)), rtol=1e-10)

@@ -53,7 +53,8 @@ def test_the_metrics_are_those_of_scikit_learn(wrap, rng):
     brier = sum(metrics.brier_score_loss(y == c, posterior[:, c], sample_weight=weights) for c in range(3))
     assert_allclose(found.brier, brier, rtol=1e-5)
     repeated = (
-        own.repeat(weights.astype(int)) for own in (posterior.argmax(axis=1) == y, posterior.max(axis=1))
+        values.repeat(weights.astype(int))
+        for values in (posterior.argmax(axis=1) == y, posterior.max(axis=1))
     )
     right, promised = calibration.calibration_curve(*repeated, n_bins=15)
     counts = np.asarray(found.bin_counts)
@@ -113,8 +114,8 @@ def test_far_rows_do_not_drag_it_and_no_errors_do_not_sharpen_it(rng):
         lambda slope: -special.log_softmax(slope * far, axis=1)[np.arange(ROWS), y].mean(), bounds=(0, 2)
     ).x
     ours, temperature = (
-        abs(special.softmax(own, axis=1) - special.softmax(logits, axis=1)).mean()
-        for own in (np.asarray(bj.fit_calibration(far, y)(logits)), slope * logits)
+        abs(special.softmax(scores, axis=1) - special.softmax(logits, axis=1)).mean()
+        for scores in (np.asarray(bj.fit_calibration(far, y)(logits)), slope * logits)
     )
     assert ours < temperature / 10
     assert bj.fit_calibration(np.float32(30 * np.eye(3)[y]), y).slope < 1.1
@@ -130,12 +131,13 @@ def test_a_class_stays_ruled_out_unless_it_turned_out_true(rng):
 @pytest.mark.quick
 def test_a_calibrated_model_keeps_its_promises_on_fresh_rows(problem):
     base, model, x, y = problem
-    before, after = (bj.evaluate_posterior(bj.log_posterior(own, x), y) for own in (base, model))
+    before, after = (bj.evaluate_posterior(bj.log_posterior(fitted, x), y) for fitted in (base, model))
     assert after.log_loss < 0.7 * before.log_loss
     assert after.calibration_error < 0.02 < before.calibration_error
     for level in 0.01, 0.2:
         flagged = [
-            np.mean(bj.decide(own, x, bj.min_risk(outlier_level=level)) == bj.OUTLIER) for own in problem[:2]
+            np.mean(bj.decide(fitted, x, bj.min_risk(outlier_level=level)) == bj.OUTLIER)
+            for fitted in problem[:2]
         ]
         assert level / 1.5 < flagged[1] < 1.5 * level < flagged[0]
     assert not (bj.decide(model, x, bj.min_risk(outlier_level=0.0)) == bj.OUTLIER).any()
@@ -286,5 +288,7 @@ def test_equal_rows_are_not_flagged_beyond_the_outlier_level(rng):
     x = np.repeat([0.2, 1.0, 2.0, 3.0], [120, 60, 16, 4])[:, None]
     model = bj.calibrate(base, x, rng.integers(2, size=len(x)))
     levels = 0.03, 0.05, 0.09, 0.11, 0.2, 0.3, 0.39, 0.45, 0.9
-    flagged = [(bj.decide(model, x, bj.min_risk(outlier_level=own)) == bj.OUTLIER).sum() for own in levels]
+    flagged = [
+        (bj.decide(model, x, bj.min_risk(outlier_level=level)) == bj.OUTLIER).sum() for level in levels
+    ]
     assert list(map(int, flagged)) == [4] * 3 + [20] * 4 + [80] * 2

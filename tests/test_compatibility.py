@@ -32,12 +32,17 @@ def changes(old, new, path=""):
         if "array" not in old or "array" not in new:
             lost = [f"{path}/{name} is gone" for name in old if name not in new]
             return lost + [
-                own for name in old if name in new for own in changes(old[name], new[name], f"{path}/{name}")
+                change
+                for name in old
+                if name in new
+                for change in changes(old[name], new[name], f"{path}/{name}")
             ]
         same = same_array(old, new)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return [
-            own for index in range(len(old)) for own in changes(old[index], new[index], f"{path}/{index}")
+            change
+            for index in range(len(old))
+            for change in changes(old[index], new[index], f"{path}/{index}")
         ]
     else:
         same = type(old) is type(new) and old == new
@@ -62,7 +67,11 @@ def test_names_arguments_and_flags_stay(release):
 
 @pytest.mark.parametrize(
     ("release", "question"),
-    [pytest.param(own, name, id=f"{own.name}-{name}") for own in RELEASES for name in read(own, "answers")],
+    [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release in RELEASES
+        for name in read(release, "answers")
+    ],
 )
 def test_files_fields_and_answers_stay(release, question):
     answer = record.describe(record.QUESTIONS[question](release))
@@ -82,7 +91,9 @@ def test_files_fields_and_answers_stay(release, question):
     ],
 )
 def test_a_changed_signature_is_caught(function, breaks):
-    old, new = ({"f": record.describe_signature(own)} for own in (lambda x, y=1, *, z=2: None, function))
+    old, new = (
+        {"f": record.describe_signature(version)} for version in (lambda x, y=1, *, z=2: None, function)
+    )
     assert bool(interface_changes(old, new)) == breaks
 
 

@@ -30,7 +30,7 @@ NOISE = bj.gaussian_noise(0.5)
 
 
 def streamed(model, x):
-    return np.concatenate([own.risk for own in bj.stream(model, x, missing=True, chunk_rows=64)])
+    return np.concatenate([chunk.risk for chunk in bj.stream(model, x, missing=True, chunk_rows=64)])
 
 
 def scoring(function, **options):
@@ -184,6 +184,6 @@ def test_labels_weights_and_scores_in_every_container(container):
         )
 
     for ours, theirs in zip(
-        *(jax.tree.leaves(answers(own)) for own in (COLUMNS[container], np.asarray)), strict=True
+        *(jax.tree.leaves(answers(convert)) for convert in (COLUMNS[container], np.asarray)), strict=True
     ):
         assert_allclose(ours, theirs, rtol=1e-6)

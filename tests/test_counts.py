@@ -192,7 +192,7 @@ def test_fits_agree_on_the_host_in_sparse_rows_and_traced(name, rng):
         return getattr(bj, f"fit_{name}")(x, y, weights=weights, num_classes=3, missing=True)
 
     expected, matrix = fit(np.delete(x, 5, 0), np.delete(y, 5), np.delete(weights, 5)), sparse.csr_array(x)
-    traced = jax.jit(fit)(x, y, weights), jax.jit(lambda *own: fit(matrix, *own))(y, weights)
+    traced = jax.jit(fit)(x, y, weights), jax.jit(lambda *given: fit(matrix, *given))(y, weights)
     for model in (fit(x, y, weights), fit(matrix, y, weights), *traced):
         chex.assert_trees_all_close(model, expected, atol=1e-6)
     assert np.isnan(jax.jit(fit)(x, y, weights + 1).density.roots).all()
@@ -250,8 +250,11 @@ def test_gradients_match_differences_beside_zeros_and_gaps(family, x64, rng):
     @jax.jit
     @functools.partial(jax.value_and_grad, argnums=(0, 1))
     def objective(*leaves):
-        own = jax.tree.unflatten(jax.tree.structure(model), leaves)
-        return bj.log_evidence(own, x, missing=True).mean() + bj.chernoff_bound(own, pair=(0, 1)).log_bound
+        rebuilt = jax.tree.unflatten(jax.tree.structure(model), leaves)
+        return (
+            bj.log_evidence(rebuilt, x, missing=True).mean()
+            + bj.chernoff_bound(rebuilt, pair=(0, 1)).log_bound
+        )
 
     point = list(map(np.asarray, jax.tree.leaves(model)))
     gradient = objective(*point)[1]
@@ -259,7 +262,7 @@ def test_gradients_match_differences_beside_zeros_and_gaps(family, x64, rng):
     assert all_finite(gradient)
     slope = sum(map(np.vdot, gradient, direction))
     assert_allclose(
-        slope, directional_difference(lambda *own: objective(*own)[0], point, direction), rtol=1e-6
+        slope, directional_difference(lambda *given: objective(*given)[0], point, direction), rtol=1e-6
     )
 
 

@@ -123,11 +123,11 @@ def test_thresholds_in_the_bulk_of_mixed_ratios(dtype, rng):
     variances = np.r_[[[1.28, 0.84, 1.17, 0.68], [0.98, 1.04, 1.01, 1]], rng.lognormal(0, 0.2, (40, 4))]
     alphas = np.linspace(0.2, 0.8, 7)
     squares = rng.normal(size=(100_000, 4)) ** 2
-    for own in variances:
-        results = at_each_rate(standard_pair(np.zeros((2, 4)), [np.ones(4), own], "diag"), alphas)
+    for variance in variances:
+        results = at_each_rate(standard_pair(np.zeros((2, 4)), [np.ones(4), variance], "diag"), alphas)
         assert results.converged.all()
         assert_allclose(results.false_alarm, alphas, rtol=1e-4)
-        ratios = (squares @ (1 - 1 / own) - np.log(own).sum()) / 2
+        ratios = (squares @ (1 - 1 / variance) - np.log(variance).sum()) / 2
         assert_allclose((ratios > results.log_threshold[:, None]).mean(axis=1) - alphas, 0, atol=0.007)
 
 

@@ -85,7 +85,9 @@ def test_the_lowered_program_is_one_kernel_and_holds_little_else(name):
     program, text, least = gpu_kernels.lowered(name)
     assert text.count("custom_call @bayes_jax_cuda") == 1
     assert program.rows == gpu_kernels.ROWS
-    results = sum(math.prod(own.shape) * own.dtype.itemsize for own in program.outputs.values() if own)
+    results = sum(
+        math.prod(output.shape) * output.dtype.itemsize for output in program.outputs.values() if output
+    )
     assert results <= sum(large_buffers(text)) <= results + least / 4
 
 

@@ -178,10 +178,10 @@ def test_ddof_and_shrinkage_do_not_compound(rng):
 
 def chunks(x, y, stops, deviations=None):
     parts = np.split(np.arange(len(x)), stops)
-    noises = [None if deviations is None else bj.gaussian_noise(deviations[own]) for own in parts]
+    noises = [None if deviations is None else bj.gaussian_noise(deviations[part]) for part in parts]
     return (
-        batch(x[own], y[own], None, 2, None, missing=True, noise=noise)
-        for own, noise in zip(parts, noises, strict=True)
+        batch(x[part], y[part], None, 2, None, missing=True, noise=noise)
+        for part, noise in zip(parts, noises, strict=True)
     )
 
 
@@ -195,9 +195,9 @@ def test_em_over_chunks_is_the_fit_of_the_whole(covariance_type, monkeypatch, rn
     design = np.c_[np.eye(2)[y], x[:, :2]]
     groups = [np.ones(100, bool)] if covariance_type == "tied" else [y == 0, y == 1]
     filled = x[:, 2].copy()
-    for own in groups:
-        seen = own & ~np.isnan(x[:, 2])
-        filled[own] = design[own] @ np.linalg.lstsq(design[seen], x[seen, 2])[0]
+    for group in groups:
+        seen = group & ~np.isnan(x[:, 2])
+        filled[group] = design[group] @ np.linalg.lstsq(design[seen], x[seen, 2])[0]
     expected = [filled[y == c].mean() for c in (0, 1)]
     fitter = GaussianFitter(covariance_type, ddof=0, tolerance=1e-7)
     # The last chunk has no value in that column, so EM could not run on it alone.

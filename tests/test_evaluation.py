@@ -96,13 +96,13 @@ def test_counts_are_exact_beyond_float32():
 def test_the_empirical_roc_matches_scikit_learn_with_ties(rng):
     y, weights = rng.integers(2, size=500), rng.uniform(size=500)
     scores = np.round(y + rng.normal(size=500), 1)
-    for own in (None, weights):
-        curve = bj.empirical_roc(scores, y, weights=own)
-        expected = metrics.roc_curve(y, scores, sample_weight=own, drop_intermediate=False)
+    for amounts in (None, weights):
+        curve = bj.empirical_roc(scores, y, weights=amounts)
+        expected = metrics.roc_curve(y, scores, sample_weight=amounts, drop_intermediate=False)
         assert_allclose([curve.false_alarm, curve.detection, curve.thresholds], expected, atol=1e-12)
-        traced = jax.device_get(jax.jit(bj.empirical_roc)(scores, y, weights=own))
+        traced = jax.device_get(jax.jit(bj.empirical_roc)(scores, y, weights=amounts))
         assert_allclose(
-            [curve.auc, traced.auc], metrics.roc_auc_score(y, scores, sample_weight=own), rtol=1e-6
+            [curve.auc, traced.auc], metrics.roc_auc_score(y, scores, sample_weight=amounts), rtol=1e-6
         )
         firsts = np.unique(-traced.thresholds, return_index=True)[1]
         assert_allclose(traced.detection[firsts], curve.detection, atol=1e-6)

@@ -82,7 +82,10 @@ def page_of(table):
     for section, rows in sections.items():
         lines += [f"## {section}\n", f"| call | {' | '.join(BUILDERS)} |", "|---|" + ":-:|" * len(BUILDERS)]
         for row, names in rows.items():
-            cells = [own if own == ACCEPTED else notes.setdefault(own, len(notes) + 1) for own in row]
+            cells = [
+                outcome if outcome == ACCEPTED else notes.setdefault(outcome, len(notes) + 1)
+                for outcome in row
+            ]
             lines.append(f"| {', '.join(names)} | {' | '.join(map(str, cells))} |")
         lines.append("")
     lines += ["## What to do instead\n", *(f"{number}. {_with_code(note)}" for note, number in notes.items())]
@@ -125,8 +128,8 @@ def _is_model(annotation):
     """A function that returns a model, such as a fit, is not one."""
     if typing.get_origin(annotation) is typing.get_origin(typing.Callable):
         return False
-    own = getattr(annotation, "__bound__", annotation)
-    return own is bj.Model or any(map(_is_model, typing.get_args(annotation)))
+    bound = getattr(annotation, "__bound__", annotation)
+    return bound is bj.Model or any(map(_is_model, typing.get_args(annotation)))
 
 
 def test_every_call_that_takes_a_model_has_an_entry():

@@ -34,7 +34,7 @@ def by_hiding(score, x, pair=None):
         return -np.diff(np.take_along_axis(np.asarray(scores, float), pair, axis=1))[:, 0]
 
     hidden = [np.where(np.arange(x.shape[1]) == j, np.nan, x) for j in range(x.shape[1])]
-    return np.stack([odds(whole) - odds(score(own)) for own in hidden], axis=1)
+    return np.stack([odds(whole) - odds(score(rows)) for rows in hidden], axis=1)
 
 
 def by_scipy(truth, x, noise=0.0):
@@ -107,7 +107,7 @@ def test_mixtures_match_scipy(rng):
     truth = random_mixtures(rng)
     x = truth.rows(rng, ROWS)[0]
     for rows, missing in (x, False), (with_gaps(rng, x), True):
-        expected = by_hiding(lambda own: np.log(truth.posterior(own)), rows)
+        expected = by_hiding(lambda rows: np.log(truth.posterior(rows)), rows)
         check(bj.weight_of_evidence(truth.model(), rows, missing=missing), expected)
 
 
@@ -238,9 +238,11 @@ def test_derivative_through_error_bars(rng):
     x, std = truth.rows(rng, 2)[0], rng.uniform(0.5, 1, (2, 4))
     direction = rng.normal(size=std.shape)
     model = truth.model()
-    slope = jax.jit(jax.grad(lambda own: bj.weight_of_evidence(model, x, noise=bj.gaussian_noise(own)).sum()))
+    slope = jax.jit(
+        jax.grad(lambda bars: bj.weight_of_evidence(model, x, noise=bj.gaussian_noise(bars)).sum())
+    )
     expected = directional_difference(
-        lambda own: by_scipy(truth, x, own[..., None] ** 2 * np.eye(4)).sum(), [std], [direction]
+        lambda bars: by_scipy(truth, x, bars[..., None] ** 2 * np.eye(4)).sum(), [std], [direction]
     )
     check((np.asarray(slope(jnp.asarray(std))) * direction).sum(), expected)
 
@@ -270,7 +272,7 @@ def test_the_plot_shows_the_heaviest_features_first():
 
     model = bj.bernoulli([[0.5, 0.0, 0.2, 0.5], [0.4, 0.5, 0.8, 0.5]], labels=["good", "bad"])
     ax = plot.evidence(model, [1, 1, 0, np.nan], top=3, missing=True, ax=Figure().subplots())
-    assert [own.get_text() for own in ax.get_yticklabels()] == [
+    assert [tick.get_text() for tick in ax.get_yticklabels()] == [
         "feature 1 = 1",
         "feature 2 = 0",
         "feature 0 = 1",

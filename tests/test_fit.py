@@ -30,7 +30,7 @@ class MaximumLikelihoodQDA(QuadraticDiscriminantAnalysis):
     def fit(self, x, y):
         super().fit(x, y)
         self.scalings_ = [
-            own * x[y == c].var(axis=0).sum() / own.sum() for c, own in enumerate(self.scalings_)
+            scaling * x[y == c].var(axis=0).sum() / scaling.sum() for c, scaling in enumerate(self.scalings_)
         ]
         return self
 
@@ -86,9 +86,9 @@ def test_posteriors_match_scikit_learn(name, covariance_type, dtype):
 @pytest.mark.quick
 def test_covariances_match_numpy(covariance_type, ddof, shrinkage, x64):
     x, y = load("wine")
-    own = np.stack([np.cov(x[y == c].T, ddof=ddof) for c in range(3)])
-    pooled = np.average(own, axis=0, weights=np.bincount(y) - ddof)
-    expected = np.stack([pooled] * 3) if covariance_type.startswith("tied") else own
+    by_class = np.stack([np.cov(x[y == c].T, ddof=ddof) for c in range(3)])
+    pooled = np.average(by_class, axis=0, weights=np.bincount(y) - ddof)
+    expected = np.stack([pooled] * 3) if covariance_type.startswith("tied") else by_class
     expected = (1 - shrinkage) * expected + shrinkage * np.diag(np.diag(pooled))
     if covariance_type.endswith("diag"):
         expected = expected * np.eye(13)
@@ -251,7 +251,7 @@ def test_constant_columns_have_no_effect(covariance_type):
     rule = bj.min_risk(outlier_level=0.2)
     narrow = bj.fit_gaussian(x[:, varies], y, **options)
     truth = Truth(
-        *(np.asarray(own, float) for own in (narrow.means, narrow.covariances, narrow.priors)),
+        *(np.asarray(parameter, float) for parameter in (narrow.means, narrow.covariances, narrow.priors)),
         covariance_type,
     )
     log_likelihood = truth.log_likelihood(x[:, varies])
@@ -303,7 +303,9 @@ def test_a_thin_class_is_named_and_shrinkage_fits_it(case, dtype, rng):
         bj.fit_gaussian(x, y)
     for shrinkage in (0.1, "auto"):
         model = bj.fit_gaussian(x, y, shrinkage=shrinkage)
-        truth = Truth(*(np.asarray(own, float) for own in (model.means, model.covariances, model.priors)))
+        truth = Truth(
+            *(np.asarray(parameter, float) for parameter in (model.means, model.covariances, model.priors))
+        )
         assert np.array(model.labels)[truth.posterior(x).argmax(axis=1)].tolist() == y
 
 

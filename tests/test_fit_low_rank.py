@@ -123,11 +123,11 @@ def test_a_rank_past_the_features_gives_the_dense_fit(covariance_type, dense):
 
 def test_pooling_runs_from_the_classes_own_fit_to_the_tied_one():
     x, y = draw()
-    own, shared = fit(x, y), fit(x, y, "tied_low_rank")
+    separate, shared = fit(x, y), fit(x, y, "tied_low_rank")
     assert_same(fit(x, y, pooling=1), shared)
-    halfway, blend = matrices(fit(x, y, pooling=0.5)), (matrices(own) + matrices(shared)) / 2
+    halfway, blend = matrices(fit(x, y, pooling=0.5)), (matrices(separate) + matrices(shared)) / 2
     np.testing.assert_allclose(np.einsum("cii->ci", halfway), np.einsum("cii->ci", blend), rtol=1e-9)
-    assert abs(halfway - blend).max() < 0.2 * abs(matrices(own) - blend).max()
+    assert abs(halfway - blend).max() < 0.2 * abs(matrices(separate) - blend).max()
 
 
 @pytest.mark.parametrize("missing", [False, True])
@@ -182,8 +182,8 @@ def test_em_reaches_the_maximum_of_what_was_observed(covariance_type, has_noise)
 
     def loss(point):
         means, loadings, roots = np.split(point.reshape(-1, 5), [2, 2 + stack])
-        own = y % stack
-        total = loadings[own, :, None] * loadings[own, None] + (roots[own] ** 2 + bars**2)[
+        owners = y % stack
+        total = loadings[owners, :, None] * loadings[owners, None] + (roots[owners] ** 2 + bars**2)[
             ..., None
         ] * np.eye(5)
         total = np.where(seen[:, None] & seen[..., None], total, np.eye(5))

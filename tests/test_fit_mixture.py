@@ -26,7 +26,7 @@ def fit(x=X, y=Y, components=2, key=KEY, **options):
 
 def on_host(model):
     """Indexing a JAX array would compile."""
-    return [np.asarray(own) for own in (model.proportions, model.means, model.covariances)]
+    return [np.asarray(parameter) for parameter in (model.proportions, model.means, model.covariances)]
 
 
 def shortfalls(model):
@@ -39,8 +39,8 @@ def assert_sound(model, info, x, y=Y, **options):
     assert all_finite(model)
     assert info.converged
     assert np.diff(info.history).min(initial=0) > -2e-5
-    own = np.asarray(bj.log_likelihood(model, x, **options), float)[np.arange(len(y)), y]
-    assert_allclose(info.log_likelihood, own.mean(), rtol=1e-5, atol=1e-5)
+    densities = np.asarray(bj.log_likelihood(model, x, **options), float)[np.arange(len(y)), y]
+    assert_allclose(info.log_likelihood, densities.mean(), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("covariance_type", ["full", "diag", "spherical"])
@@ -57,7 +57,7 @@ def test_steps_match_scikit_learn(covariance_type):
     model, info = fit(**options)
     assert (info.steps, info.converged, len(info.history)) == (4, False, 5)
     for c in (0, 1):
-        weights, means, covariances = (own[c].astype(float) for own in on_host(init))
+        weights, means, covariances = (parameter[c].astype(float) for parameter in on_host(init))
         precisions = np.linalg.inv(covariances) if covariance_type == "full" else 1 / covariances
         start = {"weights_init": weights / weights.sum(), "means_init": means, "precisions_init": precisions}
         peer = mixture.GaussianMixture(
@@ -65,7 +65,7 @@ def test_steps_match_scikit_learn(covariance_type):
         )
         with pytest.warns(UserWarning, match="did not converge"):
             peer.fit(X[c == Y])
-        proportions, means, covariances = (own[c] for own in on_host(model))
+        proportions, means, covariances = (parameter[c] for parameter in on_host(model))
         assert_allclose(proportions, peer.weights_, atol=1e-4)
         assert_allclose(means, peer.means_, atol=1e-4)
         assert_allclose(covariances, peer.covariances_, atol=2e-4)
@@ -193,8 +193,8 @@ def test_narrow_clusters_far_apart_in_float32(shrinkage, rng):
     assert_sound(model, info, x)
     _, means, covariances = on_host(model)
     for c, m in np.ndindex(3, 2):
-        own = x[(c == Y) & (is_far == (means[c, m, 0] > 1))].astype(float)
-        assert_allclose(covariances[c, m], np.cov(own.T, ddof=0), atol=1e-6 if shrinkage == 0 else 3e-4)
+        members = x[(c == Y) & (is_far == (means[c, m, 0] > 1))].astype(float)
+        assert_allclose(covariances[c, m], np.cov(members.T, ddof=0), atol=1e-6 if shrinkage == 0 else 3e-4)
 
 
 @pytest.mark.parametrize("huge", [30, 1e4])
@@ -309,8 +309,8 @@ def test_a_rare_component_gets_no_more_of_the_rounding_than_a_common_one(rng):
 def test_units_and_origins_do_not_matter(rng):
     units, origin, std = np.array([2e-19, 3e19, 500]), np.array([0, 0, 1.7e9]), rng.uniform(0, 0.3, X.shape)
     plain, moved = (
-        fit(x, missing=True, noise=bj.gaussian_noise(own))
-        for x, own in ((X, std), (X * units + origin, std * units))
+        fit(x, missing=True, noise=bj.gaussian_noise(bars))
+        for x, bars in ((X, std), (X * units + origin, std * units))
     )
     assert_allclose(bj.posterior(moved[0], X * units + origin), bj.posterior(plain[0], X), atol=1e-3)
     assert_allclose(moved[1].log_likelihood + np.log(units).sum(), plain[1].log_likelihood, atol=1e-3)
@@ -358,7 +358,7 @@ def test_pieces_give_the_fit_of_the_whole(monkeypatch, rng):
     monkeypatch.setattr(observed_rows, "PIECE_CELLS", 3 * 200)
     pieces = fit(x, **seen)
     assert_allclose(pieces[0].means, whole[0].means, atol=1e-3)
-    assert_allclose(*(np.asarray(own[1].history)[:5] for own in (pieces, whole)), atol=1e-5)
+    assert_allclose(*(np.asarray(result[1].history)[:5] for result in (pieces, whole)), atol=1e-5)
 
 
 def test_under_jit_and_vmap_with_an_absent_class_and_a_bad_row():

@@ -30,12 +30,12 @@ def draw(classes=5, features=4, rows=(12, 30), span=2, seed=0, spread=1.5):
 
 def summary(x, y):
     groups = [x[y == c] for c in range(y.max() + 1)]
-    counts, own = np.bincount(y), np.stack([np.cov(rows.T) for rows in groups])
+    counts, by_class = np.bincount(y), np.stack([np.cov(rows.T) for rows in groups])
     return (
         counts,
         np.stack([rows.mean(axis=0) for rows in groups]),
-        own,
-        np.average(own, axis=0, weights=counts - 1),
+        by_class,
+        np.average(by_class, axis=0, weights=counts - 1),
     )
 
 
@@ -58,8 +58,8 @@ def peak_bytes(call):
 @pytest.mark.quick
 def test_pooling_comes_before_shrinkage(covariance_type):
     x, y = draw()
-    _, _, own, pooled = summary(x, y)
-    expected = 0.9 * (0.7 * own + 0.3 * pooled) + 0.1 * np.diag(np.diag(pooled))
+    _, _, by_class, pooled = summary(x, y)
+    expected = 0.9 * (0.7 * by_class + 0.3 * pooled) + 0.1 * np.diag(np.diag(pooled))
     expected = expected if covariance_type == "full" else np.einsum("cii->ci", expected)
     options = {"pooling": 0.3, "shrinkage": 0.1}
     moments = bj.moments(x, y, 5, covariance_type=covariance_type)
@@ -72,13 +72,13 @@ def test_pooling_comes_before_shrinkage(covariance_type):
 
 def test_pooling_has_a_gradient_and_lowers_the_automatic_shrinkage():
     x, y = draw()
-    _, _, own, pooled = summary(x, y)
+    _, _, by_class, pooled = summary(x, y)
     slope = jax.jit(jax.grad(lambda p: bj.fit_gaussian(x, y, pooling=p).covariances.sum()))(0.0)
-    assert slope == pytest.approx((pooled - own).sum())
+    assert slope == pytest.approx((pooled - by_class).sum())
     x = x @ np.triu(np.ones((4, 4)))
     kept = [bj.fit_gaussian(x, y, pooling=p, shrinkage="auto").covariances[0, 2, 3] for p in (0.0, 1.0)]
-    _, _, own, pooled = summary(x, y)
-    assert kept[0] / own[0, 2, 3] < kept[1] / pooled[2, 3] < 1
+    _, _, by_class, pooled = summary(x, y)
+    assert kept[0] / by_class[0, 2, 3] < kept[1] / pooled[2, 3] < 1
 
 
 def test_pooling_fits_a_small_class_with_gaps():
@@ -215,7 +215,7 @@ def test_many_classes_take_memory_in_proportion():
     x, y = draw(3000, 48, (2, 4))
 
     def chunked():
-        first, second = (bj.moments(x[own::2], y[own::2], 3000, covariance_type="tied") for own in (0, 1))
+        first, second = (bj.moments(x[half::2], y[half::2], 3000, covariance_type="tied") for half in (0, 1))
         return bj.gaussian_from_moments(bj.merge_moments(first, second), mean_rank="auto")
 
     model, peak = peak_bytes(chunked)
@@ -268,7 +268,7 @@ def test_a_containers_limit_counts(entry, files, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(memory, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "PROCESS_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(memory, "host_bytes", memory.host_bytes.__wrapped__)
     memory.require_memory(1.2e8, "This", "")
     with pytest.raises(

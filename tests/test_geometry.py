@@ -86,10 +86,10 @@ def test_regions_match_a_fine_grid(rng):
         rule = bj.min_risk(
             rng.uniform(1, 3, (4, 4)) * (1 - np.eye(4)), reject_cost=rng.uniform(0.1, 1), outlier_level=1e-3
         )
-        for own in (None, rule):
-            regions = bj.decision_regions_1d(model, own)
+        for decision_rule in (None, rule):
+            regions = bj.decision_regions_1d(model, decision_rule)
             found = regions.labels[np.searchsorted(regions.boundaries, grid)]
-            assert (found != np.asarray(bj.decide(model, grid[:, None], own))).sum() <= 1
+            assert (found != np.asarray(bj.decide(model, grid[:, None], decision_rule))).sum() <= 1
             assert np.diff(regions.labels).all()
 
 

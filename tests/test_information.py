@@ -29,8 +29,8 @@ def least_risk(joint, costs=COSTS):
 def by_listing(joint_of, x, outcomes, costs=COSTS):
     """`joint_of` gives the joint probabilities of the classes and rows with gaps."""
     joint, values = joint_of(x), np.zeros(x.shape)
-    for j, own in enumerate(outcomes):
-        after = sum(least_risk(joint_of(np.where(np.arange(x.shape[1]) == j, v, x)), costs) for v in own)
+    for j, outcome in enumerate(outcomes):
+        after = sum(least_risk(joint_of(np.where(np.arange(x.shape[1]) == j, v, x)), costs) for v in outcome)
         values[:, j] = (least_risk(joint, costs) - after) / joint.sum(axis=1)
     return np.where(np.isnan(x), values, 0)
 
@@ -99,9 +99,9 @@ def test_student_t(rng):
     def log_joint(_, rows):
         seen = ~np.isnan(rows[0])
         parts = zip(truth.means[:, seen], truth.dense[:, seen][:, :, seen], df, strict=True)
-        return np.column_stack([stats.multivariate_t(*own).logpdf(rows[:, seen]) for own in parts]) - np.log(
-            3
-        )
+        return np.column_stack(
+            [stats.multivariate_t(*part).logpdf(rows[:, seen]) for part in parts]
+        ) - np.log(3)
 
     expected = by_simpson(log_joint, x, np.sinh(np.linspace(-12, 12, 80_001)))
     check(bj.value_of_information(bj.student_t(truth.means, truth.dense, df), x, RULE), expected)

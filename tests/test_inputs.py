@@ -69,18 +69,18 @@ def test_masked_labels_are_refused(call):
 @pytest.mark.parametrize(
     ("call", "values"),
     [
-        (lambda own: bj.fit_gaussian(X, Y, weights=own), np.ones(100)),
-        (lambda own: bj.with_priors(MODEL, own), TRUTH.priors),
-        (lambda own: bj.gaussian(own, TRUTH.covariances), TRUTH.means),
-        (lambda own: bj.gaussian(TRUTH.means, own), TRUTH.covariances),
-        (lambda own: bj.bernoulli(own), np.full((3, 4), 0.5)),
-        (lambda own: bj.min_risk(own), 1 - np.eye(3)),
-        (lambda own: bj.min_risk(reject_cost=own), np.ones(3)),
-        (lambda own: bj.project(MODEL, own), np.eye(4)),
-        (lambda own: bj.marginalize(MODEL, own), np.arange(3)),
-        (lambda own: bj.marginalize(MODEL, own), np.ones(4, bool)),
-        (lambda own: bj.gaussian(*TRUTH[:2], labels=own), np.arange(3)),
-        (lambda own: bj.d_prime(MODEL, pair=own), np.arange(2)),
+        (lambda given: bj.fit_gaussian(X, Y, weights=given), np.ones(100)),
+        (lambda given: bj.with_priors(MODEL, given), TRUTH.priors),
+        (lambda given: bj.gaussian(given, TRUTH.covariances), TRUTH.means),
+        (lambda given: bj.gaussian(TRUTH.means, given), TRUTH.covariances),
+        (lambda given: bj.bernoulli(given), np.full((3, 4), 0.5)),
+        (lambda given: bj.min_risk(given), 1 - np.eye(3)),
+        (lambda given: bj.min_risk(reject_cost=given), np.ones(3)),
+        (lambda given: bj.project(MODEL, given), np.eye(4)),
+        (lambda given: bj.marginalize(MODEL, given), np.arange(3)),
+        (lambda given: bj.marginalize(MODEL, given), np.ones(4, bool)),
+        (lambda given: bj.gaussian(*TRUTH[:2], labels=given), np.arange(3)),
+        (lambda given: bj.d_prime(MODEL, pair=given), np.arange(2)),
     ],
 )
 def test_a_value_under_a_mask_is_never_used(call, values):
@@ -92,7 +92,10 @@ def test_a_value_under_a_mask_is_never_used(call, values):
 @pytest.mark.parametrize(
     ("noise", "as_named"),
     [
-        *((bj.gaussian_noise, own) for own in (dict, pd.Series, lambda own: pd.DataFrame([own] * 100))),
+        *(
+            (bj.gaussian_noise, container)
+            for container in (dict, pd.Series, lambda given: pd.DataFrame([given] * 100))
+        ),
         (bj.laplace_noise, dict),
         (bj.uniform_noise, dict),
     ],
@@ -100,8 +103,10 @@ def test_a_value_under_a_mask_is_never_used(call, values):
 def test_noise_is_matched_by_name(noise, as_named):
     scales = {"d": 3.0, "a": 0.1, "c": 1.0, "b": 0.5}
     found, expected = (
-        bj.posterior(MODEL, FRAME[list("badc")] if is_named else X, noise=noise(own), key=KEY, num_samples=16)
-        for is_named, own in ((True, as_named(scales)), (False, [scales[name] for name in NAMES]))
+        bj.posterior(
+            MODEL, FRAME[list("badc")] if is_named else X, noise=noise(given), key=KEY, num_samples=16
+        )
+        for is_named, given in ((True, as_named(scales)), (False, [scales[name] for name in NAMES]))
     )
     assert_allclose(found, expected, atol=1e-5)
 
@@ -109,14 +114,15 @@ def test_noise_is_matched_by_name(noise, as_named):
 def test_names_on_the_features_axes(rng):
     order, matrix = list("dacb"), rng.normal(size=(4, 2))
     named = pd.DataFrame(TRUTH.covariances[0], NAMES, NAMES).loc[order, order[::-1]]
-    noises = [bj.gaussian_noise(covariance=own) for own in (named, TRUTH.covariances[0])]
-    assert_allclose(*(bj.posterior(MODEL, X, noise=own) for own in noises), atol=1e-6)
-    assert_allclose(*(bj.add_noise(MODEL, own).covariances for own in noises), atol=1e-6)
+    noises = [bj.gaussian_noise(covariance=given) for given in (named, TRUTH.covariances[0])]
+    assert_allclose(*(bj.posterior(MODEL, X, noise=noise) for noise in noises), atol=1e-6)
+    assert_allclose(*(bj.add_noise(MODEL, noise).covariances for noise in noises), atol=1e-6)
     scales = pd.Series([0.1, 0.2, 0.3, 0], NAMES)
     fits = (
-        bj.fit_gaussian(FRAME, Y, noise=bj.gaussian_noise(own)) for own in (scales[order], scales.to_numpy())
+        bj.fit_gaussian(FRAME, Y, noise=bj.gaussian_noise(given))
+        for given in (scales[order], scales.to_numpy())
     )
-    assert_allclose(*(own.covariances for own in fits))
+    assert_allclose(*(fit.covariances for fit in fits))
     assert_allclose(
         bj.project(MODEL, pd.DataFrame(matrix, NAMES).loc[order]).means, MODEL.means @ matrix, atol=1e-5
     )
@@ -133,15 +139,15 @@ def test_names_on_the_features_axes(rng):
 def test_names_on_the_classes_axis(as_named):
     named, plain = as_named({"q": 0.7, "n": 0.05, "p": 0.25}), [0.05, 0.25, 0.7]
     for call in (
-        lambda own: bj.decide(MODEL, X, bj.min_risk(reject_cost=own)),
-        lambda own: (
+        lambda given: bj.decide(MODEL, X, bj.min_risk(reject_cost=given)),
+        lambda given: (
             bj.evaluate(
-                Y - 1, np.array(LABELS)[Y], rule=bj.min_risk(reject_cost=own), labels=LABELS
+                Y - 1, np.array(LABELS)[Y], rule=bj.min_risk(reject_cost=given), labels=LABELS
             ).expected_cost
         ),
-        lambda own: bj.posterior(MODEL, X, priors=own),
-        lambda own: bj.fit_gaussian(X, np.array(LABELS)[Y], shrinkage=own).covariances,
-        lambda own: bj.student_t(*TRUTH[:2], own, labels=LABELS).df,
+        lambda given: bj.posterior(MODEL, X, priors=given),
+        lambda given: bj.fit_gaussian(X, np.array(LABELS)[Y], shrinkage=given).covariances,
+        lambda given: bj.student_t(*TRUTH[:2], given, labels=LABELS).df,
     ):
         assert_allclose(call(named), call(plain), rtol=1e-6)
         assert not np.allclose(call([0.7, 0.05, 0.25]), call(plain))
@@ -293,17 +299,17 @@ def test_the_spellings_that_a_refusal_shows_work_in_any_shape(labels, given, by_
     ("build", "values"),
     [
         (bj.min_risk, 1 - np.eye(3)),
-        (lambda own: bj.min_risk(reject_cost=own), np.ones(3)),
-        (lambda own: bj.min_risk(min_margin=own), np.ones(100)),
+        (lambda given: bj.min_risk(reject_cost=given), np.ones(3)),
+        (lambda given: bj.min_risk(min_margin=given), np.ones(100)),
         (bj.gaussian_noise, np.ones((100, 4))),
-        (lambda own: bj.gaussian_noise(covariance=own), np.eye(4)),
-        (lambda own: bj.student_t_noise(own, own), np.ones(4)),
+        (lambda given: bj.gaussian_noise(covariance=given), np.eye(4)),
+        (lambda given: bj.student_t_noise(given, given), np.ones(4)),
         (bj.flip_noise, np.full(4, 0.1)),
-        (lambda own: bj.custom_noise(print, print, own), np.ones(4)),
-        (lambda own: bj.custom(lambda own, x: (own * x).sum(), own, num_features=4), TRUTH.means),
-        (lambda own: bj.gaussian(own, TRUTH.covariances), TRUTH.means),
+        (lambda given: bj.custom_noise(print, print, given), np.ones(4)),
+        (lambda given: bj.custom(lambda params, x: (params * x).sum(), given, num_features=4), TRUTH.means),
+        (lambda given: bj.gaussian(given, TRUTH.covariances), TRUTH.means),
         (bj.bernoulli, np.full((3, 4), 0.5)),
-        (lambda own: bj.with_priors(MODEL, own), TRUTH.priors),
+        (lambda given: bj.with_priors(MODEL, given), TRUTH.priors),
     ],
 )
 def test_parameters_are_copied(build, values):
@@ -336,7 +342,7 @@ def test_wide_values_are_centered_before_they_are_narrowed(choice, rng):
         found = bj.posterior(model, gappy, missing=True, noise=bj.gaussian_noise(100.0))
         assert_allclose(found, truth.partial_posterior(gappy, 1e4 * np.eye(4)), atol=1e-5)
         for fit in (bj.fit_gaussian, bj.fit_predictive, bj.fit_independent):
-            assert_allclose(*(bj.posterior(fit(own, Y), own) for own in (x, x - 1.7e9)), atol=1e-4)
+            assert_allclose(*(bj.posterior(fit(rows, Y), rows) for rows in (x, x - 1.7e9)), atol=1e-4)
 
 
 def test_a_cost_that_all_actions_share_changes_no_decision(rng):

@@ -22,7 +22,9 @@ def problem(rng, kind, classes=3, features=4, rank=2, floor=1.0):
     shape = (features,) if kind.startswith("tied") else (classes, features)
     loadings, variances = rng.normal(size=(*shape, rank)), rng.uniform(0.5, 2, shape) * floor
     means, priors = rng.normal(size=(classes, features)) * floor**0.5, rng.dirichlet(np.full(classes, 5.0))
-    means, loadings, variances = (np.float64(np.float32(own)) for own in (means, loadings, variances))
+    means, loadings, variances = (
+        np.float64(np.float32(parameter)) for parameter in (means, loadings, variances)
+    )
     matrices = loadings @ loadings.mT + variances[..., None] * np.eye(features)
     model = bj.low_rank_gaussian(means, loadings, variances, priors, covariance_type=kind)
     return model, Truth(means, matrices, priors, "tied" if kind.startswith("tied") else "full")
@@ -92,14 +94,15 @@ def test_gradients_match_differences(kind, rng, x64):
     @jax.jit
     @functools.partial(jax.value_and_grad, argnums=(0, 1))
     def value(loadings, variances):
-        own = bj.low_rank_gaussian(truth.means, loadings, variances, covariance_type=kind)
-        evidence = bj.log_evidence(own, x, missing=True) + bj.log_evidence(own, np.nan_to_num(x))
-        return bj.chernoff_bound(own).log_bound + evidence.mean()
+        built = bj.low_rank_gaussian(truth.means, loadings, variances, covariance_type=kind)
+        evidence = bj.log_evidence(built, x, missing=True) + bj.log_evidence(built, np.nan_to_num(x))
+        return bj.chernoff_bound(built).log_bound + evidence.mean()
 
     given = np.asarray(model.loadings), np.asarray(model.variances)
-    steps = [rng.normal(size=own.shape) * 1e-6 for own in given]
+    steps = [rng.normal(size=parameter.shape) * 1e-6 for parameter in given]
     ahead, behind = (
-        value(*(own + sign * step for own, step in zip(given, steps, strict=True)))[0] for sign in (1, -1)
+        value(*(parameter + sign * step for parameter, step in zip(given, steps, strict=True)))[0]
+        for sign in (1, -1)
     )
     slope = sum(map(np.vdot, value(*given)[1], steps))
     assert_allclose(slope, (ahead - behind) / 2, rtol=1e-6)
@@ -154,7 +157,7 @@ def test_a_constant_column_is_ignored_and_units_change_nothing(rng):
     model, truth = problem(rng, "low_rank")
     x, units = truth.rows(rng, 64)[0], np.array([1e-15, 1, 1e15, 0])
     parts = model.means, model.loadings, model.variances
-    means, loadings, variances = (np.float64(own) for own in parts)
+    means, loadings, variances = (np.float64(part) for part in parts)
     scaled = bj.low_rank_gaussian(
         means * units, loadings * units[:, None], variances * units**2, truth.priors
     )

@@ -99,7 +99,10 @@ def test_a_tied_projection_beats_fishers_and_is_white(rng, monkeypatch):
     )
     matrix = np.float64(result.matrix)
     fisher = linalg.eigh(np.cov(means.T, aweights=priors), covariance)[1][:, -9:]
-    ours, theirs = (log_union(means @ own, own.T @ covariance @ own, priors) for own in (matrix, fisher))
+    ours, theirs = (
+        log_union(means @ projection, projection.T @ covariance @ projection, priors)
+        for projection in (matrix, fisher)
+    )
     assert_allclose([result.history.min(), result.history[0]], [ours, theirs], atol=1e-4)
     assert ours < theirs - 1e-3
     assert_allclose(matrix.T @ covariance @ matrix, np.eye(9), atol=1e-5)
@@ -149,7 +152,7 @@ def test_the_gradient_of_the_sampled_error_estimates_the_true_one():
             bj.gaussian(6 * grid, variance, covariance_type="tied_spherical"), key=KEY, num_samples=20_000
         ).log_value
 
-    ahead, behind = (on_a_grid(6 / own**0.5, side=6)[1].mean() for own in (1.001, 0.999))
+    ahead, behind = (on_a_grid(6 / ratio**0.5, side=6)[1].mean() for ratio in (1.001, 0.999))
     assert_allclose(jax.jit(jax.grad(log_error))(1.0), np.log(ahead / behind) / 0.002, rtol=0.03)
     with pytest.raises(ValueError, match="no second derivative"):
         jax.eval_shape(jax.hessian(log_error), 1.0)
@@ -262,11 +265,11 @@ def test_metrics_of_many_classes_match_scikit_learn(traced, rng):
         assert np.isnan(both.rates[1]).all()
         assert np.isnan([both.error_rate[1], both.expected_cost[1], both.recall[1, 0]]).all()
         result = jax.tree.map(lambda leaf: leaf[0], both)
-        for miss in (lambda own: 1 - own.recall[y[0]], lambda own: 1 - own.rates[y[0], y[0]]):
+        for miss in (lambda result: 1 - result.recall[y[0]], lambda result: 1 - result.rates[y[0], y[0]]):
             slopes = jax.jit(jax.grad(lambda weights, miss=miss: miss(evaluate(actions, weights))))(weights)
-            own = y == y[0]
-            expected = (actions != y) - np.average(actions[own] != y[0], weights=weights[own])
-            assert_allclose(slopes, own * expected / weights[own].sum(), atol=1e-6)
+            is_member = y == y[0]
+            expected = (actions != y) - np.average(actions[is_member] != y[0], weights=weights[is_member])
+            assert_allclose(slopes, is_member * expected / weights[is_member].sum(), atol=1e-6)
     else:
         result = evaluate(actions, weights)
     matrix = metrics.confusion_matrix(y, actions, labels=[*range(CLASSES), -1, -2, -3], sample_weight=weights)
@@ -325,9 +328,9 @@ def test_no_program_has_an_array_of_all_pairs(call):
     model = bj.gaussian(jnp.zeros((count, 3)), jnp.ones((count, 3)), covariance_type="diag")
 
     def sizes(program):
-        yield from (own.aval.size for own in program.constvars)
+        yield from (constvar.aval.size for constvar in program.constvars)
         for equation in program.eqns:
-            yield from (getattr(own.aval, "size", 0) for own in equation.outvars)
+            yield from (getattr(outvar.aval, "size", 0) for outvar in equation.outvars)
             for inner in jax.tree.leaves(equation.params):
                 if hasattr(inner := getattr(inner, "jaxpr", inner), "eqns"):
                     yield from sizes(inner)

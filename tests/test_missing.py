@@ -164,10 +164,10 @@ def test_shared_noise_is_a_model_of_the_simplest_type(covariance_type, x64, rng)
     truth = random_truth(rng, covariance_type)
     std = rng.uniform(size=4)
     covariance = random_covariance(rng, 4)
-    tied, own = covariance_type.startswith("tied"), covariance_type.removeprefix("tied_")
+    tied, kind = covariance_type.startswith("tied"), covariance_type.removeprefix("tied_")
     for noise, added, least in (
-        (bj.gaussian_noise(0.5), np.eye(4) / 4, own),
-        (bj.gaussian_noise(std), np.diag(std**2), own.replace("spherical", "diag")),
+        (bj.gaussian_noise(0.5), np.eye(4) / 4, kind),
+        (bj.gaussian_noise(std), np.diag(std**2), kind.replace("spherical", "diag")),
         (bj.gaussian_noise(covariance=covariance), covariance, "tied" if tied else "full"),
     ):
         model = bj.add_noise(truth.model(), noise)

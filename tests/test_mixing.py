@@ -21,8 +21,12 @@ def projected_log_likelihood(truth, x, std):
         is_lost = np.isinf(errors)
         basis = linalg.null_space(np.r_[DIFFERENCES[is_lost], np.eye(4)[np.isnan(row)], np.zeros((1, 4))])
         roots = DIFFERENCES[~is_lost] * errors[~is_lost, None]
-        own = Truth(truth.means @ basis, basis.T @ (truth.dense + roots.T @ roots) @ basis, truth.priors)
-        yield own.log_likelihood(np.nan_to_num(row) @ basis) if basis.size else np.zeros(len(truth.means))
+        projected = Truth(
+            truth.means @ basis, basis.T @ (truth.dense + roots.T @ roots) @ basis, truth.priors
+        )
+        yield (
+            projected.log_likelihood(np.nan_to_num(row) @ basis) if basis.size else np.zeros(len(truth.means))
+        )
 
 
 def observe(rng, x, share=0.3):
@@ -94,10 +98,12 @@ def test_gradients(x64, rng):
         return bj.log_evidence(bj.gaussian(means, truth.covariances), x, noise=noise).sum()
 
     point = [x, std, truth.means]
-    direction = [rng.normal(size=own.shape) for own in point]
+    direction = [rng.normal(size=parameter.shape) for parameter in point]
     gradients = jax.jit(jax.grad(total, (0, 1, 2)))(*point)
     assert all_finite(gradients)
-    slope = sum((np.asarray(own) * step).sum() for own, step in zip(gradients, direction, strict=True))
+    slope = sum(
+        (np.asarray(gradient) * step).sum() for gradient, step in zip(gradients, direction, strict=True)
+    )
     assert_allclose(slope, directional_difference(total, point, direction), rtol=1e-5)
 
 

@@ -78,7 +78,7 @@ def test_padding_is_not_read(rng):
     truth.components.means[4], truth.components.covariances[4] = np.nan, 0
     for model in (
         truth.model(),
-        jax.jit(lambda own: bj.gaussian_mixture(own, *padded(truth)))(truth.proportions),
+        jax.jit(lambda proportions: bj.gaussian_mixture(proportions, *padded(truth)))(truth.proportions),
     ):
         assert_allclose(bj.log_likelihood(model, x), expected, rtol=1e-5)
 
@@ -105,19 +105,21 @@ def test_bad_parameters(edit, message, rng):
 
 def test_bad_traced_proportions_give_an_invalid_model(rng):
     truth = random_mixtures(rng)
-    model = jax.jit(lambda own: bj.gaussian_mixture(own, *padded(truth)))(truth.proportions / 2)
+    model = jax.jit(lambda proportions: bj.gaussian_mixture(proportions, *padded(truth)))(
+        truth.proportions / 2
+    )
     assert (bj.decide(model, truth.rows(rng, 100)[0]) == bj.INVALID).all()
 
 
 def test_marginals_projections_and_samples(rng):
     truth, matrix = random_mixtures(rng), rng.normal(size=(4, 2))
     model, x, (means, covariances, _, _) = truth.model(), truth.rows(rng, 100)[0], truth.components
-    for own, found in (
+    for subject, found in (
         (matrix, bj.project(model, matrix)),
         (np.eye(4)[:, [3, 1]], bj.marginalize(model, [3, 1])),
     ):
-        expected = truth._replace(components=Truth(means @ own, own.T @ covariances @ own, None))
-        assert_allclose(bj.posterior(found, x @ own), expected.posterior(x @ own), atol=1e-5)
+        expected = truth._replace(components=Truth(means @ subject, subject.T @ covariances @ subject, None))
+        assert_allclose(bj.posterior(found, x @ subject), expected.posterior(x @ subject), atol=1e-5)
     rows, y = map(np.asarray, bj.sample(LINE.model(), KEY, 5000))
     for c in (0, 1):
         shares = integrate.cumulative_trapezoid(DENSITIES[:, c], GRID, initial=0)
@@ -145,7 +147,7 @@ def test_training_keeps_the_model_valid_and_the_padding_empty(rng):
     @jax.jit
     def step(model, state):
         loss, gradient = jax.value_and_grad(
-            lambda own: -bj.log_discriminant(own, x)[np.arange(100), y].mean()
+            lambda trained: -bj.log_discriminant(trained, x)[np.arange(100), y].mean()
         )(model)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             updates, state = optimizer.update(gradient, state)
@@ -161,7 +163,7 @@ def test_training_keeps_the_model_valid_and_the_padding_empty(rng):
 
 def test_a_stack_of_mixtures(rng):
     truths = [random_mixtures(rng) for _ in range(2)]
-    models, x = stack([own.model() for own in truths]), truths[0].rows(rng, 100)[0]
+    models, x = stack([truth.model() for truth in truths]), truths[0].rows(rng, 100)[0]
     assert_allclose(jax.vmap(bj.posterior, (0, None))(models, x)[1], truths[1].posterior(x), atol=1e-5)
     assert_allclose(models.covariances[1], truths[1].model().covariances, atol=1e-5)
 

@@ -39,7 +39,7 @@ def test_every_model_and_rule_comes_back_bit_for_bit(dtype, tmp_path, rng):
     )
     y = list("xxxxyyyyy")
     labels = [(1, "a"), float("inf"), datetime.date(2020, 2, 29)], [b"\xff", None, np.datetime64("2020-02")]
-    models = [random_truth(rng, own).model(labels=labels[index % 2]) for index, own in enumerate(TYPES)]
+    models = [random_truth(rng, kind).model(labels=labels[index % 2]) for index, kind in enumerate(TYPES)]
     models += [bj.fit_independent(frame, y), bj.fit_predictive(frame.iloc[:, :2], y)]
     models += [bj.fit_categorical(frame[["skin"]], y), bj.fit_bernoulli(frame[["ripe"]], y)]
     for model in models:

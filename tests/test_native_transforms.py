@@ -51,7 +51,7 @@ def test_maps_over_priors_and_outlier_levels(rng):
         np.float32(rng.dirichlet([1, 1, 1], 2)),
     )
     found = jax.vmap(lambda priors: bj.posterior(model, x, priors=priors))(priors)
-    assert_allclose(found, [truth.posterior(x, own) for own in priors], atol=1e-5)
+    assert_allclose(found, [truth.posterior(x, prior) for prior in priors], atol=1e-5)
     actions = jax.vmap(lambda level: bj.decide(model, x, bj.min_risk(outlier_level=level)))(
         jnp.array([1e-9, 1 - 1e-6])
     )
@@ -70,7 +70,7 @@ def test_scan_and_second_derivatives(rng):
 def test_a_map_over_fits(rng):
     x, y = np.float32(rng.normal(size=(2, 64, 4))), np.arange(64) % 2
     found = jax.jit(jax.vmap(lambda x: bj.fit_gaussian(x, y, num_classes=2).covariances[1]))(x)
-    assert_allclose(found, [np.cov(own[1::2].T) for own in x], atol=1e-5)
+    assert_allclose(found, [np.cov(rows[1::2].T) for rows in x], atol=1e-5)
 
 
 def test_numpy_rows_are_never_joined_in_memory(rng, monkeypatch):

@@ -44,10 +44,10 @@ LAYERS = [
 
 def imports_of(file):
     return [
-        f"{getattr(node, 'module', '')}.{own.name}".strip(".")
+        f"{getattr(node, 'module', '')}.{name.name}".strip(".")
         for node in ast.walk(ast.parse(file.read_text("utf-8")))
         if isinstance(node, ast.ImportFrom | ast.Import)
-        for own in node.names
+        for name in node.names
     ]
 
 
@@ -62,7 +62,7 @@ def test_imports_go_one_way():
     }
     assert len(imports) > 200
     # The demo is a user's program, and takes the public names.
-    assert {own for own in imports if own[2] not in LAYERS[: own[1] + 1]} == {
+    assert {entry for entry in imports if entry[2] not in LAYERS[: entry[1] + 1]} == {
         ("demo.py", len(LAYERS) - 1, "public")
     }
     assert {folder.parent.name for folder in ROOT.glob("bayes_jax/*/__init__.py")} == set(LAYERS)
@@ -80,14 +80,18 @@ DISTRIBUTIONS = {"sklearn": "scikit-learn", "astroML": "astroml"}
 def requirements(*extras):
     """The project's own, and those of these extras."""
     found = list(PROJECT["dependencies"])
-    for requirement in (own for extra in extras for own in PROJECT["optional-dependencies"][extra]):
+    for requirement in (listed for extra in extras for listed in PROJECT["optional-dependencies"][extra]):
         nested = re.fullmatch(r"bayes-jax\[(.*)]", requirement)
         found += requirements(*nested[1].split(",")) if nested else [requirement]
     return found
 
 
 def test_every_dependency_has_a_lower_bound():
-    assert [own for own in requirements(*PROJECT["optional-dependencies"]) if ">=" not in own] == []
+    assert [
+        requirement
+        for requirement in requirements(*PROJECT["optional-dependencies"])
+        if ">=" not in requirement
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_whatever_is_imported_is_declared(paths, extras):
     ]
     imported = {name.split(".")[0] for file in files for name in imports_of(file)}
     others = imported - sys.stdlib_module_names - {"bayes_jax", "tests", "benchmarks", "examples"}
-    declared = {re.match(r"[\w-]+", own)[0] for own in requirements(*extras)}
+    declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements(*extras)}
     assert others
     assert {DISTRIBUTIONS.get(name, name) for name in others} <= declared
 

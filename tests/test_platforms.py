@@ -39,7 +39,7 @@ def two(model):
 
 
 CALLS = {
-    "classify": lambda m, x: [bj.classify(own, x, RULE, posterior=True) for own in (m, tied(m))],
+    "classify": lambda m, x: [bj.classify(variant, x, RULE, posterior=True) for variant in (m, tied(m))],
     "gradient": jax.grad(lambda m, x: bj.log_evidence(m, jnp.tile(x, (9, 1))).sum()),
     "gaps": lambda m, x: [bj.posterior(m, x, missing=True), bj.posterior(m, x, noise=bj.gaussian_noise(x))],
     "sampling": lambda m, x: [

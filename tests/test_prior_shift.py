@@ -63,7 +63,7 @@ def test_it_matches_a_constrained_maximum(rng, dtype, shares, old):
     under_jit = traced(scores, old)
     assert_allclose(under_jit.priors, expected, atol=1e-4)
     assert_allclose(under_jit.stderr, found.stderr, rtol=1e-2, atol=1e-5)
-    assert all(own.converged and own.identified.all() for own in (found, under_jit))
+    assert all(result.converged and result.identified.all() for result in (found, under_jit))
 
 
 @both_ways
@@ -156,7 +156,7 @@ def test_bad_input_is_refused_or_gives_nan(rng):
     with pytest.raises(ValueError, match="at most 5,000"):
         maximum(np.zeros((1, 5001)), np.full(5001, 1 / 5001))
     with pytest.raises(ValueError, match="no derivative"):
-        jax.grad(lambda own: maximum(own, OLD).priors[0])(scores)
+        jax.grad(lambda scores: maximum(scores, OLD).priors[0])(scores)
     assert not maximum(scores, OLD, max_steps=1).converged
 
 

@@ -121,7 +121,9 @@ def test_the_promise_holds_for_overconfident_scores(rng, loss, limit):
         1, len(order) + 1
     )
     samples, y = scored(rng, 400 * ROWS)
-    tune = jax.jit(jax.vmap(lambda own, y: bj.tune_reject(2 * own, y, loss=loss, max_cost=limit, delta=0.1)))
+    tune = jax.jit(
+        jax.vmap(lambda logits, y: bj.tune_reject(2 * logits, y, loss=loss, max_cost=limit, delta=0.1))
+    )
     thresholds = tune(samples.reshape(400, ROWS, 3), y.reshape(400, ROWS)).reject_cost
     accepted = np.searchsorted(claimed.min(axis=1)[order], np.ravel(thresholds))
     broken = (accepted > 0) & (true_costs[accepted - 1] > limit)

@@ -80,6 +80,11 @@ def test_gradients_match_differences(x64, rng):
         return bounds.log_union + bounds.lower
 
     point = [truth.components.means.reshape(3, 2, 1), truth.components.covariances.reshape(3, 2, 1), loss]
-    direction = [rng.normal(size=own.shape) for own in point]
-    slope = sum((np.asarray(own) * step).sum() for own, step in zip(total(*point)[1], direction, strict=True))
-    assert_allclose(slope, directional_difference(lambda *own: total(*own)[0], point, direction), rtol=1e-5)
+    direction = [rng.normal(size=parameter.shape) for parameter in point]
+    slope = sum(
+        (np.asarray(gradient) * step).sum()
+        for gradient, step in zip(total(*point)[1], direction, strict=True)
+    )
+    assert_allclose(
+        slope, directional_difference(lambda *given: total(*given)[0], point, direction), rtol=1e-5
+    )

@@ -153,10 +153,10 @@ def test_wide_noise_resolves_classes_that_are_narrow_beside_the_others(is_custom
     model = truth.model()
     if is_custom:
         model = bj.custom(
-            lambda own, row: jax.scipy.stats.norm.logpdf(row, *own).sum(),
+            lambda params, row: jax.scipy.stats.norm.logpdf(row, *params).sum(),
             (np.float32(truth.means), np.float32(np.sqrt(truth.covariances))),
             num_features=4,
-            sample=lambda own, key: own[0] + own[1] * jax.random.normal(key, (4,)),
+            sample=lambda params, key: params[0] + params[1] * jax.random.normal(key, (4,)),
         )
     found = bj.log_likelihood(
         model, np.float32(x), noise=bj.laplace_noise(scales), key=KEY, num_samples=20_000

@@ -72,7 +72,7 @@ def test_each_fold_has_its_share_of_each_class(rows):
 
 
 def test_folds_of_unequal_size_score_each_row_once(rows):
-    x, y = (own[:298] for own in rows)
+    x, y = (row[:298] for row in rows)
     found = bj.cross_validate(NAIVE, x, y, KEY)
     assert np.bincount(found.folds).tolist() == [60, 60, 60, 59, 59]
     peer, split = naive_bayes.GaussianNB(var_smoothing=0), model_selection.PredefinedSplit(found.folds)
@@ -205,7 +205,7 @@ def test_the_rule_decides_which_candidate_is_best(rows):
         "broken": functools.partial(NAIVE, pooling=2),
     }
     found = bj.fit_best(x, y, KEY, candidates=fits)
-    assert [own.name for own in found.table] == list(fits)
+    assert [trial.name for trial in found.table] == list(fits)
     assert found.name == "honest"
     assert_array_equal(found.model.means, NAIVE(x, y).means)
     assert found.table[1].expected_cost == bj.cross_validate(fits["wary of 0"], x, y, KEY).expected_cost
@@ -234,8 +234,8 @@ def test_the_defaults_find_classes_of_several_clusters_in_a_mixed_table(rng):
     )
     found = bj.fit_best(table, np.array(["in", "out"])[y], KEY, priors={"in": 0.4, "out": 0.6})
     assert "num_components" in found.name or found.name.startswith("binned")
-    assert {own.name: own for own in found.table}["full, num_components=2"].expected_cost == 0
-    assert [own.failure for own in found.table if own.failure] == []
+    assert {trial.name: trial for trial in found.table}["full, num_components=2"].expected_cost == 0
+    assert [trial.failure for trial in found.table if trial.failure] == []
     assert_allclose(found.model.priors, [0.4, 0.6], 1e-6)
     losses = -found.validation.log_posterior[np.arange(ROWS), y].astype(float)
     assert_allclose(found.table[0].log_loss, 0.4 * losses[y == 0].mean() + 0.6 * losses[y == 1].mean())
@@ -247,10 +247,10 @@ def test_the_defaults_for_sparse_counts_are_models_of_counts(rng):
     words = rng.dirichlet(np.ones(4), 3)
     x = sparse.csr_array(rng.multinomial(rng.integers(1, 40, ROWS), words[y]))
     found = bj.fit_best(x, y, KEY)
-    assert {own.name.split(",")[0] for own in found.table} == {"multinomial", "poisson"}
+    assert {trial.name.split(",")[0] for trial in found.table} == {"multinomial", "poisson"}
     split = model_selection.PredefinedSplit(found.validation.folds)
     right = model_selection.cross_val_score(naive_bayes.MultinomialNB(), x, y, cv=split).mean()
-    assert_allclose({own.name: own for own in found.table}["multinomial"].expected_cost, 1 - right)
+    assert_allclose({trial.name: trial for trial in found.table}["multinomial"].expected_cost, 1 - right)
 
 
 @pytest.mark.parametrize(

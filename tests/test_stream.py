@@ -44,10 +44,10 @@ def test_a_memory_map_with_gaps_noise_and_priors_for_each_row(tmp_path, rng):
         {"x": x, "priors": p, "noise": bj.gaussian_noise(s)}
         for x, p, s in zip(*map(ragged, (x, priors, bars)), strict=True)
     ]
-    own = {"priors": priors, "noise": bj.gaussian_noise(bars)}
+    by_row = {"priors": priors, "noise": bj.gaussian_noise(bars)}
     for source, settings in (
-        (np.load(tmp_path / "x.npy", mmap_mode="r"), own),
-        (ragged(x), own),
+        (np.load(tmp_path / "x.npy", mmap_mode="r"), by_row),
+        (ragged(x), by_row),
         (chunks, {}),
     ):
         result = joined(bj.stream(truth.model(), source, **options, **settings))
@@ -125,8 +125,8 @@ def test_a_key_counts_rows_across_chunks_and_past_32_bits(rng):
 def test_keys_and_coins_do_not_depend_on_the_shape_of_the_index():
     def draw(shape):
         keys, index = as_row_keys(KEY, "", 5), jax.numpy.arange(6).reshape(shape)
-        own = jax.random.key_data(block_keys(keys.for_rows(index), 2))
-        return own.reshape(6, -1), keys.coins(index, np.dtype(np.float32)).ravel()
+        words = jax.random.key_data(block_keys(keys.for_rows(index), 2))
+        return words.reshape(6, -1), keys.coins(index, np.dtype(np.float32)).ravel()
 
     def by_hand(row):
         key = jax.random.fold_in(KEY, 5 + row)
@@ -193,7 +193,7 @@ def test_arrow_tables_and_batches_are_matched_by_name(rng):
     assert_allclose(bj.log_posterior(model, swapped), expected, atol=1e-6)
     for source in (swapped, swapped.to_batches(25)):
         results = bj.stream(model, source, chunk_rows=32, posterior=True)
-        assert_allclose(np.concatenate([own.log_posterior for own in results]), expected, atol=1e-6)
+        assert_allclose(np.concatenate([result.log_posterior for result in results]), expected, atol=1e-6)
     with pytest.raises(ValueError, match="in the order"):
         bj.decide(model, swapped, noise=[bj.gaussian_noise([1, 2]), None])
 

@@ -20,7 +20,7 @@ UNLABELED = np.arange(600) >= 30
 def objective(model, x):
     """The mean of ln p(x, y) over the labeled rows and of ln p(x) over the others, by SciPy."""
     truth = Truth(
-        *(np.asarray(own, float) for own in (model.means, model.covariances, model.priors)),
+        *(np.asarray(parameter, float) for parameter in (model.means, model.covariances, model.priors)),
         model.covariance_type,
     )
     joint = truth.partial_log_likelihood(x) + np.log(truth.priors)
@@ -64,7 +64,9 @@ def test_unlabeled_rows_improve_a_mixture(rng):
     model, info = bj.fit_mixture(x, y, 2, KEY, unlabeled=UNLABELED, return_info=True)
     alone = bj.fit_mixture(x, y, 2, KEY, weights=~UNLABELED)
     assert np.diff(info.history).min() > -2e-5
-    ours, theirs = (np.asarray(bj.log_likelihood(own, x))[np.arange(600), y].mean() for own in (model, alone))
+    ours, theirs = (
+        np.asarray(bj.log_likelihood(fitted, x))[np.arange(600), y].mean() for fitted in (model, alone)
+    )
     assert ours > truth.log_likelihood(x)[np.arange(600), y].mean() - 0.1 > theirs
 
 

@@ -112,7 +112,8 @@ def _chernoff_k(model: Model, index: PairIndex, beta: Float[Array, "*shape"]) ->
 
 @functools.partial(jax.jit, static_argnames="optimize")
 def _bound(model: Model, index: PairIndex, optimize: bool) -> ChernoffBound:
-    classes, beta = classes_of(model, index), None if optimize else _half(model.dtype)
+    classes = classes_of(model, index)
+    beta = None if optimize else _half(model.dtype)
     first, second = classes.log_priors[:, None]
     found = pair_bounds(classes, jnp.asarray(all_pairs(2)), first, second, beta)
     return ChernoffBound(jnp.exp(found.log_bound[0]), *(field[0] for field in found))

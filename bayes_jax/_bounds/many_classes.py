@@ -40,7 +40,8 @@ def log_weights_in_chunks(
     pilot_key, pair_key, row_key = jax.random.split(key, 3)
     frozen = lax.stop_gradient(model)
     classes = None if model.density.chernoff_classes() is None else classes_of(frozen)
-    index, log_union = jnp.zeros((chunks * size, 2), jnp.int32), jnp.zeros((), model.dtype)
+    index = jnp.zeros((chunks * size, 2), jnp.int32)
+    log_union = jnp.zeros((), model.dtype)
     if classes is not None:
         # The pilot's rows are not used again, so its choice adds no bias.
         pilot = log_discriminant(frozen, sample(frozen, pilot_key, PILOT_SAMPLES)[0])
@@ -52,13 +53,13 @@ def log_weights_in_chunks(
     # No weight exceeds the union bound near the boundaries, nor 1 in the classes.
     is_near = (log_union < 0) & (log_union > -jnp.inf)
 
-    def one_chunk(own: tuple[PRNGKeyArray, Int[Array, "rows 2"]]) -> Float[Array, " rows"]:
+    def one_chunk(keyed_pairs: tuple[PRNGKeyArray, Int[Array, "rows 2"]]) -> Float[Array, " rows"]:
         def from_classes() -> Array:
-            return sample(frozen, own[0], size)[0]
+            return sample(frozen, keyed_pairs[0], size)[0]
 
         def from_pairs() -> Array:
-            white = jax.random.normal(own[0], (size, model.num_features), model.dtype)
-            return _tilted(classes, own[1], white)  # type: ignore[arg-type]
+            white = jax.random.normal(keyed_pairs[0], (size, model.num_features), model.dtype)
+            return _tilted(classes, keyed_pairs[1], white)  # type: ignore[arg-type]
 
         rows = from_classes() if classes is None else lax.cond(is_near, from_pairs, from_classes)
         joint = log_discriminant(model, rows)
@@ -75,7 +76,8 @@ def _log_proposal(
     def of_pairs() -> Float[Array, " rows"]:
         # The best class is taken apart, so that nothing cancels or underflows beside it.
         is_best = jnp.arange(joint.shape[1])[None] == jnp.argmax(joint, axis=1, keepdims=True)
-        best, others = joint.max(axis=1) / 2, jnp.where(is_best, -jnp.inf, joint) / 2
+        best = joint.max(axis=1) / 2
+        others = jnp.where(is_best, -jnp.inf, joint) / 2
         second = others.max(axis=1)
         roots = jnp.exp(others - second[:, None])
         total = roots.sum(axis=1)
@@ -88,7 +90,8 @@ def _log_proposal(
 
 def _choose_pairs(classes: Classes, key: PRNGKeyArray, count: int) -> tuple[Int[Array, "count 2"], Scalar]:
     """Draws pairs in proportion to their Bhattacharyya bounds, and gives the logarithm of the bounds' sum."""
-    batches, log_priors = pair_batches(classes), classes.log_priors
+    batches = pair_batches(classes)
+    log_priors = classes.log_priors
 
     def log_bounds(pairs: Pairs) -> Float[Array, " pairs"]:
         half = jnp.asarray(0.5, log_priors.dtype)
@@ -121,8 +124,9 @@ def _tilted(classes: Classes, index: Int[Array, "rows 2"], white: Float[Array, "
         return jax.vmap(lambda pair, row: classes.tilt(pair, half, row[None])[0])(index, white)
     is_new = jnp.pad((index[1:] != index[:-1]).any(axis=1), (1, 0))
     runs = is_new.cumsum(dtype=jnp.int32)
-    pairs, padded = jnp.zeros_like(index).at[runs].set(index), jnp.pad(white, ((0, RUN_ROWS), (0, 0)))
-    return map_runs(lambda run, own: classes.tilt(pairs[run], half, own), runs, padded, padded)
+    pairs = jnp.zeros_like(index).at[runs].set(index)
+    padded = jnp.pad(white, ((0, RUN_ROWS), (0, 0)))
+    return map_runs(lambda run, normals: classes.tilt(pairs[run], half, normals), runs, padded, padded)
 
 
 def map_runs(
@@ -132,14 +136,15 @@ def map_runs(
 
     The `inputs`, and the results that are `like`, are longer than the `keys` by a window.
     """
-    count, window = len(keys), len(inputs) - len(keys)
+    count = len(keys)
+    window = len(inputs) - len(keys)
 
     def fill(state: Any) -> Any:
         """Writes a whole window from one run. The next overwrites what lies past that run."""
         start, results = state
-        own = function(keys[start], lax.dynamic_slice_in_dim(inputs, start, window))
+        outputs = function(keys[start], lax.dynamic_slice_in_dim(inputs, start, window))
         end = jnp.searchsorted(keys, keys[start], side="right").astype(jnp.int32)
-        return jnp.minimum(start + window, end), lax.dynamic_update_slice_in_dim(results, own, start, 0)
+        return jnp.minimum(start + window, end), lax.dynamic_update_slice_in_dim(results, outputs, start, 0)
 
     return lax.while_loop(lambda state: state[0] < count, fill, (jnp.int32(0), jnp.zeros_like(like)))[1][
         :count

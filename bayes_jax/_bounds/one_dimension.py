@@ -33,9 +33,11 @@ def log_line_error(
     edges, winners = _regions(frozen_means, frozen_scales, lax.stop_gradient(log_peaks))
 
     # An edge moves with the narrower class that meets there. Else large terms would cancel in a gradient.
-    before, after = jnp.append(winners[0], winners), jnp.append(winners, winners[-1])
+    before = jnp.append(winners[0], winners)
+    after = jnp.append(winners, winners[-1])
     anchors = _narrower(frozen_scales, before, after)
-    mean_shifts, classes = variation(means.high[:, 0]), jnp.arange(len(scales))
+    mean_shifts = variation(means.high[:, 0])
+    classes = jnp.arange(len(scales))
 
     def shifts_between(first: Int[Array, "..."], second: Int[Array, "..."]) -> Float[Array, "..."]:
         return jnp.where(first == second, 0, mean_shifts[first] - mean_shifts[second])
@@ -43,9 +45,11 @@ def log_line_error(
     distances = _differences(edges, frozen_means) + shifts_between(anchors[:, None], classes[None])
 
     # The rest is differentiated implicitly: the two densities that meet at an edge stay equal.
-    def log_density_and_slope(own: Int[Array, " edges"]) -> tuple[Array, Array]:
-        z = _standardized(jnp.take_along_axis(distances, own[:, None], axis=1)[:, 0], scales[own])
-        return log_peaks[own] - z * z / 2, -z * scales[own]
+    def log_density_and_slope(contenders: Int[Array, " edges"]) -> tuple[Array, Array]:
+        z = _standardized(
+            jnp.take_along_axis(distances, contenders[:, None], axis=1)[:, 0], scales[contenders]
+        )
+        return log_peaks[contenders] - z * z / 2, -z * scales[contenders]
 
     (left, left_slope), (right, right_slope) = map(log_density_and_slope, (before, after))
     shifts = safe_divide(variation(left - right), lax.stop_gradient(right_slope - left_slope))
@@ -60,7 +64,8 @@ def _log_masses(
     z: Float[Array, "edges classes"], widths: Float[Array, " edges-1"], scales: Float[Array, " classes"]
 ) -> Float[Array, "edges-1 classes"]:
     """Each class's mass in each region. A thin one takes a series, as its two tails would cancel."""
-    middles, lengths = (z[:-1] + z[1:]) / 2, widths[:, None] * scales[None]
+    middles = (z[:-1] + z[1:]) / 2
+    lengths = widths[:, None] * scales[None]
     is_thin = lengths * jnp.maximum(abs(middles), 1) < 4 * float(jnp.finfo(z.dtype).eps) ** (1 / 6)
     square, tilt = (jnp.where(is_thin, part, 0) ** 2 for part in (lengths, lengths * middles))
     series = (tilt - square) / 24 + (tilt**2 - 6 * tilt * square + 3 * square**2) / 1920
@@ -81,7 +86,8 @@ def _regions(
     separations = abs(gaps[first, second]) / (1 / scales[first] + 1 / scales[second])
     nearest = jnp.where(possible.any(), separations.min(where=possible, initial=jnp.inf), 0)
     reaches = jnp.where(log_peaks == -jnp.inf, 0, (TAIL_DEVIATIONS + nearest) / scales)
-    lowest, highest = jnp.argmin(means.high[:, 0] - reaches), jnp.argmax(means.high[:, 0] + reaches)
+    lowest = jnp.argmin(means.high[:, 0] - reaches)
+    highest = jnp.argmax(means.high[:, 0] + reaches)
 
     anchors, roots = _crossing_offsets(gaps, scales, log_peaks)
     is_inside = (roots > gaps[lowest, anchors][None] - reaches[lowest]) & (
@@ -152,7 +158,8 @@ def _narrower(
 
 def _sorted_points(means: Points, anchors: Int[Array, " points"], offsets: Float[Array, " points"]) -> Points:
     """The points at `offsets` from the `anchors`' means. Knuth's two-sum finds what rounding takes off."""
-    start, step = means.high[anchors, 0], means.low[anchors, 0] + offsets
+    start = means.high[anchors, 0]
+    step = means.low[anchors, 0] + offsets
     high = start + step
     taken = high - start
     low = (start - (high - taken)) + (step - taken)

@@ -37,7 +37,9 @@ def map_outcomes(
 def fold_outcomes(function: Callable[[Any, Array, Array], Any], start: Any, model: Model) -> Any:
     """Like `map_outcomes`, but `function` first takes the result so far, and only the last is kept."""
     one_chunk, index = _chunks(lambda *both: both, model)
-    step = jax.checkpoint(lambda result, own: (function(result, *one_chunk(own)), None), prevent_cse=False)
+    step = jax.checkpoint(
+        lambda result, chunk_input: (function(result, *one_chunk(chunk_input)), None), prevent_cse=False
+    )
     return lax.scan(step, start, index)[0]
 
 

@@ -37,7 +37,7 @@ class Pairs(NamedTuple):
     counted: Bool[Array, "..."]
     """False for padding. Where it is true, `first` is less than `second`."""
     bounds: Callable[[Array, Array, Scalar | None], PairBound]
-    """It takes the two classes' log-weights, and a β, or None for each pair's best."""
+    """A function of the two classes' log-weights, and a β, or None for each pair's best."""
     squared: Any = None
     """The squared distances, if the batch is one of `square_batches`."""
     index: Any = None
@@ -48,8 +48,10 @@ class Pairs(NamedTuple):
 
     def indices(self, places: Int[Array, " chosen"]) -> Int[Array, "chosen 2"]:
         """The two classes at each of these places in the flattened batch."""
-        both = (jnp.broadcast_to(own, self.counted.shape).ravel() for own in (self.first, self.second))
-        return jnp.stack([own[places] for own in both], axis=1)
+        both = (
+            jnp.broadcast_to(indices, self.counted.shape).ravel() for indices in (self.first, self.second)
+        )
+        return jnp.stack([indices[places] for indices in both], axis=1)
 
     def greatest(
         self, values: Float[Array, "..."], count: int
@@ -65,7 +67,7 @@ class Pairs(NamedTuple):
 class PairBatches(NamedTuple):
     num_batches: int
     batch: Callable[[Any], Pairs]
-    """It takes a batch's number."""
+    """A function of a batch's number."""
     saved: tuple[str, ...] = ()
     """The names of the values that a backward pass does not compute again."""
 
@@ -145,7 +147,8 @@ def _from_the_end(later: Int[AnyArray, " pairs"], count: int, components: int) -
     blocks = later // components**2
     side = xp.sqrt(2 * blocks.astype(np.float32)).astype(np.int32)
     side = xp.where(triangle(side) > blocks, side - 1, side)
-    rest, partners = later - triangle(side) * components**2, (side + 1) * components
+    rest = later - triangle(side) * components**2
+    partners = (side + 1) * components
     rows, columns = (0, rest) if components == 1 else xp.divmod(rest, partners)
     return count - 1 - partners - rows, count - 1 - columns
 
@@ -162,7 +165,8 @@ def square_batches(points: Float[Array, "classes d"], components: int) -> PairBa
     def batch(number: Int[AnyArray, ""]) -> Pairs:
         row = (ends <= number).sum(dtype=np.int32)
         column = parts + (number - jnp.asarray(ends)[row])
-        first, second = indices[row][:, None], indices[column][None]
+        first = indices[row][:, None]
+        second = indices[column][None]
         counted = (first // components < second // components) & (second < count)
         squared = squared_distances(padded[row], padded[column], counted)
         first, second = jnp.minimum(first, count - 1), jnp.minimum(second, count - 1)

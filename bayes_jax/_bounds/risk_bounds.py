@@ -114,9 +114,12 @@ def _log_sum(
 
 @jax.jit
 def _error_bounds(model: Model, beta: Scalar | None, costs: _Costs | None) -> ErrorBounds:
-    classes, priors = components_of(model), jnp.asarray(model.priors)
-    batches, components = pair_batches(classes), classes.components
-    upper_weights, log_regrets = classes.log_priors, None
+    classes = components_of(model)
+    priors = jnp.asarray(model.priors)
+    batches = pair_batches(classes)
+    components = classes.components
+    upper_weights = classes.log_priors
+    log_regrets = None
     if costs is None:
         log_priors = safe_log(priors)
         log_guessing = log_sum_exp(log_priors.at[jnp.argmax(log_priors)].set(-jnp.inf))
@@ -140,7 +143,8 @@ def _error_bounds(model: Model, beta: Scalar | None, costs: _Costs | None) -> Er
         return _log_sum(classes, pairs, upper_weights, beta), best, jnp.isnan(lowers).any()
 
     (logs, found), best, has_nan = batches.map(of_batch)
-    union, converged = _total(logs), found.all()
+    union = _total(logs)
+    converged = found.all()
     upper = jnp.where(log_guessing < union, log_guessing, union)
     if components == 1:
         lower = best.max()
@@ -149,7 +153,8 @@ def _error_bounds(model: Model, beta: Scalar | None, costs: _Costs | None) -> Er
         lower = log_sum_exp(jnp.where(_disjoint_pairs(lowers, indices, classes.count), lowers, -jnp.inf))
     lower = -at_least(-jnp.where(has_nan.any(), jnp.nan, lower), -upper)
     valid = model.is_valid() & (costs is None or jnp.isfinite(costs.regret).all())
-    logs, union = nan_unless(valid, jnp.stack([lower, upper])), nan_unless(valid, union)
+    logs = nan_unless(valid, jnp.stack([lower, upper]))
+    union = nan_unless(valid, union)
     values = jnp.exp(logs)
     if costs is not None:
         least = (costs.least * priors).sum()

@@ -53,8 +53,9 @@ def _from_the_classes(
     model: Model, key: PRNGKeyArray, count: int
 ) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
     """Samples the model. Returns the log-discriminants, and the log-proposal, which has no derivative."""
-    frozen, (chunks, size) = lax.stop_gradient(model), _chunk_shape(model, count)
-    joint = _scores_by_chunk(model, lambda _, own: sample(frozen, own, size)[0], key, chunks)
+    frozen = lax.stop_gradient(model)
+    (chunks, size) = _chunk_shape(model, count)
+    joint = _scores_by_chunk(model, lambda _, chunk_key: sample(frozen, chunk_key, size)[0], key, chunks)
     return joint, log_sum_exp(lax.stop_gradient(joint), axis=1)
 
 
@@ -63,15 +64,17 @@ def _near_boundaries(
 ) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
     """Like `_from_the_classes`, but samples the mixture of the pairs' tilted densities."""
     classes = classes_of(lax.stop_gradient(model))
-    log_priors, num_pairs = classes.log_priors, len(all_pairs(classes.count))
+    log_priors = classes.log_priors
+    num_pairs = len(all_pairs(classes.count))
     bounds = pair_batches(classes).map(
-        lambda own: own.bounds(log_priors[own.first], log_priors[own.second], None)
+        lambda tile: tile.bounds(log_priors[tile.first], log_priors[tile.second], None)
     )
     bounds = jax.tree.map(lambda leaf: leaf.ravel()[:num_pairs], bounds)
     log_union = log_sum_exp(bounds.log_bound)
     never_errs = log_union == -jnp.inf
     shares = jnp.where(never_errs, 1, jnp.exp(bounds.log_bound - log_union))
-    (pair_key, row_key), (chunks, size) = jax.random.split(key), _chunk_shape(model, count)
+    (pair_key, row_key) = jax.random.split(key)
+    (chunks, size) = _chunk_shape(model, count)
     chosen = jnp.sort(jax.random.choice(pair_key, num_pairs, (chunks * size,), p=shares)).reshape(
         chunks, size
     )
@@ -95,7 +98,9 @@ def _draw(
     window = max(1, min(WINDOW_ROWS, CHUNK_VALUES // (8 * features)))
     white = jax.random.normal(key, (len(chosen) + window, features), betas.dtype)
     indices = jnp.asarray(all_pairs(classes.count))
-    return map_runs(lambda pair, own: classes.tilt(indices[pair], betas[pair], own), chosen, white, white)
+    return map_runs(
+        lambda pair, normals: classes.tilt(indices[pair], betas[pair], normals), chosen, white, white
+    )
 
 
 def _chunk_shape(model: Model, count: int) -> tuple[int, int]:
@@ -110,7 +115,9 @@ def _scores_by_chunk(
     """The log-discriminants of the rows that `draw(chunk, key)` gives. Only one chunk's rows are held."""
     if chunks == 1:
         return log_discriminant(model, draw(0, key))
-    one_chunk = jax.checkpoint(lambda own: log_discriminant(model, draw(*own)), prevent_cse=False)
+    one_chunk = jax.checkpoint(
+        lambda chunk_input: log_discriminant(model, draw(*chunk_input)), prevent_cse=False
+    )
     return lax.collapse(lax.map(one_chunk, (jnp.arange(chunks), jax.random.split(key, chunks))), 0, 2)
 
 

@@ -40,7 +40,8 @@ BINARY_CODES = {"0": 0, "1": 1, "false": 0, "true": 1}
 def model_and_rule(arguments: Namespace) -> Iterator[tuple[Model, Rule]]:
     """Loads the model and the rule, and keeps x64 on for as long as a float64 model needs it."""
     with in_float64():
-        model, saved = load(arguments.model), load_rule(arguments.model)
+        model = load(arguments.model)
+        saved = load_rule(arguments.model)
     with in_float64() if model.dtype == np.float64 else jax.enable_x64(False):
         priors = read_priors(arguments.priors, model.labels)
         yield (
@@ -133,7 +134,8 @@ class Decider:
         if bars is None:
             return None
         return [
-            gaussian_noise(bars[:, own]) if set(own) & set(self.bars) else None for own, _ in self.model.parts
+            gaussian_noise(bars[:, columns]) if set(columns) & set(self.bars) else None
+            for columns, _ in self.model.parts
         ]
 
     def chunks(self, size: int) -> Iterator[Chunk]:
@@ -207,7 +209,8 @@ def _category_codes(categories: Names) -> dict[str, int]:
 
 def _first_batch(chunks: Iterator[Chunk], size: int) -> tuple[list[Chunk], int]:
     """The chunks that fill a batch of `size` rows, and a size that does not pad a short table by much."""
-    first, rows = [], 0
+    first = []
+    rows = 0
     while rows < size and (chunk := next(chunks, None)):
         first.append(chunk)
         rows += len(chunk.x)
@@ -219,8 +222,8 @@ def _first_batch(chunks: Iterator[Chunk], size: int) -> tuple[list[Chunk], int]:
 def _usual_sizes(model: Model, features: Sequence[int]) -> dict[int, float]:
     """The root mean square of each measurement, in the class where it is largest, by the table's column."""
     sizes: dict[int, float] = {}
-    for columns, family in model.parts:
-        if (gaussian := family.ellipsoids()) is not None:
+    for columns, density in model.parts:
+        if (gaussian := density.ellipsoids()) is not None:
             wide = gaussian.widened()
             variances = np.where(wide.used[None], wide.covariance.variances(), 0)
             largest = np.hypot(wide.means, np.sqrt(variances)).max(axis=0)

@@ -20,7 +20,8 @@ def run(arguments: object = None, batch_rows: int = 2**20) -> None:
         from sklearn import datasets
 
     data = datasets.load_breast_cancer()
-    whole, y = data.data[:, :10], data.target
+    whole = data.data[:, :10]
+    y = data.target
     x = np.where(np.random.default_rng(0).random(whole.shape) < HIDDEN_SHARE, np.nan, whole)
     train, test = slice(0, None, 2), slice(1, None, 2)
     print("Wisconsin breast cancer data (Wolberg, Street and Mangasarian; UCI repository)")
@@ -44,8 +45,8 @@ def _show_costs(
     print(f"A missed cancer costs {LOSS[1][0]:g}, a false alarm {LOSS[0][1]:g}, a reject {REJECT_COST}.")
     print(f"{'rule':<24}{'missed':>8}{'false alarms':>14}{'rejected':>10}{'cost a row':>12}")
     rules = {"most probable class": None, "least risk": bj.min_risk(LOSS), "least risk, or reject": rule}
-    for title, own in rules.items():
-        result = bj.evaluate(bj.decide(model, x, own, missing=True), y, num_classes=2, rule=rule)
+    for title, decision_rule in rules.items():
+        result = bj.evaluate(bj.decide(model, x, decision_rule, missing=True), y, num_classes=2, rule=rule)
         (_, alarms), (missed, _), rejected = np.asarray(result.counts)[:3]
         print(
             f"{title:<24}{missed:>8}{alarms:>14}{rejected.sum():>10}{result.expected_cost:>12.3f}", flush=True
@@ -70,7 +71,8 @@ def _show_throughput(
     print(f"\nThe rows repeated to {batch_rows:,}, on {info.device}, with the kernel {kernel}:")
     for title, x in tables.items():
         batch = jax.device_put(np.resize(x.astype(np.float32), (batch_rows, model.num_features)))
-        missing, seconds = bool(np.isnan(x).any()), []
+        missing = bool(np.isnan(x).any())
+        seconds = []
         with bj.kernels(name):  # Unlike "auto", a named kernel cannot give way to another.
             for _ in range(4):
                 start = time.perf_counter()

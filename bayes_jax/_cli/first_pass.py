@@ -28,7 +28,7 @@ def with_estimated_priors(decider: Decider) -> Model:
     if not sample.seen:
         raise ValueError(f"{decider.reader.path} has no valid row to estimate the priors from.")
     found = estimate_priors(sample.result()[0], model.priors)
-    before, after, errors = (np.asarray(own) for own in (model.priors, found.priors, found.stderr))
+    before, after, errors = (np.asarray(shares) for shares in (model.priors, found.priors, found.stderr))
     lines = shortened(list(zip(model.labels, before, after, errors, strict=True)), after, "classes")
     print(aligned([["class", "prior", "estimate", "stderr"], *lines]), end="\n\n", file=sys.stderr)
     if model.corrections() is None:

@@ -34,7 +34,8 @@ def run(arguments: Namespace) -> None:
     check_output(arguments.output, arguments.table, arguments.loss)
     check_holds_no_data(arguments.output)
     table, settings = _surveyed(arguments)
-    labels, remarks = table.labels, []
+    labels = table.labels
+    remarks = []
     sizes = tuple(len(values) for values in table.categories if values)
     with in_float64() if arguments.float64 else jax.enable_x64(False):
         has_costs = arguments.loss is not None or arguments.reject_cost is not None
@@ -48,7 +49,8 @@ def run(arguments: Namespace) -> None:
                 f"\n{with_flags(str(trials))}\n",
                 f"Chose {trials[0].name}, by {held_out.describe()}.",
             ]
-        priors, measured = read_priors(settings.priors, labels), len(table.measured)
+        priors = read_priors(settings.priors, labels)
+        measured = len(table.measured)
         settings.check_size(len(labels), measured, sum(sizes) + len(table.names) - len(sizes) - measured)
         if (options := settings.gaussian_options()) and not measured:
             raise ValueError(f"{options[0]} is for columns of measurements, and the table has none.")
@@ -76,13 +78,15 @@ def run(arguments: Namespace) -> None:
 
 def _surveyed(arguments: Namespace) -> tuple[TrainingTable, FitSettings]:
     cells = open_cells(arguments, [arguments.label])
-    reader, label = cells.reader, cells.reader.find(arguments.label)
+    reader = cells.reader
+    label = cells.reader.find(arguments.label)
     dropped, categorical, numeric = (
         find_columns(reader, names) for names in (arguments.drop, arguments.categorical, arguments.numeric)
     )
     families, usual = _named_families(arguments, reader, categorical)
     groups = [] if arguments.groups is None else [reader.find(arguments.groups)]
-    bars, settings = error_bar_columns(arguments, reader), FitSettings.from_options(arguments)
+    bars = error_bar_columns(arguments, reader)
+    settings = FitSettings.from_options(arguments)
     # The smallest candidate sets the limit, since those that are too large are not tried.
     if arguments.auto:
         settings = dataclasses.replace(settings, covariance_type="tied_diag")
@@ -104,13 +108,15 @@ def _surveyed(arguments: Namespace) -> tuple[TrainingTable, FitSettings]:
     )
     settings = dataclasses.replace(settings, families=tuple(taken), has_error_bars=bool(bars))
     _take_as(table, settings)
-    table.bars, table.groups = place_error_bars(bars, {k: table.names[k] for k in table.measured}), groups
+    table.bars = place_error_bars(bars, {k: table.names[k] for k in table.measured})
+    table.groups = groups
     return table, settings
 
 
 def _take_as(table: TrainingTable, settings: FitSettings) -> None:
     """Tells the table which values each family can take, so that its errors name their lines."""
-    table.measured, table.ranges = settings.blocks.get("gaussian", ()), {}
+    table.measured = settings.blocks.get("gaussian", ())
+    table.ranges = {}
     for flag, family in flagged().items():
         if places := settings.blocks.get(flag):
             allowed = family_named(family).fitter.value_range

@@ -126,7 +126,8 @@ class FitSettings:
 
     def with_candidate(self, candidate: Fitter) -> tuple[str, "FitSettings"]:
         """The settings with that model for its measurements, after the options that would ask for it."""
-        options, flags = candidate.options, []
+        options = candidate.options
+        flags = []
         changes = {
             name: options[LIBRARY_NAMES.get(name, name)]
             for name in (*GAUSSIAN_OPTIONS, "smoothing", "bins")

@@ -19,11 +19,11 @@ from bayes_jax._rules.base import Rule
 from bayes_jax._sources.sampling import MAX_CELLS, RowSample
 from bayes_jax._sources.training_set import TrainingSet
 from bayes_jax._tables.training_table import LabeledBatch
-from bayes_jax._validation.calibrate import Part, calibrate_on_parts
+from bayes_jax._validation.calibrate import HeldOutPart, calibrate_on_parts
 from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, default_candidates
 from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, validate
 from bayes_jax._validation.folds import Fit, Folds, groups_of_copies, stratified_folds
-from bayes_jax._validation.selection import Table, compare, held_out_rows, weighted_fit
+from bayes_jax._validation.selection import Trials, compare, held_out_rows, weighted_fit
 
 MAX_ROWS = 2**17
 MAX_SCORES = 2**26
@@ -47,7 +47,8 @@ class HeldOutTable:
             most = int((4 * MAX_SCORES / LEAST_CLASS_ROWS) ** 0.5)
             raise ValueError(f"Cross-validation takes up to {most:,} classes; there are {len(labels):,}.")
         limit = min(MAX_ROWS, MAX_CELLS // len(names), MAX_SCORES // len(labels))
-        sample, counts = RowSample(limit, settings.seed, LEAST_CLASS_ROWS), np.zeros(len(labels))
+        sample = RowSample(limit, settings.seed, LEAST_CLASS_ROWS)
+        counts = np.zeros(len(labels))
         for x, bars, groups, classes in batches:
             sample.add(np.c_[x, bars, groups], classes)
             counts += np.bincount(classes, minlength=len(labels))
@@ -70,7 +71,7 @@ class HeldOutTable:
         given = read_priors(settings.priors, labels)
         shares = None if len(x) == self.total else counts / counts.sum()
         self.priors: Any = shares if given is None else checked_priors(given, labels)
-        """They are None if each fit can take its own rows' shares."""
+        """The priors are None if each fit can take its own rows' shares."""
 
     def describe(self) -> str:
         rows = len(self.data.x)
@@ -81,16 +82,17 @@ class HeldOutTable:
 
     def choose(
         self, settings: FitSettings, rule: Rule | None, weights: Any = None
-    ) -> tuple[FitSettings, Table]:
+    ) -> tuple[FitSettings, Trials]:
         """The changes to `settings` that cost least, and how all the candidates did."""
         choices, fits = {}, {}
         for name, choice, padded_size in self._candidates(settings, weights):
-            choices[name], fits[name] = choice, self._fit(choice, padded_size)
+            choices[name] = choice
+            fits[name] = self._fit(choice, padded_size)
         table, _ = compare(fits, self._folds(weights), self._held_out(rule))
         return dataclasses.replace(choices[table[0].name], before_auto=dataclasses.asdict(settings)), table
 
     def _candidates(self, settings: FitSettings, weights: Any) -> Iterator[tuple[str, FitSettings, int]]:
-        """They are models of the measurements; or if there are none, amounts of smoothing."""
+        """The candidates are models of the measurements; or if there are none, amounts of smoothing."""
         if measured := settings.blocks.get("gaussian"):
             for candidate in default_candidates(
                 self.data.select(measured)._replace(weights=weights), settings.key
@@ -104,12 +106,13 @@ class HeldOutTable:
         self, model: Model, settings: FitSettings, weights: Any = None, *, outliers: bool = True
     ) -> Model:
         """Calibrates `model` by how fits with these settings score the rows that they have not seen."""
-        folds, parts = self._folds(weights), []
+        folds = self._folds(weights)
+        parts = []
         for fold, (fitted, is_kept) in enumerate(folds.fits(self._fit(settings))):
             rows, is_real = folds.rows(fold)
             x, _, options = self._held_out(None).of_fold(fitted, folds, fold)
             if (amounts := folds.weights[rows] * is_real * ~is_kept[rows]).any():
-                parts.append(Part(fitted, x, folds.classes[rows], amounts, options))
+                parts.append(HeldOutPart(fitted, x, folds.classes[rows], amounts, options))
         if not parts:
             raise ValueError("No row can be held out to calibrate on. Add rows, or fit without --calibrate.")
         return calibrate_on_parts(model, parts, outliers=outliers)
@@ -131,7 +134,8 @@ class HeldOutTable:
         return validate(refit, folds, self._held_out(rule))
 
     def _folds(self, weights: Any) -> Folds:
-        classes, settings = np.asarray(self.data.classes), self.settings
+        classes = np.asarray(self.data.classes)
+        settings = self.settings
         weights = np.ones(len(classes)) if weights is None else weights
         folds = stratified_folds(
             classes, self.data.labels, weights, self.groups, settings.folds, settings.key

@@ -35,7 +35,8 @@ class Baseline(NamedTuple):
 
     @staticmethod
     def of(sizes: Float[np.ndarray, " classes"], model: Model, rule: Rule) -> "Baseline":
-        rule, shares = checked_rule(rule, model.labels), sizes / sizes.sum()
+        rule = checked_rule(rule, model.labels)
+        shares = sizes / sizes.sum()
         loss, reject_cost = rule.exact_costs()
         costs = 1 - shares if loss is None else loss @ shares
         if reject_cost is not None:
@@ -93,7 +94,8 @@ class _LabeledTable:
 
     def batches(self) -> Iterator[LabeledBatch]:
         for chunk in self.decider.chunks(max(1, CHUNK_CELLS // self.decider.model.num_features)):
-            start, classes = self.rows, self.classes(chunk)
+            start = self.rows
+            classes = self.classes(chunk)
             bars = chunk.x[:, :0] if chunk.bars is None else np.where(np.isnan(chunk.x), 0, chunk.bars)
             is_bad = np.isinf(chunk.x).any(axis=1) | ~np.isfinite(bars).all(axis=1)
             for row in np.flatnonzero(is_bad & (classes >= 0)):
@@ -114,14 +116,18 @@ class _LabeledTable:
 
 
 def evaluate_table(arguments: Namespace, model: Model, rule: Rule) -> Outcome:
-    table, count = _LabeledTable(arguments, model), model.num_classes
-    actions, tally = rule.num_actions(count), PosteriorTally(count, arguments.seed)
+    table = _LabeledTable(arguments, model)
+    count = model.num_classes
+    actions = rule.num_actions(count)
+    tally = PosteriorTally(count, arguments.seed)
     cells, counts = np.zeros((2, 0), np.int64)
     for result, chunk in table.decider.results(rule, posterior=True):
         classes = table.classes(chunk)
-        own = (confusion_rows(result.action, actions).astype(np.int64) * count + classes)[classes >= 0]
-        own, amounts = merged(own, None)
-        cells, counts = merged(np.append(cells, own), np.append(counts, amounts))
+        batch_cells = (confusion_rows(result.action, actions).astype(np.int64) * count + classes)[
+            classes >= 0
+        ]
+        batch_cells, amounts = merged(batch_cells, None)
+        cells, counts = merged(np.append(cells, batch_cells), np.append(counts, amounts))
         tally.add(result.log_posterior, classes)
     table.finish()
     rule = checked_rule(rule, model.labels)
@@ -165,7 +171,7 @@ def cross_validate_table(arguments: Namespace, model: Model, rule: Rule) -> Outc
     tally = PosteriorTally(model.num_classes, arguments.seed)
     tally.add(logs, classes)
     folds = {"folds": settings.folds, "rows": len(classes)}
-    folds |= {f"{name}_stderr": own for name, own in vars(found.stderr).items()}
+    folds |= {f"{name}_stderr": error for name, error in vars(found.stderr).items()}
     performance = evaluate(
         actions, jax.device_put(classes), num_classes=model.num_classes, rule=rule, labels=model.labels
     )

@@ -52,12 +52,14 @@ class PosteriorTally:
 
 def _auc(log_posterior: Float[np.ndarray, "rows classes"], classes: Int[np.ndarray, " rows"]) -> np.floating:
     """The mean, over the classes that have rows, of the area under the ROC of each against the rest."""
-    count, rows = log_posterior.shape[1], np.arange(len(classes))
+    count = log_posterior.shape[1]
+    rows = np.arange(len(classes))
     sizes = np.bincount(classes, minlength=count)
     if np.count_nonzero(sizes) < 2:
         return np.float64(np.nan)
     # Posteriors near 1 round to the same number, and their log-odds do not.
-    best, others = log_posterior.argmax(axis=1), log_posterior.copy()
+    best = log_posterior.argmax(axis=1)
+    others = log_posterior.copy()
     others[rows, best] = -np.inf
     log_odds = others - np.log1p(-np.exp(others))
     log_odds[rows, best] = log_posterior[rows, best] - special.logsumexp(others, axis=1)
@@ -67,6 +69,6 @@ def _auc(log_posterior: Float[np.ndarray, "rows classes"], classes: Int[np.ndarr
 
 
 def as_text(found: dict[str, Any], *, with_bins: bool) -> str:
-    quality = PosteriorQuality(**{name: own for name, own in found.items() if name != "auc"})
+    quality = PosteriorQuality(**{name: value for name, value in found.items() if name != "auc"})
     lines = quality.lines()
     return aligned([*(lines if with_bins else lines[lines.index([]) + 1 :]), ["auc", found["auc"]]])

@@ -22,7 +22,9 @@ class Reasons:
             raise ValueError(
                 f"--reasons can be {model.num_features:,} at most, the number of features; got {count}."
             )
-        self.decider, self.count, self.model = decider, count, without_categories(model)
+        self.decider = decider
+        self.count = count
+        self.model = without_categories(model)
         self.loss = checked_rule(rule, model.labels).exact_costs()[0]
         if model.num_classes < 2 or rule.num_actions(model.num_classes) < 2:
             raise ValueError(
@@ -30,8 +32,8 @@ class Reasons:
             )
         self.classes = pa.array(list(map(str, model.labels)))
         self.features = pa.array([decider.reader.names[j] for j in decider.features])
-        categories = [own or () for own in model.categories or [()] * model.num_features]
-        self.categories = pa.array([str(value) for own in categories for value in own], pa.string())
+        categories = [values or () for values in model.categories or [()] * model.num_features]
+        self.categories = pa.array([str(value) for category in categories for value in category], pa.string())
         self.sizes = np.array(list(map(len, categories)))
 
     def fields(self) -> list[tuple[str, Any]]:
@@ -52,14 +54,14 @@ class Reasons:
         ]
         pairs, weights = map(np.concatenate, zip(*parts, strict=True))
         is_invalid = np.isnan(weights).all(axis=1)
-        columns = [self.classes.take(pa.array(own, mask=is_invalid)) for own in pairs.T]
+        columns = [self.classes.take(pa.array(indices, mask=is_invalid)) for indices in pairs.T]
         for features in np.argsort(-weights, axis=1, kind="stable")[:, : self.count].T:
-            own, values = (table[np.arange(len(weights)), features] for table in (weights, chunk.x))
-            is_blank = ~(own > 0)
+            amounts, values = (table[np.arange(len(weights)), features] for table in (weights, chunk.x))
+            is_blank = ~(amounts > 0)
             columns += [
                 self.features.take(pa.array(features, mask=is_blank)),
                 self._as_text(chunk, features, values, is_blank),
-                pa.array(own, mask=is_blank),
+                pa.array(amounts, mask=is_blank),
             ]
         return columns
 
@@ -85,7 +87,8 @@ class Reasons:
     ) -> tuple[Int[np.ndarray, "rows 2"], Float[np.ndarray, "rows features"]]:
         # The last row is repeated up to a power of two, so that few shapes are compiled.
         rows = start + np.minimum(np.arange(1 << (count - 1).bit_length()), count - 1)
-        x, noise = chunk.x[rows], self.decider.noise(None if chunk.bars is None else chunk.bars[rows])
+        x = chunk.x[rows]
+        noise = self.decider.noise(None if chunk.bars is None else chunk.bars[rows])
         logs = np.asarray(log_posterior(self.model, x, missing=chunk.has_gaps, noise=noise), float)
         pairs = _pairs(np.nan_to_num(logs, neginf=-1e300), actions[rows], self.loss)
         indices = jax.device_put(pairs)  # A NumPy array could also hold labels.
@@ -110,7 +113,9 @@ def _pairs(
         return np.c_[taken, risks.argmin(axis=1)].astype(np.int32)
     savings = loss[risks.argmin(axis=1)] - loss[taken]
     # A class that saves nothing comes last, so it is taken only if no other is on that side.
-    weights = [logs + np.log(np.maximum(own, 1e-300)) - 1e301 * (own <= 0) for own in (savings, -savings)]
+    weights = [
+        logs + np.log(np.maximum(amounts, 1e-300)) - 1e301 * (amounts <= 0) for amounts in (savings, -savings)
+    ]
     first = weights[0].argmax(axis=1)
     weights[1][rows, first] = -np.inf
     return np.c_[first, weights[1].argmax(axis=1)].astype(np.int32)

@@ -98,7 +98,8 @@ def _separation(model: Model, with_matrix: bool) -> dict[str, Any]:
 
 
 def _as_text(report: dict[str, Any], tested: Outcome | None, why_no_bounds: str | None) -> str:
-    labels, priors = report["classes"], np.asarray(report["priors"])
+    labels = report["classes"]
+    priors = np.asarray(report["priors"])
     parts = [
         f"{len(labels):,} classes, {len(report['features']):,} features",
         aligned([["class", "prior"], *shortened(list(zip(labels, priors, strict=True)), priors, "classes")]),
@@ -106,8 +107,8 @@ def _as_text(report: dict[str, Any], tested: Outcome | None, why_no_bounds: str 
     if report["closest_pairs"] is not None:
         title = "pair" if math.comb(len(labels), 2) <= MAX_PAIRS else f"the {MAX_PAIRS} closest pairs"
         lines = (
-            [" / ".join(str(labels[c]) for c in own["pair"]), own["distance"]]
-            for own in report["closest_pairs"]
+            [" / ".join(str(labels[c]) for c in entry["pair"]), entry["distance"]]
+            for entry in report["closest_pairs"]
         )
         parts.append(aligned([[title, "separability (Bhattacharyya distance)"], *lines]))
     if why_no_bounds is not None:
@@ -125,7 +126,7 @@ def _jsonable(value: Any) -> Any:
     """JSON has no infinity or NaN, so they become null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {name: _jsonable(own) for name, own in value.items()}
+        return {name: _jsonable(entry) for name, entry in value.items()}
     if isinstance(value, list):
         return list(map(_jsonable, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

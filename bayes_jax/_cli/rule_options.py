@@ -25,7 +25,7 @@ def class_order(names: Sequence[str], labels: Names, subject: str) -> list[int]:
     """Finds each class's place among `names`."""
     keys = [list(map(category_key, names)), list(code_table(labels))]
     if len(set(map(header_key, keys[1]))) == len(labels):
-        keys = [list(map(header_key, own)) for own in keys]
+        keys = [list(map(header_key, key)) for key in keys]
     if sorted(keys[0]) != sorted(keys[1]):
         raise ValueError(
             f"{subject} must name each class once: {_first_few(labels)}. It has {_first_few(names)}."

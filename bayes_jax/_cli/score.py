@@ -60,12 +60,14 @@ def run(arguments: Namespace) -> None:
         write = outputs_open.enter_context(table_writer(arguments.output, types))
 
         counts = np.zeros(len(words), int)
-        decisions, classes = pa.array(words), pa.array(list(map(str, model.labels)))
+        decisions = pa.array(words)
+        classes = pa.array(list(map(str, model.labels)))
         # Both passes ask for the same outputs, so they run one program and get the same risks.
-        outputs, threshold = {"posterior": arguments.posteriors, "top": arguments.top}, np.inf
+        outputs = {"posterior": arguments.posteriors, "top": arguments.top}
+        threshold = np.inf
         if arguments.review_rate is not None:
             first = Decider(arguments, model, arguments.keep).results(rule, **outputs)
-            risks = (np.where(own.action >= 0, own.risk, np.nan) for own, _ in first)
+            risks = (np.where(decided.action >= 0, decided.risk, np.nan) for decided, _ in first)
             threshold = review_threshold(risks, arguments.review_rate)
         for result, chunk in decider.results(rule, **outputs):
             is_reviewed = (result.action >= 0) & (result.risk > threshold)
@@ -101,7 +103,7 @@ def _added_fields(arguments: Namespace, model: Model) -> list[tuple[str, Any]]:
 
 def _scores(arguments: Namespace, result: Any, classes: Any) -> list[Any]:
     posteriors = np.exp(result.log_posterior.T) if arguments.posteriors else ()
-    columns = [pa.array(own, from_pandas=True) for own in (result.confidence, result.risk, *posteriors)]
+    columns = [pa.array(values, from_pandas=True) for values in (result.confidence, result.risk, *posteriors)]
     if arguments.top:
         for indices, logs in zip(result.indices.T, result.log_posterior.T, strict=True):
             columns.append(classes.take(pa.array(indices, mask=indices < 0)))
@@ -111,8 +113,10 @@ def _scores(arguments: Namespace, result: Any, classes: Any) -> list[Any]:
 
 def _summary(words: list[str], counts: Int[np.ndarray, " words"]) -> str:
     """How many rows got each decision. The last words are those for declining, which are always listed."""
-    used, actions = np.flatnonzero(counts), len(words) - len(DECLINED)
-    lines, taken = [[words[k], f"{counts[k]:,}"] for k in used], used[used < actions]
+    used = np.flatnonzero(counts)
+    actions = len(words) - len(DECLINED)
+    lines = [[words[k], f"{counts[k]:,}"] for k in used]
+    taken = used[used < actions]
     shown = shortened(lines[: len(taken)], counts[taken], "actions")
     return aligned([["decision", "rows"], *shown, *lines[len(taken) :]])
 

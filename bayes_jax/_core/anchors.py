@@ -106,7 +106,8 @@ def _traced_like(array: Float[AnyArray, "..."], trains: bool, anchors: Anchored)
 def _pack(
     arrays: dict[str, Any], units: dict[str, Any], with_origins: tuple[str, ...], width: int
 ) -> Anchored:
-    xp, dtype = namespace(arrays, units), float_dtype(*arrays.values())
+    xp = namespace(arrays, units)
+    dtype = float_dtype(*arrays.values())
     units = {
         name: xp.where((unit > 0) & (unit < np.inf), unit, 1).astype(dtype) for name, unit in units.items()
     }
@@ -125,7 +126,8 @@ def _unpack(anchors: Anchored) -> dict[str, Any]:
     sealed = anchors.sealed if namespace(anchors) is np else lax.stop_gradient(anchors.sealed)
     arrays = unseal(sealed, anchors.slots)
     for name, steps in anchors.steps.items():
-        anchor, shift = arrays[name], arrays.pop(f"{name}_units") * steps
+        anchor = arrays[name]
+        shift = arrays.pop(f"{name}_units") * steps
         arrays[name] = anchor + shift
         if name in REMAINDERS:
             arrays[REMAINDERS[name]] += (anchor - arrays[name]) + shift

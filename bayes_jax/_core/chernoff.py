@@ -18,7 +18,7 @@ class Pair(abc.ABC):
 
     @abc.abstractmethod
     def k(self, beta: Scalar) -> Scalar:
-        """It is differentiable to any order, and infinite if the classes never overlap."""
+        """The Chernoff exponent: differentiable to any order, and infinite if the classes never overlap."""
 
     @abc.abstractmethod
     def quick_k(self) -> tuple[Callable[[Scalar], Scalar], int]:

@@ -96,7 +96,8 @@ def _whitened_half(
 ) -> Float[Array, "*batch d d"]:
     """The lower triangle of the whitened change of a matrix, with half of its diagonal."""
     whitened = matmul(matmul(inverted, (change + change.mT) / 2), inverted.mT)
-    size, dtype = inverted.shape[-1], inverted.dtype
+    size = inverted.shape[-1]
+    dtype = inverted.dtype
     return whitened * with_rank(jnp.tri(size, dtype=dtype) - jnp.eye(size, dtype=dtype) / 2, whitened.ndim)
 
 
@@ -128,7 +129,7 @@ def _invert_lower_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.custom_jvp
 def inverse_cholesky(matrices: Float[Array, "*batch d d"]) -> Float[Array, "*batch d d"]:
-    """Its derivative takes three products, where those of its two steps would take five and a solve."""
+    """The inverse of a Cholesky factor, whose derivative takes three products, and not five and a solve."""
     return invert_lower(cholesky(matrices))
 
 

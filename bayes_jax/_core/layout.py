@@ -26,10 +26,6 @@ class Layout:
         """Adds up the values of the classes that share a matrix."""
         return cast(SameArray, by_class.sum(axis=0, keepdims=True)) if self.tied else by_class
 
-    def matrix_index(self, classes: Int[SameArray, "*shape"]) -> Int[SameArray, "*shape"]:
-        """The place in the stack of each class's matrix."""
-        return namespace(classes).zeros_like(classes) if self.tied else classes
-
     def per_matrix(self, values: Shaped[SameArray, " *stack"]) -> Shaped[SameArray, "..."]:
         """Reshapes a value for each matrix, or one for all, so that it broadcasts against the stack."""
         return cast(SameArray, values.reshape((-1,) + (1,) * (1 + self.dense)))

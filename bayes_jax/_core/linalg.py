@@ -73,7 +73,8 @@ def _invert_by_blocks(factors: Float[np.ndarray, "*batch d d"], out: Float[np.nd
         # As an upper triangle it is solved without pivoting, which keeps the result free of units.
         out[...] = np.linalg.inv(factors.mT).mT
         return
-    top, bottom = slice(factors.shape[-1] // 2), slice(factors.shape[-1] // 2, None)
+    top = slice(factors.shape[-1] // 2)
+    bottom = slice(factors.shape[-1] // 2, None)
     _invert_by_blocks(factors[..., top, top], out[..., top, top])
     _invert_by_blocks(factors[..., bottom, bottom], out[..., bottom, bottom])
     out[..., bottom, top] = -matmul(
@@ -111,7 +112,8 @@ def semidefinite_root(
     matrices: Float[SameArray, "*batch d d"], dtype: np.dtype
 ) -> Float[SameArray, "*batch d d"]:
     """Factors matrices that may be singular, by first adding what rounding to `dtype` may have taken off."""
-    xp, variances = namespace(matrices), diagonal(matrices)
+    xp = namespace(matrices)
+    variances = diagonal(matrices)
     slack = xp.where(variances == 0, 1, 4 * matrices.shape[-1] * float(np.finfo(dtype).eps) * variances)
     return cholesky(matrices + diagonal_matrices(slack)) * as_float(variances != 0, matrices)[..., None]
 

@@ -67,7 +67,8 @@ def log_gamma_ratio(base: Float[Array, "..."], step: Float[Array, "..."]) -> Flo
         series = jnp.array([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], z.dtype)
         return jnp.polyval(series, z**-2) / z
 
-    small, large = jnp.where(base < 10, base, 1), jnp.where(base < 10, 10, base)
+    small = jnp.where(base < 10, base, 1)
+    large = jnp.where(base < 10, 10, base)
     direct = lax.lgamma(small + step) - lax.lgamma(small) - step * jnp.log(small)
     stirling = (
         (large + step - 0.5) * jnp.log1p(step / large) - step + remainder(large + step) - remainder(large)

@@ -24,7 +24,8 @@ MAX_DENSE_VALUES = 2**28
 
 def orthonormal_basis(loadings: Float[AnyArray, "*batch d r"]) -> Any:
     """The `Q` of `[G; I] = Q R`, as `(*batch, d + r, r)`. Its last `r` rows are `R⁻¹`."""
-    xp, rank = namespace(loadings), loadings.shape[-1]
+    xp = namespace(loadings)
+    rank = loadings.shape[-1]
     identity = xp.zeros_like(loadings[..., :1, :]) + with_rank(
         np.eye(rank, dtype=loadings.dtype), loadings.ndim
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
+PROCESS_CGROUPS = Path("/proc/self/cgroup")
 ALWAYS_FITS = 2**26
 """Up to this many bytes, nobody is asked."""
 
@@ -50,15 +50,15 @@ def in_words(size: float) -> str:
 def _cgroup_limits() -> Iterator[int]:
     """The limits of this process's control group and of all those above it, in either version of Linux's."""
     try:
-        entries = [line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()]
+        entries = [line.split(":", 2) for line in PROCESS_CGROUPS.read_text().splitlines()]
     except OSError:
         return
     for _, controllers, group in entries:
         if controllers and "memory" not in controllers.split(","):
             continue
         name = "memory.limit_in_bytes" if controllers else "memory.max"
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        group_path = Path(group.lstrip("/"))
+        for folder in (group_path, *group_path.parents):
             # A group with no limit lacks the file, or has "max" in it.
             with contextlib.suppress(OSError, ValueError):
                 yield int((CGROUP_ROOT / controllers / folder / name).read_text())

@@ -23,7 +23,9 @@ def draw_multinomial(
     rest is placed one at a time.
     """
     tables = lax.stop_gradient(tables)
-    rows, width, dtype = len(table_of), tables.shape[1], tables.dtype
+    rows = len(table_of)
+    width = tables.shape[1]
+    dtype = tables.dtype
     if total > 2 / float(jnp.finfo(dtype).eps):
         raise ValueError(f"{dtype} cannot count to a total of {total:,}. Enable x64 to draw such rows.")
     singles = min(total, max(32, width))
@@ -36,7 +38,8 @@ def draw_multinomial(
         drawn = jnp.where(drawn.sum(axis=1, keepdims=True) <= left[:, None], drawn, 0)
         return step + 1, counts + drawn, left - drawn.sum(axis=1)
 
-    counts, left = jnp.zeros((rows, width), dtype), jnp.full(rows, total, dtype)
+    counts = jnp.zeros((rows, width), dtype)
+    left = jnp.full(rows, total, dtype)
     if total > singles:
         _, counts, left = lax.while_loop(
             lambda state: (state[0] < MAX_ROUNDS) & (state[2] > singles).any(), add_round, (0, counts, left)

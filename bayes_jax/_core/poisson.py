@@ -31,7 +31,7 @@ def log_ratio(
 
 
 def log_factorial(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """It is exact at 0 and 1, where the rounding of `lgamma` would add up over many columns."""
+    """`ln x!`, which is exact at 0 and 1, where the rounding of `lgamma` would add up over many columns."""
     logs = lax.lgamma(x + 1)
     return jnp.where((x == 0) | (x == 1), variation(logs), logs)
 
@@ -58,7 +58,8 @@ def draw_poisson(key: PRNGKeyArray, rates: Float[Array, "*shape"]) -> Float[Arra
     with jax.numpy_dtype_promotion("standard"):
         small = jax.random.poisson(small_key, jnp.where(is_small, rates, 0)).astype(rates.dtype)
     # This is the expansion of the quantile in Giles (2016), whose error is of the order of 1 / rate.
-    z, root = jax.random.normal(large_key, rates.shape, rates.dtype), jnp.sqrt(rates)
+    z = jax.random.normal(large_key, rates.shape, rates.dtype)
+    root = jnp.sqrt(rates)
     whole = jnp.floor(rates)
     offset = (rates - whole) + root * z + (2 + z**2) / 6 - z * (2 + z**2) / (72 * root)
     return jnp.where(is_small, small, whole + jnp.floor(offset))
@@ -67,7 +68,8 @@ def draw_poisson(key: PRNGKeyArray, rates: Float[Array, "*shape"]) -> Float[Arra
 def surprisal_cumulants(rates: Float[Array, "*shape"]) -> Float[Array, "*shape exponents"]:
     """`ln Σ p(x)^(1-t)` for each of the `TAIL_EXPONENTS`. It has no derivative."""
     rates = lax.stop_gradient(rates)
-    logs, table = jnp.log(rates)[..., None], jnp.asarray(_cumulant_table(), rates.dtype)
+    logs = jnp.log(rates)[..., None]
+    table = jnp.asarray(_cumulant_table(), rates.dtype)
     low, high = LOG_RATES[[0, -1]].tolist()
     place = (jnp.clip(logs, low, high) - low) * ((len(table) - 1) / (high - low))
     below = jnp.minimum(jnp.floor(place), len(table) - 2)

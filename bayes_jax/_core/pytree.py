@@ -69,7 +69,7 @@ def _frozen(cls: type[T]) -> type[T]:
     # JAX takes two registered dataclasses with equally many fields for the same structure.
     cls.__annotations__["_kind"] = str
     setattr(cls, "_kind", static(default=cls.__name__, repr=False, kw_only=True))  # noqa: B010
-    named = [name for name, own in vars(cls).items() if getattr(own, "metadata", {}).get("names")]
+    named = [name for name, attribute in vars(cls).items() if getattr(attribute, "metadata", {}).get("names")]
 
     def note_types(self: Any) -> None:
         types = (",".join(sorted(_types_in(getattr(self, name)))) for name in named)
@@ -85,7 +85,7 @@ def _types_in(names: Any) -> set[str]:
     kinds = set(map(type, names or ()))
     found = {kind.__name__ for kind in kinds}
     if tuple in kinds:
-        found = found.union(*(_types_in(own) for own in names if type(own) is tuple))
+        found = found.union(*(_types_in(name) for name in names if type(name) is tuple))
     return found
 
 

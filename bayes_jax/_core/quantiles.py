@@ -17,7 +17,8 @@ def chi_square_upper_quantile(
     """Returns the value exceeded with probability `exp(log_level)`. It is infinite if that or `dof` is 0."""
     log_level, dof = lax.stop_gradient((log_level, dof))
     unbounded = (log_level == -jnp.inf) | (dof == 0)
-    log_level, half = jnp.where(log_level > -jnp.inf, log_level, -1), jnp.maximum(dof, 1) / 2
+    log_level = jnp.where(log_level > -jnp.inf, log_level, -1)
+    half = jnp.maximum(dof, 1) / 2
     ceiling = 2 * half - 2 * log_level  # This is above the Laurent-Massart bound on half the quantile.
 
     def is_past(x: Array) -> Array:
@@ -39,7 +40,8 @@ def student_upper_quantile(
     # The incomplete beta function loses digits at large `df`, where Bartlett's correction is exact enough.
     bartlett = df > (30 if df.dtype == jnp.float32 else 3000) * (dof + 10)
     ceiling = (2 * dof + 2 - 4 * jnp.where(log_level > -jnp.inf, log_level, -1)) / df
-    a, b = jnp.where(bartlett, 1, df) / 2, jnp.maximum(dof, 1) / 2
+    a = jnp.where(bartlett, 1, df) / 2
+    b = jnp.maximum(dof, 1) / 2
 
     def is_past(log_ratio: Array) -> Array:
         x = jnp.exp(-log_ratio)

@@ -48,7 +48,8 @@ def newton(
     def step(search: _Search) -> _Search:
         point = search.point
         value, slope = jax.jvp(function, (point,), (jnp.ones_like(point),))
-        below, above = jnp.where(value < 0, point, search.low), jnp.where(value < 0, search.high, point)
+        below = jnp.where(value < 0, point, search.low)
+        above = jnp.where(value < 0, search.high, point)
         move = jnp.where(value == 0, 0, -value / slope)
         # Newton squares the error, so a move this small leaves one of about `eps`.
         done = abs(move) <= jnp.sqrt(eps) * jnp.minimum(point - low, high - point)

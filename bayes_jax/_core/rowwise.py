@@ -22,7 +22,7 @@ def split_per_row(record: T, row_shape: Shape) -> tuple[T, Any]:
     """
     if isinstance(record, tuple):
         parts = [split_per_row(part, row_shape) for part in record]
-        return _same_tuple_type(record, [shared for shared, _ in parts]), tuple(own for _, own in parts)
+        return _same_tuple_type(record, [shared for shared, _ in parts]), tuple(by_row for _, by_row in parts)
     rows: dict[str, Any] = {}
     for name, value, rank in _row_fields(record):
         leading, core = value.shape[: value.ndim - rank], value.shape[value.ndim - rank :]
@@ -77,7 +77,7 @@ def check_row_axes(shape: Shape, rank: int, row_shape: Shape, name: str) -> None
     """Checks that all but the last `rank` axes broadcast to the rows."""
     leading = shape[: len(shape) - rank]
     pairs = zip(leading[::-1], row_shape[::-1], strict=False)
-    if len(leading) > len(row_shape) or any(own not in (1, size) for own, size in pairs):
+    if len(leading) > len(row_shape) or any(length not in (1, size) for length, size in pairs):
         raise ValueError(
             f"{name} has shape {shape}, whose axes {leading} do not match the rows' {row_shape}."
         )

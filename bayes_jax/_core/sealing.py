@@ -39,7 +39,8 @@ class Slot(NamedTuple):
 
 def seal(arrays: dict[str, Any], slots: tuple[Slot, ...], width: int) -> Float[AnyArray, "rows width"]:
     """The last axis of an array whose columns differ in unit must have the table's `width`."""
-    xp, dtype = namespace(arrays), float_dtype(*arrays.values())
+    xp = namespace(arrays)
+    dtype = float_dtype(*arrays.values())
     blocks = [_as_rows(arrays[slot.name].astype(dtype, copy=False), width) for slot in slots]
     largest = xp.stack([xp.abs(block).max(axis=0) for block in blocks])
     exponents = _bits(largest) >> _SINGLE.nmant
@@ -61,8 +62,11 @@ def seal(arrays: dict[str, Any], slots: tuple[Slot, ...], width: int) -> Float[A
 
 def unseal(table: Float[AnyArray, "... rows width"], slots: tuple[Slot, ...]) -> dict[str, Any]:
     """The arrays by name, with the table's leading axes. They are NaN if it was mixed with another."""
-    xp, stack, width = namespace(table), table.shape[:-2], table.shape[-1]
-    witness, scale_digits = table[..., :1, :], table[..., 1 : 1 + len(slots), :]
+    xp = namespace(table)
+    stack = table.shape[:-2]
+    width = table.shape[-1]
+    witness = table[..., :1, :]
+    scale_digits = table[..., 1 : 1 + len(slots), :]
     levels, checked = _read_digits(scale_digits, witness)
     powers = as_float(_power_of_two(SCALE_STEP * (levels & 15) + 1 - _BIAS + WITNESS_EXPONENT), table)
     scales = xp.where(scale_digits < 0, 0, powers) / checked
@@ -89,7 +93,8 @@ def _as_rows(array: Float[AnyArray, "..."], width: int) -> Float[AnyArray, "rows
 
 def _origins(block: Float[AnyArray, "rows width"]) -> Float[AnyArray, " width"]:
     """Each column's first value in float32 if all lie within a factor of 2, so that it subtracts exactly."""
-    xp, first = namespace(block), block[0].astype(np.float32)
+    xp = namespace(block)
+    first = block[0].astype(np.float32)
     ratios = block / as_float(first, block)[None]
     return xp.where(((ratios > 0.5) & (ratios < 2) | xp.isinf(block)).all(axis=0), first, 0)
 

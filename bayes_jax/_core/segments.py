@@ -75,5 +75,6 @@ def quantiles(
     for _ in range((max(sizes) - 1).bit_length()):
         middle = (low + high) // 2
         past = cumulative[table_of[:, None], middle] > targets
-        low, high = jnp.where(past, low, jnp.minimum(middle + 1, high)), jnp.where(past, middle, high)
+        low = jnp.where(past, low, jnp.minimum(middle + 1, high))
+        high = jnp.where(past, middle, high)
     return high - first[None]

@@ -16,7 +16,7 @@ from bayes_jax._covariance.pairs import GaussianPair
 from bayes_jax._kernels import Forms
 
 PairMaker = Callable[[Any, Array], GaussianPair]
-"""It takes two class indices, and the second class's mean less the first's."""
+"""A function of two class indices, and the second class's mean less the first's."""
 
 
 class Covariance(abc.ABC):
@@ -27,13 +27,13 @@ class Covariance(abc.ABC):
     """
 
     inverse_factors: Any
-    """They are about the inverse deviations. Unless they are tied, their first axis is the class."""
+    """About the inverse deviations. Unless they are tied, their first axis is the class."""
     column_mask: Any
-    """It is 0 for an ignored column. It is only ever compared with 0, so it has no gradient."""
+    """The mask is 0 for an ignored column. It is only ever compared with 0, so it has no gradient."""
     tied: bool
 
     names: ClassVar[tuple[str, str]]
-    """Its `covariance_type` when each class has its own, and when all share one."""
+    """The `covariance_type` when each class has its own, and when all share one."""
     class_fields: ClassVar[tuple[str, ...]]
     """Those that run over the classes, unless they are tied."""
 
@@ -94,7 +94,9 @@ class Covariance(abc.ABC):
     def map_classes(self, function: Callable[..., Any], *others: Any) -> Self:
         """Applies `function` to each array that runs over the classes, and to those of the `others`."""
         names = () if self.tied else self.class_fields
-        leaves = {name: function(*(getattr(own, name) for own in (self, *others))) for name in names}
+        leaves = {
+            name: function(*(getattr(covariance, name) for covariance in (self, *others))) for name in names
+        }
         return dataclasses.replace(self, **leaves)  # type: ignore[type-var]
 
     @abc.abstractmethod
@@ -162,8 +164,8 @@ class Covariance(abc.ABC):
 
     def as_given(self) -> Any:
         """The covariances in the users' shape, with a variance of 0 in an ignored column."""
-        own = self.triangular()
-        values = own.compress(self.layout.isolate(own.matrices(), self.used, 0.0), self.used)
+        triangular = self.triangular()
+        values = triangular.compress(self.layout.isolate(triangular.matrices(), self.used, 0.0), self.used)
         return values[0] if self.tied else values
 
     def dense_factors(self) -> Any:

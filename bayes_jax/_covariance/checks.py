@@ -45,7 +45,9 @@ def factor_covariances(
     advice: Callable[[int], str],
 ) -> tuple[Covariance, Any]:
     """`given_dtype` is what the matrices had before they were widened. `advice` is for a singular one."""
-    layout, xp, dtype = covariance_type.layout, namespace(matrices), naming.dtype
+    layout = covariance_type.layout
+    xp = namespace(matrices)
+    dtype = naming.dtype
     axes = tuple(range(1, matrices.ndim))
 
     def subject(c: int) -> str:
@@ -85,7 +87,8 @@ def factor_low_rank(
     advice: Callable[[int], str],
 ) -> tuple[Covariance, Any]:
     """Takes the parts of `loadings loadings' + diag(variances)`."""
-    xp, dtype = namespace(loadings, variances), naming.dtype
+    xp = namespace(loadings, variances)
+    dtype = naming.dtype
     valid = require(
         xp.isfinite(loadings).all(axis=(1, 2)) & xp.isfinite(variances).all(axis=1),
         lambda c: f"{naming.covariance(c, tied)} has NaN or infinity.",
@@ -111,7 +114,7 @@ def factor_low_rank(
             f"{advice(c)}{_x64_hint(dtype)}"
         ),
     )
-    scales, whitened = (own[0] if tied else own for own in (scales, whitened))
+    scales, whitened = (stack[0] if tied else stack for stack in (scales, whitened))
     covariance = LowRank(scales, whitened, as_float(xp.asarray(used), scales), tied)
     return covariance, valid & _is_representable(means, covariance, naming)
 
@@ -120,7 +123,9 @@ def invert_factors(
     means: Float[AnyArray, "classes d"], factors: Float[AnyArray, "classes d d"], naming: Naming
 ) -> tuple[Covariance, Any]:
     """Takes Cholesky factors in place of covariances."""
-    xp, labels, dtype = namespace(factors), naming.labels, naming.dtype
+    xp = namespace(factors)
+    labels = naming.labels
+    dtype = naming.dtype
     lower = xp.tril(factors)
     valid = require(
         (xp.isfinite(factors) & (factors == lower)).all(axis=(1, 2)) & (diagonal(factors) != 0).all(axis=1),
@@ -185,7 +190,8 @@ def _is_resolved_once_centered(
     column as a whole may not, since samples and rows on a device would then all be the same.
     """
     corner = np.clip(0, means.min(axis=0), means.max(axis=0))
-    steps, scales = abs(corner) * eps, np.asarray(covariance.scales())
+    steps = abs(corner) * eps
+    scales = np.asarray(covariance.scales())
     spreads = np.sqrt(np.asarray(covariance.variances()).max(axis=0) + means.var(axis=0))
     return (steps < spreads) & ((abs(means - corner) + steps) * eps * scales < 1)
 

@@ -38,11 +38,11 @@ class Conditioned(NamedTuple):
     """The algebra of the visible features' covariance `T`."""
 
     whiten: Callable[[Vectors], Vectors]
-    """It maps residuals, which are 0 where hidden, to vectors that have their Mahalanobis length."""
+    """Maps residuals, which are 0 where hidden, to vectors that have their Mahalanobis length."""
     solve: Callable[[Vectors], Vectors]
-    """It maps those vectors to `T⁻¹ residuals`."""
+    """Maps those vectors to `T⁻¹ residuals`."""
     predict: Callable[[Vectors], tuple[Vectors, Vectors]]
-    """It maps them to each hidden feature's expected residual, and the deviation about that."""
+    """Maps whitened vectors to each hidden feature's expected residual, and the deviation about that."""
     precision_roots: Vectors
     """The square roots of the diagonal of `T⁻¹`."""
     log_dets: Float[Array, "#rows #classes"]
@@ -104,13 +104,14 @@ class DenseConditioner(Conditioner):
             if seen.noise_roots is not None:
                 roots = _stacked(roots, seen.noise_roots.mT[:, None])
             # A hidden feature is replaced by an independent standard normal.
-            own = diagonal_matrices(jnp.where(seen.visible, seen.deviations, 1))[:, None]
-            kept = _stacked(roots * as_float(seen.visible, roots)[:, None, None], own)
+            error_roots = diagonal_matrices(jnp.where(seen.visible, seen.deviations, 1))[:, None]
+            kept = _stacked(roots * as_float(seen.visible, roots)[:, None, None], error_roots)
             factors = _inverse_factors(kept)
 
         def predict(white: Vectors) -> tuple[Vectors, Vectors]:
             assert seen is not None
-            basis, columns = matmul(kept, factors.mT), _stacked(roots, 0 * own)
+            basis = matmul(kept, factors.mT)
+            columns = _stacked(roots, 0 * error_roots)
             explained = matmul(basis.mT, columns)
             left = jnp.linalg.norm(columns - matmul(basis, explained), axis=-2)
             return einsum("nkij,nki->nkj", explained, white), jnp.hypot(left, seen.deviations[:, None])
@@ -126,7 +127,7 @@ class DenseConditioner(Conditioner):
 
 def _stacked(top: Float[Array, "#rows #classes _ d"], bottom: Float[Array, "#rows #classes _ d"]) -> Array:
     batch = jnp.broadcast_shapes(top.shape[:2], bottom.shape[:2])
-    return jnp.concatenate([jnp.broadcast_to(own, batch + own.shape[2:]) for own in (top, bottom)], axis=2)
+    return jnp.concatenate([jnp.broadcast_to(half, batch + half.shape[2:]) for half in (top, bottom)], axis=2)
 
 
 @jax.custom_jvp
@@ -146,11 +147,11 @@ def _inverse_factors_jvp(primals: Any, tangents: Any) -> Any:
 @final
 @pytree
 class LowRankConditioner(Conditioner):
-    """It forms no d x d matrix. `_core/low_rank.py` has the algebra."""
+    """Conditions a low-rank covariance, with no d x d matrix. `_core/low_rank.py` has the algebra."""
 
     deviations: Float[Array, "stack d"]
     loadings: Float[Array, "stack d r"]
-    """They are whitened by the deviations."""
+    """The loadings are whitened by the deviations."""
     basis: Float[Array, "stack n r"]
     inverse_diagonals: Float[Array, "stack d"]
 
@@ -165,7 +166,8 @@ class LowRankConditioner(Conditioner):
 
     def given(self, seen: Seen | None, chosen: Chosen) -> Conditioned:
         uncorrelated = DiagonalConditioner(self.deviations).given(seen, chosen)
-        scales, rank = uncorrelated.precision_roots, self.basis.shape[-1]
+        scales = uncorrelated.precision_roots
+        rank = self.basis.shape[-1]
         loadings = of_chosen(self.loadings, chosen) * (of_chosen(self.deviations, chosen) * scales)[..., None]
         if seen is None:
             basis, diagonals = of_chosen(self.basis, chosen), of_chosen(self.inverse_diagonals, chosen)
@@ -201,7 +203,7 @@ def _inverse_diagonals(basis: Float[Array, "*batch n r"]) -> Float[Array, "*batc
     length, rank = basis.shape[-2:]
     leverages = jnp.square(basis[..., :-rank, :]).sum(axis=-1)
     largest = lax.top_k(lax.stop_gradient(leverages), min(2 * rank, length - rank))[1][..., None]
-    is_own = largest == with_rank(jnp.arange(length, dtype=largest.dtype), largest.ndim)
-    left = as_float(is_own, basis) - matmul(jnp.take_along_axis(basis, largest, axis=-2), basis.mT)
-    exact = jnp.where(is_own, jnp.square(left).sum(axis=-1, keepdims=True), 0).sum(axis=-2)[..., :-rank]
+    is_largest = largest == with_rank(jnp.arange(length, dtype=largest.dtype), largest.ndim)
+    left = as_float(is_largest, basis) - matmul(jnp.take_along_axis(basis, largest, axis=-2), basis.mT)
+    exact = jnp.where(is_largest, jnp.square(left).sum(axis=-1, keepdims=True), 0).sum(axis=-2)[..., :-rank]
     return jnp.where(exact > 0, exact, 1 - leverages)

@@ -27,7 +27,7 @@ from bayes_jax._kernels import Forms
 @final
 @pytree
 class LowRank(Covariance):
-    """It is held as `D^-½` and `G = D^-½ F`, which has no unit. `_core/low_rank.py` has the algebra."""
+    """Held as `D^-½` and `G = D^-½ F`, which has no unit. `_core/low_rank.py` has the algebra."""
 
     names = ("low_rank", "tied_low_rank")
     class_fields = ("inverse_factors", "whitened_loadings")
@@ -61,7 +61,8 @@ class LowRank(Covariance):
         return self.diagonal_part().scales()
 
     def leaf_units(self) -> dict[str, Any]:
-        loadings, scales = self.whitened_loadings, namespace(self).abs(self.inverse_factors)
+        loadings = self.whitened_loadings
+        scales = namespace(self).abs(self.inverse_factors)
         return {
             "inverse_factors": scales * (1 + (loadings**2).sum(axis=-1)) ** -0.5,
             "whitened_loadings": np.ones((1,) * loadings.ndim, loadings.dtype),
@@ -84,9 +85,9 @@ class LowRank(Covariance):
         loadings, scales = jnp.asarray(self.stacked_loadings()), jnp.asarray(self.scales())
         mixing = low_rank.coloring_mix(low_rank.orthonormal_basis(loadings))
 
-        def color(own: tuple[Any, Array]) -> Array:
-            return low_rank.colored(loadings[own[0]], mixing[own[0]], own[1]) / with_rank(
-                scales[own[0]], own[1].ndim
+        def color(draw: tuple[Any, Array]) -> Array:
+            return low_rank.colored(loadings[draw[0]], mixing[draw[0]], draw[1]) / with_rank(
+                scales[draw[0]], draw[1].ndim
             )
 
         if self.tied:
@@ -129,7 +130,9 @@ class LowRank(Covariance):
         return LowRankConditioner.of(1 / jnp.asarray(self.scales()), jnp.asarray(self.stacked_loadings()))
 
     def tied_pairs(self) -> PairMaker:
-        scales, loadings, basis = self.scales()[0], self.stacked_loadings()[0], self.basis()[0]
+        scales = self.scales()[0]
+        loadings = self.stacked_loadings()[0]
+        basis = self.basis()[0]
         return lambda _, gap: TiedLowRankPair(gap, scales, loadings, basis)
 
     def unequal_pairs(self) -> PairMaker:

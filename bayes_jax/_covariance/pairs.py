@@ -69,7 +69,7 @@ class TiedPair(SpectralPair):
     factor: Float[Array, "..."]
     """The inverse Cholesky factor."""
     coloring: Float[Array, "..."]
-    """Its inverse."""
+    """The inverse of the whitening."""
     layout: Layout = static()
 
     def common_distance(self) -> Scalar:
@@ -102,7 +102,7 @@ class DiagonalPair(SpectralPair):
 @final
 @pytree
 class DensePair(GaussianPair):
-    """It serves what needs one pair's algebra. The bounds of such classes come from the kernels."""
+    """The algebra of one pair of dense covariances. The bounds of such classes come from the kernels."""
 
     factored: FactoredPair
 
@@ -121,21 +121,24 @@ class DensePair(GaussianPair):
         gap, roots = matmul(basis, self.factored.gap), matmul(basis, self.factored.colorings)
         first, second = map(variation, matmul(roots, roots.mT))
         spectrum = Spectrum(ratios, lax.stop_gradient(jnp.square(gap)))
-        own_log_dets = _log_det_near_identity(first), _log_det_near_identity(second / ratios[:, None])
+        separate_log_dets = _log_det_near_identity(first), _log_det_near_identity(second / ratios[:, None])
         complex_dtype = np.result_type(gap.dtype, np.complex64)
         ratios, log_ratios, gap, first, second, first_log_det, second_log_det = (
             part.astype(complex_dtype)
-            for part in (ratios, jnp.log(ratios), gap, first, second, *own_log_dets)
+            for part in (ratios, jnp.log(ratios), gap, first, second, *separate_log_dets)
         )
 
         def k(beta: Complex[Array, ""], complement: Complex[Array, ""]) -> Complex[Array, ""]:
             blend = complement + beta * ratios
             change = (complement * first + beta * second) / blend[:, None]
             squared_distance = (gap * matmul(_inverse_near_identity(change), gap / blend)).sum()
-            own = complement * first_log_det + beta * second_log_det
+            mixed_log_det = complement * first_log_det + beta * second_log_det
             constant = (jnp.log(blend) - beta * log_ratios).sum()
             return (
-                beta * complement * squared_distance + _log_det_near_identity(change) - own + constant
+                beta * complement * squared_distance
+                + _log_det_near_identity(change)
+                - mixed_log_det
+                + constant
             ) / 2
 
         return spectrum, k

@@ -107,7 +107,8 @@ class Triangular(Covariance):
         return self.from_factors(scale_columns(self.factors(), exponents), self.used, tied=self.tied)
 
     def color(self, white: Float[Array, "rows d"], classes: Int[Array, " rows"]) -> Float[Array, "rows d"]:
-        colorings, multiply = self.colorings(), self.layout.multiply
+        colorings = self.colorings()
+        multiply = self.layout.multiply
         if self.tied:
             return multiply(colorings[0], white)
         # It goes in batches, because each row gathers its class's factor.

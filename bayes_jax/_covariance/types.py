@@ -88,7 +88,8 @@ def sum_with_noise(
     Those are None if all values are known, because float64 then has room for any sum.
     """
     if is_concrete(covariance, errors):
-        matrices, exponents = covariance.matrices(), None
+        matrices = covariance.matrices()
+        exponents = None
     else:
         matrices, errors, exponents = _in_common_units(covariance, errors)
     noise = errors if errors.ndim == 2 else errors**2
@@ -105,13 +106,16 @@ def sum_with_noise(
 
 def _in_common_units(covariance: Covariance, errors: Any) -> tuple[Any, Any, Int32[AnyArray, " d"]]:
     """The covariances and the errors, in units that suit the wider of the two; and those units' exponents."""
-    own = covariance.unit_exponents()
-    matrices, errors = map(jnp.asarray, in_common_dtype(covariance.in_units(own).matrices(), errors))
-    dtype, is_matrix = matrices.dtype, errors.ndim == 2
+    class_exponents = covariance.unit_exponents()
+    matrices, errors = map(
+        jnp.asarray, in_common_dtype(covariance.in_units(class_exponents).matrices(), errors)
+    )
+    dtype = matrices.dtype
+    is_matrix = errors.ndim == 2
     of_noise = exponents_of(diagonal(errors)) >> 1 if is_matrix else exponents_of(errors)
-    exponents = unit_exponents(jnp.where(covariance.used, jnp.maximum(own, of_noise), 0), dtype)
+    exponents = unit_exponents(jnp.where(covariance.used, jnp.maximum(class_exponents, of_noise), 0), dtype)
     # What underflows here is nothing beside the noise.
-    shrink = powers_of_two(jnp.maximum(own - exponents, jnp.finfo(dtype).minexp), dtype)[None]
+    shrink = powers_of_two(jnp.maximum(class_exponents - exponents, jnp.finfo(dtype).minexp), dtype)[None]
     scales = powers_of_two(-exponents, dtype)
     return (
         scale_covariances(matrices, shrink) if covariance.layout.dense else matrices * shrink * shrink,

@@ -114,7 +114,8 @@ def _constrained(
     def meets_limit(weight: Scalar) -> Bool[Array, ""]:
         return respond(base.at[index].set(weight)).risks[index] <= limit
 
-    least, most = base[index], jnp.asarray(MAX_LOG_WEIGHT, dtype)
+    least = base[index]
+    most = jnp.asarray(MAX_LOG_WEIGHT, dtype)
     _, found = bisect(meets_limit, least, most, jnp.finfo(dtype).nmant + 6)
     is_binding = found > least + 16 * jnp.finfo(dtype).eps * (1 + abs(least))
     # The weight found may sit on a tie, so one on either side is tried too. Their mixture meets the limit.

@@ -127,7 +127,8 @@ def ranked_detector(ranking: Ranking, alpha: Scalar, *, randomize: bool) -> Dete
         return jnp.where(finite.any(), ratios[edge] + side * jnp.minimum(gaps[edge] / 2, 1), 0)
 
     cuts = jnp.stack([cut(padded[:-2] - ratios, 1), cut(ratios - padded[2:], -1)])
-    above, tied = ratios > cuts[0], (ratios <= cuts[0]) & (ratios > cuts[1])
+    above = ratios > cuts[0]
+    tied = (ratios <= cuts[0]) & (ratios > cuts[1])
     mass_above, tied_mass = (jnp.where(mask[None], masses, 0).sum(axis=1) for mask in (above, tied))
     randomization = jnp.clip(safe_divide(alpha - mass_above[0], tied_mass[0]), 0, 1)
     alarm_chances = as_float(above, masses) + randomization * as_float(tied, masses)

@@ -114,7 +114,7 @@ def _minimax(
     # Most queries of many classes have no share in the mixture, and need no response.
     unused = Response(*jnp.zeros((3, count), dtype))
     responses = jax.lax.map(
-        lambda own: jax.lax.cond(own[0], respond, lambda _: unused, own[1]),
+        lambda trial: jax.lax.cond(trial[0], respond, lambda _: unused, trial[1]),
         (
             jnp.pad(game.shares != 0, 1, constant_values=((True, not is_smooth),)),
             jnp.concatenate([log_weights, jnp.log(candidate)[None]]),

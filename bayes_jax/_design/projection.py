@@ -106,7 +106,8 @@ def _optimize(
 ) -> Projection:
     import optax  # It takes a second to import, which scoring should not wait for.
 
-    classes, gaussians = components_of(model), model.density.ellipsoids()
+    classes = components_of(model)
+    gaussians = model.density.ellipsoids()
     space = search_space(classes.means, classes.covariance, jnp.exp(classes.log_priors), dim)
     used_rows = as_float(space.used, space.means)[:, None]
     side_by_side = space.covariances.reshape(-1, len(used_rows)).T

@@ -67,8 +67,8 @@ def _marginals(covariance: Covariance) -> Callable[[Array, Array], Covariance]:
     variances = covariance.diagonal_part().variances()
 
     def of_columns(columns: Array, used: Array) -> Covariance:
-        own = loadings[:, columns]
-        matrices = matmul(own, own.mT) + diagonal_matrices(variances[:, columns])
+        kept_loadings = loadings[:, columns]
+        matrices = matmul(kept_loadings, kept_loadings.mT) + diagonal_matrices(variances[:, columns])
         return dense_type_like(covariance).factor(matrices, used)
 
     return of_columns
@@ -78,7 +78,8 @@ def _marginals(covariance: Covariance) -> Callable[[Array, Array], Covariance]:
 def _select(model: Model, count: int, objective: str) -> Selection:
     classes = components_of(model)
     exponents = classes.covariance.unit_exponents()
-    covariance, all_means = classes.covariance.in_units(exponents), scale_columns(classes.means, -exponents)
+    covariance = classes.covariance.in_units(exponents)
+    all_means = scale_columns(classes.means, -exponents)
     covariances_of = _marginals(covariance)
     columns = jnp.arange(model.num_features, dtype=jnp.int32)
     slots = jnp.arange(count)

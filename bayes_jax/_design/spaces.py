@@ -76,8 +76,10 @@ def _all_features(
 ) -> Space:
     roots = covariance.dense_colorings()
     whiten = Dense.inverse_roots(einsum("c,cij,ckj->ik", priors, roots, roots)[None])[0]
-    means, roots = matmul(means, whiten.T), matmul(whiten, roots)
-    covariances, used = matmul(roots, roots.mT), covariance.used
+    means = matmul(means, whiten.T)
+    roots = matmul(whiten, roots)
+    covariances = matmul(roots, roots.mT)
+    used = covariance.used
     return Space(whiten, means, covariances, used, _starts(means, covariances, priors, used, dim))
 
 

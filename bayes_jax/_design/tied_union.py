@@ -37,10 +37,12 @@ def _with_gradient(points: Array, log_priors: Array, components: int, *, wanted:
 
     def add_batch(state: tuple[Scalar, Array], number: Array) -> tuple[tuple[Scalar, Array], None]:
         pairs: Pairs = batches.batch(number)
-        first, second = pairs.first[:, 0], pairs.second[0]
+        first = pairs.first[:, 0]
+        second = pairs.second[0]
         logs = pairs.masked((log_priors[first][:, None] + log_priors[second][None]) / 2 - pairs.squared / 8)
         top = jnp.maximum(state[0], logs.max(axis=0).max())
-        bounds, sums = jnp.exp(logs - top), state[1] * jnp.exp(state[0] - top)
+        bounds = jnp.exp(logs - top)
+        sums = state[1] * jnp.exp(state[0] - top)
         sums = sums.at[first].add(matmul(bounds, values[second]))
         return (top, sums.at[second].add(matmul(values[first].T, bounds).T)), None
 

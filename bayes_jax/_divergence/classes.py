@@ -26,7 +26,7 @@ def check_chernoff_function(model: Model, purpose: str) -> None:
 
 
 def has_error_bounds(model: Model) -> bool:
-    return all(_components(family).chernoff_classes() is not None for _, family in model.parts)
+    return all(_components(density).chernoff_classes() is not None for _, density in model.parts)
 
 
 def check_components(model: Model, purpose: str) -> None:
@@ -38,8 +38,8 @@ def check_components(model: Model, purpose: str) -> None:
         )
 
 
-def _components(family: Density) -> Density:
-    return family if family.log_proportions() is None else family.ellipsoids()
+def _components(density: Density) -> Density:
+    return density if density.log_proportions() is None else density.ellipsoids()
 
 
 def components_of(model: Model) -> Any:
@@ -50,14 +50,16 @@ def components_of(model: Model) -> Any:
     if model.density.chernoff_classes() is not None:
         return classes_of(model)
     model = cast_floats(model, model.dtype)
-    by_block = [family.log_proportions() for _, family in model.parts]
-    sizes = [_components(family).num_classes // model.num_classes for _, family in model.parts]
+    by_block = [density.log_proportions() for _, density in model.parts]
+    sizes = [_components(density).num_classes // model.num_classes for _, density in model.parts]
     owners, *places = np.indices((model.num_classes, *sizes)).reshape(len(sizes) + 1, -1)
     log_weights = safe_log(jnp.asarray(model.priors))[owners]
     log_weights += sum(
-        own[owners, place] for own, place in zip(by_block, places, strict=True) if own is not None
+        log_proportions[owners, place]
+        for log_proportions, place in zip(by_block, places, strict=True)
+        if log_proportions is not None
     )
-    makers: Any = [_components(family).chernoff_classes() for _, family in model.parts]
+    makers: Any = [_components(density).chernoff_classes() for _, density in model.parts]
     parts = tuple(
         make(owners * size + place, log_weights, model.is_valid())
         for make, size, place in zip(makers, sizes, places, strict=True)
@@ -70,7 +72,9 @@ def components_of(model: Model) -> Any:
 def classes_of(model: Model, index: PairIndex | None = None) -> Any:
     """All the classes, or the two of `index` with their priors scaled to sum to 1. NaN if invalid."""
     model = cast_floats(model, model.dtype)
-    make, valid, priors = model.density.chernoff_classes(), model.is_valid(), jnp.asarray(model.priors)
+    make = model.density.chernoff_classes()
+    valid = model.is_valid()
+    priors = jnp.asarray(model.priors)
     assert make is not None
     if index is None:
         return make(slice(None), safe_log(priors), valid)

@@ -21,7 +21,8 @@ from bayes_jax._divergence.descent import Saddle, descend, find_logit, is_on_pat
 
 def _saddle_at(spectrum: Spectrum, log_odds: Scalar, logit: Scalar) -> Saddle:
     """Expands `f` at `s = sigmoid(logit)`."""
-    point, complement = jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit)
+    point = jax.nn.sigmoid(logit)
+    complement = jax.nn.sigmoid(-logit)
     ratios = spectrum.ratios
     blended = complement + point * spectrum.ratios
     rates = (ratios - 1) / blended

@@ -79,12 +79,14 @@ def _quadratic_form(spectrum: Spectrum, statistic: Statistic) -> _QuadraticForm:
     # Each class has coefficients of z², squared coefficients of z, and a constant.
     null = (ratios - 1) / ratios / 2, gaps / ratios / ratios, -(gaps / ratios + jnp.log(ratios)).sum() / 2
     signal = (ratios - 1) / 2, gaps * ratios, (gaps - jnp.log(ratios)).sum() / 2
-    is_null, signs = statistic[:, :1] == 0, jnp.asarray(statistic[:, 1:], ratios.dtype)
+    is_null = statistic[:, :1] == 0
+    signs = jnp.asarray(statistic[:, 1:], ratios.dtype)
     squares, linear_variances, constants = (
         jnp.where(is_null, first.reshape(1, -1), second.reshape(1, -1))
         for first, second in zip(null, signal, strict=True)
     )
-    squares, constant = (signs * squares).ravel(), (signs * constants).sum()
+    squares = (signs * squares).ravel()
+    constant = (signs * constants).sum()
     linear_variances = jnp.where(is_constant(spectrum), MIN_DEVIATION**2, linear_variances.ravel())
     deviation = jnp.sqrt((2 * squares**2 + linear_variances).sum())
     return _QuadraticForm(squares / deviation, linear_variances / deviation / deviation, constant, deviation)
@@ -99,7 +101,7 @@ class _Contour(NamedTuple):
     log_tail: Scalar
     nodes: Complex[Array, " nodes"]
     weights: Complex[Array, " nodes"]
-    """Their imaginary parts sum to 1."""
+    """The weights' imaginary parts sum to 1."""
     converged: Bool[Array, ""]
 
 
@@ -216,7 +218,8 @@ def null_quantile(pair: GaussianPair, alpha: Scalar) -> Quantile:
         move = lax.fori_loop(0, 4, newton, first)
         next_threshold = threshold + jnp.where(abs(move - first) <= abs(first) / 2, move, first)
         too_low = contour.log_tail > target
-        low, high = jnp.where(too_low, threshold, search.low), jnp.where(too_low, search.high, threshold)
+        low = jnp.where(too_low, threshold, search.low)
+        high = jnp.where(too_low, search.high, threshold)
         # Past the form's maximum there is no slope to follow, and that maximum is most likely just below.
         magnitude = abs(threshold) + abs(form.constant) + form.deviation
         just_below = threshold - 4.0**search.steps * eps * magnitude

@@ -39,7 +39,8 @@ def score_in_batches(
     width = max(model.num_classes, 1 if stays_sparse else x.shape[1])
     most = min(MAX_PADDING_FACTOR * len(x), BATCH_CELLS // width)
     size = max(rows for rows in BATCH_ROWS if rows <= max(BATCH_ROWS[0], most))
-    missing, result = has_nan(x), None
+    missing = has_nan(x)
+    result = None
     refuse_if_forked()
     with in_float64():
         placed, arguments = jax.device_put((model, arguments))
@@ -74,8 +75,8 @@ def _dense_batch(x: Rows, start: int, size: int, limits: Float[np.ndarray, " fea
 def value_limits(model: Model) -> Float[np.ndarray, " features"]:
     """Beyond these lie markers such as float32's minimum, which float64 would give to the widest class."""
     limits = np.full(model.num_features, np.inf)
-    for columns, family in model.parts:
-        if (gaussian := family.ellipsoids()) is not None:
+    for columns, density in model.parts:
+        if (gaussian := density.ellipsoids()) is not None:
             deviations = np.sqrt(gaussian.covariance.variances().max(axis=0))
             reach = abs(gaussian.means).max(axis=0) + MAX_DEVIATIONS * deviations
             limits[list(columns)] = np.where(gaussian.used, reach, np.inf)

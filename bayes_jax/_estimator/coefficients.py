@@ -11,7 +11,8 @@ from bayes_jax._models.model import Model
 def tied_gaussian(model: Model, subject: str) -> Gaussian:
     """The densities with float64 NumPy leaves and each mean written out, if they share a covariance."""
     with in_float64():
-        plain, is_gaussian = model.density.as_gaussian(), any(part.ellipsoids() for _, part in model.parts)
+        plain = model.density.as_gaussian()
+        is_gaussian = any(part.ellipsoids() for _, part in model.parts)
     if not is_gaussian:
         raise AttributeError(
             f"{subject} Gaussian classes. For counts and categories, use discriminant_coefficients on "
@@ -32,9 +33,11 @@ def hyperplanes(model: Model) -> tuple[Float[np.ndarray, "planes d"], Float[np.n
     with np.errstate(divide="ignore"):
         log_priors = 2 * np.log(abs(np.asarray(model.prior_roots)))
     log_priors -= np.logaddexp.reduce(log_priors)
-    directions, anchors = means, means / 2
+    directions = means
+    anchors = means / 2
     if len(means) == 2:
-        directions, anchors = np.diff(means, axis=0), means.mean(axis=0, keepdims=True)
+        directions = np.diff(means, axis=0)
+        anchors = means.mean(axis=0, keepdims=True)
         log_priors = np.diff(log_priors)
     slopes = wide.covariance.solve(directions)
     return slopes, log_priors - (slopes * anchors).sum(axis=1)

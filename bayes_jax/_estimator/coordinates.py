@@ -32,7 +32,8 @@ class Projection(NamedTuple):
 
     def apply(self, model: Model, limits: Float[np.ndarray, " d"], x: Rows) -> Float[np.ndarray, "rows k"]:
         """A gap counts as the value that the model expects there."""
-        result, size = np.empty((len(x), len(self.directions))), max(1, BATCH_CELLS // x.shape[1])
+        result = np.empty((len(x), len(self.directions)))
+        size = max(1, BATCH_CELLS // x.shape[1])
         for start in range(0, len(x), size):
             rows = np.array(x[start : start + size], np.float64)
             if (has_gap := np.isnan(rows).any(axis=1)).any():

@@ -95,7 +95,8 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         self.reject_label = reject_label
 
     def __sklearn_tags__(self) -> Any:
-        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
+        tags = super().__sklearn_tags__()
+        inner = get_tags(self.estimator)
         tags.input_tags = dataclasses.replace(inner.input_tags)
         tags.non_deterministic, tags.no_validation = inner.non_deterministic, inner.no_validation
         if inner.classifier_tags is not None:
@@ -126,7 +127,9 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         with in_float64():
             rule = class_rule(self.loss, as_names(classes, None, "classes"), reject_cost=self.reject_cost)
         self._by_action = predictions(classes, rule, self.reject_label)
-        self.estimator_, self.classes_, self.rule_ = fitted, classes, jax.device_get(rule)
+        self.estimator_ = fitted
+        self.classes_ = classes
+        self.rule_ = jax.device_get(rule)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -161,7 +164,7 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     @available_if(lambda self: hasattr(getattr(self, "estimator_", self.estimator), "predict_log_proba"))
     def predict_log_proba(self, X: Any) -> Float[np.ndarray, "rows classes"]:
-        """Their logarithms, if the estimator has them."""
+        """The logarithms of the probabilities, if the estimator has them."""
         check_is_fitted(self, "classes_")
         return np.asarray(self.estimator_.predict_log_proba(X))
 

@@ -77,9 +77,11 @@ def with_rows(earlier: FitSoFar | None, fitter: Fitter, data: TrainingSet, *, is
     """`fitter` has the present options. If `data` `is_whole`, it is run on all of it at once."""
     weights = namespace(data.classes).ones(len(data.x), data.dtype) if data.weights is None else data.weights
     sums = WeightSums(*map(widen, weight_sums(weights, data.classes, len(data.labels))))
-    rows, running = int((weights != 0).sum()), RunningFit(fitter, (HeldRows(),) * len(fitter.parts))
+    rows = int((weights != 0).sum())
+    running = RunningFit(fitter, (HeldRows(),) * len(fitter.parts))
     if earlier is not None:
-        sums, rows = sums.plus(earlier.weight_sums), rows + earlier.rows
+        sums = sums.plus(earlier.weight_sums)
+        rows = rows + earlier.rows
         before = earlier.running.scaled(float(sums.factor() / earlier.weight_sums.factor()))
         each = zip(fitter.parts, before.fitter.parts, strict=True)
         running = RunningFit(

@@ -27,7 +27,8 @@ with needing("sklearn"):
 
 def _checked_rows(predicted: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
     """The predictions, and the labels and weights of their rows."""
-    predicted, y = np.asarray(predicted), validation.read_targets(y, warn=False)
+    predicted = np.asarray(predicted)
+    y = validation.read_targets(y, warn=False)
     check_unmasked(sample_weight, "sample_weight")
     weights = None if sample_weight is None else np.asarray(as_array(sample_weight, "sample_weight"))
     check_consistent_length(predicted, y, weights)
@@ -58,7 +59,8 @@ def mean_cost(
     labels = _all_labels(classes, y, loss)
     with in_float64():
         rule = class_rule(loss, labels, reject_cost=reject_cost)
-        actions, truth = _indices(predicted, labels), jax.device_put(_indices(y, labels))
+        actions = _indices(predicted, labels)
+        truth = jax.device_put(_indices(y, labels))
         found = evaluate(actions, truth, labels=labels, num_classes=len(labels), rule=rule, weights=weights)
         return float(found.expected_cost)
 

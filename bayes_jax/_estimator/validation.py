@@ -62,7 +62,8 @@ def read_coded(estimator: Any, X: Any, table: Table | None, categories: Categori
     x = encode(table, categories)
     for j, known in enumerate(categories):
         if known and (is_unseen := x[:, j] == len(known)).any():
-            column, kinds = as_coded(table.column(j)), {isinstance(value, str | bytes) for value in known}
+            column = as_coded(table.column(j))
+            kinds = {isinstance(value, str | bytes) for value in known}
             for place in np.unique(column.places[is_unseen]):
                 if isinstance(value := column.values[place], str | bytes) not in kinds:
                     raise ValueError(

@@ -34,7 +34,7 @@ class Entries(Confusion):
     classes: Int[AnyArray, " rows"]
     weights: Shaped[AnyArray, " rows"] | None
     class_shares: Float[AnyArray, " classes"]
-    """They are NaN if the rows are not valid."""
+    """The shares are NaN if the rows are not valid."""
     num_outcomes: int = static()
     has_counts: bool = static(default=True)
     """If not, they are a sample with equally many rows of each class."""
@@ -44,7 +44,7 @@ class Entries(Confusion):
             return None
         self._check_not_combined()
         if self.class_shares.ndim > 1:
-            return jax.vmap(lambda own: own.matrix(name))(self)
+            return jax.vmap(lambda record: record.matrix(name))(self)
         shares = self.class_shares[None]
         counts = count_cells(self.outcomes, self.classes, self.weights, (self.num_outcomes, shares.size))
         if name == "counts":
@@ -57,10 +57,11 @@ class Entries(Confusion):
         self,
     ) -> tuple[Int[np.ndarray, " cells"], Int[np.ndarray, " cells"], Shaped[np.ndarray, " cells"]]:
         self._check_not_combined()
-        own, count = jax.tree.map(np.asarray, self), len(self.class_shares)
-        cells, values = merged(own.outcomes.astype(np.int64) * count + own.classes, own.weights)
+        on_host = jax.tree.map(np.asarray, self)
+        count = len(self.class_shares)
+        cells, values = merged(on_host.outcomes.astype(np.int64) * count + on_host.classes, on_host.weights)
         outcomes, classes = np.divmod(cells[values != 0], count)
-        scale = 1 if self.has_counts else own.class_shares[classes] * count / len(own.classes)
+        scale = 1 if self.has_counts else on_host.class_shares[classes] * count / len(on_host.classes)
         return outcomes, classes, values[values != 0] * scale
 
     def _check_not_combined(self) -> None:
@@ -84,7 +85,8 @@ class SampleErrors(Confusion):
     def matrix(self, name: str) -> Any:
         if name == "counts":
             return None
-        shares, rates = self.sample.class_shares, self.sample.matrix("rates")
+        shares = self.sample.class_shares
+        rates = self.sample.matrix("rates")
         rows = self.sample.classes.shape[-1] // shares.shape[-1]
         errors = jnp.sqrt(jnp.maximum(rates * (1 - rates), 0) / (rows - 1) + rows**-2)
         return errors if name == "rates" else errors * shares[..., None, :]
@@ -106,7 +108,8 @@ def count_cells(
     shape: tuple[int, int],
 ) -> Shaped[AnyArray, "outcomes classes"]:
     if is_concrete(outcomes, classes, weights):
-        outcomes, classes = np.asarray(outcomes, np.intp), np.asarray(classes)
+        outcomes = np.asarray(outcomes, np.intp)
+        classes = np.asarray(classes)
     return tally(outcomes * shape[1] + classes, weights, shape[0] * shape[1]).reshape(shape)
 
 

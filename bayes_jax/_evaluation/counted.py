@@ -45,23 +45,25 @@ def sampled_outcomes(
 
 def counted_performance(model: Model, rule: Rule, key: PRNGKeyArray, num_samples: int) -> Performance:
     """The rounds are independent, so their spread gives the standard errors, by the delta method."""
-    count, priors = model.num_classes, nan_unless(model.is_valid(), jnp.asarray(model.priors))
+    count = model.num_classes
+    priors = nan_unless(model.is_valid(), jnp.asarray(model.priors))
     outcomes, classes = sampled_outcomes(model, rule, key, num_samples)
-    rounds, is_right = len(outcomes), right_actions(rule, count)
+    rounds = len(outcomes)
+    is_right = right_actions(rule, count)
     by_round = (
-        jax.vmap(lambda own: row_totals(own, classes[0], priors, is_right, count))(outcomes),
+        jax.vmap(lambda outcomes: row_totals(outcomes, classes[0], priors, is_right, count))(outcomes),
         as_float(are_right(outcomes, classes, is_right), priors) + 0 * priors[None],
         (as_float(row_costs(outcomes, classes, rule, count), priors) * priors[None]).sum(axis=1),
     )
     by_round = jax.tree.map(lambda leaf: leaf + 0 * priors[0], by_round)
     means = jax.tree.map(lambda leaf: leaf.mean(axis=0), by_round)
 
-    def summary(own: Any) -> Performance:
-        shares, recall, cost = own
+    def summary(class_totals: Any) -> Performance:
+        shares, recall, cost = class_totals
         return performance((None, None, None), shares, recall, cost, rule, model.labels)
 
     deviations = jax.tree.map(lambda leaf, mean: leaf - mean[None], by_round, means)
-    changes = jax.vmap(lambda own: jax.jvp(summary, (means,), (own,))[1])(deviations)
+    changes = jax.vmap(lambda direction: jax.jvp(summary, (means,), (direction,))[1])(deviations)
     spread = jax.tree.map(lambda leaf: jnp.square(leaf).sum(axis=0) / (rounds * (rounds - 1)), changes)
     # Errors may be too rare to be in the sample, so one more row is allowed for.
     unseen: dict[str, Any] = dict.fromkeys(
@@ -70,7 +72,7 @@ def counted_performance(model: Model, rule: Rule, key: PRNGKeyArray, num_samples
     unseen |= dict.fromkeys(("recall", "precision", "f_score"), 1 / rounds)
     unseen["expected_cost"] = unseen["error_rate"] * jnp.asarray(greatest_cost(rule, count), priors.dtype)
     spread = dataclasses.replace(
-        spread, **{name: getattr(spread, name) + own**2 for name, own in unseen.items()}
+        spread, **{name: getattr(spread, name) + error**2 for name, error in unseen.items()}
     )
 
     num_outcomes = rule.num_actions(count) + len(DECLINED)

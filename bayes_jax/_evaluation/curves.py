@@ -132,7 +132,9 @@ def reject_curve(
     levels, (accepted, wrong, all_rows, *rest) = _running_totals(-risks, row_weights, *groups)
     spent = rest[0] if rest else wrong
     total = nan_unless(valid & require(all_rows[-1] > 0, "Every weight is 0."), all_rows[-1])
-    errors, paid = ((own / total, safe_divide(own, accepted) + 0 * total) for own in (wrong, spent))
+    errors, paid = (
+        (amounts / total, safe_divide(amounts, accepted) + 0 * total) for amounts in (wrong, spent)
+    )
     return RejectCurve(*(part[::-1] for part in (1 - accepted / total, *errors, -levels, *paid)))
 
 
@@ -140,22 +142,26 @@ def _outcomes(
     rule: Rule, scores: Shaped[AnyArray, "... classes"], classes: Int[AnyArray, " rows"]
 ) -> tuple[Any, Any, Any, Any]:
     """Whether each row can be scored, its least risk, whether that action is wrong, and what it costs."""
-    count, precision = scores.shape[-1], float_dtype(scores)
-    loss, right = flat_loss(rule, scores.shape), right_actions(rule, count)
+    count = scores.shape[-1]
+    precision = float_dtype(scores)
+    loss = flat_loss(rule, scores.shape)
+    right = right_actions(rule, count)
     scores = scores.reshape(-1, count)
 
     def of_rows(rows: slice) -> tuple[Any, Any, Any, Any]:
-        own, truth = widen(scores[rows]), classes[rows]
+        row_scores = widen(scores[rows])
+        truth = classes[rows]
         table = loss if loss is None or len(loss) == 1 else loss[rows]
-        xp = namespace(own, table, truth)
+        xp = namespace(row_scores, table, truth)
         if xp is not np:
-            own, table = jax.tree.map(lambda part: xp.asarray(part, precision), (own, table))
-        scored = xp.isfinite(own.max(axis=1)) & ~xp.isnan(own).any(axis=1)
+            row_scores, table = jax.tree.map(lambda part: xp.asarray(part, precision), (row_scores, table))
+        scored = xp.isfinite(row_scores.max(axis=1)) & ~xp.isnan(row_scores).any(axis=1)
         if table is not None:
             is_priced = xp.isfinite(table).all(axis=(1, 2))
-            scored, table = scored & is_priced, xp.where(is_priced[:, None, None], table, 0)
-        own = xp.where(scored[:, None], own, 0)
-        odds = xp.exp(own - own.max(axis=1, keepdims=True))
+            scored = scored & is_priced
+            table = xp.where(is_priced[:, None, None], table, 0)
+        row_scores = xp.where(scored[:, None], row_scores, 0)
+        odds = xp.exp(row_scores - row_scores.max(axis=1, keepdims=True))
         # Summing over the classes keeps apart rows whose confidence rounds to 1.
         risks, actions, costs = least_risks(odds, table, precision)
         is_wrong = actions != truth if right is None else ~of_classes(of_actions(right[None], actions), truth)
@@ -164,7 +170,9 @@ def _outcomes(
     if not is_concrete(scores, loss, classes):
         return of_rows(slice(None))
     # Known scores are widened a chunk at a time.
-    scores, classes, size = host_value(scores), host_value(classes), max(1, CHUNK_VALUES // count)
+    scores = host_value(scores)
+    classes = host_value(classes)
+    size = max(1, CHUNK_VALUES // count)
     chunks = [of_rows(slice(start, start + size)) for start in range(0, len(scores), size)]
     scored, risks, is_wrong, costs = map(np.concatenate, zip(*chunks, strict=True))
     return scored, risks, is_wrong, costs
@@ -209,7 +217,8 @@ def _binomial_cdf(count: int, chance: Float[AnyArray, ""]) -> Float[AnyArray, " 
     xp = namespace(chance)
     k = xp.arange(count, dtype=chance.dtype)
     steps = xp.log((count - k) * chance / ((k + 1) * (1 - chance)))
-    falling, rising = xp.minimum(steps, 0).cumsum(), xp.maximum(steps, 0)[::-1].cumsum()[::-1]
+    falling = xp.minimum(steps, 0).cumsum()
+    rising = xp.maximum(steps, 0)[::-1].cumsum()[::-1]
     masses = xp.exp(xp.pad(falling, (1, 0)) - xp.pad(rising, (0, 1))).cumsum()
     return masses / masses[-1]
 

@@ -123,7 +123,8 @@ def evaluate_outcomes(
     valid: Bool[AnyArray, ""] | bool = True,
 ) -> Performance:
     """`evaluate` for checked rows of the confusion matrix. Whole weights give whole counts."""
-    count, rows = len(labels), (outcomes.ravel(), classes.ravel(), weights)
+    count = len(labels)
+    rows = (outcomes.ravel(), classes.ravel(), weights)
     shape = rule.num_actions(count) + len(DECLINED), count
     is_small = shape[0] * count <= max(SMALL_MATRIX, outcomes.size)
     sums: Any = (
@@ -134,13 +135,15 @@ def evaluate_outcomes(
     matrices: tuple[Any, Any, Any]
     if is_small:
         amounts = counts_as_floats(sums) + 0 * total
-        confusion, rates = amounts / total, safe_divide(amounts, amounts.sum(axis=0, keepdims=True))
-        matrices, (shares, recall) = (confusion, rates, sums), matrix_totals(confusion, rates, rule)
+        confusion = amounts / total
+        rates = safe_divide(amounts, amounts.sum(axis=0, keepdims=True))
+        matrices = (confusion, rates, sums)
+        (shares, recall) = matrix_totals(confusion, rates, rule)
     else:
-        shares = Totals(*(own / total for own in sums))
+        shares = Totals(*(amount / total for amount in sums))
         recall = safe_divide(shares.hits, shares.classes)
         # The record must not change when the caller's arrays do.
-        table = Entries(*jax.tree.map(lambda own: own.copy(), rows), shares.classes, shape[0])  # type: ignore[call-arg]
+        table = Entries(*jax.tree.map(lambda leaf: leaf.copy(), rows), shares.classes, shape[0])  # type: ignore[call-arg]
         matrices = table, None, None
     if is_small and not has_row_costs(rule):
         cost = matrix_cost(confusion, rule)

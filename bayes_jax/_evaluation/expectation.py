@@ -140,7 +140,8 @@ def _expected(model: Model, rule: Rule, key: Any, num_samples: int) -> Performan
         batches = batches[:, None]
     elif has_many:
         # The parts are mixed at once, so that there is only ever one matrix.
-        batches, shares = _listed_rates(model, rule)[None, None], jnp.ones(1, model.dtype)
+        batches = _listed_rates(model, rule)[None, None]
+        shares = jnp.ones(1, model.dtype)
         converged = jnp.asarray(True)
     else:
         model = model.recentered()

@@ -93,7 +93,8 @@ def cells_of(result: Performance) -> Any:
 
 def _every_class(result: Performance) -> list[list[Any]]:
     title, table = ("share of rows", result.confusion) if result.counts is None else ("rows", result.counts)
-    matrix, names = np.asarray(table), (*result.action_labels, *DECLINED)
+    matrix = np.asarray(table)
+    names = (*result.action_labels, *DECLINED)
     printed = [row for row in range(len(matrix)) if row < len(result.action_labels) or matrix[row].any()]
     lines: list[list[Any]] = [[f"{title}: action \\ true class", *result.labels]]
     lines += [[names[row], *matrix[row]] for row in printed]
@@ -106,7 +107,7 @@ def _worst_classes(result: Performance) -> list[list[Any]]:
     columns = [np.asarray(getattr(result, name)) for name in BY_CLASS]
     worst = present[np.lexsort((columns[-1][present], columns[0][present]))[:LISTED]]
     title = f"the {len(worst)} of {len(result.labels):,} classes with the lowest recall"
-    return [[title, *BY_CLASS], *([result.labels[c], *(own[c] for own in columns)] for c in worst)]
+    return [[title, *BY_CLASS], *([result.labels[c], *(column[c] for column in columns)] for c in worst)]
 
 
 def _frequent_confusions(result: Performance) -> list[list[Any]]:

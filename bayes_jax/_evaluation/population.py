@@ -107,7 +107,7 @@ def population(
         log_masses = jnp.where(log_mixture == -jnp.inf, log_origins, scores - log_mixture)
     masses = jnp.exp(log_masses)
     masses = nan_unless(model.is_valid(), masses / masses.sum(axis=1, keepdims=True))
-    kernel_error = sum(jnp.asarray(family.rounding_error(), scores.dtype) for _, family in model.parts)
+    kernel_error = sum(jnp.asarray(density.rounding_error(), scores.dtype) for _, density in model.parts)
     size = jnp.nan_to_num(abs(scores.max(axis=0)), posinf=0)
     rounding_error = 4 * jnp.finfo(scores.dtype).eps * (2 + size) + kernel_error
     return Population(rows, scores, masses, lax.stop_gradient(rounding_error), key is not None)

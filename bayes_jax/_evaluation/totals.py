@@ -39,9 +39,11 @@ def matrix_totals(
     """The totals, and each class's recall, which the rates give even for a class of prior 0."""
     count = confusion.shape[1]
     is_right = right_actions(rule, count)
-    xp, classes = namespace(confusion, is_right), confusion.sum(axis=0)
+    xp = namespace(confusion, is_right)
+    classes = confusion.sum(axis=0)
     is_right = xp.eye(count, dtype=bool) if is_right is None else is_right
-    taken, zeros = confusion[: -len(DECLINED)], 0 * classes[None]
+    taken = confusion[: -len(DECLINED)]
+    zeros = 0 * classes[None]
 
     def where_right(values: Any) -> Any:
         return xp.where(is_right, values, zeros).sum(axis=0)
@@ -81,7 +83,8 @@ def row_totals(
         sums = counts_as_floats(tally(right * size + index, weights, 2 * size))
         return xp.asarray(sums).reshape(2, size)
 
-    (misses, hits), (wrong, rightly) = split(classes, count), split(outcomes, actions + len(DECLINED))
+    (misses, hits) = split(classes, count)
+    (wrong, rightly) = split(outcomes, actions + len(DECLINED))
     false_hits = wrong[:actions]
     if is_right is not None:
         chosen = matmul((wrong + rightly)[:actions], xp.asarray(is_right, hits.dtype))
@@ -120,7 +123,8 @@ def row_costs(
     """What each row's outcome costs. Each row may have its own costs."""
     loss, declined = _costs(rule, num_classes)
     check_row_axes(declined.shape, 1, outcomes.shape, "The rule's cost")
-    xp, actions = namespace(outcomes, classes, loss, declined), rule.num_actions(num_classes)
+    xp = namespace(outcomes, classes, loss, declined)
+    actions = rule.num_actions(num_classes)
 
     def look_up(table: Any, index: Any) -> Any:
         return xp.take_along_axis(with_rank(table, index.ndim + 1), index[..., None], axis=-1)[..., 0]

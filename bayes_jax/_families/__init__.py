@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 class Listing(NamedTuple):
     family: Any
-    """Its `Family`, or the name of a module that has it as `FAMILY` and is imported on first use."""
+    """The `Family`, or the name of a module that has it as `FAMILY` and is imported on first use."""
     flag: str | None = None
     """The command line's option for it. A family that has one is also a `family=` of the estimator."""
     title: str = ""

@@ -81,7 +81,7 @@ class Custom(Density):
             )
 
     def proposal(self) -> Proposal:
-        """It has the moments of a sample. It only places draws, so its fixed key biases nothing."""
+        """Gaussians with the moments of a sample. It only places draws, so its fixed key biases nothing."""
         means = zeros = jnp.zeros((self.num_classes, self.width), self.dtype)
         factors = diagonal_matrices(zeros + FLAT)
         if self.sample is not None:
@@ -193,7 +193,8 @@ def custom(
             "Each leaf of params must be an array with the classes on its first axis; "
             f"got shapes {[leaf.shape for leaf in leaves]}. A list counts as a pytree, not as an array."
         )
-    names, dtype = as_labels(labels, len(leaves[0])), float_dtype(*leaves)
+    names = as_labels(labels, len(leaves[0]))
+    dtype = float_dtype(*leaves)
     for leaf in leaves:
         require(~jnp.isnan(leaf), lambda c, *_: f"The params of class {names[c]!r} have NaN.")
     one_class = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), params)

@@ -75,7 +75,8 @@ def add_classes(
         data = data._replace(x=read_rows(x, model.feature_names, categories).reshape(data.x.shape))  # type: ignore[union-attr]
     data = data._replace(categories=categories)
     all_priors = np.asarray(model.priors, float), np.asarray(roots, float) ** 2
-    noises, parts = noise_by_block(model, noise, x), []
+    noises = noise_by_block(model, noise, x)
+    parts = []
     for (columns, density), extend, of_block in zip(model.parts, extenders, noises, strict=True):
         if of_block is not None and density.ellipsoids() is None:
             raise ValueError("A fit takes noise in Gaussian columns only.")

@@ -29,7 +29,8 @@ REMAINDERS = {"loss_remainder": "loss", "reject_remainder": "reject_cost"}
 
 
 def describe_model(model: Model) -> tuple[dict[str, Any], Arrays]:
-    arrays, blocks = {"prior_roots": model.prior_roots}, []
+    arrays = {"prior_roots": model.prior_roots}
+    blocks = []
     for index, (columns, block) in enumerate(model.blocks):
         if block.density.file_name not in densities_by_file_name():
             raise ValueError(
@@ -109,12 +110,12 @@ def _build_block(
 
 
 def check_usable(model: Model) -> None:
-    """It works on the host, because each operation on a device would first be compiled."""
+    """Refuses an invalid model. It works on the host, where nothing has to be compiled first."""
     if (corrections := model.corrections()) is not None and not jax.tree.map(widen, corrections).is_valid():
         raise ValueError("The model is invalid: its calibration has NaN, or a curve that does not rise.")
     wide = unpacked(jax.tree.map(widen, model.base))
     with np.errstate(all="ignore"):
-        parts = jax.tree.leaves((wide, wide.priors, [family.normalizers() for _, family in wide.parts]))
+        parts = jax.tree.leaves((wide, wide.priors, [density.normalizers() for _, density in wide.parts]))
     if not all(np.isfinite(part).all() for part in parts):
         raise ValueError(
             "The model is invalid: it has NaN or infinity, a singular covariance, or no positive prior."

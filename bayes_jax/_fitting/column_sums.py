@@ -79,25 +79,29 @@ def _batches(data: TrainingSet) -> Iterator[_Cells]:
         ends = matrix.indptr
         starts = np.unique(np.append(0, ends.searchsorted(np.arange(0, ends[-1], size)))).tolist()
         for start, stop in zip(starts, [*starts[1:], count], strict=True):
-            own = slice(ends[start], ends[stop])
-            values = matrix.data[own].astype(np.float64)
-            yield _Cells(slice(start, stop), np.diff(ends[start : stop + 1]), matrix.indices[own], values)
+            stored = slice(ends[start], ends[stop])
+            values = matrix.data[stored].astype(np.float64)
+            yield _Cells(slice(start, stop), np.diff(ends[start : stop + 1]), matrix.indices[stored], values)
         return
-    x, step = np.asarray(data.x), size // width + 1
+    x = np.asarray(data.x)
+    step = size // width + 1
     for start in range(0, max(1, count), step):
         part = x[start : start + step]
         is_stored = part != 0
-        columns, values = np.nonzero(is_stored)[1], part[is_stored].astype(np.float64)
+        columns = np.nonzero(is_stored)[1]
+        values = part[is_stored].astype(np.float64)
         yield _Cells(slice(start, start + step), is_stored.sum(axis=1), columns, values)
 
 
 def _sum_cells(data: TrainingSet, cells: _Cells, allowed: ValueRange) -> Sums:
     """The cells are known, but their classes and weights may be traced."""
-    count, width = len(data.labels), data.x.shape[1]
+    count = len(data.labels)
+    width = data.x.shape[1]
     classes, weights = data.classes[cells.rows], data.weights[cells.rows]  # type: ignore[index]
     xp = namespace(classes, weights)
     owners = np.repeat(np.arange(len(cells.lengths)), cells.lengths)
-    is_value, is_gap = allowed.test(cells.values), np.isnan(cells.values) & data.missing
+    is_value = allowed.test(cells.values)
+    is_gap = np.isnan(cells.values) & data.missing
     valid = _check_cells(data, cells, owners, is_value | is_gap, allowed)
 
     def add_up(kept: Any, values: Any) -> Any:
@@ -139,7 +143,8 @@ def _check_cells(
 
 def sum_on_devices(add_up: Callable[..., Any], data: TrainingSet, *options: Any) -> Any:
     """Sums `add_up(x, classes, weights, count, missing, *options)` over shards. Known sums become float64."""
-    x, fixed = as_operand(data.x, "x"), (len(data.labels), data.missing, *options)
+    x = as_operand(data.x, "x")
+    fixed = (len(data.labels), data.missing, *options)
     found = _sum_shards(add_up, (x, data.classes, data.weights), fixed, row_layout(x))
     return jax.tree.map(lambda part: host_value(part).astype(float), found) if is_concrete(found) else found
 
@@ -147,8 +152,8 @@ def sum_on_devices(add_up: Callable[..., Any], data: TrainingSet, *options: Any)
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _sum_shards(add_up: Callable[..., Any], rows: Any, options: Any, shards: RowLayout | None) -> Any:
     def on_shard(rows: Any, _: None) -> Any:
-        own = add_up(*rows, *options)
-        return jax.lax.psum(own, shards.mesh_axes) if shards and shards.mesh_axes else own
+        local = add_up(*rows, *options)
+        return jax.lax.psum(local, shards.mesh_axes) if shards and shards.mesh_axes else local
 
     return map_shards(on_shard, shards, rows, None, reduces=True)
 
@@ -167,11 +172,13 @@ def _sum_traced(
 
     def add(totals: Sums, batch: Any) -> Sums:
         values, classes, weights = batch
-        values, column = values.astype(dtype), weights[:, None]
-        is_value, is_gap = allowed.test(values), jnp.isnan(values) & missing
+        values = values.astype(dtype)
+        column = weights[:, None]
+        is_value = allowed.test(values)
+        is_gap = jnp.isnan(values) & missing
         added = nan_unless(is_value | is_gap | (column == 0), column * jnp.where(is_value, values, 0))
         terms = weights, added, column * as_float(~is_gap, weights) if missing else column
-        return totals.plus(Sums(*(jax.ops.segment_sum(own, classes, count) for own in terms)))
+        return totals.plus(Sums(*(jax.ops.segment_sum(term, classes, count) for term in terms)))
 
     shapes = count, (count, x.shape[1]), (count, x.shape[1] if missing else 1)
     zeros = Sums(*(jnp.zeros(shape, dtype) for shape in shapes))

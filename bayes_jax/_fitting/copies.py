@@ -24,7 +24,7 @@ MIN_EVEN_SHARE, MIN_UNIQUE_SHARE = 0.7, 0.25
 MAX_EXCESS = 8
 """A row that occurs over this much more than thrice as often as its class's median is a common pattern."""
 FIRST_COLUMNS = 3
-"""They tell most tables' rows apart, which saves reading the others."""
+"""So many columns tell most tables' rows apart, which saves reading the others."""
 CONTINUOUS_CHANCE = 1e-12
 """The chance of meeting a given value in a column that lies on no grid."""
 ODD_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -46,10 +46,12 @@ def find_copies(
         if (first_columns[1:] != first_columns[:-1]).all():
             return None
     _, firsts, groups = np.unique(row_hashes(x)[read], return_index=True, return_inverse=True)
-    firsts, totals = read[firsts], np.bincount(groups, weights[read])
+    firsts = read[firsts]
+    totals = np.bincount(groups, weights[read])
     if len(firsts) < MIN_DISTINCT_ROWS or totals.max() < 2:
         return None
-    counts, owners = np.round(totals).astype(np.int64), classes[firsts]
+    counts = np.round(totals).astype(np.int64)
+    owners = classes[firsts]
     is_copied = _are_even(counts, owners) | _are_even(counts, 0 * owners)
     # Otherwise copies stand out only among rows that are mostly unique, and occur about as often as the rest.
     is_suspect = (counts > 1) & ~is_copied & (counts <= MAX_EXCESS + 3 * _medians(counts, owners))
@@ -72,7 +74,8 @@ def _are_even(
     counts: Int[np.ndarray, " rows"], classes: Int[np.ndarray, " rows"]
 ) -> Bool[np.ndarray, " rows"]:
     """Whether most distinct rows of a row's class occur equally often, which rows that recur never do."""
-    usual, sizes = _medians(counts, classes), np.bincount(classes)[classes]
+    usual = _medians(counts, classes)
+    sizes = np.bincount(classes)[classes]
     is_even = np.bincount(classes, counts == usual)[classes] >= MIN_EVEN_SHARE * sizes
     return is_even & (usual > 1) & (counts > 1) & (sizes >= MIN_DISTINCT_ROWS)
 
@@ -132,7 +135,8 @@ def _of_values(
     """The log-chance of each distinct row, if its values were drawn one by one from the other rows."""
     xp = namespace(distinct)
     dtype = np.float64 if xp is np else float_dtype(distinct)
-    totals, log_chances = xp.asarray(totals, dtype), xp.zeros(len(distinct), dtype)
+    totals = xp.asarray(totals, dtype)
+    log_chances = xp.zeros(len(distinct), dtype)
     for column in distinct.T:
         values, places = xp.unique(column.astype(dtype), return_inverse=True)
         elsewhere = xp.bincount(places, totals)[places] - totals

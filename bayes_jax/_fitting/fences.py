@@ -43,9 +43,11 @@ def _most_wild(values: Int[AnyArray, "*shape"]) -> Int[AnyArray, "*shape"]:
 
 def fences_of(x: Float[AnyArray, "classes size d"], weights: Float[AnyArray, "classes size"]) -> Fences:
     """From a sample of each class. NaN is a gap, and a row of weight 0 is not read."""
-    xp, signs = namespace(x, weights), np.array([-1, 1], x.dtype)[:, None, None, None]
+    xp = namespace(x, weights)
+    signs = np.array([-1, 1], x.dtype)[:, None, None, None]
     values = xp.where((weights[..., None] > 0) & xp.isfinite(x), x, np.nan).swapaxes(1, 2)
-    ordered, seen = xp.sort(values, axis=-1), (values == values).sum(axis=-1, keepdims=True, dtype=np.int32)
+    ordered = xp.sort(values, axis=-1)
+    seen = (values == values).sum(axis=-1, keepdims=True, dtype=np.int32)
     aside = _most_wild(seen)
     depths = xp.minimum(np.arange(MAX_WILD + 1, dtype=np.int32)[None, None], aside)
     places = depths, xp.maximum(seen - 1 - depths, 0)

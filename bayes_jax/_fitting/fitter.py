@@ -79,7 +79,8 @@ class Fitter(abc.ABC):
         if self.summary is None:
             raise ValueError(NO_ROWS)
         require(self.summary.counts.sum() != 0, NO_ROWS)
-        schema, is_traced = self.schema, not is_concrete(self.summary, self.options, priors)
+        schema = self.schema
+        is_traced = not is_concrete(self.summary, self.options, priors)
         shares = class_priors(self.summary.counts, priors, schema.labels, traced=is_traced)
         return Model.of(self.finish(), shares, schema.labels, schema.feature_names, schema.categories)
 

@@ -16,7 +16,7 @@ class Frame(NamedTuple):
 
     origin: Float[AnyArray, " d"]
     scales: Float[AnyArray, " d"]
-    """They are powers of two."""
+    """The scales are powers of two."""
 
     @staticmethod
     def around(
@@ -27,14 +27,15 @@ class Frame(NamedTuple):
         is_isotropic: bool,
     ) -> "Frame":
         """No class's mean is nearer to 0 than the `corner`. A constant column is only moved, to 0."""
-        xp, deviations = namespace(corner, variances), variances**0.5
+        xp = namespace(corner, variances)
+        deviations = variances**0.5
         sizes = xp.full_like(deviations, deviations.max()) if is_isotropic else deviations
         exponents = kernels.unit_exponents(kernels.exponents_of(xp.where(variances > 0, sizes, 1)), dtype)
         origin = xp.where(xp.abs(corner) > MAX_DEVIATIONS * deviations, corner, 0)
         return Frame(origin, kernels.powers_of_two(-exponents, variances.dtype))
 
     def rows(self, x: Shaped[AnyArray, "rows d"]) -> Shaped[AnyArray, "rows d"]:
-        origin, scales = self if isinstance(x, np.ndarray) else (own.astype(float_dtype(x)) for own in self)
+        origin, scales = self if isinstance(x, np.ndarray) else (part.astype(float_dtype(x)) for part in self)
         return (x.astype(origin.dtype) - origin[None]) * scales[None]
 
     def applied(self, rows: Any) -> Any:

@@ -72,7 +72,8 @@ class ObservedRows:
         x = jnp.asarray(self.x, self.dtype)
         weights = jnp.ones(len(x), x.dtype) if self.weights is None else jnp.asarray(self.weights, x.dtype)
         visible = (weights != 0)[:, None] & (~jnp.isnan(x) if self.missing else jnp.ones(x.shape, bool))
-        noise, good = None, jnp.ones_like(visible)
+        noise = None
+        good = jnp.ones_like(visible)
         if self.mixing is not None:
             # This only guides where EM starts, so it may drop each value that a lost source touches.
             errors = jnp.broadcast_to(jnp.asarray(self.deviations, x.dtype), (len(x), len(self.mixing)))
@@ -138,13 +139,13 @@ def summer(rows: ObservedRows, shards: RowLayout | None) -> Callable[[Summarizer
 
     def total(summarize: Summarizer, parameters: Any, layout: Layout) -> Any:
         def on_shard(_: None, given: tuple[ObservedRows, _Shared]) -> Any:
-            own = _sum_batches(
+            local = _sum_batches(
                 lambda batch: summarize(Batch.of(batch), given[1].value),
                 given[0],
                 batch_rows,
                 layout,
             )
-            return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
+            return local.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else local
 
         if whole is not None:
             return summarize(whole, parameters)
@@ -158,12 +159,12 @@ def _sum_batches(
 ) -> Any:
     if len(rows.x) <= size:
         return summarize(rows)
-    shared, own = split_per_row(rows, (len(rows.x),))
+    shared, by_row = split_per_row(rows, (len(rows.x),))
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(summarize, rows))
     return kernels.fold_rows(
         lambda total, batch: total.merge(summarize(dataclasses.replace(shared, **batch)), layout),
         zeros,
-        own,
+        by_row,
         size,
     )
 
@@ -230,7 +231,8 @@ class Pieces:
     def with_fences(self, fences: Fences | None) -> "Pieces":
         """The same pieces with other `fences`, which must be in their frame."""
         pieces = copy.copy(self)
-        pieces.fences, pieces.only = fences, self.only and dataclasses.replace(self.only, fences=fences)
+        pieces.fences = fences
+        pieces.only = self.only and dataclasses.replace(self.only, fences=fences)
         return pieces
 
     def explain_bad_values(self) -> None:

@@ -87,21 +87,21 @@ def decision_boundary(model: Model, *, pair: ArrayInput | None = None) -> Bounda
 
 def _check_families(model: Model, purpose: str) -> None:
     check_model(model)
-    if any(family.quadric() is None for _, family in model.parts):
+    if any(density.quadric() is None for _, density in model.parts):
         raise ValueError(
             f"{purpose} needs Gaussian, Bernoulli or categorical columns, or counts. Use log_discriminant."
         )
 
 
-def _quadric(family: Density) -> Quadric:
-    quadric = family.quadric()
+def _quadric(density: Density) -> Quadric:
+    quadric = density.quadric()
     assert quadric is not None
     return quadric
 
 
 def _terms(model: Model, needed: PairIndex | None = None) -> Polynomials:
     """Assembles the blocks' coefficients in column order. They are right for the `needed` classes only."""
-    widths = model.by_column(lambda family: _quadric(family).widths)
+    widths = model.by_column(lambda density: _quadric(density).widths)
     count = model.num_classes
     width = sum(widths)
     if count * width**2 > MAX_COEFFICIENTS:
@@ -111,7 +111,7 @@ def _terms(model: Model, needed: PairIndex | None = None) -> Polynomials:
     wide = jax.tree.map(widen, model) if is_concrete(model) else model
     xp = namespace(wide, needed)
     positions = segments.split(np.arange(width), widths)
-    parts = [_quadric(family).polynomials(needed, model.naming(columns)) for columns, family in wide.parts]
+    parts = [_quadric(density).polynomials(needed, model.naming(columns)) for columns, density in wide.parts]
     order = np.argsort(np.concatenate([positions[column] for columns, _ in wide.parts for column in columns]))
     edges = np.cumsum([0] + [part.linear.shape[1] for part in parts])
     rows = [

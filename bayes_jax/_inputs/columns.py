@@ -12,7 +12,7 @@ from bayes_jax._inputs.names import NUMPY_TIMES, plain
 PLAIN_NUMBERS = {int, float, np.int32, np.int64, np.float32, np.float64, type(None)}
 TIMES = (datetime.date, datetime.time, datetime.timedelta, *NUMPY_TIMES)
 TIME_ATTRIBUTES = ("freqstr", "timetuple", "months")
-"""They mark pandas' periods and offsets, the dates of other calendars, and Arrow's intervals."""
+"""These attributes mark pandas' periods and offsets, the dates of other calendars, and Arrow's intervals."""
 
 
 class Coded(NamedTuple):

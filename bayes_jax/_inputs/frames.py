@@ -45,11 +45,11 @@ class Frame(NamedTuple):
     names: Names
     rows: int
     column: Callable[[int], Column]
-    """It reads a column by position."""
+    """Reads a column by position."""
     are_numbers: Callable[[], list[bool]]
-    """It tells, without reading them, which columns have one of NumPy's types of numbers."""
+    """Tells, without reading them, which columns have one of NumPy's types of numbers."""
     block: Callable[[list[int] | slice], np.ndarray]
-    """It reads such columns all at once."""
+    """Reads columns of numbers all at once."""
 
 
 def open_frame(frame: Any) -> Frame:
@@ -67,7 +67,8 @@ def open_frame(frame: Any) -> Frame:
     if not isinstance(table, nw.DataFrame):
         table = nw.from_arrow(frame, backend="pyarrow")
     notes = _pandas_notes(frame.schema)
-    index, lost = _index_columns(notes), _lost_types(notes)
+    index = _index_columns(notes)
+    lost = _lost_types(notes)
     fields = [name for name in table.columns if name not in index]
     table = table.select(fields) if index else table
     plain_numbers = (
@@ -199,7 +200,8 @@ def _from_narwhals(series: Any) -> Column:
 def _from_dictionary(array: Any) -> Coded:
     """Each chunk has its own values. They are merged here, since Arrow lacks kernels for string views."""
     merged = from_values([value for chunk in array.chunks for value in chunk.dictionary.to_pylist()])
-    places, start = [merged.places[:0]], 0
+    places = [merged.places[:0]]
+    start = 0
     for chunk in array.chunks:
         lookup = np.append(merged.places[start : start + len(chunk.dictionary)], -1)
         places.append(lookup[chunk.indices.cast("int64").fill_null(-1).to_numpy()])

@@ -26,7 +26,7 @@ class Labels(NamedTuple):
     cells: Shaped[AnyArray, "*rows"]
     """The labels themselves, or their places among the `values`."""
     values: Sequence[Hashable] | None = None
-    """They are given for labels that are not numbers, if those are quicker to compare so."""
+    """The values are given for labels that are not numbers, if those are quicker to compare so."""
 
     @property
     def are_numbers(self) -> bool:

@@ -121,9 +121,11 @@ def column_indices(
     listed = listed if isinstance(listed, list | tuple) else np.atleast_1d(np.asanyarray(listed))
     is_mask = len(listed) > 0 and all(isinstance(plain(entry), bool) for entry in listed[:count])
     if is_mask and len(listed) == count:
-        listed, names = np.flatnonzero(by_name(columns, what, names) == 1), None
+        listed = np.flatnonzero(by_name(columns, what, names) == 1)
+        names = None
     elif is_mask or any(isinstance(entry, list | np.ndarray) and np.ndim(entry) for entry in listed):
-        listed, minimum = (), 1
+        listed = ()
+        minimum = 1
     chosen = as_names(listed, None, what)
     if len(chosen) < minimum:
         raise ValueError(f"{what} must list at least one column, or be a mask of length {count}.")
@@ -180,7 +182,8 @@ def positions_of(
                 first_few(map(kind, positions)) if ndim else kind(positions[0]) for kind in (float, int)
             )
             if ndim > 1:
-                as_floats, as_integers = f"np.array({what}, float)", what
+                as_floats = f"np.array({what}, float)"
+                as_integers = what
             raise ValueError(
                 f"The integers in {what} could be {noun}, or positions among the {noun} {first_few(place)}. "
                 f"For {noun}, pass {what}={as_floats}. For positions, pass {what}=jnp.array({as_integers})."

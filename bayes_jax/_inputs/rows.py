@@ -176,7 +176,8 @@ def _as_rows(x: Any) -> Rows:
 
 def find_columns(table: Table, names: Names | None) -> tuple[int, ...]:
     """Where the model's features lie among a table's columns."""
-    keys, present = table.keys, set(table.keys)
+    keys = table.keys
+    present = set(table.keys)
     in_order = tuple(range(len(keys)))
     if names is None:
         return find_names(Axis(keys), in_order, "x") if present == set(in_order) else in_order

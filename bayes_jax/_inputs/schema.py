@@ -60,7 +60,8 @@ def encode(table: Table, categories: Categories) -> Float[np.ndarray, "*rows fea
     """Looks values up in `categories`. One that is not there gets a code beyond the table, and a null NaN."""
 
     def read(j: int) -> np.ndarray:
-        known, column = categories[j], table.column(j)
+        known = categories[j]
+        column = table.column(j)
         return as_numbers(column, f"The column {table.keys[j]!r}") if known is None else _codes(column, known)
 
     return table.stack(read)

@@ -40,15 +40,15 @@ def row_layout(x: Any, records: Any = ()) -> RowLayout | None:
 
     If `x` is on no mesh, it follows any field of `records` that has row axes.
     """
-    layouts = [_own_layout(x, 1)]
+    layouts = [_layout_of(x, 1)]
     shape = x.shape[:-1]
     if x.ndim > 1:  # Skipping this saves a call on a single row some microseconds.
-        map_row_fields(lambda value, rank: layouts.append(_own_layout(value, rank)), records)
+        map_row_fields(lambda value, rank: layouts.append(_layout_of(value, rank)), records)
     found = next(filter(None, layouts), None)
     return found and RowLayout(found.mesh, shape, ((),) * (len(shape) - len(found.shape)) + found.axes)
 
 
-def _own_layout(x: Any, rank: int) -> RowLayout | None:
+def _layout_of(x: Any, rank: int) -> RowLayout | None:
     if not isinstance(x, jax.Array):
         return None
     traced = isinstance(x, jax.core.Tracer)

@@ -26,7 +26,7 @@ class Table:
     """The columns' names, or 0, 1, ... if they have none."""
     row_shape: tuple[int, ...]
     column: Callable[[int], Column]
-    """It takes a position, and gives the cells with the row axes flattened."""
+    """Takes a position, and gives the cells with the row axes flattened."""
     frame: frames.Frame | None = None
     """The data frame, which may read its numbers in one go."""
     kept: list[int] | None = None
@@ -90,7 +90,8 @@ def any_table(x: Any) -> Table | None:
     """Also opens named rows, one or a list of them, and arrays and lists that hold anything but numbers."""
     if (table := named_table(x)) is not None:
         return table
-    names, is_list = names_of_rows(x), isinstance(x, list | tuple)
+    names = names_of_rows(x)
+    is_list = isinstance(x, list | tuple)
     is_other = frames.is_series(x) or getattr(getattr(x, "dtype", None), "kind", "f") in "OUST"
     if not (is_list or is_other) or (is_list and (_is_plain_matrix(x) or not is_concrete(x))):
         return None
@@ -131,8 +132,8 @@ def with_masks(value: Any, dtype: Any = None) -> np.ndarray:
 
 
 def _in_order(row: Any, names: Names) -> Any:
-    own = frames.row_names(row)
-    places = None if own in (None, names) else find_names(Axis(own), names, "A row")
+    keys_of_row = frames.row_names(row)
+    places = None if keys_of_row in (None, names) else find_names(Axis(keys_of_row), names, "A row")
     return row if places is None else [list(row)[place] for place in places]
 
 

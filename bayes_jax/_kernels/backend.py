@@ -42,7 +42,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     """The argument of `kernels` that selects it."""
     platform: ClassVar[str | None] = None
-    """It tells apart back ends of one name. None stands for any."""
+    """The platform tells apart back ends of one name. None stands for any."""
 
     @abc.abstractmethod
     def why_unavailable(self, target: Target) -> str | None:

@@ -56,7 +56,8 @@ def _dense(forms: Forms) -> Forms:
     if scale.loadings is None:
         return forms
     roots = dense_root(scale.loadings)
-    colorings, factors = roots / scale.factors[..., None], invert_lower(roots) * scale.factors[:, None]
+    colorings = roots / scale.factors[..., None]
+    factors = invert_lower(roots) * scale.factors[:, None]
     layout = Layout(dense=True, tied=scale.layout.tied)
     dense = Scale(factors, matmul(colorings, colorings.mT), scale.used, layout, scale.unit_exponents)
     return dataclasses.replace(forms, scale=dense)

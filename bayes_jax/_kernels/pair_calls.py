@@ -61,7 +61,8 @@ def _log_union(call: Call) -> Scalar:
 
 @_log_union.defjvp
 def _log_union_jvp(primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
-    gradient, changes = dispatch(*primals), tangents[0].operands()
+    gradient = dispatch(*primals)
+    changes = tangents[0].operands()
     log_sum = gradient.pop("log_sum")
     change = jnp.sum(gradient.pop("rows.beta") * changes["rows.beta"])
     for path, values in gradient.items():

@@ -32,18 +32,18 @@ class Proposal(NamedTuple):
     `ln |W|` as `(classes or 1, 1)`, and the number of visible features.
     """
     outlying: Callable[[Array, Array, Array], Array] | None = None
-    """It takes `(rows, classes)` squared distances, each row's number of features, and the outlier level."""
+    """Finds outliers from `(rows, classes)` squared distances, the rows' numbers of features, and a level."""
     forms: Forms | None = None
     """The true densities, if the kernels know them."""
     of_classes: Callable[[Any], "Proposal"] | None = None
-    """It gives the proposal of some of the classes. Without it, all are sampled at once."""
+    """Gives the proposal of some of the classes. Without it, all are sampled at once."""
 
 
 class Polynomials(NamedTuple):
     """Each class's log-likelihood as `x' quadratic x + linear' x + constant`, and its mean of `x`."""
 
     quadratic: Any
-    """It is None if it would be all zeros."""
+    """The quadratic term, or None if it would be all zeros."""
     linear: Any
     constant: Any
     means: Any
@@ -92,7 +92,7 @@ class Stored(NamedTuple):
 
     options: dict[str, Any]
     array: Callable[[str, tuple[int, ...]], Any]
-    """It reads the named array, and raises `ValueError` unless it has the given shape."""
+    """Reads the named array, and raises `ValueError` unless it has the given shape."""
     num_classes: int
     num_features: int
 

@@ -66,7 +66,7 @@ class Classes(abc.ABC):
 
 
 ClassesMaker: TypeAlias = Callable[[Any, Array, Array], Classes]
-"""It takes the indices of the classes wanted, their log-priors, and a flag that makes them NaN if false."""
+"""A function of the wanted classes' indices, their log-priors, and a flag that makes them NaN if false."""
 
 
 @final
@@ -184,7 +184,7 @@ class JointClasses(Classes):
     def tilt(self, index: PairIndex, beta: Scalar, white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
         blocks = zip(self.parts, self.columns, strict=True)
         return join_columns(
-            [part.tilt(index, beta, take_columns(white, own)) for part, own in blocks], self.columns
+            [part.tilt(index, beta, take_columns(white, columns)) for part, columns in blocks], self.columns
         )
 
 

@@ -41,7 +41,7 @@ def select_classes(model: Model, labels: Iterable[Any]) -> Model:
     index = np.array([place[name] for name in names])
     roots = model.prior_roots[index]
     valid = require((roots != 0).any(), "Every class in labels has the prior 0. Call with_priors first.")
-    names = tuple(model.labels[own] for own in index)
+    names = tuple(model.labels[kept] for kept in index)
     density = model.density.map_classes(lambda leaf: leaf[index])
     roots = nan_unless(valid & model.is_valid(), roots)
     return dataclasses.replace(model, density=density, prior_roots=roots, labels=names)

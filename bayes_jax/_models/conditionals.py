@@ -54,7 +54,7 @@ def _independent(terms: Float[Array, "rows chosen features"], visible: Array) ->
 class TableConditionals(Conditionals):
     table: Float[Array, "classes values"]
     bins: Any
-    """They turn measurements into codes, or are None if the rows hold codes."""
+    """The bins that turn measurements into codes, or None if the rows hold codes."""
     sizes: segments.Sizes = static()
     missing_code: int | None = static()
 
@@ -104,9 +104,11 @@ class MultinomialConditionals(Conditionals):
 
     def hide_each(self, rows: Rows, noise: Any, chosen: Chosen) -> Hidden:
         clean = rows.cleaned(self.probabilities.dtype)
-        own = jnp.where(clean.visible[:, None], of_chosen(self.probabilities, chosen), 0)
-        shares = safe_divide(own, own.sum(axis=-1, keepdims=True))
-        counts, other_counts, rest = clean.x[:, None], sum_of_others(clean.x)[:, None], sum_of_others(shares)
+        seen = jnp.where(clean.visible[:, None], of_chosen(self.probabilities, chosen), 0)
+        shares = safe_divide(seen, seen.sum(axis=-1, keepdims=True))
+        counts = clean.x[:, None]
+        other_counts = sum_of_others(clean.x)[:, None]
+        rest = sum_of_others(shares)
         terms = jnp.where(counts > 0, counts * safe_log(jnp.where(counts > 0, shares, 1)), 0)
         # A class with no other mass is ruled out by any other count, whatever this gives.
         log_rest = jnp.where(
@@ -123,10 +125,10 @@ class LoneConditionals(Conditionals):
 
     predicts = False
 
-    family: Any
+    density: Any
 
     def hide_each(self, rows: Rows, noise: Any, chosen: Chosen) -> Hidden:
-        head = Head(jnp.zeros(self.family.num_classes, rows.x.dtype), outputs=("relative",))
-        terms = self.family.score(rows.x, head, rows.missing, None)["relative"]
+        head = Head(jnp.zeros(self.density.num_classes, rows.x.dtype), outputs=("relative",))
+        terms = self.density.score(rows.x, head, rows.missing, None)["relative"]
         terms = terms if chosen is None else jnp.take_along_axis(terms, chosen, axis=1)
         return _independent(terms[..., None], ~jnp.isnan(rows.x))

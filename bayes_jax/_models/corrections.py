@@ -36,14 +36,27 @@ class Corrections:
         return jnp.where(log_rate >= rates[0], jnp.interp(log_rate, rates, levels), beyond)
 
     def is_valid(self) -> Bool[AnyArray, ""]:
-        xp, own = namespace(self), self.calibration
-        parts = jax.tree.leaves((own.curve[:2], own.biases, own.log_priors, self.log_rates, self.log_levels))
-        return xp.isfinite(xp.concatenate(parts)).all() & (own.curve > 0).all()
+        xp = namespace(self)
+        calibration = self.calibration
+        parts = jax.tree.leaves(
+            (
+                calibration.curve[:2],
+                calibration.biases,
+                calibration.log_priors,
+                self.log_rates,
+                self.log_levels,
+            )
+        )
+        return xp.isfinite(xp.concatenate(parts)).all() & (calibration.curve > 0).all()
 
     def arrays(self) -> dict[str, Any]:
         """The leaves by name."""
-        own = self.calibration
-        arrays = {"curve": own.curve, "biases": own.biases, "log_priors": own.log_priors}
+        calibration = self.calibration
+        arrays = {
+            "curve": calibration.curve,
+            "biases": calibration.biases,
+            "log_priors": calibration.log_priors,
+        }
         return (
             arrays
             if self.log_rates is None

@@ -35,7 +35,7 @@ class Density(abc.ABC):
     """
 
     file_name: ClassVar[str | None] = None
-    """Its name in model files, if it can be saved."""
+    """The density's name in model files, if it can be saved."""
     attributes: ClassVar[tuple[str, ...]] = ()
     """Those that users read from its model, such as `means`."""
     missing_code: ClassVar[int | None] = None
@@ -146,7 +146,7 @@ class Density(abc.ABC):
     def operand_in_table(
         self, columns: tuple[int, ...], missing: bool, outputs: Sequence[str]
     ) -> kernels.Part | None:
-        """Its share of a table's one call, which has no noise and no test for outliers."""
+        """The density's share of a table's one call, which has no noise and no test for outliers."""
         scorer = self.scorer(whole=not missing)
         return None if scorer is None else kernels.Part(columns, scorer.operands)
 

@@ -171,7 +171,8 @@ class Model:
     def _of_columns(self, density: Density, columns: tuple[int, ...]) -> "Model":
         names, some_names = pick(self.feature_names, columns), pick(self.block_names, columns)
         if some_names and None not in some_names:
-            names, some_names = some_names, None
+            names = some_names
+            some_names = None
         return dataclasses.replace(
             self,
             density=density,

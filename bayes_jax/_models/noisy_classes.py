@@ -44,7 +44,7 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
     blocks = model.parts
     if noise is None:
         return (None,) * len(blocks)
-    is_list = isinstance(noise, list | tuple) and all(isinstance(own, Noise | None) for own in noise)
+    is_list = isinstance(noise, list | tuple) and all(isinstance(entry, Noise | None) for entry in noise)
     noises: Any = tuple(noise) if is_list else (noise,)  # type: ignore[arg-type]
     if len(noises) != len(blocks):
         raise ValueError(
@@ -53,19 +53,22 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
         )
     names, is_reordered = header_of(x, model.feature_names)
     return tuple(
-        None if own is None else checked_noise(own, len(columns), Header(pick(names, columns), is_reordered))
-        for (columns, _), own in zip(blocks, noises, strict=True)
+        None
+        if noise is None
+        else checked_noise(noise, len(columns), Header(pick(names, columns), is_reordered))
+        for (columns, _), noise in zip(blocks, noises, strict=True)
     )
 
 
-def fits_in_model(family: Density, noise: Noise) -> bool:
+def fits_in_model(density: Density, noise: Noise) -> bool:
     """Whether all rows share the noise, and it is not known to be wider than a model's factors can hold."""
     additive = noise.additive()
     if noise.sources() is not None:
         return False
     if not noise.is_shared or additive is None or not is_concrete(noise):
         return noise.is_shared
-    errors, kind = widen(additive.errors()), np.finfo(family.dtype)
+    errors = widen(additive.errors())
+    kind = np.finfo(density.dtype)
     is_too_wide = (errors > float(kind.eps) / float(kind.tiny) / 16) & (errors < np.inf)
     return errors.ndim == 2 or not is_too_wide.any()
 
@@ -79,8 +82,8 @@ def check_all_measured(noise: Noise, purpose: str) -> None:
         )
 
 
-def with_shared_noise(family: Density, noise: Noise, naming: Naming) -> Density:
-    noisy = family.with_noise(noise, naming) if family.has_closed_form(noise) and noise.is_shared else None
+def with_shared_noise(density: Density, noise: Noise, naming: Naming) -> Density:
+    noisy = density.with_noise(noise, naming) if density.has_closed_form(noise) and noise.is_shared else None
     if noisy is None:
         raise ValueError(
             "add_noise needs Gaussian noise that all rows share, on Gaussian classes; or such flip_noise, on "
@@ -89,7 +92,7 @@ def with_shared_noise(family: Density, noise: Noise, naming: Naming) -> Density:
     return noisy
 
 
-def with_known_noise(family: Density, noise: Noise, naming: Naming) -> tuple[Density, Noise | None]:
+def with_known_noise(density: Density, noise: Noise, naming: Naming) -> tuple[Density, Noise | None]:
     """Adds shared noise for rows with gaps, where a feature's noise may be NaN as long as it is never seen.
 
     It also returns what is left, if anything may be: zero noise, with NaN for those features.
@@ -98,7 +101,7 @@ def with_known_noise(family: Density, noise: Noise, naming: Naming) -> tuple[Den
     xp = namespace(values)
     known = xp.isfinite(diagonal(values) if values.ndim == 2 else values)
     kept = xp.where(outer(known) if values.ndim == 2 else known, values, 0)
-    noisy = with_shared_noise(family, jax.tree.map(lambda _: kept, noise), naming)
+    noisy = with_shared_noise(density, jax.tree.map(lambda _: kept, noise), naming)
     if is_concrete(known) and known.all():
         return noisy, None
     return noisy, gaussian_noise(nan_unless(known, np.zeros((), np.float32)))

@@ -97,7 +97,7 @@ class StudentCurves(Curves):
         return (self._log_peaks() - jnp.log(self.scales)) - (self.df + 1) / 2 * self._logs(values)
 
     def tails(self, cuts: Values) -> Tails:
-        """It integrates in `w`. JAX's incomplete beta function loses its digits at large `df`."""
+        """Integrates the tails in `w`. JAX's incomplete beta function loses its digits at large `df`."""
 
         def density(w: Values) -> Values:
             logs = jnp.maximum(jnp.square(w) / self.df[None], 1e-20)
@@ -128,19 +128,20 @@ class PoissonCurves(Curves):
         JAX's incomplete gamma function loses its digits at large counts.
         """
         counts, rates = jnp.broadcast_arrays(jnp.floor(cuts), self.rates)
-        is_above, reach = counts >= rates, jnp.sqrt(2 * TAIL_DEPTH * counts)
+        is_above = counts >= rates
+        reach = jnp.sqrt(2 * TAIL_DEPTH * counts)
         low = jnp.where(is_above, jnp.maximum(rates - reach, 0), rates)
         high = jnp.where(is_above, rates, rates + reach + TAIL_DEPTH)
         return _integral(
-            lambda own: jnp.exp(log_poisson(*jnp.broadcast_arrays(counts[None], own))), low, high
+            lambda rate: jnp.exp(log_poisson(*jnp.broadcast_arrays(counts[None], rate))), low, high
         ), is_above
 
 
 def _integral(function: Callable[[Values], Values], low: Values, high: Values) -> Values:
     """`function` gets the nodes along a new first axis."""
     nodes, weights = (
-        with_rank(own.astype(low.dtype), low.ndim + 1).T
-        for own in np.polynomial.legendre.leggauss(TAIL_NODES)
+        with_rank(values.astype(low.dtype), low.ndim + 1).T
+        for values in np.polynomial.legendre.leggauss(TAIL_NODES)
     )
     half = (high - low) / 2
     return half * (weights * function(low[None] + half[None] * (1 + nodes))).sum(axis=0)

@@ -52,7 +52,7 @@ class AdditiveNoise(Noise):
 
     @abc.abstractmethod
     def root(self) -> Float[Array, "features features"]:
-        """It is defined for one cleaned row."""
+        """A root of the noise's covariance, for one cleaned row."""
 
     @abc.abstractmethod
     def errors(self) -> Float[AnyArray, "..."]:
@@ -98,7 +98,8 @@ class IndependentNoise(FeatureNoise, AdditiveNoise):
     def noisy_rows(
         self, x: Float[Array, "rows features"], keys: Key[Array, " rows"], num_samples: int
     ) -> NoisyRows:
-        key_data, implementation = jax.random.key_data(keys), jax.random.key_impl(keys)
+        key_data = jax.random.key_data(keys)
+        implementation = jax.random.key_impl(keys)
         return NoisyRows(x, self.scale, self.df, key_data, self.family, implementation, num_samples)
 
     def root(self) -> Float[Array, "features features"]:
@@ -195,7 +196,7 @@ class MixedNoise(DenseNoise):
 
     def errors(self) -> Float[AnyArray, "... features features"]:
         """A feature that an error bar other than a finite one touches has the variance NaN."""
-        scale, mixing = in_common_dtype(*(widen(own) if self.is_shared else own for own in self.sources()))
+        scale, mixing = in_common_dtype(*(widen(part) if self.is_shared else part for part in self.sources()))
         xp, scale, mixing = namespace(scale, mixing), scale[..., None], with_rank(mixing, scale.ndim + 1)
         is_known = (scale >= 0) & (scale < np.inf)
         roots = xp.where(is_known, scale, 0) * mixing

@@ -27,7 +27,7 @@ class Densities(NamedTuple):
     log_prob: Callable[[Array], Array]
     """`ln p(observed | true)`, as a function of a true row."""
     guesses: Callable[[PRNGKeyArray, int], tuple[Array, Array]]
-    """It draws true rows, and gives their log-densities."""
+    """Draws true rows, and gives their log-densities."""
 
 
 @final
@@ -42,7 +42,7 @@ class CustomNoise(Noise):
         return True
 
     def check_features(self, count: int) -> None:
-        """Its functions' shapes are checked when they are traced."""
+        """The shapes of the user's functions are checked when they are traced."""
 
     def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:
         return self, jnp.ones_like(visible)

@@ -61,7 +61,7 @@ def chernoff_bound(model: Model, *, pair: ArrayInput | None = None, ax: Axes | N
     weights = priors[0] ** betas * priors[1] ** (1 - betas) / priors.sum()
     ax = axes(ax)
     log_error = log_pair_error(model, index)
-    at_half, least = (math.exp(own.log_bound) for own in (half, best))  # Float32 would underflow sooner.
+    at_half, least = (math.exp(bound.log_bound) for bound in (half, best))  # Float32 would underflow sooner.
     ax.plot(
         betas,
         weights * np.exp(-np.asarray(bounds.chernoff_k(model, betas, pair=pair), float)),
@@ -113,7 +113,7 @@ def reliability(quality: PosteriorQuality, *, label: str | None = None, ax: Axes
     if not ax.lines:
         ax.plot([0, 1], [0, 1], color=GRAY, linewidth=0.6)
     counts = np.asarray(quality.bin_counts)
-    points = [np.asarray(own)[counts > 0] for own in (quality.bin_confidence, quality.bin_accuracy)]
+    points = [np.asarray(values)[counts > 0] for values in (quality.bin_confidence, quality.bin_accuracy)]
     style = line_style(len(ax.lines) - 1)
     ax.plot(
         *points,
@@ -142,7 +142,7 @@ def confusion_matrix(performance: Performance, *, ax: Axes | None = None) -> Axe
     rates = np.asarray(performance.rates)
     ax = axes(ax)
     names = [*performance.action_labels, *DECLINED]
-    drawn = [row for row, own in enumerate(rates) if row < len(performance.action_labels) or own.any()]
+    drawn = [row for row, rate in enumerate(rates) if row < len(performance.action_labels) or rate.any()]
     values = rates.round(3) if performance.counts is None else np.asarray(performance.counts)
     ax.imshow(rates[drawn], cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for (row, column), value in np.ndenumerate(values[drawn]) if len(drawn) <= 25 else ():

@@ -28,7 +28,8 @@ def evidence(
     The `options` are that function's. An infinite weight has a hatched bar, longer than the others.
     """
     check_model(model)
-    rows, top = as_rows(model, x), as_count(top, "top")
+    rows = as_rows(model, x)
+    top = as_count(top, "top")
     if np.prod(rows.shape[:-1]) != 1:
         raise ValueError(f"evidence draws one row; got shape {rows.shape}. Pass x[i], or x.iloc[[i]].")
     row = np.ravel(rows[:] if isinstance(rows, SparseRows) else rows)

@@ -84,8 +84,8 @@ def _limits(
         raise ValueError(
             f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
-    spans = np.array([(own.min(), own.max()) for own in _spans(model)])
-    is_custom = any(family.ellipsoids() is None for _, family in model.parts)
+    spans = np.array([(span.min(), span.max()) for span in _spans(model)])
+    is_custom = any(density.ellipsoids() is None for _, density in model.parts)
     if given is None and is_custom and np.ptp(spans) * FLAT > 1:
         raise ValueError("A custom model without sample= needs limits.")
     ranges = (
@@ -104,21 +104,21 @@ def _limits(
 def _spans(model: Model) -> list[Float[np.ndarray, "2 _"]]:
     """Returns, for each feature, the low and high ends of each class or component."""
     spans: dict[int, np.ndarray] = {}
-    for columns, family in model.parts:
-        if (found := _means_and_variances(family)) is None:
+    for columns, density in model.parts:
+        if (found := _means_and_variances(density)) is None:
             raise ValueError(
                 "This picture needs densities, which counts and binned columns lack. Plot posterior over "
                 "rows of your own."
             )
-        means, variances = (np.asarray(own, float) for own in found)
+        means, variances = (np.asarray(moment, float) for moment in found)
         margin = MARGIN * np.sqrt(variances)
         spans |= dict(zip(columns, np.stack([(means - margin).T, (means + margin).T], axis=1), strict=True))
     return [spans[column] for column in range(model.num_features)]
 
 
 @jax.jit
-def _means_and_variances(family: Density) -> tuple[Float[Array, "forms d"], Float[AnyArray, "..."]] | None:
-    proposal = family.proposal()
+def _means_and_variances(density: Density) -> tuple[Float[Array, "forms d"], Float[AnyArray, "..."]] | None:
+    proposal = density.proposal()
     return None if proposal is None else (proposal.means.high, proposal.covariance.variances())
 
 
@@ -175,7 +175,8 @@ def _plane_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> se
 
 def _draw_ellipses(model: Model, ax: Axes, *, with_names: bool) -> None:
     """Marks each class or component, with its contours at one and two deviations."""
-    gaussians, log_proportions = model.density.ellipsoids(), model.density.log_proportions()
+    gaussians = model.density.ellipsoids()
+    log_proportions = model.density.log_proportions()
     shape = principal_axes(Model.of(gaussians, None, as_labels(None, gaussians.num_classes)))
     means, directions, variances = map(np.asarray, (gaussians.means, shape.axes, shape.variances))
     is_present = np.ones((len(means), 1), bool) if log_proportions is None else np.isfinite(log_proportions)

@@ -17,7 +17,7 @@ MAX_MATRIX_CLASSES = 128
 """Up to this many classes, the zero-one loss is quickest as a matrix."""
 
 Possible: TypeAlias = Bool[Array, "classes outcomes"]
-"""It is false where a mass is 0 in truth, and not by underflow."""
+"""Flags that are false where a mass is 0 in truth, and not by underflow."""
 
 
 @pytree
@@ -31,7 +31,7 @@ class Costs:
     """None stands for the zero-one loss."""
     reject_cost: Float[Array, "... classes"] | None
     log_posterior: Float[Array, "... classes"]
-    """It is the one before anything is measured."""
+    """The log-posterior before anything is measured."""
 
     @staticmethod
     def of(head: Head, log_posterior: Float[Array, "rows classes"]) -> "Costs":
@@ -49,8 +49,8 @@ class Costs:
 
     @property
     def num_actions(self) -> int:
-        own = self.log_posterior.shape[-1] if self.loss is None else self.loss.shape[-2]
-        return own + (self.reject_cost is not None)
+        num_actions = self.log_posterior.shape[-1] if self.loss is None else self.loss.shape[-2]
+        return num_actions + (self.reject_cost is not None)
 
     def of_row(self, row: Int[Array, ""]) -> "Costs":
         return jax.tree.map(lambda leaf: leaf.at[row].get(mode="clip"), self)

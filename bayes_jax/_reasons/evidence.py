@@ -69,7 +69,8 @@ def weight_of_evidence(
     chosen = None if pair is None else checked_pairs(pair, model.labels, question.rows.shape[:-1])
     (best,) = question.score(["top_indices"], MAXIMUM_A_POSTERIORI, top=2)
     model, noises = question.with_noise_folded()
-    settings, options = Settings(MAXIMUM_A_POSTERIORI, RowPriors(), noises, None), question.options
+    settings = Settings(MAXIMUM_A_POSTERIORI, RowPriors(), noises, None)
+    options = question.options
     layout = row_layout(question.rows, settings)
     return _weigh(
         layout, options.memory_budget, options.missing, model, question.rows, best, chosen, settings
@@ -110,7 +111,8 @@ def _weigh(
     settings: Settings,
 ) -> Float[Array, "*rows features"]:
     model = cast_floats(model, float_dtype(x, model.prior_roots))
-    blocks, corrections = conditionals_by_block(model, settings.noises), model.corrections()
+    blocks = conditionals_by_block(model, settings.noises)
+    corrections = model.corrections()
     if None in blocks:
         raise ValueError(
             "weight_of_evidence needs each feature's density given the others, which this model lacks. If "
@@ -138,8 +140,8 @@ def _weigh_rows(
     # Calibration measures each class from the best, so it needs them all.
     chosen = pairs if calibration is None else None
     parts: list[Hidden] = [
-        block.hide_each(Rows(take_columns(x, own).astype(dtype), missing=missing), noise, chosen)
-        for block, own, noise in zip(blocks, columns, settings.noises, strict=True)
+        block.hide_each(Rows(take_columns(x, column).astype(dtype), missing=missing), noise, chosen)
+        for block, column, noise in zip(blocks, columns, settings.noises, strict=True)
     ]
     if calibration is None:
         weights = [part.falls[:, 0] - part.falls[:, 1] for part in parts]
@@ -153,14 +155,16 @@ def _calibrated_weights(
 ) -> Float[Array, "rows features"]:
     """Those of the block at `place`. The biases and the present priors cancel."""
     others = [part.whole for index, part in enumerate(parts) if index != place]
-    rest, (whole, without, falls) = sum(others, calibration.log_priors[None])[..., None], parts[place]
+    rest = sum(others, calibration.log_priors[None])[..., None]
+    (whole, without, falls) = parts[place]
 
     def bent(scores: Float[Array, "rows classes _"]) -> Float[Array, "rows 2 _"]:
         joint = scores + rest
-        own = jnp.take_along_axis(joint, pairs[..., None], axis=1)
-        return bent_gaps(joint.max(axis=1, keepdims=True) - own, calibration.curve)
+        of_pair = jnp.take_along_axis(joint, pairs[..., None], axis=1)
+        return bent_gaps(joint.max(axis=1, keepdims=True) - of_pair, calibration.curve)
 
-    before, after = bent(whole[..., None]), bent(without)
+    before = bent(whole[..., None])
+    after = bent(without)
     # A class that stays ruled out has no change, and neither has a gap.
     changes = jnp.where((before == after) | (falls == 0).all(axis=1, keepdims=True), 0, after - before)
     return changes[:, 0] - changes[:, 1]

@@ -84,7 +84,10 @@ def value_of_information(
 
 
 def _check_predicts(model: Model) -> None:
-    if not any(own and own.predicts for own in conditionals_by_block(model, (None,) * len(model.parts))):
+    if not any(
+        conditionals and conditionals.predicts
+        for conditionals in conditionals_by_block(model, (None,) * len(model.parts))
+    ):
         raise ValueError(
             "value_of_information needs the distribution of each gap, which multinomial and custom classes "
             "do not give. Use poisson classes for counts, and mixtures or binned columns for measurements."
@@ -116,8 +119,13 @@ def _value(
     action: Shaped[Array, " *rows"],
 ) -> Float[Array, "*rows features"]:
     model = cast_floats(model, float_dtype(x, model.prior_roots))
-    blocks = [own if own and own.predicts else None for own in conditionals_by_block(model, settings.noises)]
-    function = functools.partial(_value_rows, [(columns, own.missing_code) for columns, own in model.parts])
+    blocks = [
+        conditionals if conditionals and conditionals.predicts else None
+        for conditionals in conditionals_by_block(model, settings.noises)
+    ]
+    function = functools.partial(
+        _value_rows, [(columns, density.missing_code) for columns, density in model.parts]
+    )
     rows = x, nan_unless((action != INVALID)[..., None], log_posterior)
     return over_rows(function, tuple(blocks), rows, settings, layout, budget, is_fused=False)[0]
 
@@ -132,12 +140,14 @@ def _value_rows(
     """`places` has each block's columns, and its code for a gap."""
     x, log_posterior = rows
     is_valid = ~jnp.isnan(log_posterior).any(axis=1, keepdims=True)
-    costs, parts = Costs.of(settings.rule.head(log_posterior), log_posterior), []
+    costs = Costs.of(settings.rule.head(log_posterior), log_posterior)
+    parts = []
     for (columns, code), block, noise in zip(places, blocks, settings.noises, strict=True):
-        own = take_columns(x, columns).astype(log_posterior.dtype)
-        gaps, values = ~is_visible(own, code), jnp.full_like(own, jnp.nan)
-        if block is not None and len(own):
-            outcomes = block.outcomes(Rows(own, missing=True), noise)
+        cells = take_columns(x, columns).astype(log_posterior.dtype)
+        gaps = ~is_visible(cells, code)
+        values = jnp.full_like(cells, jnp.nan)
+        if block is not None and len(cells):
+            outcomes = block.outcomes(Rows(cells, missing=True), noise)
             if isinstance(outcomes, Listed):
                 values = _values_of_lists(outcomes, costs)
             else:
@@ -147,9 +157,11 @@ def _value_rows(
 
 
 def _values_of_lists(outcomes: Listed, costs: Costs) -> Float[Array, "rows features"]:
-    log_posterior, chances = costs.log_posterior[..., None], outcomes.probabilities
-    masses, possible = jnp.exp(log_posterior) * chances, (log_posterior > -jnp.inf) & (chances > 0)
-    gains = jax.vmap(lambda row, *own: costs.of_row(row).gains(*own))(
+    log_posterior = costs.log_posterior[..., None]
+    chances = outcomes.probabilities
+    masses = jnp.exp(log_posterior) * chances
+    possible = (log_posterior > -jnp.inf) & (chances > 0)
+    gains = jax.vmap(lambda row, *operands: costs.of_row(row).gains(*operands))(
         jnp.arange(len(masses)), masses, possible
     )
     return jnp.asarray(segments.total(gains, outcomes.sizes))

@@ -30,7 +30,7 @@ class Question(NamedTuple):
         """The model with the noise that it can hold, and the noise that is left."""
         model, observations, noises = observe(self.model, self.noises, self.options)
         return model, tuple(
-            own if seen.noisy else None for seen, own in zip(observations, noises, strict=True)
+            noise if seen.noisy else None for seen, noise in zip(observations, noises, strict=True)
         )
 
 
@@ -43,9 +43,10 @@ def checked_question(
     noise: NoiseInput,
     memory_budget: int | None,
 ) -> Question:
-    rows, noises = as_rows(model, x), noise_by_block(model, noise, x)
-    for (_, family), own in zip(model.parts, noises, strict=True):
-        if own is not None and not family.has_closed_form(own):
+    rows = as_rows(model, x)
+    noises = noise_by_block(model, noise, x)
+    for (_, density), of_block in zip(model.parts, noises, strict=True):
+        if of_block is not None and not density.has_closed_form(of_block):
             raise ValueError(
                 f"{purpose} needs noise that has a closed form: gaussian_noise on Gaussian classes or "
                 "mixtures, or flip_noise. Use one of those, or fit the model to rows that are as noisy."
@@ -57,4 +58,4 @@ def checked_question(
 
 
 def conditionals_by_block(model: Model, noises: tuple[Noise | None, ...]) -> tuple[Conditionals | None, ...]:
-    return tuple(family.conditionals(own) for (_, family), own in zip(model.parts, noises, strict=True))
+    return tuple(density.conditionals(noise) for (_, density), noise in zip(model.parts, noises, strict=True))

@@ -29,7 +29,7 @@ STEP_VALUES = 2**17
 
 
 def values_along_lines(curves: Curves, costs: Costs, gaps: Bool[Array, "rows d"]) -> Float[Array, "rows d"]:
-    """It works on the gaps alone, a few at a time. Elsewhere the result is 0."""
+    """The value of measuring each gap, found a few at a time. Elsewhere the result is 0."""
     components = curves.log_shares.shape[1]
     nodes = int(np.clip(NODES_PER_COMPONENT * components, MIN_NODES, MAX_NODES))
     size = int(np.clip(STEP_VALUES // (nodes * max(components, costs.num_actions)), 1, gaps.size))
@@ -37,12 +37,12 @@ def values_along_lines(curves: Curves, costs: Costs, gaps: Bool[Array, "rows d"]
 
     def of_gap(place: Array) -> Float[Array, ""]:
         row, column = jnp.divmod(place, gaps.shape[1])
-        own = jax.tree.map(lambda leaf: leaf.at[row, :, column].get(mode="clip")[:, None], curves)
-        return _value(own, costs.of_row(row), nodes)
+        of_feature = jax.tree.map(lambda leaf: leaf.at[row, :, column].get(mode="clip")[:, None], curves)
+        return _value(of_feature, costs.of_row(row), nodes)
 
     def step(index: Any, values: Array) -> Array:
-        own = lax.dynamic_slice_in_dim(places, index * size, size)
-        return values.at[own].set(jax.vmap(of_gap)(own), mode="drop")
+        batch_places = lax.dynamic_slice_in_dim(places, index * size, size)
+        return values.at[batch_places].set(jax.vmap(of_gap)(batch_places), mode="drop")
 
     zeros = jnp.zeros_like(gaps, costs.log_posterior.dtype).ravel()
     return lax.fori_loop(0, -(-gaps.sum() // size), step, zeros).reshape(gaps.shape)
@@ -72,7 +72,8 @@ def _value(curves: Curves, costs: Costs, count: int) -> Float[Array, ""]:
     changes = jnp.where(actions[:-1] != actions[1:], log_masses, -jnp.inf)
     cells = lax.top_k(changes, min(2 * components + costs.num_actions, count // 4))[1]
     # A narrow band, as of rejects, may lie between two nodes. So each cell is searched from both its ends.
-    near, far = jnp.concatenate([cells, cells + 1]), jnp.concatenate([cells + 1, cells])
+    near = jnp.concatenate([cells, cells + 1])
+    far = jnp.concatenate([cells + 1, cells])
 
     def bisect(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = ends[0] / 2 + ends[1] / 2

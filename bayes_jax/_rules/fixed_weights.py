@@ -86,6 +86,6 @@ class FixedWeights(Rule):
             return self
         kept = np.asarray(self.shares) != 0
         log_weights, shares = (
-            narrow(np.asarray(own)[kept], own.dtype) for own in (self.log_weights, self.shares)
+            narrow(np.asarray(field)[kept], field.dtype) for field in (self.log_weights, self.shares)
         )
         return dataclasses.replace(self, log_weights=log_weights, shares=shares)

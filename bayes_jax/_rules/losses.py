@@ -40,7 +40,8 @@ def as_loss(loss: ArrayInput) -> Float[Array, "... actions classes"]:
             ),
         )
     if isinstance(given, np.ndarray) and loss.ndim == 2:
-        kind, largest = np.finfo(float_dtype(loss)), np.abs(widen(given)).max()
+        kind = np.finfo(float_dtype(loss))
+        largest = np.abs(widen(given)).max()
         if 0 < largest < kind.tiny / kind.eps:
             raise ValueError(f"The costs are too small for {kind.dtype}. Multiply them all by one number.")
     return narrow(loss, float_dtype(loss))

@@ -44,7 +44,7 @@ class MinRisk(Rule):
 
     def __repr__(self) -> str:
         names = "loss", "reject_cost", "min_margin", "outlier_level", "action_labels"
-        given = (f"{name}={own!r}" for name in names if (own := getattr(self, name)) is not None)
+        given = (f"{name}={value!r}" for name in names if (value := getattr(self, name)) is not None)
         return f"MinRisk({', '.join(given)})"
 
     def in_order(self, labels: Names) -> "MinRisk":
@@ -98,7 +98,7 @@ class MinRisk(Rule):
             return None
         return lax.stop_gradient(jnp.nan_to_num(self.loss.min(axis=-2), posinf=0, neginf=0))
 
-    def _own_costs(self) -> tuple[Any, Any]:
+    def _costs_beyond_common(self) -> tuple[Any, Any]:
         """The loss and the reject cost, less the `common_cost`. The large parts cancel first, and exactly."""
         common = self.common_cost()
         if common is None or self.loss is None or self.loss_remainder is None:
@@ -108,7 +108,7 @@ class MinRisk(Rule):
             return loss, None
         rank = max(common.ndim, self.reject_cost.ndim)
         high, common, low = (
-            with_rank(own, rank) for own in (self.reject_cost, common, self.reject_remainder)
+            with_rank(cost, rank) for cost in (self.reject_cost, common, self.reject_remainder)
         )
         return loss, (high - common) + lax.stop_gradient(low)
 
@@ -123,7 +123,7 @@ class MinRisk(Rule):
         return log_priors
 
     def switch_points(self) -> Float[Array, " points"]:
-        loss, reject_cost = self._own_costs()
+        loss, reject_cost = self._costs_beyond_common()
         rows = loss_or_zero_one(loss, 2)
         if reject_cost is not None:
             rows = jnp.concatenate([rows, jnp.broadcast_to(reject_cost, (1, 2)).astype(rows.dtype)])
@@ -152,7 +152,7 @@ class MinRisk(Rule):
     def head(
         self, log_priors: Float[Array, "... classes"], coins: Float[Array, " rows"] | None = None
     ) -> Head:
-        loss, reject_cost = self._own_costs()
+        loss, reject_cost = self._costs_beyond_common()
         log_level = None if self.outlier_level is None else safe_log(jnp.asarray(self.outlier_level))
         return Head(log_priors, loss, reject_cost, self.min_margin, log_outlier_level=log_level)
 
@@ -191,13 +191,15 @@ def min_risk(
     >>> bj.to_labels(model, bj.decide(model, [[-1.0], [1.1], [9.0]], rule)).tolist()
     [0, 'reject', 'outlier']
     """
-    class_labels, reject_axis = column_names(loss), axis_of(reject_cost)
+    class_labels = column_names(loss)
+    reject_axis = axis_of(reject_cost)
     if action_labels is None and (rows := names_of(loss, -2)) and not is_numbered(rows):
         action_labels = rows
     given = None if loss is None else as_array(loss, "loss")
     cost = None if reject_cost is None else named_array(reject_cost, "reject_cost")[0]
     if cost is not None and (places := find_names(reject_axis, class_labels, "reject_cost")) is not None:
-        cost, reject_axis = reordered(cost, places), None
+        cost = reordered(cost, places)
+        reject_axis = None
     matrix = None if given is None else as_loss(given)
     if action_labels is not None:
         action_labels = as_names(action_labels, None if matrix is None else matrix.shape[-2], "action_labels")

@@ -36,7 +36,8 @@ def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Sh
     if not is_concrete(actions):
         raise ValueError("to_labels returns Python objects, so call it outside jit and vmap.")
     check_unmasked(actions, "actions")
-    names, codes = list(action_names(model.labels, rule)), np.asarray(as_array(actions, "actions"))
+    names = list(action_names(model.labels, rule))
+    codes = np.asarray(as_array(actions, "actions"))
     if codes.size and codes.dtype.kind not in "iu":
         raise ValueError(f"actions must be integers; got dtype {codes.dtype}.")
     unknown = codes[(codes < INVALID) | (codes >= len(names))]

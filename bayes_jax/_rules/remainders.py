@@ -10,7 +10,7 @@ from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, narrow
 MAX_REGRET_ERROR = 1e-4
 """Rounding may change a regret, which is a cost above the class's least, by this share of it."""
 SAMPLED_LOSSES = 256
-"""Of losses for each row, this many are examined."""
+"""If each row has its loss, this many are examined."""
 
 
 def loses_differences(loss: Shaped[AnyArray, "... actions classes"], reject_cost: Any) -> bool:
@@ -25,7 +25,9 @@ def loses_differences(loss: Shaped[AnyArray, "... actions classes"], reject_cost
     ):
         costs = np.concatenate([costs, np.broadcast_to(reject_cost, costs[:, :1].shape)], axis=1)
     with np.errstate(all="ignore"):
-        exact, rounded = (own - own.min(axis=1, keepdims=True) for own in (costs, _rounded(costs, loss)))
+        exact, rounded = (
+            table - table.min(axis=1, keepdims=True) for table in (costs, _rounded(costs, loss))
+        )
         # Two nearly equal costs do not count, if the class's other actions differ by more.
         usual = np.sort(exact, axis=1)[:, None, (costs.shape[1] - 1) // 2]
         allowed = MAX_REGRET_ERROR * np.maximum(exact, usual) + 1e-15 * abs(costs)

@@ -129,6 +129,7 @@ def _probit(
     else:
         terms = (weights * errors) ** 2
         variances = jnp.where(terms == 0, 0, noise.shape.variance())
-        variance, is_defined = (terms * variances).sum(axis=-1), (good & (variances < jnp.inf)).all(axis=-1)
+        variance = (terms * variances).sum(axis=-1)
+        is_defined = (good & (variances < jnp.inf)).all(axis=-1)
     softened = nan_unless(is_defined, odds / jnp.sqrt(1 + jnp.pi / 8 * variance))
     return jax.nn.sigmoid(jnp.stack([-softened, softened], axis=-1))

@@ -123,6 +123,7 @@ class Packer:
                 yield from self.flush()
 
     def flush(self) -> Iterator[Batch]:
-        batch, self.open = self.open, None
+        batch = self.open
+        self.open = None
         if batch is not None:
             yield batch

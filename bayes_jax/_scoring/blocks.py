@@ -39,20 +39,22 @@ def score_blocks(
         return observations[0].score(blocks[0][1], given[0], head, noises[0]), None
     log_level = level_of_each(head.log_outlier_level, len(blocks), head.dtype)
     parts, samplings = [], []
-    for index, ((_, family), own, seen, noise) in enumerate(
+    for index, ((_, density), block_rows, seen, noise) in enumerate(
         zip(blocks, given, observations, noises, strict=True)
     ):
-        if isinstance(own, Scores):
-            scores = own
+        if isinstance(block_rows, Scores):
+            scores = block_rows
         elif seen.num_samples:
             assert noise is not None
-            own_keys = block_keys(keys, index)
-            assert own_keys is not None
+            keys_of_block = block_keys(keys, index)
+            assert keys_of_block is not None
             wanted = head.for_scores(*head.outputs, log_outlier_level=log_level)
-            scores, sampling = sampled_scores(family, own, seen, noise, own_keys, wanted, with_errors)
+            scores, sampling = sampled_scores(
+                density, block_rows, seen, noise, keys_of_block, wanted, with_errors
+            )
             samplings.append(sampling)
         else:
-            scores = _exact_scores(family, seen, own, head, noise, log_level)
+            scores = _exact_scores(density, seen, block_rows, head, noise, log_level)
         parts.append(scores)
     return kernels.reduce(kernels.joint_scores(parts), head), kernels.combined(Sampling.times, samplings)
 
@@ -68,9 +70,9 @@ def level_of_each(log_level: Any, blocks: int, dtype: np.dtype) -> Any:
 
 
 def _exact_scores(
-    family: Density, seen: Observation, x: Array, head: Head, noise: Noise | None, log_level: Array | None
+    density: Density, seen: Observation, x: Array, head: Head, noise: Noise | None, log_level: Array | None
 ) -> Scores:
-    has_distances = family.ellipsoids() is not None
+    has_distances = density.ellipsoids() is not None
     outputs = kernels.outputs_of_block(head, has_distances=has_distances)
-    found = seen.score(family, x, head.for_scores(*outputs, log_outlier_level=log_level), noise)
+    found = seen.score(density, x, head.for_scores(*outputs, log_outlier_level=log_level), noise)
     return kernels.scores_of_block(found, has_distances=has_distances)

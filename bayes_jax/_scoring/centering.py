@@ -72,17 +72,18 @@ def _centered(model: Model) -> _Centered | None:
 
 
 def _center(model: Model, fixed_blocks: Sequence[int] = ()) -> _Centered | None:
-    origin, lifted_columns = np.zeros(model.num_features), []
-    families = [family for _, family in model.parts]
-    for block, (columns, family) in enumerate(model.parts):
+    origin = np.zeros(model.num_features)
+    lifted_columns = []
+    densities = [density for _, density in model.parts]
+    for block, (columns, density) in enumerate(model.parts):
         if block in fixed_blocks:
             continue
-        origin[list(columns)] = corner = family.far_corner(MAX_DEVIATIONS)
+        origin[list(columns)] = corner = density.far_corner(MAX_DEVIATIONS)
         if corner.any():
             with jax.core.eval_context():  # The result is kept, so it must not belong to a caller's trace.
-                family = family.moved(-corner)
-        places, families[block] = family.on_lifted_rows() or ((), family)
+                density = density.moved(-corner)
+        places, densities[block] = density.on_lifted_rows() or ((), density)
         lifted_columns += [columns[place] for place in places]
     if not origin.any() and not lifted_columns:
         return None
-    return _Centered(model.with_parts(families), origin, lifted_columns)
+    return _Centered(model.with_parts(densities), origin, lifted_columns)

@@ -49,12 +49,12 @@ def chunks_of(model: Model, source: Any, whole: Settings) -> Iterator[Chunk]:
             )
         x = _as_table(model, parts["x"])
         rule, priors, noises = map(parts.get, ("rule", "priors", "noise"))
-        own = checked_settings(model, rule, priors, noises, None, x)
+        checked = checked_settings(model, rule, priors, noises, None, x)
         rest = rows_between(whole, start, start + x.shape[0], strict=True)
         settings = Settings(
-            rest.rule if rule is None else own.rule,
-            rest.priors if priors is None else own.priors,
-            noise_by_block(model, rest.noises, x) if noises is None else own.noises,
+            rest.rule if rule is None else checked.rule,
+            rest.priors if priors is None else checked.priors,
+            noise_by_block(model, rest.noises, x) if noises is None else checked.noises,
             rest.keys,
         )
         check_row_fields(settings, x.shape[:1])

@@ -41,7 +41,7 @@ class Settings(NamedTuple):
 
 
 RowFunction: TypeAlias = Callable[[Any, Any, Settings, Array], list[Array]]
-"""It takes parameters, `(rows, columns)` values, their settings, and the rows' indices within their shard."""
+"""A function of parameters, `(rows, columns)` values, their settings, and their indices in the shard."""
 
 
 def over_rows(

@@ -29,7 +29,7 @@ class Request(NamedTuple):
     """The part of a call that is static."""
 
     outputs: tuple[str, ...]
-    """They are outputs of the kernels, or `SAMPLING_OUTPUTS`, which need the posterior among the others."""
+    """Outputs of the kernels, or `SAMPLING_OUTPUTS`, which need the posterior among the others."""
     observations: tuple[Observation, ...]
     """There is one for each block of the model."""
     memory_budget: int | None
@@ -41,16 +41,17 @@ def score(
     request: Request, model: Model, x: Shaped[AnyArray, "*rows features"] | SparseBatch, settings: Settings
 ) -> list[Array]:
     """The requested outputs, with the leading shape and the sharding of `x`."""
-    outliers, seen = settings.rule.outlier_level is not None, request.observations[0]
+    outliers = settings.rule.outlier_level is not None
+    seen = request.observations[0]
     blocks = model.parts
     _check_abilities(request, blocks, outliers)
     if not settings.rule.reads_priors:
         refuse_calibrated(model, "A rule that was solved on the densities")
     if isinstance(x, SparseBatch):
         return _score_sparse(request, model, settings, x)
-    (columns, family), *others = blocks
-    is_whole_row = family is model.density or (not others and columns == tuple(range(len(columns))))
-    is_fused = is_whole_row and seen.is_fused(family, outliers, settings.noises[0])
+    (columns, density), *others = blocks
+    is_whole_row = density is model.density or (not others and columns == tuple(range(len(columns))))
+    is_fused = is_whole_row and seen.is_fused(density, outliers, settings.noises[0])
     ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
 
     def run(x: Any, settings: Settings) -> list[Array]:
@@ -74,7 +75,8 @@ def _score(
             if not is_fused and (
                 table := as_one_call(model, request.observations, settings, request.outputs)
             ):
-                model, is_fused = table, True
+                model = table
+                is_fused = True
         function = functools.partial(_score_rows, request)
         return over_rows(
             function, model, rows, settings, request.layout, request.memory_budget, is_fused=is_fused
@@ -85,8 +87,8 @@ def _score(
 def _score_sparse(request: Request, model: Model, settings: Settings, batch: SparseBatch) -> list[Array]:
     model = cast_floats(unpacked(model), float_dtype(*jax.tree.leaves(batch.parts), model.prior_roots))
     parts = tuple(
-        own if scorer is None else scorer.score(own)
-        for own, scorer in zip(batch.parts, batch.scorers, strict=True)
+        part if scorer is None else scorer.score(part)
+        for part, scorer in zip(batch.parts, batch.scorers, strict=True)
     )
     function = functools.partial(_score_rows, request)
     return over_rows(
@@ -97,9 +99,11 @@ def _score_sparse(request: Request, model: Model, settings: Settings, batch: Spa
 def _check_abilities(
     request: Request, blocks: Sequence[tuple[tuple[int, ...], Density]], outliers: bool
 ) -> None:
-    for (_, family), seen in zip(blocks, request.observations, strict=True):
-        family.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=outliers)
-    if "squared_mahalanobis" in request.outputs and all(own.ellipsoids() is None for _, own in blocks):
+    for (_, density), seen in zip(blocks, request.observations, strict=True):
+        density.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=outliers)
+    if "squared_mahalanobis" in request.outputs and all(
+        density.ellipsoids() is None for _, density in blocks
+    ):
         raise ValueError(
             "squared_mahalanobis needs Gaussian or Student-t columns. Use log_likelihood for this model."
         )
@@ -132,7 +136,8 @@ def _score_rows(
             model, request.observations, x, head, noises, row_keys, with_errors=with_errors
         )
     else:
-        summary, sampling = model.scorer.score(x, head, request.observations[0].missing, noises[0]), None
+        summary = model.scorer.score(x, head, request.observations[0].missing, noises[0])
+        sampling = None
     if common_cost is not None:
         common_cost = with_rank(common_cost, 2).astype(head.dtype)
         summary["risk"] += (summary["posterior"] * common_cost).sum(axis=1)

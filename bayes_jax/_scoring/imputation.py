@@ -71,15 +71,16 @@ def impute(
     1.60 ± 0.60
     """
     check_model(model)
-    if not any(_is_gaussian(family) for _, family in model.parts):
+    if not any(_is_gaussian(density) for _, density in model.parts):
         raise ValueError(
             "impute needs Gaussian classes, or mixtures of them. Use fit_gaussian or fit_mixture with "
             "missing=True, and impute with that model."
         )
-    rows, noises = as_rows(model, x), noise_by_block(model, noise, x)
-    for (_, family), own in zip(model.parts, noises, strict=True):
-        family.check_scoring(missing=True, noisy=own is not None, outliers=False)
-        if own is not None and not (_is_gaussian(family) and family.has_closed_form(own)):
+    rows = as_rows(model, x)
+    noises = noise_by_block(model, noise, x)
+    for (_, density), of_block in zip(model.parts, noises, strict=True):
+        density.check_scoring(missing=True, noisy=of_block is not None, outliers=False)
+        if of_block is not None and not (_is_gaussian(density) and density.has_closed_form(of_block)):
             raise ValueError("impute takes gaussian_noise, on Gaussian columns, and no other noise.")
     # The results are dense in any case.
     given = rows[:] if isinstance(rows, SparseRows) else rows
@@ -111,8 +112,8 @@ def _widened(
     return wide.astype(np.float64, copy=False)
 
 
-def _is_gaussian(family: Density) -> bool:
-    return family.as_gaussian() is not None or family.log_proportions() is not None
+def _is_gaussian(density: Density) -> bool:
+    return density.as_gaussian() is not None or density.log_proportions() is not None
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -120,7 +121,7 @@ def _forms(model: Model, dtype: np.dtype) -> tuple[Forms | None, ...]:
     """Each Gaussian block's classes, with their covariances."""
     blocks = cast_floats(model, dtype).parts
     return tuple(
-        family.forms(with_covariances=True) if _is_gaussian(family) else None for _, family in blocks
+        density.forms(with_covariances=True) if _is_gaussian(density) else None for _, density in blocks
     )
 
 
@@ -150,43 +151,43 @@ def _impute_rows(
     model, forms = parameters
     head = Head(row_log_priors(model, settings.priors), memory_budget=budget)
     blocks = [
-        (family, take_columns(x, columns).astype(head.dtype), noise)
-        for (columns, family), noise in zip(model.parts, settings.noises, strict=True)
+        (density, take_columns(x, columns).astype(head.dtype), noise)
+        for (columns, density), noise in zip(model.parts, settings.noises, strict=True)
     ]
     scores = [
-        family.score(cells, head.for_scores("relative"), True, noise)["relative"]
-        for family, cells, noise in (blocks if len(blocks) > 1 else ())
+        density.score(cells, head.for_scores("relative"), True, noise)["relative"]
+        for density, cells, noise in (blocks if len(blocks) > 1 else ())
     ]
     parts = []
-    for index, (family, cells, noise) in enumerate(blocks):
-        if _is_gaussian(family):
+    for index, (density, cells, noise) in enumerate(blocks):
+        if _is_gaussian(density):
             # What the other blocks say of the class acts as this block's prior.
             others = [score for place, score in enumerate(scores) if place != index]
             log_priors = sum(others, with_rank(head.log_priors, 2)) if others else head.log_priors
             informed = dataclasses.replace(head, log_priors=log_priors)
-            parts.append(_true_rows(family, forms[index], cells, noise, informed))
+            parts.append(_true_rows(density, forms[index], cells, noise, informed))
         else:
             parts.append((cells, 0 * cells, jnp.ones(len(cells), bool)))
     means, deviations, are_valid = zip(*parts, strict=True)
-    is_valid, columns = (
-        jnp.stack(are_valid).all(axis=0)[:, None],
-        tuple(columns for columns, _ in model.parts),
-    )
+    is_valid = jnp.stack(are_valid).all(axis=0)[:, None]
+    columns = tuple(columns for columns, _ in model.parts)
     return [nan_unless(is_valid, join_columns(list(pieces), columns)) for pieces in (means, deviations)]
 
 
 def _true_rows(
-    family: Density, forms: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head
+    density: Density, forms: Any, x: Float[Array, "rows d"], noise: Noise | None, head: Head
 ) -> tuple[Array, ...]:
     """The means, the deviations, and which rows could be scored."""
-    gaussians = family.ellipsoids()
+    gaussians = density.ellipsoids()
     found = kernels.true_rows(*observed(x, forms, True, noise), head)
-    exponents, is_seen = forms.scale.unit_exponents, ~jnp.isnan(x)
+    exponents = forms.scale.unit_exponents
+    is_seen = ~jnp.isnan(x)
     mean = kernels.scale_columns(found["true_mean"], exponents)
     std = kernels.scale_columns(safe_sqrt(found["true_variance"]), exponents)
     # An ignored column holds the same value in every class.
     used = gaussians.used[None]
-    mean, std = jnp.where(used, mean, gaussians.means[:1]), jnp.where(used, std, 0)
+    mean = jnp.where(used, mean, gaussians.means[:1])
+    std = jnp.where(used, std, 0)
     is_exact = is_seen & _has_no_error(noise)
     return jnp.where(is_exact, x, mean), jnp.where(is_exact, 0, std), ~jnp.isnan(found["true_mean"][:, 0])
 

@@ -84,7 +84,8 @@ def run(
         noises = noise_by_block(model, options.noise)
         model, noises, scorers = _for_sparse_rows(outputs, model, x, rule, options._replace(noise=noises))
         return run_checked(outputs, model, traced_batch(model, as_bcoo(x), scorers), rule, noises, options)
-    rows, noises = as_rows(model, x), noise_by_block(model, options.noise, x)
+    rows = as_rows(model, x)
+    noises = noise_by_block(model, options.noise, x)
     if isinstance(rows, SparseRows):
         return _run_sparse(outputs, model, rows, rule, options._replace(noise=noises))
     return run_checked(outputs, *narrowed(model, rows, noises), rule, noises, options)
@@ -137,10 +138,11 @@ def _for_sparse_rows(
         noises = tuple(noise and given for given, noise in zip(noises, left, strict=True))
     wanted: Any = {"missing": options.missing, "outputs": outputs}
     if rule.outlier_level is not None:
-        log_level, corrections = safe_log(jnp.asarray(rule.outlier_level)), model.corrections()
+        log_level = safe_log(jnp.asarray(rule.outlier_level))
+        corrections = model.corrections()
         wanted["log_outlier_level"] = log_level if corrections is None else corrections.base_level(log_level)
-        for (_, family), noise in zip(model.parts, noises, strict=True):
-            family.check_scoring(missing=options.missing, noisy=noise is not None, outliers=True)
+        for (_, density), noise in zip(model.parts, noises, strict=True):
+            density.check_scoring(missing=options.missing, noisy=noise is not None, outliers=True)
     return model, noises, sparse_scorers(model, rows.dtype, noises, **wanted)
 
 
@@ -149,7 +151,8 @@ def _run_sparse(
 ) -> list[Array]:
     """Scores a batch at a time. The last batch steps back, so that all have one shape."""
     model, noises, scorers = _for_sparse_rows(outputs, model, rows, rule, options)
-    count, size = len(rows), min(len(rows), batch_rows(model, rows, scorers))
+    count = len(rows)
+    size = min(len(rows), batch_rows(model, rows, scorers))
     priors: Any = None if options.priors is None else as_prior_array(options.priors, model.labels)
     keys = None if options.key is None else as_row_keys(options.key, "")
     whole = Settings(rule, RowPriors(priors), noises, keys)
@@ -194,19 +197,21 @@ def observe(
     missing = bool(options.missing)
     if not any(noises):
         return model, (Observation(missing),) * len(noises), noises
-    model, parts = unpacked(model), []
-    for (columns, family), noise in zip(model.parts, noises, strict=True):
+    model = unpacked(model)
+    parts = []
+    for (columns, density), noise in zip(model.parts, noises, strict=True):
         seen = Observation(missing)
         if noise is not None:
-            if not family.has_closed_form(noise) or (options.always_sample and noise.is_gaussian):
+            if not density.has_closed_form(noise) or (options.always_sample and noise.is_gaussian):
                 check_all_measured(noise, "Monte Carlo")
                 seen = Observation(missing, True, as_count(options.num_samples, "num_samples", minimum=4))
-            elif not fits_in_model(family, noise):
+            elif not fits_in_model(density, noise):
                 seen = Observation(missing, True)
             elif missing:
-                family, noise = with_known_noise(family, noise, model.naming(columns))
+                density, noise = with_known_noise(density, noise, model.naming(columns))
             else:
-                family, noise = with_shared_noise(family, noise, model.naming(columns)), None
-        parts.append((family, seen, noise))
-    families, observations, noises = zip(*parts, strict=True)
-    return model.with_parts(families), observations, noises
+                density = with_shared_noise(density, noise, model.naming(columns))
+                noise = None
+        parts.append((density, seen, noise))
+    densities, observations, noises = zip(*parts, strict=True)
+    return model.with_parts(densities), observations, noises

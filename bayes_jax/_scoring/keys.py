@@ -118,10 +118,12 @@ def _elementwise(function: Callable[..., Array], keys: Array, *arguments: Array)
 def as_row_keys(key: Any, reason: str, first_row: int = 0) -> RowKeys:
     if key is None:
         raise ValueError(f"{reason} needs a key: pass key=jax.random.key(0).")
-    data, implementation = key_data(key), jax.random.key_impl(key)
+    data = key_data(key)
+    implementation = jax.random.key_impl(key)
     if str(implementation) in ("rbg", "unsafe_rbg"):
         # Under `vmap`, these draw from the first key alone, so a row's result would depend on its neighbors.
-        data, implementation = _as_threefry(data), "threefry2x32"
+        data = _as_threefry(data)
+        implementation = "threefry2x32"
     return RowKeys(data, _words(np.asarray(first_row)), implementation)
 
 

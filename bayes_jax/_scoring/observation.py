@@ -14,19 +14,20 @@ from bayes_jax._noise.base import Noise
 class Observation(NamedTuple):
     missing: bool = False
     noisy: bool = False
-    """It is false too for noise that the model already holds."""
+    """This flag is false too for noise that the model already holds."""
     num_samples: int = 0
-    """It is 0 unless the noise is integrated out by Monte Carlo."""
+    """The number of draws, which is 0 unless the noise is integrated out by Monte Carlo."""
 
-    def is_fused(self, family: Density, outliers: bool, noise: Noise | None) -> bool:
+    def is_fused(self, density: Density, outliers: bool, noise: Noise | None) -> bool:
         """Whether one operation of the kernel layer does all the work on the rows."""
-        return not self.num_samples and (self.noisy or noise is None) and family.is_fused(outliers, noise)
+        return not self.num_samples and (self.noisy or noise is None) and density.is_fused(outliers, noise)
 
-    def score(self, family: Density, x: Shaped[Array, "rows features"], head: Head, noise: Any) -> Summary:
+    def score(self, density: Density, x: Shaped[Array, "rows features"], head: Head, noise: Any) -> Summary:
         """Scores rows in closed form."""
         if noise is not None and not self.noisy:
             # The model holds the noise, except in features where it is unknown. A value there spoils its row.
             x = x.astype(head.dtype)
-            _, good = cast_floats(noise, head.dtype).cleaned(is_visible(x, family.missing_code))
-            x, noise = jnp.where(good, x, jnp.inf), None
-        return family.score(x, head, self.missing, noise)
+            _, good = cast_floats(noise, head.dtype).cleaned(is_visible(x, density.missing_code))
+            x = jnp.where(good, x, jnp.inf)
+            noise = None
+        return density.score(x, head, self.missing, noise)

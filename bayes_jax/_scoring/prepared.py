@@ -61,7 +61,8 @@ def as_one_call(
     if not (is_plain and len(set(observations)) == 1 and kernels.prefers_native_cuda()):
         return None
     parts = tuple(
-        family.operand_in_table(columns, observations[0].missing, outputs) for columns, family in model.parts
+        density.operand_in_table(columns, observations[0].missing, outputs)
+        for columns, density in model.parts
     )
     if any(part is None for part in parts):
         return None
@@ -79,13 +80,14 @@ def kept(model: Model, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
     # Under a mesh, the results would be tied to its devices.
     if not jax.sharding.get_abstract_mesh().empty:
         return None
-    own, key = _kept.setdefault(model, {}), (*key, jax.enable_x64.value)
-    if key not in own:
+    of_model = _kept.setdefault(model, {})
+    key = (*key, jax.enable_x64.value)
+    if key not in of_model:
         found = make() if _can_keep(model) else None
         if not is_concrete(found):
             return None
-        own[key] = found
-    return own[key]
+        of_model[key] = found
+    return of_model[key]
 
 
 def _can_keep(model: Model) -> bool:

@@ -54,7 +54,8 @@ def _scorers(
     blocks = cast_floats(model, dtype).parts
     log_level = level_of_each(log_level, len(blocks), dtype)
     return tuple(
-        own.sparse_scorer(missing=missing, outputs=outputs, log_outlier_level=log_level) for _, own in blocks
+        density.sparse_scorer(missing=missing, outputs=outputs, log_outlier_level=log_level)
+        for _, density in blocks
     )
 
 
@@ -62,7 +63,9 @@ def batch_rows(model: Model, rows: SparseRows, scorers: Sequence[Any]) -> int:
     """So many rows have a bounded number of entries on average, of dense cells, and of scores."""
     if not any(scorers):
         return rows.batch_rows
-    dense = sum(len(columns) for (columns, _), own in zip(model.parts, scorers, strict=True) if own is None)
+    dense = sum(
+        len(columns) for (columns, _), scorer in zip(model.parts, scorers, strict=True) if scorer is None
+    )
     most = min(
         BATCH_ENTRIES * len(rows) // max(1, rows.matrix.nnz), BATCH_CELLS // (dense + model.num_classes)
     )
@@ -82,27 +85,31 @@ class HostBatches:
     ) -> None:
         is_linear = all(scorer is None or scorer.is_linear for scorer in scorers)
         rows = rows if is_linear and _entries_add_up(rows.matrix.data) else rows.canonical()
-        self.model, self.scorers, self.noises, self.size = model, scorers, noises, size
+        self.model = model
+        self.scorers = scorers
+        self.noises = noises
+        self.size = size
         blocks = model.parts
         self.parts = [
-            rows if own == tuple(range(rows.shape[1])) else rows.take_columns(own) for own, _ in blocks
+            rows if columns == tuple(range(rows.shape[1])) else rows.take_columns(columns)
+            for columns, _ in blocks
         ]
         starts = np.minimum(np.arange(0, max(1, len(rows)), max(1, size)), len(rows) - size)
         self.lengths = [
-            _padded_length(int((own.matrix.indptr[starts + size] - own.matrix.indptr[starts]).max()))
-            for own in self.parts
+            _padded_length(int((part.matrix.indptr[starts + size] - part.matrix.indptr[starts]).max()))
+            for part in self.parts
         ]
 
     def from_row(self, start: int) -> tuple[Model, SparseBatch]:
         """The batch, and the model that goes with it, which differs if its dense columns were centered."""
-        families, parts = [], []
+        densities, parts = [], []
         each = zip(self.model.blocks, self.parts, self.scorers, self.noises, self.lengths, strict=True)
         for (_, block), rows, scorer, noise, length in each:
             if scorer is None:
                 block, part = narrowed(block, rows[start : start + self.size], [noise])
-            families.append(block.density)
+            densities.append(block.density)
             parts.append(part if scorer is None else _entries(rows.matrix, start, start + self.size, length))
-        return self.model.with_parts(families), SparseBatch(tuple(parts), self.scorers)
+        return self.model.with_parts(densities), SparseBatch(tuple(parts), self.scorers)
 
 
 def _entries_add_up(values: Shaped[np.ndarray, " entries"]) -> bool:
@@ -114,7 +121,7 @@ def _entries_add_up(values: Shaped[np.ndarray, " entries"]) -> bool:
 
 
 def _padded_length(count: int) -> int:
-    """It leaves room to start at a boundary, and takes one of a few values for each power of two."""
+    """A length with room to start at a boundary. There are only a few for each power of two."""
     step = 1 << max(10, (count + ALIGNMENT).bit_length() - 2)
     length = -(-(count + ALIGNMENT) // step) * step
     if length >= 2**31:
@@ -124,14 +131,15 @@ def _padded_length(count: int) -> int:
 
 def _entries(matrix: Any, start: int, stop: int, length: int) -> Entries:
     bounds = matrix.indptr[start : stop + 1]
-    first, last = int(bounds[0]), int(bounds[-1])
+    first = int(bounds[0])
+    last = int(bounds[-1])
     # From a boundary on, a CPU device reads the array where it lies.
     first = max(0, first - matrix.indices[first:].ctypes.data % ALIGNMENT // matrix.indices.itemsize)
 
     def window(array: Shaped[np.ndarray, " entries"], dtype: np.dtype) -> Shaped[np.ndarray, " length"]:
-        own = array[first : first + length]
-        if own.dtype == dtype and len(own) == length and own.ctypes.data % ALIGNMENT == 0:
-            return own
+        kept = array[first : first + length]
+        if kept.dtype == dtype and len(kept) == length and kept.ctypes.data % ALIGNMENT == 0:
+            return kept
         copy = aligned_zeros((length,), dtype)
         with np.errstate(over="ignore"):  # Too large for float32: infinite, and so a bad row.
             copy[: last - first] = array[first:last]
@@ -144,10 +152,13 @@ def _entries(matrix: Any, start: int, stop: int, length: int) -> Entries:
 
 def traced_batch(model: Model, x: Any, scorers: tuple[Any, ...]) -> SparseBatch:
     """Takes a traced `BCOO` array, whose entries may come in any order, repeat, or be padding."""
-    (count, features), (rows, columns) = x.shape, x.indices.astype(jnp.int32).T
+    (count, features) = x.shape
+    (rows, columns) = x.indices.astype(jnp.int32).T
     rows = jnp.where((rows < count) & (columns < features), rows, count)
     order = jnp.lexsort((columns, rows))
-    rows, columns, values = rows[order], columns[order], x.data[order]
+    rows = rows[order]
+    columns = columns[order]
+    values = x.data[order]
     # The first entry in each cell takes the sum of them all, in their own dtype, as SciPy forms it.
     places = jnp.arange(len(rows), dtype=jnp.int32)
     is_first = (places == 0) | (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
@@ -155,15 +166,16 @@ def traced_batch(model: Model, x: Any, scorers: tuple[Any, ...]) -> SparseBatch:
     values = (cells.max if values.dtype == bool else cells.add)(values).astype(float_dtype(values))
     bounds = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32)).astype(jnp.int32)
     parts: list[Any] = []
-    for (own, _), scorer in zip(model.parts, scorers, strict=True):
+    for (of_block, _), scorer in zip(model.parts, scorers, strict=True):
         place_of = np.full(features, -1, np.int32)
-        place_of[list(own)] = np.arange(len(own))
+        place_of[list(of_block)] = np.arange(len(of_block))
         within = jnp.asarray(place_of)[columns]
-        own_values, within = jnp.where(within >= 0, values, 0), jnp.maximum(within, 0)
+        kept_values = jnp.where(within >= 0, values, 0)
+        within = jnp.maximum(within, 0)
         if scorer is None:
             parts.append(
-                jnp.zeros((count, len(own)), values.dtype).at[rows, within].add(own_values, mode="drop")
+                jnp.zeros((count, len(of_block)), values.dtype).at[rows, within].add(kept_values, mode="drop")
             )
         else:
-            parts.append(Entries(own_values, within, jnp.stack([bounds[:-1], bounds[1:]], axis=1)))
+            parts.append(Entries(kept_values, within, jnp.stack([bounds[:-1], bounds[1:]], axis=1)))
     return SparseBatch(tuple(parts), scorers)

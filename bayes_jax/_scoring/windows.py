@@ -84,7 +84,8 @@ def with_any_length(
     shape = x.shape[:-1] if isinstance(x, np.ndarray) else ()
     if not shape:
         return function(x, settings)
-    count, is_sent = math.prod(shape), _is_worth_sending_in_parts(x, model, settings)
+    count = math.prod(shape)
+    is_sent = _is_worth_sending_in_parts(x, model, settings)
     if not (is_sent or is_rare(call, model, shape, x.shape[-1], settings)):
         return function(x, settings)
     x = np.asarray(x)
@@ -145,7 +146,8 @@ def _window(
 
 def join_on_host(windows: Iterable[list[Array]], shape: Shape, size: int) -> list[Array]:
     """Joins the outputs of the windows at `window_starts`, with no compilation. It waits for all of them."""
-    count, windows = math.prod(shape), iter(windows)
+    count = math.prod(shape)
+    windows = iter(windows)
     outputs = first = next(windows)
     joined = [aligned_zeros((count, *output.shape[1:]), output.dtype) for output in first]
     for start in window_starts(count, size):

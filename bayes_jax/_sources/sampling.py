@@ -48,4 +48,5 @@ class RowSample:
             order = np.lexsort((draws, classes))
             ranks = np.arange(len(order)) - classes[order].searchsorted(classes[order])
             kept[order[ranks < self.least_per_class]] = True
-        self.parts, self.waiting = [(draws[kept], rows[kept], classes[kept])], 0
+        self.parts = [(draws[kept], rows[kept], classes[kept])]
+        self.waiting = 0

@@ -28,7 +28,8 @@ class HeldRows:
         return sum(chunk.x.size for chunk in self.chunks)
 
     def plus(self, rows: TrainingSet) -> "HeldRows":
-        kept, merged = list(self.chunks), [rows]
+        kept = list(self.chunks)
+        merged = [rows]
         while kept and len(kept[-1].x) <= 2 * sum(len(chunk.x) for chunk in merged):
             merged.insert(0, kept.pop())
         return HeldRows((*kept, joined(merged)))

@@ -128,7 +128,9 @@ class TrainingSet(NamedTuple):
     def with_labels_on_host(self) -> "TrainingSet":
         """Classes and weights whose values are known become NumPy's. No weights become ones."""
         weights = np.ones(len(self.x)) if self.weights is None else self.weights
-        classes, weights = (host_value(own) if is_concrete(own) else own for own in (self.classes, weights))
+        classes, weights = (
+            host_value(values) if is_concrete(values) else values for values in (self.classes, weights)
+        )
         return self._replace(classes=classes, weights=weights)
 
     def select(self, columns: tuple[int, ...]) -> "TrainingSet":
@@ -182,7 +184,8 @@ def labeled(
     weights = None if weights is None else checked_weights(weights, shape, stay=is_beside)
     # The smaller arrays come to where the rows are.
     if is_concrete(x) and not (is_distributed(x) or is_beside):
-        truth, weights = truth.on_host(), widen(host_value(weights)) if is_distributed(weights) else weights
+        truth = truth.on_host()
+        weights = widen(host_value(weights)) if is_distributed(weights) else weights
     if num_classes is not None:
         names = as_labels(labels, as_count(num_classes, "num_classes"))
         truth = indices_or_labels(y, truth, names)

@@ -54,7 +54,7 @@ def checked_weights(
 
 
 class WeightSums(NamedTuple):
-    """They merge across chunks, so a fit in chunks scales its weights as the whole fit does."""
+    """Sums that merge, so that a fit in chunks scales its weights as the whole fit does."""
 
     totals: Float[AnyArray, " classes"]
     typical: Float[AnyArray, " classes"]
@@ -69,7 +69,8 @@ class WeightSums(NamedTuple):
 
     def factor(self) -> Float[AnyArray, ""]:
         """What turns the weights into numbers of rows."""
-        xp, rows = namespace(self), safe_divide(self.totals, self.typical)
+        xp = namespace(self)
+        rows = safe_divide(self.totals, self.typical)
         overall = safe_divide(self.totals.sum(), rows.sum())
         least = xp.where(rows >= MIN_CLASS_ROWS, self.typical, overall).min(initial=np.inf)
         return 1 / xp.where(self.fractions.any() & (least > 0), least, 1)
@@ -103,7 +104,8 @@ def _sums_of_shards(
 
 
 def _sums(weights: Float[AnyArray, " rows"], largest: Any, by_class: Callable[[Any], Any]) -> WeightSums:
-    totals, squares = by_class(weights), by_class(weights * safe_divide(weights, largest))
+    totals = by_class(weights)
+    squares = by_class(weights * safe_divide(weights, largest))
     fractions = by_class(as_float(_are_fractions(weights), weights))
     return WeightSums(totals, safe_divide(squares, totals) * largest, fractions)
 

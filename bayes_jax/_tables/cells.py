@@ -102,11 +102,11 @@ class Cells:
                     f"Column {self.reader.names[j]!r} of {self.reader.path} holds {cells.type}, not numbers."
                 )
             cells = cells if pa.types.is_floating(cells.type) else cells.cast(pa.float64(), safe=False)
-            own = cells.to_numpy(False)
+            parsed = cells.to_numpy(False)
             with np.errstate(over="ignore"):
-                row[:] = own
+                row[:] = parsed
                 if self.no_data:
-                    row[np.isin(own, np.array(self.no_data, own.dtype))] = np.nan
+                    row[np.isin(parsed, np.array(self.no_data, parsed.dtype))] = np.nan
         return values
 
     def _find_decimal(self, columns: Mapping[int, Any], start: int) -> None:
@@ -119,7 +119,9 @@ class Cells:
             if not any(pc.any(pc.match_substring(cells, mark)).as_py() for mark in ".,"):
                 continue
             text = pc.utf8_trim_whitespace(cells).fill_null("")
-            point, comma = (pc.match_substring_regex(text, NUMBER_WITH[own]).to_numpy(False) for own in ".,")
+            point, comma = (
+                pc.match_substring_regex(text, NUMBER_WITH[mark]).to_numpy(False) for mark in ".,"
+            )
             if (point != comma).any():
                 # Once a doubtful cell has been read with the usual mark, the other mark is an error.
                 self.decimal = self.usual_decimal if self._doubts else ".,"[int(comma.sum() > point.sum())]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from bayes_jax._tables.csv_header import Record, find_top
+from bayes_jax._tables.csv_header import TextRecord, find_top
 from bayes_jax._tables.spellings import MISSING, header_key
 
 SAMPLE_RECORDS = 200
@@ -27,7 +27,7 @@ class TextOptions(NamedTuple):
     missing: Collection[str] = ()
 
 
-class Layout(NamedTuple):
+class TextLayout(NamedTuple):
     delimiter: str
     skipped_lines: int
     names: list[str]
@@ -41,18 +41,18 @@ def squeezed(line: str) -> str:
     return " ".join(re.findall(r'(?:[^ \t\r\n"]+|"[^"]*"|")+', line)) + "\n"
 
 
-def records(text: Iterable[str], delimiter: str, blank_width: int = 0) -> Iterator[Record]:
+def records(text: Iterable[str], delimiter: str, blank_width: int = 0) -> Iterator[TextRecord]:
     """Yields the records that have a value, and those of `blank_width` empty cells."""
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(text, delimiter=delimiter)
     last = 0
     for cells in reader:
         if "".join(cells).strip() or (len(cells) == blank_width and (cells[1:] or cells == [""])):
-            yield Record(last + 1, reader.line_num, cells)
+            yield TextRecord(last + 1, reader.line_num, cells)
         last = reader.line_num
 
 
-def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOptions) -> Layout:
+def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOptions) -> TextLayout:
     """Tries each delimiter on the start of the file. `wanted` has names that the header should hold."""
     if re.match(ARFF_START, sample):
         raise ValueError(f"{path} is an ARFF file. Save it as CSV, which Weka's viewer can do.")
@@ -65,10 +65,10 @@ def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOp
         found = list(itertools.islice(records(lines, delimiter), SAMPLE_RECORDS))
         if top := find_top(found, keys, options.header_line):
             cells = top.record.cells
-            below = [own.cells for own in found if own.first_line > top.record.last_line]
+            below = [record.cells for record in found if record.first_line > top.record.last_line]
             width, agreeing = Counter(map(len, below)).most_common(1)[0] if below else (len(cells), 0)
             # Some programs end each row but the header with a delimiter.
-            padded = all(not "".join(own[len(cells) :]).strip() for own in below)
+            padded = all(not "".join(row[len(cells) :]).strip() for row in below)
             fits = padded if width > len(cells) else not "".join(cells[width:]).strip()
             # An aligned file may have a tab too, which leaves several numbers in one cell.
             is_split = len(cells) > 1 and not any(re.search(r"\d {2,}-?\d", cell) for cell in cells)
@@ -85,9 +85,9 @@ def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOp
             f"Pass header_line={first}, or header_line=0 if there is no header."
         )
     if not top.is_header:
-        title_lines = max((own.last_line for own in found if own.last_line < first), default=0)
-        return Layout(delimiter, title_lines, list(map(str, range(width))), False, is_aligned)
-    for units in [own for own in found if own.first_line > last][:1]:
+        title_lines = max((record.last_line for record in found if record.last_line < first), default=0)
+        return TextLayout(delimiter, title_lines, list(map(str, range(width))), False, is_aligned)
+    for units in [record for record in found if record.first_line > last][:1]:
         words = {cell.strip() for cell in units.cells} - {""}
         if all(re.fullmatch(r"[\[(]?[-–—]+[\])]?", word) and word not in options.missing for word in words):
             last = units.last_line
@@ -97,12 +97,13 @@ def find_layout(path: str, sample: str, wanted: Collection[str], options: TextOp
                     f"If it is a row of gaps, pass missing_values={sorted(words)}"
                 )
     names = [cell.replace("\ufeff", "").strip() for cell in cells]
-    return Layout(delimiter, last, (names + [""] * width)[:width], True, is_aligned)
+    return TextLayout(delimiter, last, (names + [""] * width)[:width], True, is_aligned)
 
 
-def check_records(path: str, text: Iterable[str], layout: Layout, most_bytes: int) -> None:
+def check_records(path: str, text: Iterable[str], layout: TextLayout, most_bytes: int) -> None:
     """Names the first line that is too long or ragged, or whose stray quote swallows the lines after it."""
-    reader, width = csv.reader(text, delimiter=layout.delimiter, strict=True), len(layout.names)
+    reader = csv.reader(text, delimiter=layout.delimiter, strict=True)
+    width = len(layout.names)
     while True:
         line = reader.line_num + 1
         try:

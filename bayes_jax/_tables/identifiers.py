@@ -47,7 +47,8 @@ class IdEvidence:
             return
         has_fractions = numbers.dtype.kind == "f" and (numbers != np.floor(numbers)).any()
         self.are_whole = bool(not has_fractions and numbers.min() >= 0)
-        first, last = float(numbers[0]), float(numbers[-1])
+        first = float(numbers[0])
+        last = float(numbers[-1])
         if self.directions:
             steps = np.diff(numbers.astype(float), prepend=[self.last] if self.rows else [])
             self.directions = {sign for sign in self.directions if (sign * steps > 0).all()}
@@ -55,7 +56,8 @@ class IdEvidence:
         if (self.has_id_name or self.has_counter_name) and len(self.values) < MIN_ROWS_FOR_AN_OFFSET_COUNTER:
             self.values.update(np.unique(numbers).tolist())
             self.sampled_rows += len(numbers)
-        self.first, self.last = self.first if self.rows else first, last
+        self.first = self.first if self.rows else first
+        self.last = last
         self.rows += len(numbers)
 
     def against_numbers(self) -> str | None:

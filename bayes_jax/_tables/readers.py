@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 
 from bayes_jax._inputs.frames import saved_index
 from bayes_jax._inputs.names import first_few
-from bayes_jax._tables.csv_header import Record
+from bayes_jax._tables.csv_header import TextRecord
 from bayes_jax._tables.csv_layout import TextOptions, check_records, find_layout, records, squeezed
 from bayes_jax._tables.shutdown import awaited
 from bayes_jax._tables.spellings import header_key
@@ -156,7 +156,9 @@ class _Parquet(Reader):
     def __init__(self, path: str) -> None:
         import pyarrow.dataset as ds  # It takes a while to import, which text files should not wait for.
 
-        self.path, self.count, root = path, 0, Path(path).absolute()
+        self.path = path
+        self.count = 0
+        root = Path(path).absolute()
         self.parts: dict[Any, dict[str, str]] = {}
         # With a schema, no part is opened yet. Each may have its own types, and `_x=1` is no hidden folder.
         dataset = ds.dataset(str(root), pa.schema([]), "parquet", ignore_prefixes=["."])
@@ -168,7 +170,8 @@ class _Parquet(Reader):
             if _start(part)[:4] != b"PAR1":
                 raise ValueError(f"{shown} is not a Parquet file, as each part of a folder must be.")
             with _opened(fragment) as file:
-                self.count, schema = self.count + file.metadata.num_rows, file.schema_arrow
+                self.count = self.count + file.metadata.num_rows
+                schema = file.schema_arrow
                 if schema not in self.schemas:
                     self.schemas = [*self.schemas, schema]
                     self.categorical = {*self.categorical, *_declared_categories(file)}
@@ -185,7 +188,9 @@ class _Parquet(Reader):
                 raise ValueError(
                     f"{shown} has other columns than {next(iter(self.parts)).path}. Move one out."
                 )
-            self.names, self.index, self.parts[fragment] = names, saved_index(schema), keys
+            self.names = names
+            self.index = saved_index(schema)
+            self.parts[fragment] = keys
         if not self.parts or (root / "_delta_log").exists():
             raise ValueError(f"{path} is empty, or a Delta table with stale parts. Export it as Parquet.")
 
@@ -213,7 +218,8 @@ class _Numpy(Reader):
         self.has_header = array.dtype.names is not None
         if array.ndim not in ((1,) if self.has_header else (1, 2)):
             raise ValueError(f"{path} must hold a table of rows and columns; its shape is {array.shape}.")
-        self.path, self.count = path, len(array)
+        self.path = path
+        self.count = len(array)
         self.names = list(array.dtype.names or map(str, range(array.shape[1] if array.ndim == 2 else 1)))
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
@@ -222,8 +228,10 @@ class _Numpy(Reader):
             # The file is mapped anew, so that the pages of earlier batches are freed.
             rows = np.asarray(np.load(self.path, mmap_mode="r")[start : start + size])
             table = rows.reshape(len(rows), -1)
-            own = {j: rows[self.names[j]] if self.has_header else table[:, j] for j in columns}
-            yield {j: pa.array(values.astype(values.dtype.newbyteorder("="))) for j, values in own.items()}
+            by_column = {j: rows[self.names[j]] if self.has_header else table[:, j] for j in columns}
+            yield {
+                j: pa.array(values.astype(values.dtype.newbyteorder("="))) for j, values in by_column.items()
+            }
 
 
 @final
@@ -310,7 +318,7 @@ class _Text(Reader):
         with self._open() as text:
             yield from map(squeezed, text) if self.layout.is_aligned else text
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[TextRecord]:
         width = len(self.names) if self.keeps_blank_rows or len(self.names) == 1 else 0
         found = records(self._lines(), self.layout.delimiter, width)
         return (record for record in found if record.first_line > self.layout.skipped_lines)

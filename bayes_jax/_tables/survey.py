@@ -96,7 +96,9 @@ def survey(
         for j, column in columns.items():
             if not column.why_left_out:
                 _survey_batch(cells, j, column, plain(batch[j]), start)
-        check_size(len(classes.values), [j for j, own in columns.items() if own.numbers and not own.values])
+        check_size(
+            len(classes.values), [j for j, column in columns.items() if column.numbers and not column.values]
+        )
         start += len(batch[label])
     if not classes.values:
         raise ValueError(f"{reader.path} has no row with a value in {classes.name!r}.")
@@ -228,7 +230,8 @@ def _guess_kind(cells: Cells, j: int, column: Column) -> None:
 
 def _check_text(cells: Cells, j: int, column: Column) -> None:
     """Refuses to take a column of text for categories, if it looks like something else."""
-    name, rows = column.name, column.words + column.numbers
+    name = column.name
+    rows = column.words + column.numbers
     if column.first_word and column.words < WORDS_PER_NUMBER * column.numbers:
         raise ValueError(
             f"{cells.stray_word(j, *column.first_word)} For categories, pass categorical=[{name!r}]."

@@ -32,7 +32,7 @@ class TableBody(Cells):
     """The first pass over the table finds this out."""
 
     progress: Callable[[Iterator[Batch], str], Iterator[Batch]] | None = None
-    """It passes on the batches of a pass that has a title, and may show how far that has come."""
+    """Passes on the batches of a pass that has a title, and may show how far that has come."""
 
     def batches(self, columns: Sequence[int], title: str | None = None) -> Iterator[Batch]:
         found = self._without_totals(columns)
@@ -46,7 +46,8 @@ class TableBody(Cells):
             if count := len(batch[columns[0]]):
                 if last is not None:
                     yield {j: last[j] for j in columns}
-                last, rows = batch, rows + count
+                last = batch
+                rows = rows + count
         if last is None:
             return
         if self.has_totals is None:

@@ -23,9 +23,9 @@ class LabeledBatch(NamedTuple):
     x: Float[np.ndarray, "rows features"]
     """Categories are codes, and a gap is NaN."""
     bars: Float[np.ndarray, "rows _"]
-    """It has the error bars of all features, or no column."""
+    """The error bars of all features, or no column."""
     groups: Float[np.ndarray, "rows _"]
-    """It has one column, or none."""
+    """One column of groups, or none."""
     classes: Int[np.ndarray, " rows"]
 
 
@@ -67,7 +67,7 @@ class TrainingTable(Source):
             column.categories if column.is_categorical else None for column in self.columns.values()
         )
         self.num_rows = self.classes.words
-        """It counts the rows with no label too."""
+        """This number counts the rows with no label too."""
         self.ranges: dict[tuple[int, ...], tuple[Callable[[Any], Any], str]] = {}
         """For the places of some features, a test of their values, and the name of what needs it to hold."""
         self.measured: tuple[int, ...] = ()
@@ -98,7 +98,8 @@ class TrainingTable(Source):
             raise ValueError(
                 f"The column {self.classes.name!r} has {first_few(sorted(others))}, which labels lacks."
             )
-        self.labels, self.rows = labels, np.zeros(len(labels), int)
+        self.labels = labels
+        self.rows = np.zeros(len(labels), int)
 
     def _training_set(self, batch: LabeledBatch) -> TrainingSet:
         categories = self.categories if any(self.categories) else None
@@ -108,14 +109,16 @@ class TrainingTable(Source):
 
     def read(self, title: str) -> Iterator[LabeledBatch]:
         """Refuses values that the fit cannot take, and names their lines."""
-        start, class_of = 0, code_table(self.labels)
+        start = 0
+        class_of = code_table(self.labels)
         code_tables = [values and code_table(values) for values in self.categories]
         self.rows[:] = self.gaps[:] = self.unlabeled = 0
         for batch in self.cells.batches(
             [self.label, *self.columns, *self.bars.values(), *self.groups], title
         ):
             classes = self.cells.codes(batch[self.label], class_of, labels=True)
-            x, is_labeled = self._values(batch, start, code_tables), classes >= 0
+            x = self._values(batch, start, code_tables)
+            is_labeled = classes >= 0
             bars = read_error_bars(self.cells, self.bars, batch, start, x) if self.bars else x[:, :0]
             self._check(x, bars, is_labeled, start)
             groups = np.hstack([x[:, :0], *(group_keys(self.cells, batch[j]) for j in self.groups)])
@@ -132,7 +135,8 @@ class TrainingTable(Source):
         numbers = self.cells.numbers(numeric, start, float) if numeric else ()
         if len(numeric) == len(self.columns):
             return np.transpose(numbers)
-        columns, in_turn = [], iter(numbers)
+        columns = []
+        in_turn = iter(numbers)
         for j, table in zip(self.columns, code_tables, strict=True):
             codes = self.cells.codes(batch[j], table) if table else None
             columns.append(next(in_turn) if codes is None else np.where(codes == MISSING_CODE, np.nan, codes))

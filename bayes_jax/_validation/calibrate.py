@@ -70,18 +70,19 @@ def calibrate(
     >>> x = np.random.default_rng(0).normal(2.0 * y)[:, None]
     >>> too_sure = bj.gaussian([[0.0], [2.0]], 0.25, covariance_type="tied_spherical")
     >>> model = bj.calibrate(too_sure, x, y)
-    >>> print(*(f"{bj.posterior(own, [1.5])[1]:.1f}" for own in (too_sure, model)))  # The truth is 0.73.
+    >>> print(*(f"{bj.posterior(one, [1.5])[1]:.1f}" for one in (too_sure, model)))  # The truth is 0.73.
     1.0 0.7
     """
     check_model(model)
     if not is_concrete(model, x, y, weights, noise, key, jnp.zeros(())):
         raise ValueError("calibrate cannot be traced. Under jit, use fit_calibration on the model's scores.")
-    base, options = model.base, Options(None, missing, noise, key, num_samples, memory_budget)
-    result = calibrate_on_parts(base, [Part(base, x, y, weights, options)], labels=base.labels)
+    base = model.base
+    options = Options(None, missing, noise, key, num_samples, memory_budget)
+    result = calibrate_on_parts(base, [HeldOutPart(base, x, y, weights, options)], labels=base.labels)
     return result if priors is None else with_priors(result, priors)
 
 
-class Part(NamedTuple):
+class HeldOutPart(NamedTuple):
     """Held-out rows, and the model that has not seen them."""
 
     model: Model
@@ -92,16 +93,17 @@ class Part(NamedTuple):
 
 
 def calibrate_on_parts(
-    base: Model, parts: Sequence[Part], *, labels: Names | None = None, outliers: bool = True
+    base: Model, parts: Sequence[HeldOutPart], *, labels: Names | None = None, outliers: bool = True
 ) -> Model:
     """The parts' models stand in for `base`, as those of its folds do. Without `labels`, `y` has indices."""
-    equal, scored = np.full(base.num_classes, 1 / base.num_classes), []
+    equal = np.full(base.num_classes, 1 / base.num_classes)
+    scored = []
     for model, x, y, weights, options in parts:
         (logs,) = run(["log_posterior"], with_priors(model, equal), x, None, options)
         _check_scored(np.asarray(logs), weights, is_whole=len(parts) == 1)
         scored.append(scored_rows(logs, y, weights, labels))
     joined: Any = {
-        name: np.concatenate([getattr(own, name) for own in scored])
+        name: np.concatenate([getattr(result, name) for result in scored])
         for name in ("logits", "classes", "weights")
     }
     rows = scored[0]._replace(**joined)
@@ -122,7 +124,9 @@ def calibrate_on_parts(
             trials.append([part._replace(model=with_priors(base, shares)) for part in parts])
 
         def flagged(log_level: float) -> list[float]:
-            return [float(rows.weights[_are_outliers(own, calibration, log_level)].sum()) for own in trials]
+            return [
+                float(rows.weights[_are_outliers(trial, calibration, log_level)].sum()) for trial in trials
+            ]
 
         found = _outlier_table(flagged, rows.weights)
         table = (narrow(part, base.dtype) for part in found)
@@ -149,7 +153,8 @@ def _priors_of_rows(priors: Float[np.ndarray, " classes"], rows: ScoredRows) -> 
     counts, priors = np.bincount(rows.classes, rows.weights, len(priors)), priors / priors.sum()  # type: ignore[arg-type]
     is_present = counts > 0
     mass = max(priors[is_present].sum(), LEAST_PRIOR)
-    counts, expected = counts[is_present], priors[is_present] / mass
+    counts = counts[is_present]
+    expected = priors[is_present] / mass
     statistic = 2 * special.rel_entr(counts, counts.sum() * expected).sum()
     if special.chdtrc(max(1, np.count_nonzero(expected) - 1), max(statistic, 0)) < SHIFT_LEVEL:
         priors[is_present] = mass * (counts + expected) / (counts.sum() + expected.sum())
@@ -159,19 +164,21 @@ def _priors_of_rows(priors: Float[np.ndarray, " classes"], rows: ScoredRows) -> 
 def _tests_outliers(model: Model, x: Any, options: Options) -> bool:
     _, observations, _ = observe(model, noise_by_block(model, options.noise, x), options)
     try:
-        for (_, family), seen in zip(model.parts, observations, strict=True):
-            family.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=True)
+        for (_, density), seen in zip(model.parts, observations, strict=True):
+            density.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=True)
     except ValueError:
         return False
     return True
 
 
 def _are_outliers(
-    parts: Sequence[Part], calibration: kernels.Calibration, log_level: float
+    parts: Sequence[HeldOutPart], calibration: kernels.Calibration, log_level: float
 ) -> Bool[np.ndarray, " rows"]:
     """The log-level goes in a table, since a rule's level would underflow."""
-    table = (narrow(np.array(own), parts[0].model.dtype) for own in ([-2.0, 0.0], [log_level] * 2))
-    corrections, rule, actions = Corrections(calibration, *table), min_risk(outlier_level=0.5), []
+    table = (narrow(np.array(points), parts[0].model.dtype) for points in ([-2.0, 0.0], [log_level] * 2))
+    corrections = Corrections(calibration, *table)
+    rule = min_risk(outlier_level=0.5)
+    actions = []
     for base, x, _, _, options in parts:
         model = dataclasses.replace(base, calibration=corrections.arrays())
         actions.append(np.ravel(run(["action"], model, x, rule, options)[0]))
@@ -214,7 +221,8 @@ def _with_steps(
     They show as a jump of many rows that is very narrow, or beside levels between which nothing changes.
     Each point comes twice, and at such a jump the first copy keeps the level before it.
     """
-    is_flat, is_narrow = np.pad(jumps == 0, ((1, 1), (0, 0))), (levels[1:] / levels[:-1] > 0.999)[:, None]
+    is_flat = np.pad(jumps == 0, ((1, 1), (0, 0)))
+    is_narrow = (levels[1:] / levels[:-1] > 0.999)[:, None]
     is_tie = ((jumps > MIN_TIED_ROWS) & (is_flat[:-2] | is_flat[2:] | is_narrow)).any(axis=1)
     doubled = levels.repeat(2)
     doubled[2::2] = np.where(is_tie, levels[:-1], levels[1:])

@@ -22,7 +22,7 @@ from bayes_jax._validation.scores import ScoredRows, scored_rows
 
 CURVE_CENTERS = np.log([1.0, 10.0, 30.0])
 CURVE_WIDTHS = np.array([0.25, 1.5, 1.5])
-"""They set the prior on the logarithms of the slope, the scale, and a ruled-out class's gap."""
+"""The widths of the prior on the logarithms of the slope, the scale, and a ruled-out class's gap."""
 BIAS_WIDTH = 0.5
 MAX_UNIT_PRICE = 10.0
 """No scale of the scores is less likely than this many nats, however extreme."""
@@ -41,7 +41,7 @@ class Calibration:
 
     @property
     def slope(self) -> Float[Array, "..."]:
-        """It is the inverse of a temperature."""
+        """The slope, which is the inverse of a temperature."""
         return self.curve[..., 0]
 
     @property
@@ -124,8 +124,11 @@ def _fit(
     logs: Float[Array, "rows classes"], weights: Float[Array, " rows"], classes: Int[Array, " rows"]
 ) -> Calibration:
     """Gauss-Newton steps, each solved by conjugate gradients, so that nothing is quadratic in the classes."""
-    count, dtype, total = logs.shape[1], logs.dtype, weights.sum()
-    gaps, shares = logs.max(axis=1, keepdims=True) - logs, (weights / total)[:, None]
+    count = logs.shape[1]
+    dtype = logs.dtype
+    total = weights.sum()
+    gaps = logs.max(axis=1, keepdims=True) - logs
+    shares = (weights / total)[:, None]
     is_true = jnp.arange(count, dtype=classes.dtype)[None] == classes[:, None]
     # If a class that was ruled out turned out true, such classes get a finite gap.
     is_ruled_out = (gaps == jnp.inf) & ~(is_true & (gaps == jnp.inf) & (shares > 0)).any()
@@ -136,7 +139,7 @@ def _fit(
     widths = np.append(CURVE_WIDTHS, np.full(count, BIAS_WIDTH)).astype(dtype)
 
     def penalties(point: Array) -> Array:
-        """They grow only linearly beyond a width, so that clear evidence soon outweighs them."""
+        """Penalties that grow only linearly beyond a width, so that clear evidence soon outweighs them."""
         return jnp.sqrt(1 + ((point - centers) / widths) ** 2)
 
     def logits_at(point: Array, unit: Array) -> Float[Array, "rows classes"]:
@@ -187,7 +190,7 @@ def _fit(
 
     start = _Search(jnp.asarray(centers) + 0 * total, jnp.array(jnp.inf, dtype), jnp.int32(0))
     point, promise, _ = lax.while_loop(
-        lambda own: (own.promise > TOLERANCE) & (own.steps < MAX_STEPS), step, start
+        lambda state: (state.promise > TOLERANCE) & (state.steps < MAX_STEPS), step, start
     )
     curve = jnp.exp(point[:3]) * jnp.stack([1 / unit, unit, unit])
     curve = curve.at[2].set(jnp.where((~is_ruled_out & (gaps == jnp.inf)).any(), curve[2], jnp.inf))

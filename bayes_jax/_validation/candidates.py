@@ -17,7 +17,7 @@ from bayes_jax._sources.training_set import TrainingSet
 from bayes_jax._validation.prior_shift import EM_STEPS
 
 CATEGORY_SMOOTHINGS = 10.0, 1.0, 0.1
-"""They are all that there is to choose for a table with no measurements."""
+"""Amounts of smoothing are all that there is to choose for a table with no measurements."""
 
 
 def default_candidates(measured: TrainingSet, key: PRNGKeyArray) -> list[Fitter]:
@@ -29,7 +29,8 @@ def _profile(data: TrainingSet, key: PRNGKeyArray) -> Profile:
     is_read = np.asarray(data.weights) > 0
     counts = np.bincount(data.classes[is_read])
     counts = counts[counts > 0]
-    is_sparse, has_noise = isinstance(data.x, SparseRows), data.noise is not None
+    is_sparse = isinstance(data.x, SparseRows)
+    has_noise = data.noise is not None
     if is_sparse:
         values = data.x.canonical().matrix.data
     else:
@@ -39,7 +40,8 @@ def _profile(data: TrainingSet, key: PRNGKeyArray) -> Profile:
         )
     are_counts = not (has_noise or (values < 0).any()) and bool(is_sparse or (values == values.round()).all())
     are_flags = are_counts and not ((values > 0) & (values != 1)).any()
-    (rows, features), passes = data.x.shape, EM_STEPS if data.missing or has_noise else 1
+    (rows, features) = data.x.shape
+    passes = EM_STEPS if data.missing or has_noise else 1
     kinds = is_sparse, has_noise, are_counts, are_flags
     return Profile(rows, features, len(counts), int(counts.min()), passes, *kinds, key)
 

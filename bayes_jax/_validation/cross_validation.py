@@ -70,7 +70,8 @@ class HeldOut(NamedTuple):
     def of_fold(self, model: Model, folds: Folds, fold: int) -> "HeldOut":
         """The fold's rows as `model` reads them, with their own noise and costs."""
         check_model(model)
-        rows, shape = as_rows(model, self.x), folds.classes.shape
+        rows = as_rows(model, self.x)
+        shape = folds.classes.shape
         if rows.shape[:-1] != shape:
             raise ValueError(f"x has rows of shape {rows.shape[:-1]}, and y {shape}.")
         rule = checked_rule(MinRisk() if self.rule is None else self.rule, model.labels)
@@ -93,12 +94,10 @@ class HeldOut(NamedTuple):
                 [[size or np.nan for size in model.num_categories]], model.dtype
             )
             if is_unseen.any():
-                x, options = (
-                    namespace(x).where(
-                        is_unseen, np.nan, x.astype(float_dtype(x)) if isinstance(x, jax.Array) else x
-                    ),
-                    options._replace(missing=True),
+                x = namespace(x).where(
+                    is_unseen, np.nan, x.astype(float_dtype(x)) if isinstance(x, jax.Array) else x
                 )
+                options = options._replace(missing=True)
         return HeldOut(Encoded(x), rule, options)
 
 
@@ -168,12 +167,15 @@ def cross_validate(
 
 
 def validate(fit: Fit, folds: Folds, held_out: HeldOut) -> CrossValidation:
-    parts, labels, is_kept = [], None, folds.is_alone
+    parts = []
+    labels = None
+    is_kept = folds.is_alone
     for fold, (model, is_needed) in enumerate(folds.fits(fit)):
         rows = held_out.of_fold(model, folds, fold)
         if labels not in (None, model.labels):
             raise ValueError("fit must give each fold the same classes, in the same order.")
-        labels, is_kept = model.labels, is_kept | is_needed
+        labels = model.labels
+        is_kept = is_kept | is_needed
         parts.append(list(map(_known, run(["log_posterior", "action"], model, *rows))))
     weights = folds.held_out_weights(is_kept)
     if not weights.any():
@@ -182,7 +184,8 @@ def validate(fit: Fit, folds: Folds, held_out: HeldOut) -> CrossValidation:
         )
     assert labels is not None
     logs, actions = map(folds.joined, zip(*parts, strict=True))
-    is_read, classes = folds.weights > 0, _in_order(folds, labels)
+    is_read = folds.weights > 0
+    classes = _in_order(folds, labels)
     valid = require(
         (actions != INVALID) | ~is_read,
         lambda row: (
@@ -218,9 +221,11 @@ def _mean_and_error(
     valid: Any,
 ) -> tuple[Float[AnyArray, ""], Float[AnyArray, ""]]:
     """The rows of a group may err together, so the error comes from the groups' sums."""
-    losses, totals = widen(losses), np.bincount(groups, weights)
+    losses = widen(losses)
+    totals = np.bincount(groups, weights)
     count = np.count_nonzero(totals)
-    xp, shares = namespace(losses), (weights / weights.sum()).astype(losses.dtype)
+    xp = namespace(losses)
+    shares = (weights / weights.sum()).astype(losses.dtype)
     losses = xp.where(weights > 0, losses, 0)
     mean = nan_unless(valid, (shares * losses).sum())
     with np.errstate(invalid="ignore"):

@@ -18,13 +18,14 @@ from bayes_jax._inputs.labels import encode_labels, read_labels
 from bayes_jax._inputs.names import Names
 from bayes_jax._inputs.rows import comparable_rows
 from bayes_jax._models.model import Model
+from bayes_jax._sources.source import Dataset
 from bayes_jax._sources.weights import as_row_counts, checked_weights
 
 MAX_NEEDED = 16
 """A fit that cannot do without more of a fold's rows, or groups, cannot be cross-validated."""
 
 Fit: TypeAlias = Callable[[Float[AnyArray, " rows"]], Model]
-"""It takes the rows' weights."""
+"""A fit, as a function of the rows' weights."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Folds:
     size: int
     """No fold has more rows."""
     groups: Int[np.ndarray, " rows"]
-    """They are numbered from 0."""
+    """Each row's group. Groups are numbered from 0."""
     classes: Int[np.ndarray, " rows"]
     labels: Names
     weights: Float[np.ndarray, " rows"]
@@ -98,7 +99,8 @@ class Folds:
     ) -> tuple[Model, Bool[np.ndarray, " rows"]]:
         """Bisects for the few groups that the fit needs, such as the one row in which a column varies."""
         fit(self.weights)  # If it refuses all the rows too, that is the error to show.
-        spare, needed = np.unique(self.groups[is_held_out]).tolist(), list[int]()
+        spare = np.unique(self.groups[is_held_out]).tolist()
+        needed = list[int]()
 
         def without_all_but(groups: list[int]) -> Model | None:
             try:
@@ -128,6 +130,8 @@ def read_folds(
     num_folds: int,
     key: PRNGKeyArray,
 ) -> Folds:
+    if isinstance(x, Dataset):
+        raise ValueError("Cross-validation needs its rows in memory. For a file, use bayes-jax fit --auto.")
     truth = read_labels(y)
     if not is_concrete(truth.cells, weights, groups):
         raise ValueError("Cross-validation needs known labels, weights and groups. Close over them.")
@@ -160,7 +164,7 @@ def _numbered(groups: ArrayInput, shape: tuple[int, ...]) -> Int[np.ndarray, " r
 def groups_of_copies(
     x: KnownRows | None, classes: Int[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
 ) -> Int[np.ndarray, " rows"] | None:
-    """It is None if each row is a group. A row is held out with all its weight, so that makes no copies."""
+    """Each row's group of copies, or None if it has none. A weight is held out whole, and makes no copies."""
     if x is None or x.ndim != 2 or len(x) != len(classes):
         return None
     firsts = find_copies(x, classes, np.sign(weights))
@@ -180,15 +184,18 @@ def stratified_folds(
     """The groups go to the folds in turn: class by class, the large ones first, and else at random."""
     if key_data(key).ndim != 1:
         raise ValueError("key must be one random key, such as jax.random.key(0).")
-    count, is_read = as_count(num_folds, "num_folds", minimum=2), weights > 0
+    count = as_count(num_folds, "num_folds", minimum=2)
+    is_read = weights > 0
     # What has no weight comes last, so that it takes no class's turn.
     strata = np.where(is_read, classes, np.int32(len(labels)))
     if groups is None:
-        groups, kind = np.arange(len(classes)), "rows"
+        groups = np.arange(len(classes))
+        kind = "rows"
         is_alone = (np.bincount(strata) == 1)[strata] & is_read
         size = -(-len(classes) // count)
     else:
-        kind, sizes = "groups, or of rows that are not copies", np.bincount(groups)
+        kind = "groups, or of rows that are not copies"
+        sizes = np.bincount(groups)
         strata, is_alone = _of_groups(groups, strata, len(labels))
         size = int(np.sort(sizes)[::-1][: -(-len(sizes) // count)].sum())
     if count > (available := np.count_nonzero(np.bincount(groups, is_read))):

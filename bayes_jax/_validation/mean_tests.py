@@ -31,7 +31,8 @@ def _divergence(
     n: Float[AnyArray, " sets"], k: Float[AnyArray, " sets"], chance: Float[AnyArray, ""]
 ) -> Float[AnyArray, " sets"]:
     """`n KL(k / n, chance)`, or 0 where `k` is above its mean. This form does not cancel in float32."""
-    xp, mean = namespace(n, k, chance), n * chance
+    xp = namespace(n, k, chance)
+    mean = n * chance
     short = xp.maximum(mean - k, 0)
     # Rounding may take the share of a tiny `k` to 1, and its term is then negligible.
     share = xp.where(short < mean, short / mean, 0)
@@ -45,7 +46,8 @@ def _log_binomial_tail(
     xp = namespace(n, k, chance)
     is_inside = (k > 0) & (k < n * chance)
     at_ends = xp.where(k == 0, n * xp.log1p(-chance), 0)
-    n, k = xp.where(is_inside, n, 2 / chance), xp.where(is_inside, k, 1)
+    n = xp.where(is_inside, n, 2 / chance)
+    k = xp.where(is_inside, k, 1)
     # Robbins's form of Stirling's formula bounds the mass at `k`.
     log_mass = xp.log(n / (n - k) / (2 * np.pi * k)) / 2 - _divergence(n, k, chance)
     log_mass += 1 / (12 * n) - 1 / (12 * k + 1) - 1 / (12 * (n - k) + 1)
@@ -74,7 +76,8 @@ def passing_sets(
     start at sizes that do not depend on the costs, and share `delta`. One that reaches the start of the next
     hands its share on (Wiens's fallback procedure).
     """
-    xp, total = namespace(counts, log_p), counts[-1]
+    xp = namespace(counts, log_p)
+    total = counts[-1]
 
     def least_size(level: AnyArray) -> AnyArray:
         """No smaller set can pass, even at no cost."""
@@ -84,11 +87,12 @@ def passing_sets(
     first = least_size(delta / starts)
     sizes = [first * xp.maximum(total / first, 1) ** (j / starts) for j in range(MAX_STARTS)]
     sizes = [xp.where(j < starts, size, np.inf) for j, size in enumerate(sizes)] + [np.inf]
-    passed, level = xp.zeros_like(is_tested), 0 * delta
+    passed = xp.zeros_like(is_tested)
+    level = 0 * delta
     for size, next_size in itertools.pairwise(sizes):
         level = level + delta / starts
-        is_own = is_tested & (counts >= size) & (counts < next_size)
-        has_failed = (is_own & ~(log_p <= xp.log(level))).cumsum(dtype=np.int32) > 0
-        passed |= is_own & ~has_failed
+        is_in_group = is_tested & (counts >= size) & (counts < next_size)
+        has_failed = (is_in_group & ~(log_p <= xp.log(level))).cumsum(dtype=np.int32) > 0
+        passed |= is_in_group & ~has_failed
         level = xp.where(has_failed[-1], 0, level)
     return passed

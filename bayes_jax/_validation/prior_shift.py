@@ -27,7 +27,7 @@ LOG_NEGLIGIBLE = -40.0
 """A likelihood this far below its row's best counts as 0. Subnormal products would be slow."""
 FIRST_BARRIER = 0.01
 EM_STEPS = 5
-"""They bring a share that has moved by orders of magnitude within reach of Newton's method."""
+"""So many steps bring a share that has moved by orders of magnitude within reach of Newton's method."""
 HALVINGS = 6
 AUTO_ROWS, MAX_AUTO_ROWS = 1.5, 6.0
 """By default, the prior adds so many rows to a class at most, or takes them from it; and so many in all."""
@@ -99,11 +99,12 @@ def estimate_priors(
             f"estimate_priors takes at most {MAX_CLASSES:,} classes; got {len(rows.labels):,}. "
             "Merge the rare ones, by the logsumexp of their scores and the sum of their priors."
         )
-    logs, old = rows.logits, widen(checked_priors(priors, rows.labels))
+    logs = rows.logits
+    old = widen(checked_priors(priors, rows.labels))
     amounts = rows.weights if weights is None else as_row_counts(rows.weights)
     xp = namespace(logs, amounts, old, limit, strength)
     if xp is not np:
-        logs, amounts, old = (xp.asarray(own, rows.dtype) for own in (logs, amounts, old))
+        logs, amounts, old = (xp.asarray(array, rows.dtype) for array in (logs, amounts, old))
     valid = require(
         (old > 0) | ~((logs > np.log(1e-6)) & (amounts > 0)[:, None]).any(axis=0),
         lambda c: (
@@ -125,7 +126,7 @@ def estimate_priors(
 
 
 def _checked_strength(given: Any) -> Float[AnyArray, ""] | None:
-    """It is None for "auto"."""
+    """The strength, or None for "auto"."""
     if isinstance(given, str) and given == "auto":
         return None
     message = f"prior_strength must be 'auto', or one finite number of 0 or more; got {given!r}."
@@ -137,7 +138,7 @@ def _checked_strength(given: Any) -> Float[AnyArray, ""] | None:
 class _Search(NamedTuple):
     shares: Float[AnyArray, " classes"]
     multipliers: Float[AnyArray, " classes"]
-    """They belong to the constraints that no share is negative."""
+    """The multipliers of the constraints that no share is negative."""
     ratios: Float[AnyArray, "rows classes"]
     """Each class's likelihood over the mixture's."""
     gradient: Float[AnyArray, " classes"]
@@ -157,8 +158,11 @@ def _estimate(
     It maximizes the mean log-likelihood less the sum of the shares, whose best shares sum to 1 by themselves.
     The prior adds `Σ_j a_j ln P_j - b_j P_j`. That is `a_j` more rows of class j, and another unit for `P_j`.
     """
-    xp, count, rows = namespace(logs), len(old), amounts.sum()
-    eps, likelihoods = float(np.finfo(logs.dtype).eps), _likelihoods(logs, old)
+    xp = namespace(logs)
+    count = len(old)
+    rows = amounts.sum()
+    eps = float(np.finfo(logs.dtype).eps)
+    likelihoods = _likelihoods(logs, old)
     # The barrier is centered on the old priors, so it does not pull on shares that have not moved.
     center = xp.maximum(old, 1e-3 / count)
     center /= center.sum()
@@ -170,8 +174,10 @@ def _estimate(
     start = functools.reduce(lambda shares, _: em_step(shares), range(EM_STEPS), center)
     added, rates = _prior_terms(old, start, strength)
     total = rows + added.sum()
-    weights, units = amounts / total, total / (rows + rates)
-    likelihoods, added = likelihoods * units[None], added / total
+    weights = amounts / total
+    units = total / (rows + rates)
+    likelihoods = likelihoods * units[None]
+    added = added / total
 
     def at(shares: Any, multipliers: Any, steps: Any) -> _Search:
         ratios = likelihoods / matmul(likelihoods, shares)[:, None]
@@ -201,15 +207,16 @@ def _estimate(
             curvature(search) + linalg.diagonal_matrices((multipliers + added / shares) / shares), uphill, eps
         )
         dual_move = (barrier - multipliers * move) / shares - multipliers
-        changes, own_changes = matmul(ratios, move), move / shares
+        changes = matmul(ratios, move)
+        share_changes = move / shares
 
         def slope(length: Any) -> Any:
             of_rows = (weights * changes**2 / (1 + length * changes)).sum()
-            of_barrier = ((barrier + added) * own_changes**2 / (1 + length * own_changes)).sum()
+            of_barrier = ((barrier + added) * share_changes**2 / (1 + length * share_changes)).sum()
             return (uphill * move).sum() - length * (of_rows + of_barrier)
 
         # The step is halved while it goes well past the maximum along its line.
-        length = _longest_step(own_changes)
+        length = _longest_step(share_changes)
         for _ in range(HALVINGS):
             length = xp.where(slope(0.75 * length) < 0, length / 2, length)
         multipliers = multipliers + _longest_step(dual_move / multipliers) * dual_move
@@ -222,7 +229,9 @@ def _estimate(
             search = step(search)
     else:
         search = lax.while_loop(is_unfinished, step, search)
-    shares, gradient, hessian = search.shares, search.gradient, curvature(search)
+    shares = search.shares
+    gradient = search.gradient
+    hessian = curvature(search)
     # A class is absent if its own Newton step would take it below 0, and no row depends on it.
     is_absent = (shares * linalg.diagonal(hessian) < 1 - gradient) & (
         shares * xp.where(weights[:, None] > 0, search.ratios, 0).max(axis=0) < 0.01

@@ -82,16 +82,21 @@ def evaluate_posterior(
     if bins > MAX_BINS:
         raise ValueError(f"num_bins must be at most {MAX_BINS:,}; got {bins:,}.")
     rows = scored_rows(log_posterior, y, weights, labels)
-    logs, classes, amounts = rows.log_posterior(), rows.classes, rows.weights
+    logs = rows.log_posterior()
+    classes = rows.classes
+    amounts = rows.weights
     assert classes is not None
-    xp, total = namespace(logs, classes), amounts.sum()
-    posterior, is_true = xp.exp(logs), xp.arange(logs.shape[1], dtype=classes.dtype)[None] == classes[:, None]
-    confidence, is_right = posterior.max(axis=1), logs.argmax(axis=1).astype(classes.dtype) == classes
+    xp = namespace(logs, classes)
+    total = amounts.sum()
+    posterior = xp.exp(logs)
+    is_true = xp.arange(logs.shape[1], dtype=classes.dtype)[None] == classes[:, None]
+    confidence = posterior.max(axis=1)
+    is_right = logs.argmax(axis=1).astype(classes.dtype) == classes
     # A bin holds its upper edge, so a confidence of 1 is in the last.
     places = xp.clip(xp.ceil(confidence * bins).astype(np.int32) - 1, 0, bins - 1)
     terms = xp.stack([xp.ones_like(confidence), confidence, as_float(is_right, logs)]) * amounts[None]
     if xp is np:
-        counts, promised, right = (np.bincount(places, own, bins) for own in terms)
+        counts, promised, right = (np.bincount(places, term, bins) for term in terms)
     else:
         # Unlike a scatter, a product keeps the digits of a long float32 sum.
         counts, promised, right = matmul(
@@ -103,5 +108,5 @@ def evaluate_posterior(
         abs(promised - right).sum() / total,
         xp.linspace(0, 1, bins + 1, dtype=logs.dtype),
         counts,
-        *(nan_unless(total > 0, safe_divide(own, counts)) for own in (promised, right)),
+        *(nan_unless(total > 0, safe_divide(sums, counts)) for sums in (promised, right)),
     )

@@ -74,7 +74,8 @@ def tune_reject(
     delta = as_rate(delta, "delta")
     limit = _as_limit(max_rate, "max_rate") if max_cost is None else _as_limit(max_cost, "max_cost")
     scored = scored_rows(log_posterior, y, weights, labels)
-    logs, (_, classes, amounts, names, dtype) = scored.log_posterior(), scored
+    logs = scored.log_posterior()
+    (_, classes, amounts, names, dtype) = scored
     amounts = amounts if weights is None or max_cost is None else as_row_counts(amounts)
     given = as_array(log_posterior, "log_posterior")
     rule = rule_for_scores(loss, column_names(log_posterior) if labels is None else names, len(names))
@@ -88,7 +89,7 @@ def tune_reject(
     inputs = logs, amounts, table, sizes, limit, delta
     xp = namespace(inputs, classes)
     if xp is not np:
-        inputs = lax.stop_gradient(jax.tree.map(lambda own: xp.asarray(own, dtype), inputs))
+        inputs = lax.stop_gradient(jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), inputs))
     logs, amounts, table, sizes, limit, delta = inputs
 
     valid = xp.isfinite(amounts).all() & (delta > 0)
@@ -146,7 +147,8 @@ def _rounded_risks(
 
     `is_exact` says that the rule keeps the digits that rounding takes off its costs.
     """
-    xp, kind = namespace(logs, loss), np.finfo(dtype)
+    xp = namespace(logs, loss)
+    kind = np.finfo(dtype)
     posterior = xp.exp(logs)
     risks, _, costs = least_risks(posterior, loss, dtype)
     unavoidable = xp.zeros((1, 1), logs.dtype) if loss is None else loss.min(axis=1)
@@ -180,16 +182,19 @@ def _within_cost(
     delta: Float[AnyArray, ""],
 ) -> Float[AnyArray, ""]:
     """Tests the sets of the least risky rows, from small to large, and accepts the largest that passes."""
-    xp, (low, high) = namespace(rows, costs), bounds
+    xp = namespace(rows, costs)
+    (low, high) = bounds
     risks = xp.where(rows.weights > 0, rows.risks, np.inf)
     order = xp.argsort(risks)
-    risks, slack, weights, costs = (own[order] for own in (risks, rows.slack, rows.weights, costs))
+    risks, slack, weights, costs = (array[order] for array in (risks, rows.slack, rows.weights, costs))
     # The tests take costs from 0 to 1.
     span = xp.where(high > low, high - low, 1)
-    scaled, limit = xp.where(costs == high, 1, (costs - low) / span), (max_cost - low) / span
+    scaled = xp.where(costs == high, 1, (costs - low) / span)
+    limit = (max_cost - low) / span
     is_open = (limit > 0) & (limit < 1)
     limit = xp.where(is_open, limit, 0.5)
-    counts, following = weights.cumsum(), xp.pad(risks[1:], (0, 1), constant_values=np.inf)
+    counts = weights.cumsum()
+    following = xp.pad(risks[1:], (0, 1), constant_values=np.inf)
     log_p = log_p_values(counts, (weights * scaled).cumsum(), limit, is_binary)
     passed = passing_sets(counts, log_p, risks < following, limit, delta)
     # A threshold must reject all later rows despite rounding. If it then accepts fewer, those must pass too.

@@ -24,7 +24,7 @@ class ScoredRows(NamedTuple):
     """The largest in each row is 0. A row of weight 0 is all 0, whatever it held."""
     classes: Int[AnyArray, " rows"] | None
     weights: Float[AnyArray, " rows"]
-    """They are all NaN if a traced value is bad."""
+    """The weights are all NaN if a traced value is bad."""
     labels: Names
     dtype: np.dtype
     """The precision of the scores as they were given."""
@@ -46,8 +46,10 @@ def scored_rows(
     )
     if given.ndim == 0 or given.size == 0:
         raise ValueError(f"log_posterior must have shape (..., classes), with rows; got {given.shape}.")
-    shape, count = given.shape[:-1], given.shape[-1]
-    names, scores = as_labels(names, count), widen(given).reshape(-1, count)
+    shape = given.shape[:-1]
+    count = given.shape[-1]
+    names = as_labels(names, count)
+    scores = widen(given).reshape(-1, count)
     amounts = np.ones(len(scores)) if weights is None else checked_weights(weights, shape)
     classes, known = (
         (None, np.True_) if y is None else _classes(y, shape, names, labels is not None, log_posterior)
@@ -55,7 +57,7 @@ def scored_rows(
     check_not_probabilities(given, "log_posterior")
     xp = namespace(scores, amounts, classes)
     if xp is not np:
-        scores, amounts = (xp.asarray(own, float_dtype(given)) for own in (scores, amounts))
+        scores, amounts = (xp.asarray(array, float_dtype(given)) for array in (scores, amounts))
     is_read = amounts != 0
     is_good = xp.isfinite(scores.max(axis=1)) & ~xp.isnan(scores).any(axis=1)
     valid = require(

@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     failure: str | None = None
 
 
-class Table(tuple[Trial, ...]):
+class Trials(tuple[Trial, ...]):
     """The trials, from the cheapest on."""
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class Table(tuple[Trial, ...]):
                 numbers = f"{cost:#.4g}", f"{stderr.expected_cost:#.2g}", f"{log_loss:#.4g}"
                 lines.append([name, *numbers, f"{stderr.log_loss:#.2g}"])
         return "\n".join(
-            [aligned(lines), *(f"{own.name} failed: {own.failure}" for own in self if own.failure)]
+            [aligned(lines), *(f"{trial.name} failed: {trial.failure}" for trial in self if trial.failure)]
         )
 
 
@@ -62,7 +62,7 @@ class Selection:
 
     model: Model
     name: str
-    table: Table
+    table: Trials
     validation: CrossValidation
 
     def __repr__(self) -> str:
@@ -110,7 +110,7 @@ def fit_best(
     >>> import functools
     >>> y = np.arange(500) % 2
     >>> x = np.random.default_rng(0).normal(0, 1 + 4 * y)[:, None]
-    >>> fits = {own: functools.partial(bj.fit_gaussian, covariance_type=own) for own in ("tied", "full")}
+    >>> fits = {kind: functools.partial(bj.fit_gaussian, covariance_type=kind) for kind in ("tied", "full")}
     >>> bj.fit_best(x, y, jax.random.key(1), candidates=fits).name
     'full'
     """
@@ -194,7 +194,7 @@ def held_out_rows(data: TrainingSet, num_blocks: int, rule: Rule | None, key: PR
     return HeldOut(x, rule, Options(None, data.missing, noise, key, NUM_SAMPLES, None))
 
 
-def compare(fits: Mapping[str, Fit], folds: Folds, held_out: HeldOut) -> tuple[Table, CrossValidation]:
+def compare(fits: Mapping[str, Fit], folds: Folds, held_out: HeldOut) -> tuple[Trials, CrossValidation]:
     """Also returns the cheapest candidate's held-out scores. It raises if every candidate does."""
     trials: list[Trial] = []
     best, first_error = None, None
@@ -210,7 +210,7 @@ def compare(fits: Mapping[str, Fit], folds: Folds, held_out: HeldOut) -> tuple[T
             best = found
     if best is None:
         raise ValueError(f"No candidate could be fitted. The first said: {first_error}") from first_error
-    return Table(sorted(trials, key=_rank)), best
+    return Trials(sorted(trials, key=_rank)), best
 
 
 def _rank(trial: Trial) -> tuple[float, ...]:

@@ -24,15 +24,16 @@ def share_errors(
 
     The gradient and the curvature are those of the mean log-likelihood of `total` rows, near its maximum.
     """
-    xp, own = namespace(curvature), linalg.diagonal(curvature)
+    xp = namespace(curvature)
+    diagonal = linalg.diagonal(curvature)
     eps = float(np.finfo(curvature.dtype).eps)
-    noise = xp.sqrt(xp.maximum(own - gradient**2, 0) / total)
+    noise = xp.sqrt(xp.maximum(diagonal - gradient**2, 0) / total)
     is_firm = (old == 0) | (
         1 - gradient > FIRM_DEVIATIONS * noise + xp.where(shares == 0, 100 * eps, MIN_PUSH)
     )
-    is_firm |= own == 0
-    scales = xp.where(is_firm, 0, xp.where(is_firm, 1, own) ** -0.5)
-    scaled = curvature * linalg.outer(scales) + linalg.diagonal_matrices(as_float(is_firm, own))
+    is_firm |= diagonal == 0
+    scales = xp.where(is_firm, 0, xp.where(is_firm, 1, diagonal) ** -0.5)
+    scaled = curvature * linalg.outer(scales) + linalg.diagonal_matrices(as_float(is_firm, diagonal))
     values, vectors = linalg.falling_eigenpairs(xp.nan_to_num(scaled))
     is_flat = values < max(1e-9, 32 * eps) * values[0]
     is_tied = (xp.where(is_flat[None], vectors, 0) ** 2).sum(axis=1) > 1e-4
@@ -44,7 +45,7 @@ def share_errors(
     root -= safe_divide(matmul(root, of_sum), (of_sum**2).sum())[:, None] * of_sum[None]
     stderr = xp.sqrt((root**2).sum(axis=1) / total)
     # Away from a firm 0 the likelihood falls exponentially, at this scale.
-    stderr = xp.where(is_firm, safe_divide(as_float(old > 0, own), total * (1 - gradient)), stderr)
+    stderr = xp.where(is_firm, safe_divide(as_float(old > 0, diagonal), total * (1 - gradient)), stderr)
     flat_directions = xp.where(is_flat[None] & is_tied[:, None], directions, 0)
     return _nearest(shares, old, flat_directions), xp.where(is_tied, np.inf, stderr)
 
@@ -55,7 +56,8 @@ def _nearest(
     directions: Float[AnyArray, "classes classes"],
 ) -> Float[AnyArray, " classes"]:
     """Moves along the columns of `directions` to lower `Σ shares² / old`, while no share turns negative."""
-    xp, eps = namespace(shares), float(np.finfo(shares.dtype).eps)
+    xp = namespace(shares)
+    eps = float(np.finfo(shares.dtype).eps)
     roots = xp.sqrt(xp.maximum(old, 1e-4 * old.max()))
     basis = directions / roots[:, None]
     basis = safe_divide(basis, xp.sqrt((basis**2).sum(axis=0, keepdims=True)))

@@ -125,10 +125,10 @@ def compare(task, contenders):
     return np.array(
         [
             [
-                measures(own(x.iloc[train], y[train], x.iloc[test], task), y[test], task)
+                measures(contender(x.iloc[train], y[train], x.iloc[test], task), y[test], task)
                 for train, test in splits
             ]
-            for own in contenders
+            for contender in contenders
         ]
     )
 
@@ -136,7 +136,7 @@ def compare(task, contenders):
 def run():
     chosen = harness.settings.peers
     contenders = {"bayes_jax": ours} | {
-        name: own for name, own in PEERS.items() if chosen is None or name in chosen
+        name: peer for name, peer in PEERS.items() if chosen is None or name in chosen
     }
     print("\n| data | classifier | right | log loss | cost |\n|---|---|---|---|---|")
     for task in harness.cases(TASKS):
@@ -148,6 +148,6 @@ def run():
             right, log_loss, cost = zip(means, spreads, strict=True)
             cells = (
                 "{:.1%} ± {:.1%}".format(*right),
-                *("{:.3f} ± {:.3f}".format(*own) for own in (log_loss, cost)),
+                *("{:.3f} ± {:.3f}".format(*estimate) for estimate in (log_loss, cost)),
             )
             print(f"| {task.name} | {name} | {' | '.join(cells)} |", flush=True)

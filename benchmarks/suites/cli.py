@@ -66,7 +66,7 @@ def run():
             )
 
         pq.write_table(
-            pa.table({f"x{j}": np.ascontiguousarray(own) for j, own in enumerate(problem.x.T)}),
+            pa.table({f"x{j}": np.ascontiguousarray(column) for j, column in enumerate(problem.x.T)}),
             f"{folder}/rows.parquet",
         )
         harness.race(

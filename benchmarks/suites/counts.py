@@ -22,11 +22,13 @@ def texts_and_classes():
     y = rng.integers(CLASSES, size=harness.rows(ROWS))
     columns = np.empty((len(y), WORDS_IN_A_ROW), np.int32)
     for start in range(0, len(y), BATCH_ROWS):
-        own = columns[start : start + BATCH_ROWS]
+        batch_columns = columns[start : start + BATCH_ROWS]
         # The ranks of a row rise, so that few of its words are the same.
-        ranks = np.sort((WORDS - WORDS_IN_A_ROW) ** rng.random(own.shape), axis=1).astype(np.int32)
-        sources = np.where(rng.random(own.shape) < 0.1, y[start : start + BATCH_ROWS, None], CLASSES)
-        own[:] = rankings[sources, ranks - 1 + np.arange(WORDS_IN_A_ROW)]
+        ranks = np.sort((WORDS - WORDS_IN_A_ROW) ** rng.random(batch_columns.shape), axis=1).astype(np.int32)
+        sources = np.where(
+            rng.random(batch_columns.shape) < 0.1, y[start : start + BATCH_ROWS, None], CLASSES
+        )
+        batch_columns[:] = rankings[sources, ranks - 1 + np.arange(WORDS_IN_A_ROW)]
     counts = rng.integers(1, 4, columns.size, np.uint8).astype(np.float32)
     starts = np.arange(0, columns.size + 1, WORDS_IN_A_ROW, dtype=np.int32)
     x = sparse.csr_array((counts, columns.ravel(), starts), (len(y), WORDS))

@@ -119,7 +119,9 @@ def race_scoring(classes, components):
 
     def mixtures(bj):
         plain, shape = problem.fit(bj), (classes, components)
-        parts = (own.reshape(*shape, *own.shape[1:]) for own in (plain.means, plain.covariances))
+        parts = (
+            parameter.reshape(*shape, *parameter.shape[1:]) for parameter in (plain.means, plain.covariances)
+        )
         return partial(bj.decide, bj.gaussian_mixture(np.full(shape, 1 / components), *parts), x)
 
     harness.race(

@@ -33,7 +33,7 @@ def entry(name):
     elif inspect.isabstract(value):
         directive = f".. autoclass:: bayes_jax.{name}()"
     else:
-        members = ", ".join(own for own in ESTIMATOR_METHODS.split(", ") if own in vars(value))
+        members = ", ".join(method for method in ESTIMATOR_METHODS.split(", ") if method in vars(value))
         directive = f".. autoclass:: bayes_jax.{name}\n   :members: {members}\n   :undoc-members:"
     return f"\n### {name}\n\n```{{eval-rst}}\n{directive}\n```\n"
 
@@ -77,9 +77,11 @@ def add_result_fields(app, kind, name, value, options, lines):
     is_record = dataclasses.is_dataclass(record) or hasattr(record, "_fields")
     if not is_record or issubclass(record, bj.Model | bj.Rule):
         return
-    fields = [own for own in syntax(record).body if isinstance(own, ast.AnnAssign)]
+    fields = [statement for statement in syntax(record).body if isinstance(statement, ast.AnnAssign)]
     shown = [
-        f"``{own.target.id}: {ast.unparse(own.annotation)}``" for own in fields if own.target.id[0] != "_"
+        f"``{field.target.id}: {ast.unparse(field.annotation)}``"
+        for field in fields
+        if field.target.id[0] != "_"
     ]
     if shown:
         example = next((k for k, line in enumerate(lines) if line.startswith(">>>")), len(lines))

@@ -41,7 +41,7 @@ def outcome(cli, command):
 
 
 def posterior_of(model):
-    parts = (np.asarray(own, float) for own in (model.means, model.covariances, model.priors))
+    parts = (np.asarray(parameter, float) for parameter in (model.means, model.covariances, model.priors))
     return Truth(*parts, model.covariance_type).posterior(X)
 
 
@@ -63,7 +63,7 @@ def test_auto_chooses_as_the_library_does_and_prints_options_that_repeat_it(cli,
     assert_allclose(posterior_of(bj.load("model.npz")), posterior_of(expected.model), atol=1e-4)
     chosen = printed.split("Chose ")[1].split(", by")[0]
     assert f"{expected.table[0].expected_cost:#.4g}" in next(
-        own for own in printed.splitlines() if chosen in own
+        line for line in printed.splitlines() if chosen in line
     )
     cli(f"{FIT} -o again.npz", *shlex.split(chosen))
     jax.tree.map(assert_array_equal, bj.load("model.npz"), bj.load("again.npz"))
@@ -255,8 +255,8 @@ def test_reasons_are_the_features_whose_hiding_matters_most(cli, fitted):
     rows, (first, second) = np.arange(len(logs)), np.argsort(-logs, axis=1)[:, :2].T
     falls = np.stack(
         [
-            logs - np.asarray(bj.log_posterior(fitted, GAPPY.assign(**{own: np.nan}), missing=True))
-            for own in names
+            logs - np.asarray(bj.log_posterior(fitted, GAPPY.assign(**{name: np.nan}), missing=True))
+            for name in names
         ]
     )
     weights = (falls[:, rows, first] - falls[:, rows, second]).T
@@ -272,7 +272,7 @@ def test_a_sample_is_even_over_the_table_and_keeps_a_rare_class():
     sample, rows = RowSample(1000, 0, least_per_class=3), np.arange(100_000.0)
     for part in np.split(rows, 200):
         sample.add(part[:, None], (part % 25_000 == 7).astype(int))
-        assert sum(len(own[0]) for own in sample.parts) <= 2503
+        assert sum(len(part[0]) for part in sample.parts) <= 2503
     kept, classes = sample.result()
     assert len(kept) in range(1000, 1004)
     assert classes.sum() >= 3

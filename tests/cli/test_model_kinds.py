@@ -42,7 +42,7 @@ def test_gaussian_options_give_the_librarys_fit(cli, small_batches, options):
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
     cli(f"fit train.csv --label kind -o model.npz {flags}")
     found, expected = (
-        jax.tree.leaves(own) for own in (bj.load("model.npz"), bj.fit_gaussian(X, Y, **options))
+        jax.tree.leaves(fitted) for fitted in (bj.load("model.npz"), bj.fit_gaussian(X, Y, **options))
     )
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, atol=1e-5)
@@ -52,7 +52,10 @@ def test_low_rank_covariances_and_means_are_scored_and_reported(cli):
     save_table(X, Y)
     cli("fit train.csv --label kind -o model.npz --covariance-type tied_low_rank --rank 1 --mean-rank 1")
     model = bj.load("model.npz")
-    truth = Truth(*(np.asarray(own, float) for own in (model.means, model.covariances, model.priors)), "tied")
+    truth = Truth(
+        *(np.asarray(parameter, float) for parameter in (model.means, model.covariances, model.priors)),
+        "tied",
+    )
     assert_allclose(posteriors(cli), truth.posterior(X), atol=1e-3)
     found = json.loads(cli("report model.npz train.csv --label kind --json")[0])
     assert_allclose(found["test"]["error_rate"], np.mean(truth.posterior(X).argmax(axis=1) != Y))
@@ -129,13 +132,13 @@ def test_many_classes_are_fitted_scored_and_reported_briefly(cli, monkeypatch, r
     fitted = cli("fit train.csv --label kind -o model.npz --covariance-type tied")[0]
     scored, summary = cli("score model.npz train.csv")
     text = cli("report model.npz train.csv --label kind")[0]
-    assert max(own.count("\n") for own in (fitted, summary, text)) < 85
+    assert max(output.count("\n") for output in (fitted, summary, text)) < 85
     found = json.loads(cli("report model.npz train.csv --label kind --json")[0])
     assert found["bhattacharyya_distance"] is found["test"]["counts"] is None
     matrix = metrics.confusion_matrix(y, table(scored).decision).T
     assert_array_equal(found["test"]["cells"], np.c_[np.argwhere(matrix), matrix[matrix > 0]])
     distances = np.asarray(bj.bhattacharyya_distance(bj.load("model.npz")))
     least = np.sort(distances[np.triu_indices(300, 1)])[:20]
-    assert_allclose([distances[*own["pair"]] for own in found["closest_pairs"]], least, rtol=1e-5)
+    assert_allclose([distances[*entry["pair"]] for entry in found["closest_pairs"]], least, rtol=1e-5)
     monkeypatch.setattr(report, "MAX_PAIR_WORK", 1000)
     assert "left out" in cli("report model.npz")[0]

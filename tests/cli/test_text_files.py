@@ -141,7 +141,7 @@ def test_dashes_under_the_header_are_refused_if_they_could_be_gaps(cli, two_feat
 @pytest.mark.parametrize(("delimiter", "value"), [("\t", "2.500"), (";", "2,500"), ("|", "-2.500")])
 @pytest.mark.parametrize("order", [1, -1])
 def test_thousands_beside_whole_numbers_need_the_decimal_mark(delimiter, value, order, cli, small_batches):
-    rows = "".join(f"{own}{delimiter}a\n" for own in ([value] * 100 + ["950"] * 100)[::order])
+    rows = "".join(f"{cell}{delimiter}a\n" for cell in ([value] * 100 + ["950"] * 100)[::order])
     write(f"u{delimiter}kind\n{rows}")
     command = "fit rows.csv --label kind -o model.npz"
     assert re.search(f"line .*'u' has '{value}'.*--decimal", cli(command, status=1)[1])

@@ -38,11 +38,11 @@ def _built(source, *options):
     library = BUILT / f"{hashlib.sha256(key).hexdigest()[:32]}.so"
     if not library.exists():
         BUILT.mkdir(parents=True, exist_ok=True)
-        own = library.with_suffix(f".{os.getpid()}")
-        command = [*COMMAND, *options, f'-DDRIVER_PATH="{library}"', "-xc++", "-", "-o", own]
+        draft = library.with_suffix(f".{os.getpid()}")
+        command = [*COMMAND, *options, f'-DDRIVER_PATH="{library}"', "-xc++", "-", "-o", draft]
         result = subprocess.run(command, input=source, text=True, capture_output=True)
         assert result.returncode == 0, result.stderr
-        own.replace(library)
+        draft.replace(library)
     return library
 
 

@@ -52,7 +52,7 @@ def make_models():
         LOSS, reject_cost=0.6, min_margin=0.05, outlier_level=0.001, action_labels=["keep", "sell", "smoke"]
     )
     coins = bj.bernoulli([[0.2, 0.5, 0.4, 0.3], [0.7, 0.6, 0.1, 0.5]], [0.6, 0.4], labels=[False, True])
-    models = {own: (bj.fit_gaussian(X, FISH, covariance_type=own), None) for own in COVARIANCE_TYPES}
+    models = {kind: (bj.fit_gaussian(X, FISH, covariance_type=kind), None) for kind in COVARIANCE_TYPES}
     return models | {
         "full": (models["full"][0], costs),
         "two_classes": (bj.fit_gaussian(X, Y > 0), None),
@@ -162,7 +162,9 @@ def describe(value):
             return describe({name: getattr(value, name) for name in names if hasattr(value, name)})
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
-        names += [name for name, _ in inspect.getmembers(type(value), lambda own: isinstance(own, property))]
+        names += [
+            name for name, _ in inspect.getmembers(type(value), lambda member: isinstance(member, property))
+        ]
         return describe({name: getattr(value, name) for name in names if not name.startswith("_")})
     return value
 
@@ -170,10 +172,14 @@ def describe(value):
 def describe_signature(function):
     """Says how each argument may be passed, and its default."""
     described = {}
-    for position, (name, own) in enumerate(inspect.signature(function).parameters.items()):
-        place = "keyword" if own.kind is own.KEYWORD_ONLY else f"{own.kind.description} {position}"
+    for position, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        place = (
+            "keyword"
+            if parameter.kind is parameter.KEYWORD_ONLY
+            else f"{parameter.kind.description} {position}"
+        )
         described[name] = f"{place}, " + (
-            "required" if own.default is own.empty else f"default {own.default!r}"
+            "required" if parameter.default is parameter.empty else f"default {parameter.default!r}"
         )
     return described
 
@@ -207,9 +213,11 @@ def interface():
     for name in ESTIMATOR_METHODS:
         described[f"BayesClassifier.{name}"] = describe_signature(getattr(bj.sklearn.BayesClassifier, name))
     parser = build_parser()
-    (commands,) = (own for own in parser._actions if isinstance(own, argparse._SubParsersAction))
+    (commands,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
     described["bayes-jax"] = describe_command(parser)
-    return described | {f"bayes-jax {name}": describe_command(own) for name, own in commands.choices.items()}
+    return described | {
+        f"bayes-jax {name}": describe_command(command) for name, command in commands.choices.items()
+    }
 
 
 def record(folder):

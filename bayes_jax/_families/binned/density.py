@@ -46,7 +46,7 @@ class Bins:
     highs: Float[Array, " bins"]
     sizes: segments.Sizes = static()
     lifted_columns: tuple[int, ...] = static(default=())
-    """Their ranges are those of the `lifted` values, since some were too small for float32."""
+    """The columns whose ranges are those of the `lifted` values, since some were too small for float32."""
 
     def arrays(self) -> dict[str, Any]:
         return {"origins": self.origins, "lows": self.lows, "highs": self.highs}
@@ -78,9 +78,11 @@ class Bins:
         limits the share in each column. A constant column has no width to measure by, and is ignored.
         """
         first = segments.starts(self.sizes)
-        low, high = jnp.asarray(self.lows)[first], jnp.asarray(self.highs)[first + np.array(self.sizes) - 1]
+        low = jnp.asarray(self.lows)[first]
+        high = jnp.asarray(self.highs)[first + np.array(self.sizes) - 1]
         deviations = jnp.exp((math.log(len(self.sizes)) - log_level) / 2).astype(low.dtype)
-        reach, x = jnp.where(high > low, (high - low) / 2 * deviations, jnp.inf), self._positions(x)
+        reach = jnp.where(high > low, (high - low) / 2 * deviations, jnp.inf)
+        x = self._positions(x)
         return (x < (low - reach)[None]) | (x > (high + reach)[None])
 
     def values(

@@ -57,7 +57,7 @@ class BinnedFitter(DiscreteFitter):
     seed: int = dataclasses.field(default=0, repr=False)
     _: dataclasses.KW_ONLY
     bins: Bins = progress()
-    """Its leaves are NumPy's."""
+    """The bins so far, with NumPy leaves."""
 
     def __post_init__(self) -> None:
         checked_num_bins(self.num_bins)
@@ -68,7 +68,8 @@ class BinnedFitter(DiscreteFitter):
         return dataclasses.replace(super().start(source), bins=self.bins or self._placed(source))
 
     def _placed(self, source: Source) -> Bins:
-        count, smoothing = checked_num_bins(self.num_bins), checked_smoothing(self.smoothing)[0]
+        count = checked_num_bins(self.num_bins)
+        smoothing = checked_smoothing(self.smoothing)[0]
         if (data := source.whole) is not None and not is_concrete(data.arrays):
             raise ValueError("Bins cannot be placed with traced labels or weights. Fit outside jit.")
         if count is None and not is_concrete(smoothing):
@@ -106,7 +107,7 @@ class BinnedFitter(DiscreteFitter):
 
 
 def checked_num_bins(num_bins: int | str) -> int | None:
-    """It is None for `"auto"`."""
+    """The number of bins, or None for `"auto"`."""
     if isinstance(num_bins, str):
         if num_bins != "auto":
             raise ValueError(f'num_bins must be an integer or "auto"; got {num_bins!r}.')

@@ -17,12 +17,14 @@ from bayes_jax._models.tiny_values import KNEE, needs_lift
 
 def with_more_bins(density: Binned, new: NewClasses) -> Binned:
     """Where the new classes have a bin's share of their rows outside all ranges, they get bins there."""
-    bins, data = jax.device_get(density.bins), new.data.with_labels_on_host()
+    bins = jax.device_get(density.bins)
+    data = new.data.with_labels_on_host()
     weights: Any = data.weights
     lows, highs = (segments.split(ends, bins.sizes) for ends in (bins.lows, bins.highs))
     columns, places = [], []
     for j, (cells, is_read) in enumerate(column_cells(data, weights)):
-        x, classes = cells[is_read], data.classes[is_read]
+        x = cells[is_read]
+        classes = data.classes[is_read]
         shares = weights[is_read] / np.bincount(classes, weights[is_read])[classes]
         old = Ranges(bins.origins[j], lows[j], highs[j], j in bins.lifted_columns)  # type: ignore[arg-type]
         ends = abs(np.append(old.lows, old.highs))
@@ -46,7 +48,8 @@ def _with_more_ranges(
     size = len(old.lows)
     is_outside = x < np.append(old.lows, np.inf)[old.highs.searchsorted(x)]
     values, inverse = np.unique(x[is_outside], return_inverse=True)
-    masses, gaps = np.bincount(inverse, shares[is_outside]), old.highs.searchsorted(values)
+    masses = np.bincount(inverse, shares[is_outside])
+    gaps = old.highs.searchsorted(values)
     counts = np.rint(size * np.bincount(gaps, masses))
     lows, highs = [old.lows], [old.highs]
     for gap in np.flatnonzero(counts):
@@ -57,5 +60,6 @@ def _with_more_ranges(
     all_lows, all_highs = np.sort(np.concatenate(lows)), np.sort(np.concatenate(highs))
     places = all_lows.searchsorted(old.lows)
     # The end bins take in the few values that are left, which must not be outliers.
-    all_lows[0], all_highs[-1] = values.min(initial=all_lows[0]), values.max(initial=all_highs[-1])
+    all_lows[0] = values.min(initial=all_lows[0])
+    all_highs[-1] = values.max(initial=all_highs[-1])
     return old._replace(lows=all_lows, highs=all_highs), places

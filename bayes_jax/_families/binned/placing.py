@@ -17,7 +17,7 @@ from bayes_jax._sources.training_set import TrainingSet
 CANDIDATES = (2, 4, 8, 16, 32, 64, 128, 256)
 """The numbers of bins that `"auto"` tries."""
 HELD_OUT_TERMS = 2**23
-"""It holds out as many rows as give so many terms, which is all of them in most tables."""
+"""The choice holds out as many rows as give so many terms, which is all of them in most tables."""
 MIN_HELD_OUT = 256
 
 
@@ -33,14 +33,15 @@ class Ranges(NamedTuple):
 class _Column(NamedTuple):
     origin: float
     values: Float[np.ndarray, " distinct"]
-    """They rise, are measured from the origin, and have the model's dtype."""
+    """The distinct values rise, are measured from the origin, and have the model's dtype."""
     masses: Float[np.ndarray, " distinct"]
     places: Int[np.ndarray, " rows"]
     """Where each row's value is among them, or -1 for a gap or a row of weight 0."""
     is_lifted: bool
 
     def ranges(self, starts: Int[np.ndarray, " bins"]) -> Ranges:
-        lows, highs = self.values[starts], self.values[np.append(starts[1:], 0) - 1]
+        lows = self.values[starts]
+        highs = self.values[np.append(starts[1:], 0) - 1]
         return Ranges(self.origin, lows, highs, self.is_lifted)
 
 
@@ -49,13 +50,14 @@ def place_bins(data: TrainingSet, num_bins: int | None, smoothing: Any) -> list[
     weights = np.ones(len(data.x)) if data.weights is None else host_value(data.weights).astype(np.float64)
     if num_bins is not None:
         return [column.ranges(bin_starts(column.masses, num_bins)) for column in _columns(data, weights)]
-    trial, found = _LeaveOneOut(data, weights, float(smoothing)), []
+    trial = _LeaveOneOut(data, weights, float(smoothing))
+    found = []
     for column in _columns(data, weights):
         candidates = [bin_starts(column.masses, count) for count in CANDIDATES]
         trial.add(column, candidates)
         found.append([column.ranges(starts) for starts in candidates])
     best = trial.best()
-    return [own[best] for own in found]
+    return [by_candidate[best] for by_candidate in found]
 
 
 def bin_starts(masses: Float[np.ndarray, " distinct"], count: int) -> Int[np.ndarray, " bins"]:
@@ -158,23 +160,28 @@ class _LeaveOneOut:
     """
 
     def __init__(self, data: TrainingSet, weights: Float[np.ndarray, " rows"], smoothing: float) -> None:
-        self.classes, self.weights = host_value(data.classes).astype(np.intp), weights
+        self.classes = host_value(data.classes).astype(np.intp)
+        self.weights = weights
         self.smoothing = max(smoothing, 1e-6 * weights.max(initial=1e-30))
-        count, rows = len(data.labels), np.flatnonzero(weights)
+        count = len(data.labels)
+        rows = np.flatnonzero(weights)
         most = max(MIN_HELD_OUT, HELD_OUT_TERMS // (count * max(8, data.x.shape[1])))
         self.rows = rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
-        self.is_own = self.classes[self.rows, None] == np.arange(count)
+        self.is_true_class = self.classes[self.rows, None] == np.arange(count)
         # A weight counts as so many rows, of which one is left out, unless they are copies.
         firsts = find_copies(data.x, self.classes, weights)
         removed = np.maximum(np.minimum(weights, 1), 0 if firsts is None else copied_weights(firsts, weights))
-        self.removed = self.is_own * removed[self.rows, None]
+        self.removed = self.is_true_class * removed[self.rows, None]
         totals = np.bincount(self.classes, weights, count)
         log_priors = np.log(np.maximum(totals - self.removed, 1e-300))
         self.scores = np.repeat(log_priors[None], len(CANDIDATES), axis=0)
 
     def add(self, column: _Column, candidates: list[Int[np.ndarray, " _"]]) -> None:
-        is_read, count = column.places >= 0, self.is_own.shape[1]
-        classes, weights, places = self.classes[is_read], self.weights[is_read], column.places[is_read]
+        is_read = column.places >= 0
+        count = self.is_true_class.shape[1]
+        classes = self.classes[is_read]
+        weights = self.weights[is_read]
+        places = column.places[is_read]
         held = column.places[self.rows]
         seen = np.flatnonzero(held >= 0)
         removed = self.removed[seen]
@@ -195,7 +202,7 @@ class _LeaveOneOut:
 
         def brier(scores: Float[np.ndarray, "rows classes"]) -> float:
             odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-            errors = ((odds / odds.sum(axis=1, keepdims=True) - self.is_own) ** 2).sum(axis=1)
+            errors = ((odds / odds.sum(axis=1, keepdims=True) - self.is_true_class) ** 2).sum(axis=1)
             return float((errors * self.weights[self.rows]).sum())
 
         return int(np.argmin(list(map(brier, self.scores))))

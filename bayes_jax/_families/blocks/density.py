@@ -173,7 +173,8 @@ def _positions(pairs: list[tuple[list[Any], Model]]) -> tuple[list[list[int]], N
 def join(blocks: Sequence[tuple[tuple[int, ...], Model]], names: Names | None = None) -> Model:
     """The model of all the blocks' columns, with the first one's priors. Without `names`, it takes theirs."""
     parts = [(part, pick(places, inner)) for places, model in blocks for inner, part in model.parts]
-    density, first = Independent(*zip(*parts, strict=True)), blocks[0][1]
+    density = Independent(*zip(*parts, strict=True))
+    first = blocks[0][1]
 
     def by_column(read: Callable[[Model], tuple[Any, ...] | None]) -> tuple[Any, ...] | None:
         pairs = (zip(places, read(model) or (), strict=False) for places, model in blocks)
@@ -182,6 +183,8 @@ def join(blocks: Sequence[tuple[tuple[int, ...], Model]], names: Names | None = 
 
     some_names = None if names else by_column(lambda model: model.feature_names or model.block_names)
     if some_names and all(model.feature_names for _, model in blocks):
-        names, some_names = as_names(some_names, None, "column names"), None
-    categories, roots = by_column(lambda model: model.categories), first.prior_roots.astype(density.dtype)
+        names = as_names(some_names, None, "column names")
+        some_names = None
+    categories = by_column(lambda model: model.categories)
+    roots = first.prior_roots.astype(density.dtype)
     return Model(density, roots, first.labels, names, categories, block_names=some_names)

@@ -101,7 +101,7 @@ def fit_independent(
 
 def gaussian_block_noise(noise: Any) -> Any:
     """A fit also takes the list that scoring does, which has None for the other blocks."""
-    is_list = isinstance(noise, list | tuple) and noise and all(own is None for own in noise[1:])
+    is_list = isinstance(noise, list | tuple) and noise and all(of_block is None for of_block in noise[1:])
     return noise[0] if is_list else noise
 
 

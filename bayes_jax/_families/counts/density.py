@@ -38,7 +38,7 @@ class Counts(Density):
 
     @abc.abstractmethod
     def weights(self) -> Weights:
-        """They give whole rows' relative scores. The bias is NaN if the model is invalid."""
+        """The weights that give whole rows' relative scores. The bias is NaN if the model is invalid."""
 
     @abc.abstractmethod
     def dense_scorer(self, head: Head, with_density: bool) -> Callable[[Rows], Scores]:
@@ -90,7 +90,7 @@ class Counts(Density):
 
 @pytree
 class _Operands:
-    family: Counts
+    density: Counts
     weights: Weights
 
 
@@ -102,14 +102,16 @@ def _score(rows: Rows, operands: _Operands, head: Head) -> Summary:
     missing = rows.missing
 
     def prepare(shared: tuple[Counts, Head]) -> Callable[[Any, Array], Summary]:
-        family, head = shared
-        scores_of = family.dense_scorer(head, with_density)
+        density, head = shared
+        scores_of = density.dense_scorer(head, with_density)
         return lambda batch, _: kernels.reduce(
             scores_of(Rows(batch[0], missing=missing)), dataclasses.replace(head, **batch[1])
         )
 
-    shared_head = dataclasses.replace(head, **{name: own[:0].sum(axis=0) for name, own in per_row.items()})
-    return kernels.map_rows(prepare, head.memory_budget, (operands.family, shared_head), (rows.x, per_row))
+    shared_head = dataclasses.replace(
+        head, **{name: field[:0].sum(axis=0) for name, field in per_row.items()}
+    )
+    return kernels.map_rows(prepare, head.memory_budget, (operands.density, shared_head), (rows.x, per_row))
 
 
 def _score_sparse(entries: Entries, operands: tuple[Array, Array]) -> Scores:
@@ -120,7 +122,8 @@ def _score_sparse(entries: Entries, operands: tuple[Array, Array]) -> Scores:
 def log_ratios(roots: Float[Array, "classes features"]) -> tuple[Array, Float[Array, " features"]]:
     """`ln roots²` less each column's largest, and that. Long sums of the ratios keep more digits."""
     top = lax.stop_gradient(abs(roots)).max(axis=0)
-    top, is_zero = jnp.where(top == 0, 1, top), roots == 0
+    top = jnp.where(top == 0, 1, top)
+    is_zero = roots == 0
     ratios = log_ratio(jnp.where(is_zero, top[None], abs(roots)), top[None], abs(roots) - top[None])
     return jnp.where(is_zero, -jnp.inf, 2 * ratios), 2 * jnp.log(top)
 
@@ -158,7 +161,9 @@ def read_table(
     array = by_name(given, name, labels, None)
     if array.ndim != 2 or array.size == 0:
         raise ValueError(f"{name} must have shape (classes, features); got {array.shape}.")
-    table, names, dtype = widen(array), as_labels(labels, len(array)), float_dtype(array)
+    table = widen(array)
+    names = as_labels(labels, len(array))
+    dtype = float_dtype(array)
     valid = require(
         (table >= 0) & (table <= float(np.finfo(dtype).max)),
         lambda c, j: (

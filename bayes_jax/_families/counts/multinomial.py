@@ -75,7 +75,8 @@ class Multinomial(Counts):
         # A row's total multiplies any error in the classes' norms, so they are measured from the first's.
         first = lax.stop_gradient(roots[:1])
         norms, base, excess = (
-            own.sum(axis=1, keepdims=True) for own in (roots**2, first**2, (roots - first) * (roots + first))
+            terms.sum(axis=1, keepdims=True)
+            for terms in (roots**2, first**2, (roots - first) * (roots + first))
         )
         return ratios - log_ratio(norms, base, excess), log_tops - jnp.log(base[0])
 
@@ -84,11 +85,13 @@ class Multinomial(Counts):
         return Weights(self._log_ratios()[0], bias, nonnegative=True)
 
     def dense_scorer(self, head: Head, with_density: bool) -> Callable[[Rows], Scores]:
-        weights, table = self.weights(), jnp.asarray(self.table())
+        weights = self.weights()
+        table = jnp.asarray(self.table())
 
         def score(rows: Rows) -> Scores:
             x, visible, nan_if_bad = cleaned_counts(rows, self.dtype)
-            relative, totals = linear_scores(x, weights, head) + nan_if_bad, x.sum(axis=1)
+            relative = linear_scores(x, weights, head) + nan_if_bad
+            totals = x.sum(axis=1)
             if rows.missing:
                 relative -= totals[:, None] * _log_or_zero(einsum("nf,cf->nc", visible, table))
 
@@ -189,7 +192,9 @@ class _SparseTables:
 def _score_sparse(entries: Entries, tables: _SparseTables) -> Scores:
     entries, gaps = split_gaps(entries, tables.logs.dtype, tables.probabilities is not None)
     sums = kernels.sparse_sums(entries, tables.logs)
-    relative, shared, totals = sums[:, :-2] + tables.bias[None], sums[:, -2:-1], sums[:, -1:]
+    relative = sums[:, :-2] + tables.bias[None]
+    shared = sums[:, -2:-1]
+    totals = sums[:, -1:]
     if tables.probabilities is not None:
         relative -= totals * _log_or_zero(tables.probabilities.of(gaps))
     if not tables.with_density:

@@ -57,7 +57,8 @@ class CountPair(Pair):
 
     def tilt(self, beta: Scalar, white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
         """Draws from `p0^β p1^(1-β)`, which is of the same family."""
-        key, logs = _key_from(white), self._log_tilted(beta)
+        key = _key_from(white)
+        logs = self._log_tilted(beta)
         if self.total is None:
             return draw_poisson(key, jnp.broadcast_to(jnp.exp(logs), white.shape))
         return draw_multinomial(key, jax.nn.softmax(logs)[None], jnp.zeros(len(white), int), self.total)

@@ -72,8 +72,11 @@ class Poisson(Counts):
         return Weights(log_ratios(self.roots)[0], bias, nonnegative=True)
 
     def dense_scorer(self, head: Head, with_density: bool) -> Callable[[Rows], Scores]:
-        weights, rates, log_level = self.weights(), jnp.asarray(self.rates), head.log_outlier_level
-        excess, cumulants = self._excess()[0], None if log_level is None else surprisal_cumulants(rates)
+        weights = self.weights()
+        rates = jnp.asarray(self.rates)
+        log_level = head.log_outlier_level
+        excess = self._excess()[0]
+        cumulants = None if log_level is None else surprisal_cumulants(rates)
 
         def score(rows: Rows) -> Scores:
             x, visible, nan_if_bad = cleaned_counts(rows, self.dtype)
@@ -95,7 +98,8 @@ class Poisson(Counts):
     def general_sparse_scorer(
         self, missing: bool, with_density: bool, log_outlier_level: Any
     ) -> SparseScorer:
-        (ratios, log_tops), (excess, least) = log_ratios(self.roots), self._excess()
+        (ratios, log_tops) = log_ratios(self.roots)
+        (excess, least) = self._excess()
         rates = nan_unless(self.is_valid(), jnp.hstack([excess.T, least[:, None]]))
         cumulants = None
         if log_outlier_level is not None:
@@ -108,7 +112,8 @@ class Poisson(Counts):
         return SparseScorer(_score_sparse, tables)
 
     def rounding_error(self) -> Float[Array, ""]:
-        ratios, rates = log_ratios(self.roots)[0], jnp.asarray(self.rates)
+        ratios = log_ratios(self.roots)[0]
+        rates = jnp.asarray(self.rates)
         terms = rates.max(axis=0)[None] * jnp.where(ratios == -jnp.inf, 0, -ratios) + self._excess()[0]
         return 4 * float(jnp.finfo(self.dtype).eps) * terms.sum(axis=1).max()
 
@@ -191,7 +196,9 @@ class PoissonFitter(CountFitter):
 
     def table(self, sums: Sums, smoothing: Float[AnyArray, ""]) -> Float[AnyArray, "classes features"]:
         _, values, seen = sums
-        xp, means, all_seen = namespace(sums, smoothing), overall_means(sums), seen.sum(axis=0)
+        xp = namespace(sums, smoothing)
+        means = overall_means(sums)
+        all_seen = seen.sum(axis=0)
         valid = require(
             all_seen > 0,
             lambda j: f"The {describe_column(j, self.schema.feature_names)} is all gaps. Drop it.",

@@ -89,7 +89,7 @@ class _SparseTables:
     changes: Float[Array, "features classes"]
     zeros: VisibleSums
     certain: Float[Array, "features classes"]
-    """It is 1 where a class rules 0 out, which is left out of the two tables above."""
+    """The table is 1 where a class rules 0 out, which is left out of the two tables above."""
     num_certain: Float[Array, " classes"]
     cumulants: VisibleSums | None
     log_level: Float[Array, ""] | None
@@ -137,7 +137,8 @@ def bernoulli(
     given = by_name(probabilities, "probabilities", labels, None)
     if given.ndim != 2 or given.size == 0:
         raise ValueError(f"probabilities must have shape (classes, features); got {given.shape}.")
-    ones, names = widen(given), as_labels(labels, len(given))
+    ones = widen(given)
+    names = as_labels(labels, len(given))
     valid = require(
         (ones >= 0) & (ones <= 1),
         lambda c, j: (

@@ -83,7 +83,8 @@ def categorical(
     tables = [by_name(table, "probabilities", classes, None) for table in given]
     if not tables or any(t.ndim != 2 or t.size == 0 or len(t) != len(tables[0]) for t in tables):
         raise ValueError(f"{expected}; got shapes {[table.shape for table in tables]}.")
-    names, sizes = as_labels(labels, len(tables[0])), tuple(table.shape[1] for table in tables)
+    names = as_labels(labels, len(tables[0]))
+    sizes = tuple(table.shape[1] for table in tables)
     wide = [widen(table) for table in tables]
     table = namespace(wide).concatenate(wide, axis=1)
     valid = require(

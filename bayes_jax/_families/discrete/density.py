@@ -65,7 +65,7 @@ class Discrete(Density):
 
     @abc.abstractmethod
     def scorer(self, *, whole: bool) -> Scorer:
-        """It serves rows that have no noise, with no test for outliers."""
+        """The operation for rows that have no noise, with no test for outliers."""
 
     def is_fused(self, outliers: bool, noise: Noise | None) -> bool:
         return noise is None and not outliers
@@ -81,7 +81,8 @@ class Discrete(Density):
         self, x: Shaped[Array, "rows features"], head: Head, missing: bool, log_level: Float[Array, ""]
     ) -> Scores:
         """The log-likelihoods, and the classes for which each row is an outlier."""
-        rows, scorer = Rows(x, missing=missing), self.scorer(whole=not missing)
+        rows = Rows(x, missing=missing)
+        scorer = self.scorer(whole=not missing)
         log_likelihood = scorer.score(x, head.for_scores("relative"), missing, None)["relative"]
         visible = (
             rows.cleaned(self.dtype, self.missing_code).visible if missing else jnp.ones_like(x[:1], bool)
@@ -90,7 +91,8 @@ class Discrete(Density):
         return Scores(log_likelihood, outlying=is_surprising(log_likelihood, cumulants, EXPONENTS, log_level))
 
     def _flipped_log_likelihood(self, rows: Rows, noise: Noise) -> Float[Array, "rows classes"]:
-        clean, table = rows.cleaned(self.dtype, self.missing_code), jnp.asarray(self.table())
+        clean = rows.cleaned(self.dtype, self.missing_code)
+        table = jnp.asarray(self.table())
         noise, noise_is_good = cast_floats(noise, self.dtype).cleaned(clean.visible)
         codes, known = kernels.as_codes(clean.x, self.sizes)
         true = table[:, codes + segments.starts(self.sizes)[None]]

@@ -121,7 +121,7 @@ class DiscreteFitter(Fitter):
 
 def _joint_categories(a: ValueCounts, b: ValueCounts, j: int, names: Names | None) -> Names | None:
     """A chunk in which the column is all gaps has no categories for it."""
-    ours, theirs = (own.categories and own.categories[j] for own in (a, b))
+    ours, theirs = (side.categories and side.categories[j] for side in (a, b))
     if ours and theirs and ours != theirs:
         return categories_of({*ours, *theirs}, j if names is None else names[j])
     if (
@@ -137,8 +137,10 @@ def _widened(counts: ValueCounts, categories: Categories, sizes: segments.Sizes)
     sources = np.full(sum(sizes), sum(counts.sizes))
     for j, (old, new) in enumerate(zip(segments.starts(counts.sizes), segments.starts(sizes), strict=True)):
         code_of = {value: code for code, value in enumerate(categories[j] or ())}
-        own = counts.categories and counts.categories[j]
-        codes = np.array([code_of[value] for value in own] if own else range(min(counts.sizes[j], sizes[j])))
+        old_values = counts.categories and counts.categories[j]
+        codes = np.array(
+            [code_of[value] for value in old_values] if old_values else range(min(counts.sizes[j], sizes[j]))
+        )
         sources[new + codes] = old + np.arange(len(codes))
     values = namespace(counts.values).pad(counts.values, ((0, 0), (0, 1)))[:, sources]
     return counts._replace(values=values, sizes=sizes, categories=categories if any(categories) else None)
@@ -189,11 +191,12 @@ def _table_sizes(data: TrainingSet, given: int | NamedInput | None) -> segments.
 def _smoothing_shares(
     values: Float[AnyArray, "classes values"], sizes: segments.Sizes
 ) -> Float[AnyArray, " values"]:
-    """It is 1, unless most of a feature's codes are unused, as postcodes are. Those then share one value's.
+    """Each value's share of the smoothing: 1, unless most of a feature's codes are unused, and share one.
 
     Otherwise their smoothing would outweigh the rows, and make the larger classes likelier for every value.
     """
-    xp, is_unused = namespace(values), (values == 0).all(axis=0)
+    xp = namespace(values)
+    is_unused = (values == 0).all(axis=0)
     unused = segments.total(as_float(is_unused, values), sizes)
     is_sparse = unused > MAX_UNUSED + MAX_UNUSED_PER_USED * (np.array(sizes, values.dtype) - unused)
     return xp.where(is_unused, segments.repeat(1 / xp.where(is_sparse, unused, 1), sizes), 1)

@@ -42,7 +42,8 @@ def categories_with_unseen(model: Model, x: ArrayInput, data: TrainingSet) -> Ca
     """The model's categories, and then those that only `x` has. `data` holds `x` in the old codes."""
     if model.categories is None or (table := any_table(x)) is None:
         return model.categories
-    table, found = table.select(find_columns(table, model.feature_names)), list(model.categories)
+    table = table.select(find_columns(table, model.feature_names))
+    found = list(model.categories)
     is_read = data.with_labels_on_host().weights != 0
     for j, known in enumerate(model.categories):
         if known and (is_unseen := is_read & (data.x[:, j] == len(known))).any():
@@ -66,7 +67,8 @@ def roots_with_room(
     smoothing = float(checked_smoothing(new.smoothing)[0])
     of_old, of_new = np.split(new.priors, [old.num_classes])
     rows = np.asarray(new.data.with_labels_on_host().weights).sum() * of_old / max(of_new.sum(), 1e-30)
-    old_tables, tables = segments.split(jax.tree.map(widen, old).table(), old.sizes), []
+    old_tables = segments.split(jax.tree.map(widen, old).table(), old.sizes)
+    tables = []
     for old_table, old_places, size in zip(old_tables, places, sizes, strict=True):
         unseen = smoothing / np.maximum(rows + old_table.shape[1] * smoothing, 1e-300)
         table = np.minimum(unseen, old_table.min(axis=1))[:, None].repeat(size, axis=1)

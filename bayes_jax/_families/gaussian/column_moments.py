@@ -48,8 +48,8 @@ class ColumnMoments(NamedTuple):
 
     def merge(self, other: "ColumnMoments") -> "ColumnMoments":
         ours, theirs = (
-            Statistics(own.seen.ravel(), own.means.reshape(-1, 1), own.squares.reshape(-1, 1))
-            for own in (self, other)
+            Statistics(columns.seen.ravel(), columns.means.reshape(-1, 1), columns.squares.reshape(-1, 1))
+            for columns in (self, other)
         )
         merged = (part.reshape(self.seen.shape) for part in ours.merge(theirs, BY_CELL))
         return ColumnMoments(self.counts + other.counts, *merged)
@@ -68,7 +68,7 @@ class ColumnMoments(NamedTuple):
 
 
 def of_complete_rows(moments: Moments) -> ColumnMoments:
-    """Of a tied scatter only the sum over the classes is known or needed, so the first class holds it."""
+    """The columns' moments. A tied scatter is known only as a sum over the classes, which the first holds."""
     xp = namespace(moments)
     squares = moments.layout.diagonals(moments.scatter)
     squares = xp.pad(squares, ((0, len(moments.counts) - len(squares)), (0, 0)))
@@ -126,11 +126,14 @@ def with_gaps_filled(
     This is where EM would end. As there, the target of shrinkage stands in for one row at most.
     """
     valid = columns.check_seen(labels, like.feature_names)
-    kind, lost = covariance_type_of(like.covariance_type), as_array(ddof, "ddof")
-    layout, xp = kind.layout, namespace(columns, lost, shrinkage)
+    kind = covariance_type_of(like.covariance_type)
+    lost = as_array(ddof, "ddof")
+    layout = kind.layout
+    xp = namespace(columns, lost, shrinkage)
     counts, seen, means, squares = in_common_dtype(*map(xp.asarray, columns))
-    dof, seen_dof = (layout.pool(xp.maximum(own - as_float(lost, own), 0)) for own in (counts, seen))
-    squares, hidden = layout.pool(squares), dof[:, None] - seen_dof
+    dof, seen_dof = (layout.pool(xp.maximum(weight - as_float(lost, weight), 0)) for weight in (counts, seen))
+    squares = layout.pool(squares)
+    hidden = dof[:, None] - seen_dof
     valid &= require((seen_dof > 0) | (squares == 0), FEW_WEIGHTS)
     used = (squares != 0).any(axis=0)
 
@@ -143,9 +146,12 @@ def with_gaps_filled(
     )
     for _ in range(SHRINKAGE_ROUNDS if is_shrunk else 0):
         pooled = safe_divide(scatter.sum(axis=0, keepdims=True), dof.sum())
-        own = safe_divide(scatter, dof[:, None])
-        amount = layout.per_matrix(shrinkage_amount(own, dof, pooled, shrinkage, layout, within_em=True))
-        amount, target = as_float(amount, own), constrained(pooled)
+        class_variances = safe_divide(scatter, dof[:, None])
+        amount = layout.per_matrix(
+            shrinkage_amount(class_variances, dof, pooled, shrinkage, layout, within_em=True)
+        )
+        amount = as_float(amount, class_variances)
+        target = constrained(pooled)
         variances = safe_divide(
             constrained(squares + hidden * amount * target), constrained(seen_dof + hidden * amount)
         )

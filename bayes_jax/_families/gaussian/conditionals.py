@@ -56,7 +56,8 @@ class EllipticalConditionals(Conditionals):
         zeros = jnp.zeros_like(visible, self.means.high.dtype)
         if noise is None:
             return Seen(visible, zeros, None)
-        noise, kept = cast_floats(noise, zeros.dtype), visible
+        noise = cast_floats(noise, zeros.dtype)
+        kept = visible
         if in_gaps:
             errors = jnp.asarray(noise.errors())
             kept |= (
@@ -100,7 +101,7 @@ class EllipticalConditionals(Conditionals):
             is_shared = not rows.missing and noise is None and self.conditioner.is_costly_to_choose
             if is_shared and classes <= GATHER_COST * chosen.shape[1]:
                 return jax.tree.map(
-                    lambda own: jax.vmap(lambda row, index: row[index])(own, chosen),
+                    lambda leaf: jax.vmap(lambda row, index: row[index])(leaf, chosen),
                     self.hide_each(rows, noise, None),
                 )
             within = jnp.arange(components, dtype=chosen.dtype)[None, None]
@@ -114,21 +115,29 @@ class EllipticalConditionals(Conditionals):
     def _of_forms(
         self, given: Conditioned, residuals: Vectors, visible: Bool[Array, "rows d"], forms: Chosen
     ) -> Hidden:
-        white, roots = given.whiten(residuals), given.precision_roots
+        white = given.whiten(residuals)
+        roots = given.precision_roots
         scores = jnp.where(visible[:, None], given.solve(white) / roots, 0)
-        squared, own = jnp.square(white).sum(axis=-1, keepdims=True), jnp.square(scores)
+        squared = jnp.square(white).sum(axis=-1, keepdims=True)
+        squared_scores = jnp.square(scores)
         # One wild value would cancel the digits of the rest, so it is replaced by what the rest predict.
-        is_wildest = jax.nn.one_hot(own.argmax(axis=-1), own.shape[-1], dtype=bool)
+        is_wildest = jax.nn.one_hot(squared_scores.argmax(axis=-1), squared_scores.shape[-1], dtype=bool)
         tamed = given.whiten(residuals - jnp.where(is_wildest, scores / roots, 0))
         rest = jnp.where(
-            is_wildest, jnp.square(tamed).sum(axis=-1, keepdims=True), jnp.maximum(squared - own, 0)
+            is_wildest,
+            jnp.square(tamed).sum(axis=-1, keepdims=True),
+            jnp.maximum(squared - squared_scores, 0),
         )
-        log_dets, log_roots = given.log_dets[..., None], jnp.where(visible[:, None], jnp.log(roots), 0)
+        log_dets = given.log_dets[..., None]
+        log_roots = jnp.where(visible[:, None], jnp.log(roots), 0)
         if self.df is None:
             return Hidden(
-                (log_dets - squared / 2)[..., 0], log_dets - log_roots - rest / 2, log_roots - own / 2
+                (log_dets - squared / 2)[..., 0],
+                log_dets - log_roots - rest / 2,
+                log_roots - squared_scores / 2,
             )
-        df, count = of_chosen(self.df, forms)[..., None], as_float(visible, own).sum(axis=1)[:, None, None]
+        df = of_chosen(self.df, forms)[..., None]
+        count = as_float(visible, squared_scores).sum(axis=1)[:, None, None]
         whole = log_dets + _student_log_density(squared, df, count)
         without = log_dets - log_roots + _student_log_density(rest, df, jnp.maximum(count - 1, 0))
         without = jnp.where(visible[:, None], without, whole)
@@ -139,7 +148,8 @@ class EllipticalConditionals(Conditionals):
             dataclasses.replace(rows, missing=True), noise, None, in_gaps=True
         )
         white = given.whiten(residuals)
-        squared, (shifts, deviations) = jnp.square(white).sum(axis=-1), given.predict(white)
+        squared = jnp.square(white).sum(axis=-1)
+        (shifts, deviations) = given.predict(white)
         log_densities = given.log_dets - squared / 2
         # Outcomes are measured from the likeliest mean, where they keep the most digits.
         origins = self.means.high[lax.argmax(log_densities, 1, jnp.int32)]
@@ -156,16 +166,17 @@ class EllipticalConditionals(Conditionals):
 
 
 def _student_log_density(squared: Array, df: Array, count: Array) -> Float[Array, "rows chosen _"]:
-    """It leaves out the determinant, and the powers of 2π."""
+    """The log-density without the determinant, and the powers of 2π."""
     return log_gamma_ratio(df / 2, count / 2) - (df + count) / 2 * jnp.log1p(squared / df)
 
 
 def _mixed(forms: Hidden, log_proportions: Float[Array, "#rows chosen components"]) -> Hidden:
     """Sums each class's components."""
     whole, without, falls = (
-        own.reshape(len(own), *log_proportions.shape[1:], *own.shape[2:]) for own in forms
+        form.reshape(len(form), *log_proportions.shape[1:], *form.shape[2:]) for form in forms
     )
-    whole, without = whole + log_proportions, without + log_proportions[..., None]
+    whole = whole + log_proportions
+    without = without + log_proportions[..., None]
     # A feature's density is the mean of the components', weighted by their shares given the other features.
     falls = log_sum_exp(jax.nn.log_softmax(without, axis=2) + falls, axis=2)
     return Hidden(log_sum_exp(whole, axis=2), log_sum_exp(without, axis=2), falls)

@@ -77,7 +77,7 @@ class Gaussian(Elliptical):
 
     @property
     def covariances(self) -> Float[Array, "..."]:
-        """They have the shape of the covariance type. An ignored column has variance 0."""
+        """The covariances, in the shape of the covariance type. An ignored column has variance 0."""
         if trained(self.arrays, "means").ndim > 2:
             return jax.vmap(lambda model: model.covariances)(self)
         return narrow(self.widened().covariance.as_given(), self.dtype)
@@ -122,7 +122,7 @@ class Gaussian(Elliptical):
         return Points(*(part * used for part in plain.points()))
 
     def precise_means(self) -> Float[AnyArray, "classes d"]:
-        """They have all their digits if the model is `widened`."""
+        """The means, which have all their digits if the model is `widened`."""
         high, low = self.points()
         return high + low
 
@@ -196,7 +196,8 @@ class Gaussian(Elliptical):
         )
         if not is_concrete(noise):
             valid &= noise.cleaned(jnp.asarray(self.used))[1].all()
-        wide, (high, low) = self.widened(), self._plain().points()
+        wide = self.widened()
+        (high, low) = self._plain().points()
         if extra.ndim < 2 and (total := wide.covariance.plus_noise(extra)) is not None:
             return self.with_parameters(Points(nan_unless(valid, high), low), total)
         covariance_type, matrices, exponents = sum_with_noise(
@@ -226,7 +227,8 @@ class Gaussian(Elliptical):
         return Quadric((1,) * self.num_features, lambda *_: self._polynomials())
 
     def _polynomials(self) -> Polynomials:
-        factors, means = self.covariance.dense_factors(), self.precise_means()
+        factors = self.covariance.dense_factors()
+        means = self.precise_means()
         precisions = namespace(self).broadcast_to(matmul(factors.mT, factors), (*means.shape, means.shape[1]))
         linear = einsum("cij,cj->ci", precisions, means)
         log_peaks = self.covariance.log_dets() - as_float(self.used, means).sum() * LOG_SQRT_2PI
@@ -240,10 +242,12 @@ class Gaussian(Elliptical):
 
     @classmethod
     def from_record(cls, stored: Stored) -> "Gaussian":
-        shape, name = (stored.num_classes, stored.num_features), stored.options["covariance_type"]
+        shape = (stored.num_classes, stored.num_features)
+        name = stored.options["covariance_type"]
         shapes = {"column_mask": shape[1:], "means": shape, "mean_remainders": shape}
         if name in LowRank.names:
-            tied, rank = name == LowRank.names[True], as_count(stored.options["rank"], "rank")
+            tied = name == LowRank.names[True]
+            rank = as_count(stored.options["rank"], "rank")
             shapes |= {"whitened_loadings": (*shape[tied:], rank), "inverse_factors": shape[tied:]}
         else:
             shapes["inverse_factors"] = covariance_type_of(name).shape(*shape)

@@ -76,14 +76,16 @@ def discriminants(
     means, counts = in_common_dtype(wide.precise_means(), widen(counts))
     center = weighted_mean(means, counts)
     offsets = (means - center[None]) * as_float(wide.used, means)[None]
-    whitened, roots = wide.covariance.whiten(offsets), xp.sqrt(counts)[:, None]
+    whitened = wide.covariance.whiten(offsets)
+    roots = xp.sqrt(counts)[:, None]
     values, leading_vectors = _eigenpairs(roots * whitened)
     if isinstance(mean_rank, str):
         assert uncertainty is not None
         mean_rank = _count_above_noise(
             np.asarray(values), np.asarray(counts), int(wide.used.sum()), uncertainty
         )
-    rank, eps = max(1, min(mean_rank, len(means) - 1, means.shape[1])), float(np.finfo(means.dtype).eps)
+    rank = max(1, min(mean_rank, len(means) - 1, means.shape[1]))
+    eps = float(np.finfo(means.dtype).eps)
     # Each direction is a combination of the classes' offsets.
     mixing = xp.where(values[:rank, None] > 64 * eps * values[0], (roots * leading_vectors(rank)).T, 0)
     directions = matmul(mixing, whitened)
@@ -110,7 +112,8 @@ def _eigenpairs(rows: Float[AnyArray, "classes n"]) -> tuple[Float[AnyArray, " k
 def _count_above_noise(
     values: Float[np.ndarray, " k"], counts: Float[np.ndarray, " classes"], features: int, known: Uncertainty
 ) -> int:
-    between, within = np.count_nonzero(counts) - 1, float(np.maximum(counts - 1, 0).sum())
+    between = np.count_nonzero(counts) - 1
+    within = float(np.maximum(counts - 1, 0).sum())
     if between < 1 or features < 1:
         return 0
     if within <= 0:
@@ -132,7 +135,8 @@ def noise_edge(c: float, g: float, shrinkage: float) -> float:
     masses = np.sin(angles) ** 2 / spectrum
     masses *= min(1, 1 / g) / masses.sum()
     if g > 1:
-        spectrum, masses = np.append(spectrum, 0), np.append(masses, 1 - 1 / g)
+        spectrum = np.append(spectrum, 0)
+        masses = np.append(masses, 1 - 1 / g)
     shrunk = np.maximum((1 - shrinkage) * spectrum + shrinkage, np.finfo(float).eps)
     trials = shrunk.min() / (1 + np.exp(np.linspace(-12, 12, 1024)))
     return float(min(1 / trial + c * (masses / (shrunk - trial)).sum() for trial in trials))

@@ -62,7 +62,7 @@ _Parameters: TypeAlias = tuple[Array, Array]
 class _State(NamedTuple):
     statistics: Statistics
     parameters: _Parameters
-    """They maximize the likelihood of the `statistics`."""
+    """The parameters that maximize the likelihood of the `statistics`."""
     change: Float[AnyArray, ""]
     steps: Int32[AnyArray, ""]
 
@@ -72,7 +72,7 @@ class _GaussianEM(EM):
     origin: Float[AnyArray, "1 d"]
     """Deviations from a mean in each column keep digits, and are exactly 0 in a constant one."""
     earlier: Statistics
-    """Of rows that are no longer at hand. Their means, like all others here, are measured from `origin`."""
+    """The statistics of rows that are no longer at hand. All means here are measured from `origin`."""
     shrinkage: Any
     """None stands for "auto"."""
     tolerance: Any
@@ -87,7 +87,8 @@ class _GaussianEM(EM):
         return self.covariance_type.layout
 
     def statistics(self, state: _State, batch: Batch) -> Statistics:
-        (means, covariances), counts = state.parameters, state.statistics.counts
+        (means, covariances) = state.parameters
+        counts = state.statistics.counts
         frequencies = counts / counts.sum() if self.has_unlabeled else None
         rows, layout = batch.rows, self.layout
         # Each class is a mixture of one component. One that is constant in a column stays as it is there.
@@ -118,7 +119,8 @@ class _GaussianEM(EM):
 
 @jax.jit
 def _maximize(em: _GaussianEM, statistics: Statistics) -> _Parameters:
-    kind, dtype = em.covariance_type, statistics.means.dtype
+    kind = em.covariance_type
+    dtype = statistics.means.dtype
     amount = "auto" if em.shrinkage is None else em.shrinkage.astype(dtype)
     # A correction made at every step would compound, so ddof and the full shrinkage wait for the end.
     pooling = 0.0 if em.pooling is None else em.pooling
@@ -142,7 +144,8 @@ def expected_moments(
     `columns` describes all that have labels. Each step merges the expected statistics of all pieces and
     shards.
     """
-    kind, xp = covariance_type_of(earlier.covariance_type), namespace(columns)
+    kind = covariance_type_of(earlier.covariance_type)
+    xp = namespace(columns)
     layout, dtype = kind.layout, pieces.dtype
     valid = columns.check_seen(labels, earlier.feature_names) & xp.isfinite(columns.means).all()
     largest = columns.means.max(axis=0, where=columns.seen > 0, initial=-np.inf)
@@ -174,7 +177,8 @@ def expected_moments(
     tolerance = namespace(tolerance).maximum(tolerance, 32 * float(np.finfo(dtype).eps)).astype(dtype)
     pooling = checked_pooling(schedule.pooling)
     given = None if is_concrete(pooling) and pooling == 0 else pooling.astype(dtype)
-    has_unlabeled, max_steps = unlabeled is not None, schedule.max_steps
+    has_unlabeled = unlabeled is not None
+    max_steps = schedule.max_steps
     em = _GaussianEM(
         origin, from_origin(*earlier.statistics), shrinkage, tolerance, given, kind, has_unlabeled, max_steps
     )
@@ -204,7 +208,7 @@ def _swamped_by_noise(
     # Given the other features, a variance is small if the class is thin along any direction that involves it.
     variances = 1 / kind.factor(covariances, used).precision_diagonals()
     by_class = np.broadcast_to(variances, (len(labels), len(used)))
-    found = from_cells(pieces.sum(_own_shares, by_class, BY_CELL), len(labels))
+    found = from_cells(pieces.sum(_signal_shares, by_class, BY_CELL), len(labels))
     weights = kind.layout.pool(found.seen)
     shares = safe_divide(kind.layout.pool(found.seen * found.means), weights)
     shares = shares if kind.layout.dense else kind.constrain(shares, used)
@@ -222,13 +226,13 @@ def swamped_message(column: int, names: Names | None, in_class: str) -> str:
     )
 
 
-def _own_shares(batch: Batch, variances: Float[Array, "classes d"]) -> Statistics:
+def _signal_shares(batch: Batch, variances: Float[Array, "classes d"]) -> Statistics:
     """How much of each value's variance is its class's own, and not noise."""
     members = batch.members
     assert members.noise is not None
-    own = variances[members.classes]
+    of_class = variances[members.classes]
     noise = members.noise if members.noise.ndim == 2 else diagonal(members.noise)
-    return by_cell(members, safe_divide(own, own + noise), len(variances))
+    return by_cell(members, safe_divide(of_class, of_class + noise), len(variances))
 
 
 def _largest_change(before: _Parameters, after: _Parameters, layout: Layout) -> Float[Array, ""]:

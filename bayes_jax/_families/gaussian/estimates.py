@@ -16,7 +16,7 @@ FEW_WEIGHTS = "A class's weights are worth no more rows than ddof. Give it more 
 class Estimates(NamedTuple):
     means: Float[AnyArray, "classes d"]
     covariances: Float[AnyArray, "stack ..."]
-    """They are pooled and shrunk, in the moments' layout."""
+    """The covariances are pooled and shrunk, in the moments' layout."""
     valid: Bool[AnyArray, ""]
     """Whether the counts allow them."""
     shrinkage: Float[AnyArray, "..."]
@@ -27,7 +27,9 @@ def degrees_of_freedom(
     moments: Moments, ddof: ArrayInput
 ) -> tuple[Float[AnyArray, " stack"], Bool[AnyArray, ""]]:
     """The divisor of each scatter matrix, and whether the counts allow an estimate."""
-    layout, counts, scatter = moments.layout, moments.counts, moments.scatter
+    layout = moments.layout
+    counts = moments.counts
+    scatter = moments.scatter
     xp = namespace(moments, ddof)
     lost = as_array(ddof, "ddof")
     valid = require(lost >= 0, "ddof must be 0 or more.")
@@ -50,8 +52,11 @@ def estimate(
     within_em: bool = False,
 ) -> Estimates:
     """`within_em`, pooling and shrinkage are applied at every step, so each counts for one row at most."""
-    layout, counts, scatter = moments.layout, moments.counts, moments.scatter
-    xp, share = namespace(moments, ddof, pooling), checked_pooling(pooling)
+    layout = moments.layout
+    counts = moments.counts
+    scatter = moments.scatter
+    xp = namespace(moments, ddof, pooling)
+    share = checked_pooling(pooling)
     dof, valid = degrees_of_freedom(moments, ddof)
     pooled = safe_divide(scatter.sum(axis=0, keepdims=True), dof.sum())
     covariances = safe_divide(scatter, layout.per_matrix(dof))
@@ -79,6 +84,6 @@ def overall_mean(moments: Moments) -> Float[AnyArray, " d"]:
 def weighted_mean(
     means: Float[AnyArray, "classes d"], counts: Float[AnyArray, " classes"]
 ) -> Float[AnyArray, " d"]:
-    """It is measured from one class's mean, so that a constant column stays exactly constant."""
+    """The mean of all, measured from one class's mean, so that a constant column stays exactly constant."""
     pivot = namespace(means, counts).asarray(means)[counts.argmax()]
     return pivot + safe_divide((counts[:, None] * (means - pivot[None])).sum(axis=0), counts.sum())

@@ -33,12 +33,14 @@ def expect(rows: ObservedRows, forms: Forms, frequencies: Float[Array, " classes
     rows'.
     """
     observed, forms = _observed(rows, forms)
-    classes, weights = jnp.asarray(rows.classes), None if rows.weights is None else jnp.asarray(rows.weights)
+    classes = jnp.asarray(rows.classes)
+    weights = None if rows.weights is None else jnp.asarray(rows.weights)
     found = kernels.component_moments(LabeledRows(observed, classes, weights), forms)
     if frequencies is None:
         return found
     assert forms.log_proportions is not None
-    count, log_frequencies = len(frequencies), safe_log(frequencies)
+    count = len(frequencies)
+    log_frequencies = safe_log(frequencies)
     everyone = (forms.log_proportions + log_frequencies[:, None]).reshape(1, -1)
     shared = kernels.component_moments(
         LabeledRows(observed, classes - count, weights), dataclasses.replace(forms, log_proportions=everyone)

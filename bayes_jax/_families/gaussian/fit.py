@@ -134,12 +134,14 @@ def gaussian_from_moments(
     """
     if not isinstance(moments, Moments) or moments.counts.ndim != 1:
         raise ValueError("Expected one result of moments or merge_moments. Map over a stack with jax.vmap.")
-    precision, kind = moments.scatter.dtype, covariance_type_of(moments.covariance_type)
+    precision = moments.scatter.dtype
+    kind = covariance_type_of(moments.covariance_type)
     check_size(kind, moments.means.shape, FIT_COPIES, None if is_concrete(moments) else precision)
     if moments.weight_sums is not None:
         wide: Any = jax.tree.map(widen, moments) if is_concrete(moments) else moments
         moments = wide.scaled(wide.weight_sums.factor())
-    names, dtype = as_labels(labels, len(moments.counts)), jax.dtypes.canonicalize_dtype(moments.dtype)
+    names = as_labels(labels, len(moments.counts))
+    dtype = jax.dtypes.canonicalize_dtype(moments.dtype)
     return GaussianFitter(
         kind.name,
         shrinkage,

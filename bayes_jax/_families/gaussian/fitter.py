@@ -67,7 +67,8 @@ class GaussianFitter(GaussianOptions):
 
     def start(self, source: Source) -> Self:
         source = source.without_idle_gaps()
-        fitter, schema = super().start(source), source.schema
+        fitter = super().start(source)
+        schema = source.schema
         if schema.has_noise or schema.has_unlabeled or (schema.missing and self.kind.layout.dense):
             return fitter._after_em(source)
         check_size(self.kind, schema.shape, FIT_COPIES, source.device_dtype)
@@ -86,7 +87,8 @@ class GaussianFitter(GaussianOptions):
         return GaussianSums(merge_moments(first.moments, second.moments), columns)
 
     def _after_em(self, source: Source) -> Self:
-        schema, (classes, _) = self.schema, self.schema.shape
+        schema = self.schema
+        (classes, _) = self.schema.shape
         shrinkage = by_class(self.shrinkage, schema.labels)
         schedule = Schedule(shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance, self.pooling)
         is_eager = not source.is_traced and is_concrete(schedule, jnp.zeros(()))
@@ -116,7 +118,8 @@ class GaussianFitter(GaussianOptions):
         moments, columns, _ = self.summary
         if columns is None:
             return moments
-        labels, columns = self.schema.labels, columns.merge(of_complete_rows(moments))
+        labels = self.schema.labels
+        columns = columns.merge(of_complete_rows(moments))
         return with_gaps_filled(columns, moments, labels, by_class(self.shrinkage, labels), self.ddof)
 
     def finish(self) -> Density:

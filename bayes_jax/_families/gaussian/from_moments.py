@@ -22,7 +22,9 @@ def gaussians_of(
     moments: Moments, options: GaussianOptions, precision: np.dtype
 ) -> Gaussian | ReducedRankGaussian:
     """`precision` is that in which the moments were summed, and decides what counts as singular."""
-    naming, kind, ddof = options.schema.naming, covariance_type_of(moments.covariance_type), options.ddof
+    naming = options.schema.naming
+    kind = covariance_type_of(moments.covariance_type)
+    ddof = options.ddof
     xp = namespace(moments)
     require(
         xp.isfinite(moments.means).all() & xp.isfinite(moments.scatter).all(),

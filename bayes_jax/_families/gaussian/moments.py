@@ -39,7 +39,7 @@ class Moments:
     """The precision of the model to be built."""
     feature_names: Names | None = static_names(default=None)
     weight_sums: WeightSums | None = None
-    """They are given while the weights are still to become numbers of rows."""
+    """The sums are given while the weights are still to become numbers of rows."""
 
     @property
     def layout(self) -> Layout:
@@ -115,11 +115,14 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
 
 def summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
     """Rows on the host are summed in float64. Others are summed where they lie, in their own precision."""
-    return functools.reduce(merge_moments, (_summarize(own, covariance_type) for own in data.dense_pieces()))
+    return functools.reduce(
+        merge_moments, (_summarize(piece, covariance_type) for piece in data.dense_pieces())
+    )
 
 
 def _summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
-    count, layout = len(data.labels), covariance_type.layout
+    count = len(data.labels)
+    layout = covariance_type.layout
     if kernels.is_on_host(data.arrays):
         found = kernels.moments(Members(data.x, data.classes, data.weights), count, layout)
         if not np.isfinite(found.means).all():
@@ -145,7 +148,7 @@ def _check_finite(data: TrainingSet) -> None:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _summarize_shards(members: Members, count: int, layout: Layout, shards: RowLayout | None) -> Statistics:
     def on_shard(members: Members, _: None) -> Statistics:
-        own = kernels.moments(members, count, layout)
-        return own.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else own
+        local = kernels.moments(members, count, layout)
+        return local.merge_across(shards.mesh_axes, layout) if shards and shards.mesh_axes else local
 
     return map_shards(on_shard, shards, members, None, reduces=True)

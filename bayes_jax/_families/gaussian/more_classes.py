@@ -52,8 +52,10 @@ def extend(old: Gaussian | ReducedRankGaussian, new: NewClasses) -> tuple[Densit
 def _shrunk_toward(old: Gaussian, new: NewClasses, shrinkage: NamedInput | str) -> Gaussian:
     """Each new class has its covariance, and the target of shrinkage comes from the old ones."""
     fitter = new.run(GaussianFitter(old.covariance_type, shrinkage, new.ddof))
-    moments, wide = jax.tree.map(widen, fitter.moments()), old.widened()
-    layout, dof = moments.layout, np.maximum(moments.counts - as_array(new.ddof, "ddof"), 0)
+    moments = jax.tree.map(widen, fitter.moments())
+    wide = old.widened()
+    layout = moments.layout
+    dof = np.maximum(moments.counts - as_array(new.ddof, "ddof"), 0)
     covariances = layout.isolate(safe_divide(moments.scatter, layout.per_matrix(dof)), wide.used, 0.0)
     target = (
         np.average(wide.covariance.variances(), axis=0, weights=new.old_priors, keepdims=True) * wide.used
@@ -84,7 +86,8 @@ def check_ignored_columns(gaussians: Gaussian, data: TrainingSet) -> None:
     """The model has no spread to measure a difference by. One in a minority of rows stays ignored."""
     if not (ignored := np.flatnonzero(~np.asarray(gaussians.used))).size:
         return
-    constants, count = np.asarray(gaussians.means)[0, ignored], len(data.labels)
+    constants = np.asarray(gaussians.means)[0, ignored]
+    count = len(data.labels)
     data = data.select(tuple(ignored.tolist())).with_labels_on_host()
     votes = np.zeros((count, len(ignored)))
     for piece in data.dense_pieces():
@@ -118,14 +121,17 @@ def _with_wider_span(
     Also gives the coordinates of each mean's nearest point in that span, by Mahalanobis distance.
     """
     wide = jax.tree.map(widen, unpacked(family))
-    used, whiten, basis = wide.core.used, wide.core.covariance.whiten, wide.basis
+    used = wide.core.used
+    whiten = wide.core.covariance.whiten
+    basis = wide.basis
     offsets = (columns.means - wide.core.precise_means()) * used
 
     def nearest(basis: Float[np.ndarray, "rank d"]) -> Float[np.ndarray, "new_classes rank"]:
         return np.linalg.lstsq(whiten(basis).T, whiten(offsets).T)[0].T
 
     left = (offsets - nearest(basis) @ basis) * used
-    white, added = whiten(left), []
+    white = whiten(left)
+    added = []
     mean_variances = (1 / columns.seen[:, used]).sum(axis=1) / max(used.sum(), 1)
     for free in range(used.sum() - np.linalg.matrix_rank(whiten(basis)), 0, -1):
         squares = (white**2).sum(axis=1)
@@ -136,5 +142,6 @@ def _with_wider_span(
         along = (white @ white_direction)[:, None]
         left, white = left - along * direction, white - along * white_direction
         added.append(direction)
-    basis, coordinates = np.vstack([basis, *added]), np.pad(wide.coordinates, ((0, 0), (0, len(added))))
+    basis = np.vstack([basis, *added])
+    coordinates = np.pad(wide.coordinates, ((0, 0), (0, len(added))))
     return family.with_span(basis, coordinates), nearest(basis)

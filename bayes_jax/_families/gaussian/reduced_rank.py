@@ -35,7 +35,7 @@ class ReducedRankGaussian(GaussianWrapper):
     attributes = (*Gaussian.attributes[:-1], "mean_rank", "center", "basis", "coordinates")
 
     core: Gaussian
-    """It has one class, with the center as its mean, and the tied covariance."""
+    """Gaussians of one class, with the center as its mean, and the tied covariance."""
     span: Arrays
     """The basis and the coordinates."""
 
@@ -94,7 +94,8 @@ class ReducedRankGaussian(GaussianWrapper):
 
     def _expanded(self) -> Gaussian:
         plain = unpacked(self)
-        (high, low), offsets = plain.core.points(), matmul(plain.coordinates, plain.basis)
+        (high, low) = plain.core.points()
+        offsets = matmul(plain.coordinates, plain.basis)
         means = high + offsets
         arrays = unpacked(plain.core.arrays) | {
             "means": means,

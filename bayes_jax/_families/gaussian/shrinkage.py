@@ -115,7 +115,8 @@ def balanced_amount(
     widest: Float[AnyArray, " stack"],
 ) -> Float[AnyArray, " stack"]:
     """`noise / (dof * distance)`, from its floor up to 1. `widest` is the largest scaled variance."""
-    xp, distance = namespace(noise, distance, dof), dof * distance
+    xp = namespace(noise, distance, dof)
+    distance = dof * distance
     amount = xp.where(noise >= distance, 1, safe_divide(noise, distance))
     # Identical rows show no variance to go by, so the target counts as one more row.
     floor = xp.where(widest > 0, xp.minimum(MIN_AUTO_SHRINKAGE * widest, MAX_FLOOR), 1 / (dof + 1))

@@ -61,7 +61,9 @@ def gathered(source: Source) -> Source:
 
 
 def check_size(source: Source, rank: int, *, tied: bool) -> None:
-    rows, (classes, features), data = source.num_rows, source.schema.shape, source.whole
+    rows = source.num_rows
+    (classes, features) = source.schema.shape
+    data = source.whole
     problems = 1 if tied else classes
     values = features * MODEL_COPIES * (problems * rank + classes)
     if data is None:
@@ -109,7 +111,8 @@ def column_statistics(source: Source) -> Moments:
 
 
 def analyze(source: Source, columns: Moments, rank: int, limits: Limits, *, tied: bool) -> Analysis:
-    counts, dof = columns.counts, namespace(columns).maximum(columns.counts - 1, 0)
+    counts = columns.counts
+    dof = namespace(columns).maximum(columns.counts - 1, 0)
     if tied:
         counts, dof = counts.sum(keepdims=True), dof.sum(keepdims=True)
 
@@ -136,7 +139,8 @@ def _is_summed(source: Source, tied: bool) -> bool:
 
 
 def _analyze_observed(source: Source, columns: Moments, rank: int, limits: Limits, tied: bool) -> Analysis:
-    schema, count = source.schema, len(source.schema.labels)
+    schema = source.schema
+    count = len(source.schema.labels)
 
     def solve(given: ProblemRows) -> ObservedSolution:
         rows: ObservedBatch | RowsInPasses = ObservedBatch.of(given, columns.means, tied=tied)

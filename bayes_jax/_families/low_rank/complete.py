@@ -40,13 +40,14 @@ class Solution(NamedTuple):
 class _Correlations(NamedTuple):
     roots: Float[AnyArray, "batch m d"]
     floors: Float[AnyArray, "batch d"]
-    """They are 1 in a constant column, which makes it a standard normal that no factor touches."""
+    """The floors are 1 in a constant column, which makes it a standard normal that no factor touches."""
     typical: Float[AnyArray, "batch 1"]
     is_kept: Bool[AnyArray, "batch r"]
 
     def update(self, point: Float[AnyArray, "batch d"], extras: Any) -> Update:
         """The point holds the logarithms of the unique variances."""
-        xp, rank = namespace(point), self.is_kept.shape[1]
+        xp = namespace(point)
+        rank = self.is_kept.shape[1]
         before = xp.maximum(xp.exp(xp.minimum(point, 0)), self.floors)
         values, vectors = leading_pairs(self.roots, 1 / before, extras[0])
         values = xp.where(self.is_kept, xp.maximum(values[:, :rank], 1), 1)

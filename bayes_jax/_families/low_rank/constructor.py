@@ -51,7 +51,8 @@ def low_rank_gaussian(
     names = None if labels is None else as_names(labels, None, "labels")
     axes = [class_names(means, names)] * (not tied) + [names_of(means)]
     means = by_name(means, "means", names, None)
-    loadings, variances = by_name(loadings, "loadings", *axes, None), by_name(variances, "variances", *axes)
+    loadings = by_name(loadings, "loadings", *axes, None)
+    variances = by_name(variances, "variances", *axes)
     if means.ndim != 2 or means.size == 0:
         raise ValueError(f"means must have shape (classes, features); got {means.shape}.")
     expected = means.shape[tied:]
@@ -61,7 +62,9 @@ def low_rank_gaussian(
             f"shape {(*expected, 'rank')} with a rank of at least 1, and variances {expected}; got "
             f"{loadings.shape} and {variances.shape}.".replace("'rank'", "rank")
         )
-    loadings, variances = (widen(own[None] if tied else own) for own in (loadings, variances))
+    loadings, variances = (
+        widen(parameter[None] if tied else parameter) for parameter in (loadings, variances)
+    )
     naming = Naming(as_labels(names, len(means)), None, float_dtype(means, loadings, variances))
     density = assemble_low_rank(widen(means), loadings, variances, naming, tied=tied)
     return Model.of(density, priors, naming.labels)

@@ -40,7 +40,7 @@ from bayes_jax._sources.training_set import TrainingSet
 MAX_DEFAULT_RANK = 16
 
 
-class Fitted(NamedTuple):
+class FittedFactors(NamedTuple):
     columns: Moments
     """The counts, the fitted means, and the squares of the values seen."""
     separate: Factors | None
@@ -56,7 +56,7 @@ class Fitted(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class LowRankFitter(GaussianOptions):
-    """Its `start` runs the factor analysis of each class, or of all together, and leaves no more to do."""
+    """Fits each class, or all together, by factor analysis. Its `start` does all the work."""
 
     takes_more_rows = False
 
@@ -70,7 +70,8 @@ class LowRankFitter(GaussianOptions):
         return self.covariance_type == LowRank.names[True]
 
     def start(self, source: Source) -> Self:
-        schema, share = source.schema, checked_pooling(self.pooling)
+        schema = source.schema
+        share = checked_pooling(self.pooling)
         if schema.has_unlabeled:
             raise ValueError(
                 "A low-rank fit cannot take unlabeled rows. Leave them out, or use another covariance_type."
@@ -106,16 +107,15 @@ class LowRankFitter(GaussianOptions):
             factors = {
                 tied: part._replace(variances=part.variances + lacking) for tied, part in factors.items()
             }
-        fitted = Fitted(columns, factors.get(False), factors.get(True))
+        fitted = FittedFactors(columns, factors.get(False), factors.get(True))
         return dataclasses.replace(self, schema=schema, summary=fitted, info=info)
 
     def finish(self) -> Density:
-        (columns, separate, shared), naming = self.summary, self.schema.naming
-        counts, means, amounts = (
-            columns.counts,
-            filled_means(columns),
-            by_class(self.shrinkage, naming.labels),
-        )
+        (columns, separate, shared) = self.summary
+        naming = self.schema.naming
+        counts = columns.counts
+        means = filled_means(columns)
+        amounts = by_class(self.shrinkage, naming.labels)
         if shared is not None:
             pooled = dataclasses.replace(
                 columns, scatter=columns.scatter.sum(axis=0, keepdims=True), covariance_type="tied_diag"
@@ -156,7 +156,8 @@ class LowRankFitter(GaussianOptions):
         share = checked_pooling(self.pooling)
         if not is_concrete(share) or share > 0:
             assert shared is not None
-            separate, dof = pool(separate, shared, share), pooled_dof(dof, share)
+            separate = pool(separate, shared, share)
+            dof = pooled_dof(dof, share)
         return shrink(separate, dof, target, shrinkage, tied=False)[0], valid
 
 

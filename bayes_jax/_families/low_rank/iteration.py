@@ -28,7 +28,7 @@ class Update(NamedTuple):
     extras: Any
     """What goes with the point, and is not extrapolated."""
     loss: Float[AnyArray, " batch"]
-    """Of the point that the update started from."""
+    """The loss at the point that the update started from."""
     change: Float[AnyArray, " batch"]
     """The most that any parameter moved, in standard deviations."""
 

@@ -49,9 +49,9 @@ class _Sums(NamedTuple):
     zz: Any
     ez: Any
     ee: Any
-    """Of the squared means of `e`."""
+    """The sum of the squared means of `e`."""
     doubt: Any
-    """Of the variances of `e`."""
+    """The sum of the variances of `e`."""
 
 
 @pytree
@@ -65,7 +65,9 @@ class _Expansion:
     has_noise: bool = static()
 
     def unpack(self, point: Float[AnyArray, "batch parameters"]) -> tuple[Any, Factors]:
-        xp, (batch, features), count = namespace(point), self.varies.shape, self.shares.shape[1]
+        xp = namespace(point)
+        (batch, features) = self.varies.shape
+        count = self.shares.shape[1]
         means, logs, loadings = xp.split(point, [count * features, (count + 1) * features], axis=1)
         variances = self.floored(xp.exp(xp.minimum(logs, 10)))
         return means.reshape(batch, count, features), Factors(
@@ -74,7 +76,8 @@ class _Expansion:
 
     def floored(self, variances: Float[AnyArray, "batch d"]) -> Float[AnyArray, "batch d"]:
         """The start overstates the typical variance, because it counts the gaps and the noise."""
-        xp, counted = namespace(variances), as_float(self.varies, variances)
+        xp = namespace(variances)
+        counted = as_float(self.varies, variances)
         mean = safe_divide(
             (counted * variances).sum(axis=1, keepdims=True), counted.sum(axis=1, keepdims=True)
         )
@@ -84,7 +87,8 @@ class _Expansion:
         return xp.where(self.varies, xp.maximum(variances, xp.minimum(self.ratios * typical, 1)), 1)
 
     def update(self, point: Float[AnyArray, "batch parameters"], extras: Any) -> Update:
-        xp, (means, before) = namespace(point), self.unpack(point)
+        xp = namespace(point)
+        (means, before) = self.unpack(point)
         sums = self._expect(means, before)
         z, e = safe_divide(sums.z, self.shares), safe_divide(sums.e, self.shares)
         root = cholesky(sums.zz - matmul(sums.z.mT, z))
@@ -114,9 +118,13 @@ def _expect_rows(
     products: Float[AnyArray, "batch d pairs"],
     has_noise: bool,
 ) -> _Sums:
-    xp, loadings, variances = namespace(means), factors.loadings, factors.variances[:, None]
-    (batch, features, rank), weights = loadings.shape, rows.weights[..., None]
-    precisions, deviations = 1 / (variances + rows.noise), rows.less(means)
+    xp = namespace(means)
+    loadings = factors.loadings
+    variances = factors.variances[:, None]
+    (batch, features, rank) = loadings.shape
+    weights = rows.weights[..., None]
+    precisions = 1 / (variances + rows.noise)
+    deviations = rows.less(means)
     information = matmul(precisions, products).reshape(batch, -1, rank, rank)
     whitener = invert_lower(cholesky(information + xp.eye(rank, dtype=means.dtype)[None, None]))
     covariances = matmul(whitener.mT, whitener)
@@ -161,7 +169,8 @@ def fit_observed(
             rows.class_sums(xp.ones_like(rows.noise[..., :1]), count),
         )
     )
-    dof, totals = xp.maximum(seen - 1, 0).sum(axis=1), weights.sum(axis=1)
+    dof = xp.maximum(seen - 1, 0).sum(axis=1)
+    totals = weights.sum(axis=1)
     rows = rows.changed(lambda rows, totals: rows._replace(weights=safe_divide(rows.weights, totals)), totals)
     means, variances, roots = _standardized(rows, count, has_noise)
     varies = variances > 0
@@ -172,7 +181,8 @@ def fit_observed(
     del roots
     units = xp.where(varies, variances, 1)[:, None]
     rows = rows.changed(_in_units, units, varies)
-    shares, ratios = safe_divide(weights, totals[:, None]), floor_ratios(dof, start.is_kept)
+    shares = safe_divide(weights, totals[:, None])
+    ratios = floor_ratios(dof, start.is_kept)
     problem = _Expansion(rows, shares, varies, ratios, start.typical, has_noise)
     point = _pack(means / units**0.5, Factors(start.loadings, xp.broadcast_to(start.typical, varies.shape)))
     state = iterate(problem, point, (), limits)
@@ -223,7 +233,8 @@ def _standardized(
     variances: Any = None
     for _ in range(REWEIGHTINGS if has_noise else 1):
         sums, totals = rows.total(first_moments, variances)
-        before, means = variances, safe_divide(sums, totals)
+        before = variances
+        means = safe_divide(sums, totals)
         squares = rows.total(lambda *given: sum_of_squares(roots_of(*given), 1), before, means)
         variances = safe_divide(squares, totals.sum(axis=1))
     roots = roots_of(rows.sample, before, means)

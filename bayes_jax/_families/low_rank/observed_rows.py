@@ -36,7 +36,8 @@ class ObservedBatch(NamedTuple):
     @staticmethod
     def of(rows: ProblemRows, means: Float[AnyArray, "classes d"], *, tied: bool) -> "ObservedBatch":
         deviations = rows.deviations(means)
-        xp, dtype = namespace(deviations), deviations.dtype
+        xp = namespace(deviations)
+        dtype = deviations.dtype
         is_seen = ~xp.isnan(deviations) & (rows.weights != 0)[..., None]
         bars = xp.zeros((), dtype) if rows.error_bars is None else rows.error_bars.astype(dtype)
         owners = rows.classes if tied else xp.zeros_like(rows.classes)
@@ -62,13 +63,15 @@ class ObservedBatch(NamedTuple):
     def class_sums(
         self, values: Float[AnyArray, "batch rows k"], count: int
     ) -> Float[AnyArray, "batch count k"]:
-        """They are weighted."""
+        """The weighted sums of each class's values."""
         if count == 1:
             return matmul(self.weights[:, None], values)
-        weighted, owners = (self.weights[..., None] * values)[0], self.owners[0]
+        weighted = (self.weights[..., None] * values)[0]
+        owners = self.owners[0]
         if namespace(weighted) is not np:
             return jax.ops.segment_sum(weighted, owners, count)[None]
-        sums, starts = np.zeros((1, count, values.shape[-1])), np.flatnonzero(np.diff(owners, prepend=-1))
+        sums = np.zeros((1, count, values.shape[-1]))
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
         sums[0, owners[starts]] = np.add.reduceat(weighted, starts, axis=0)
         return sums
 

@@ -12,13 +12,14 @@ from bayes_jax._families.low_rank.start import Factors
 from bayes_jax._inputs.arrays import ArrayInput
 
 
-def pool(own: Factors, shared: Factors, amount: Float[AnyArray, ""]) -> Factors:
+def pool(separate: Factors, shared: Factors, amount: Float[AnyArray, ""]) -> Factors:
     """`(1 - amount) own + amount shared` has twice the factors. The weaker half joins the diagonal."""
-    xp, rank = namespace(own, shared, amount), own.loadings.shape[-1]
-    amount = as_float(amount, own.variances)
-    variances = (1 - amount) * own.variances + amount * shared.variances
-    borrowed = xp.broadcast_to(amount**0.5 * shared.loadings, own.loadings.shape)
-    both = xp.concatenate([(1 - amount) ** 0.5 * own.loadings, borrowed], axis=-1)
+    xp = namespace(separate, shared, amount)
+    rank = separate.loadings.shape[-1]
+    amount = as_float(amount, separate.variances)
+    variances = (1 - amount) * separate.variances + amount * shared.variances
+    borrowed = xp.broadcast_to(amount**0.5 * shared.loadings, separate.loadings.shape)
+    both = xp.concatenate([(1 - amount) ** 0.5 * separate.loadings, borrowed], axis=-1)
     precisions = safe_divide(xp.ones_like(variances), variances)
     rotation = falling_eigenpairs(matmul(both.mT, both * precisions[..., None]))[1]
     dropped = sum_of_squares(matmul(both, rotation[..., rank:]), -1)
@@ -47,7 +48,8 @@ def _least_squares_amount(
 ) -> Float[AnyArray, " stack"]:
     """As for the other types, but only the entries that the factors and the diagonal can move have noise."""
     scaled = factors.times(safe_divide(namespace(pooled).ones_like(pooled), pooled))
-    common, diagonals = sum_of_squares(scaled.loadings, -1), scaled.diagonals()
+    common = sum_of_squares(scaled.loadings, -1)
+    diagonals = scaled.diagonals()
     products = (matmul(scaled.loadings.mT, scaled.loadings) ** 2).sum(axis=(1, 2))
     off_diagonal = products - (common**2).sum(axis=1)
     noise = diagonals.sum(axis=1) ** 2 - scaled.variances.sum(axis=1) ** 2 + off_diagonal

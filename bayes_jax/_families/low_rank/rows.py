@@ -30,7 +30,7 @@ class ProblemRows(NamedTuple):
     error_bars: Float[AnyArray, "#batch #rows #d"] | None
 
     def deviations(self, means: Float[AnyArray, "classes d"]) -> Float[AnyArray, "batch rows d"]:
-        """They are 0 in the padding, and NaN in a gap."""
+        """The rows less their classes' means: 0 in the padding, and NaN in a gap."""
         xp = namespace(self.x, means)
         return xp.where(
             self.weights[..., None] != 0, self.x - xp.asarray(means, self.x.dtype)[self.classes], 0
@@ -67,7 +67,8 @@ def map_problems(
     order = np.argsort(classes, kind="stable")
     sizes = np.bincount(classes, minlength=count)[:count]
     sizes = sizes.sum(keepdims=True) if tied else sizes
-    starts, result = np.cumsum(sizes) - sizes, None
+    starts = np.cumsum(sizes) - sizes
+    result = None
     is_on_device = kernels.is_on_accelerator(data.x)
     solve = jax.jit(solve) if is_on_device else solve
     dtype = data.dtype if is_on_device else np.dtype(np.float64)
@@ -97,7 +98,8 @@ def _similar_sizes(
     sizes: Int[np.ndarray, " problems"], features: int, least_rows: int
 ) -> Iterator[Int[np.ndarray, " batch"]]:
     order = np.argsort(sizes, kind="stable")
-    rising, start = sizes[order], 0
+    rising = sizes[order]
+    start = 0
     while start < len(order):
         most = max(1, BATCH_VALUES // (max(int(rising[start]), least_rows) * features))
         stop = min(start + most, int(np.searchsorted(rising, int(MAX_PADDING * rising[start]), side="right")))
@@ -113,7 +115,8 @@ def _take(x: Any, chosen: Int[np.ndarray, "batch rows"]) -> Shaped[AnyArray, "ba
 
 def _map_traced(solve: Callable[[ProblemRows], Any], data: TrainingSet, bars: Any, tied: bool) -> Any:
     """The sizes of the classes are not known, so each reads all rows, with the weight 0 for the others'."""
-    x, classes = jnp.asarray(data.x, data.dtype)[None], jnp.asarray(data.classes)[None]
+    x = jnp.asarray(data.x, data.dtype)[None]
+    classes = jnp.asarray(data.classes)[None]
     weights = jnp.ones_like(x[..., 0]) if data.weights is None else jnp.asarray(data.weights, x.dtype)[None]
     bars = None if bars is None else jnp.broadcast_to(jnp.asarray(bars, x.dtype), x.shape)
     if tied:

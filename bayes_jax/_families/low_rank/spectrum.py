@@ -19,7 +19,8 @@ SPARE_VECTORS, KRYLOV_DEPTH, MAX_RESTARTS, RITZ_TOLERANCE = 8, 4, 6, 1e-7
 
 def roots_of(scatter: Float[AnyArray, "batch d d"]) -> Float[AnyArray, "batch d d"]:
     """Works on the correlations, so that no column's unit costs another its digits."""
-    xp, deviations = namespace(scatter), diagonal(scatter) ** 0.5
+    xp = namespace(scatter)
+    deviations = diagonal(scatter) ** 0.5
     values, vectors = falling_eigenpairs(safe_divide(scatter, outer(deviations)))
     return xp.sqrt(xp.maximum(values, 0))[..., None] * vectors.mT * deviations[:, None]
 
@@ -68,7 +69,8 @@ def _block_krylov(
     vectors: Float[AnyArray, "batch m k"],
 ) -> tuple[Float[AnyArray, "batch k"], Float[AnyArray, "batch m k"]]:
     """Each call starts from the vectors of the call before, so a few restarts are enough."""
-    xp, count = namespace(roots), vectors.shape[-1]
+    xp = namespace(roots)
+    count = vectors.shape[-1]
     tolerance = max(RITZ_TOLERANCE, 32 * float(np.finfo(roots.dtype).eps))
     orthonormal = np.linalg.qr if xp is np else lapack.qr
 

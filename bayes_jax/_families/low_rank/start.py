@@ -53,7 +53,8 @@ class Start(NamedTuple):
 
 def principal_start(roots: Float[AnyArray, "batch m d"], rank: int, most: Any = np.inf) -> Start:
     """`roots' roots` has 1 or 0 on its diagonal. Each problem gets no more factors than its `most`."""
-    xp, rank = namespace(roots), min(rank, roots.shape[1])
+    xp = namespace(roots)
+    rank = min(rank, roots.shape[1])
     values, vectors = leading_pairs(roots, xp.ones_like(roots[:, 0]), first_vectors(roots, rank + 1))
     rounding = 4 * max(roots.shape[1:]) ** 0.5 * float(np.finfo(roots.dtype).eps) * values[:, :1]
     spanned = as_float(values > rounding, values).sum(axis=1, keepdims=True)
@@ -87,7 +88,8 @@ def floor_ratios(
     unique variances collapse (Heywood cases), and it understates the others by `(dof - rank) / dof`. So the
     floor is then the unbiased typical variance. It falls away quickly with more rows.
     """
-    xp, rank = namespace(dof, is_kept), as_float(is_kept, dof).sum(axis=1, keepdims=True)
+    xp = namespace(dof, is_kept)
+    rank = as_float(is_kept, dof).sum(axis=1, keepdims=True)
     dof = xp.maximum(dof, rank + 1)
     return xp.clip((ROWS_PER_FACTOR * rank / dof) ** 2, LOWEST_FLOOR, 1) * dof / (dof - rank)
 
@@ -96,5 +98,6 @@ def variance_change(
     before: Float[AnyArray, "batch d"], after: Float[AnyArray, "batch d"], typical: Float[AnyArray, "batch 1"]
 ) -> Float[AnyArray, " batch"]:
     """The largest move of a unique variance, beyond rounding, over its own size or the typical one."""
-    xp, rounding = namespace(after), 32 * float(np.finfo(after.dtype).eps)
+    xp = namespace(after)
+    rounding = 32 * float(np.finfo(after.dtype).eps)
     return ((xp.abs(after - before) - rounding) / xp.maximum(after, typical)).max(axis=1)

@@ -35,7 +35,7 @@ class MixtureInfo(FitInfo):
     history: Float[Array, " steps"] | None = None
 
 
-class Fitted(NamedTuple):
+class FittedMixture(NamedTuple):
     proportions: Float[AnyArray, "classes components"]
     means: Float[AnyArray, "forms d"]
     covariances: Float[AnyArray, "stack ..."]
@@ -46,7 +46,8 @@ def choose_frame(
     columns: ColumnMoments, kind: CovarianceType, dtype: np.dtype
 ) -> tuple[Frame, Float[AnyArray, "classes d"], Float[AnyArray, " d"]]:
     """The frame to work in, with the classes' means and the pooled variances, 0 if constant, in it."""
-    xp, is_seen = namespace(columns), columns.seen > 0
+    xp = namespace(columns)
+    is_seen = columns.seen > 0
     least = columns.means.min(axis=0, where=is_seen, initial=np.inf)
     largest = columns.means.max(axis=0, where=is_seen, initial=-np.inf)
     variances = safe_divide(columns.squares.sum(axis=0), columns.seen.sum(axis=0))
@@ -60,7 +61,8 @@ def choose_frame(
 
 def in_frame(init: Model, frame: Frame, dtype: np.dtype) -> tuple[Array, Points, Array]:
     wide = init.density.ellipsoids().widened()
-    means, layout = frame.rows(wide.precise_means()), wide.covariance.layout
+    means = frame.rows(wide.precise_means())
+    layout = wide.covariance.layout
     matrices = wide.covariance.matrices() * layout.outer(frame.scales[None])
     points = Points(narrow(means, dtype), narrow(means - means.astype(dtype).astype(means.dtype), dtype))
     return narrow(init.proportions, dtype), points, narrow(matrices, dtype)
@@ -70,7 +72,8 @@ def out_of_frame(
     state: State, frame: Frame, used: Any, most: int, kind: CovarianceType
 ) -> tuple[Any, Any, Any]:
     """The proportions, means and covariances of the first `most` components of each class."""
-    found, layout = jax.tree.map(widen, state.parameters), kind.layout
+    found = jax.tree.map(widen, state.parameters)
+    layout = kind.layout
     kept = np.arange(found.proportions.size).reshape(found.proportions.shape)[:, :most].ravel()
     means = (found.means.high + found.means.low)[kept] / frame.scales[None] + frame.origin[None]
     covariances = layout.isolate(found.covariances if kind.tied else found.covariances[kept], used, 0.0)
@@ -79,11 +82,12 @@ def out_of_frame(
 
 def info_of(state: State, columns: ColumnMoments, frame: Frame, labels: Names, valid: Any) -> MixtureInfo:
     """The frame's scales change each density by a constant, which is taken back here."""
-    dtype, weight = state.objectives.dtype, columns.counts.sum()
+    dtype = state.objectives.dtype
+    weight = columns.counts.sum()
     offset = (columns.seen.sum(axis=0) * namespace(frame).log(frame.scales)).sum()
     log_likelihood, history = (
-        narrow(nan_unless(valid, (widen(own).sum(axis=-1) + offset) / weight), dtype)
-        for own in (state.log_likelihoods, state.history)
+        narrow(nan_unless(valid, (widen(by_class).sum(axis=-1) + offset) / weight), dtype)
+        for by_class in (state.log_likelihoods, state.history)
     )
     cause = None
     if is_concrete(state):

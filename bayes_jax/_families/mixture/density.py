@@ -39,7 +39,7 @@ class GaussianMixture(GaussianWrapper):
     attributes = "proportions", "means", "covariances", "covariance_type", "num_components"
 
     core: Gaussian
-    """It has a class for each component, with those of one class side by side."""
+    """Gaussians with a class for each component, with those of one class side by side."""
     proportion_roots: Float[Array, "classes components"]
     """The proportions are their squares, scaled to sum to 1. A root of 0 has no gradient, and stays 0."""
 
@@ -154,14 +154,16 @@ def gaussian_mixture(
     """
     kind = covariance_type_of(covariance_type)
     names = None if labels is None else as_names(labels, None, "labels")
-    shares, means = by_name(proportions, "proportions", names, None), as_array(means, "means")
+    shares = by_name(proportions, "proportions", names, None)
+    means = as_array(means, "means")
     given = as_array(covariances, "covariances")
     if means.ndim != 3 or means.size == 0 or shares.shape != means.shape[:2]:
         raise ValueError(
             "proportions must have shape (classes, components), and means (classes, components, features); "
             f"got {shares.shape} and {means.shape}."
         )
-    count, features = shares.size, means.shape[2]
+    count = shares.size
+    features = means.shape[2]
     expected = shares.shape * (not kind.tied) + (features,) * kind.kind.feature_axes
     if given.shape != expected:
         raise ValueError(
@@ -204,7 +206,8 @@ def assemble_mixture(
         _of_components(naming, proportions.size),
         **options,
     )
-    xp, is_padding = namespace(proportions), ~(proportions > 0)
+    xp = namespace(proportions)
+    is_padding = ~(proportions > 0)
     roots = xp.where(is_padding, 0, xp.where(is_padding, 1, proportions) ** 0.5)
     return GaussianMixture(core, narrow(roots, naming.dtype))
 
@@ -215,6 +218,7 @@ def _of_components(naming: Naming, count: int) -> Naming:
 
 def _reader(proportions: Float[AnyArray, "classes components"]) -> Callable[[Any], Any]:
     """Returns the function that gives padding the parameters of its class's largest component."""
-    xp, places = namespace(proportions), np.arange(proportions.size).reshape(proportions.shape)
+    xp = namespace(proportions)
+    places = np.arange(proportions.size).reshape(proportions.shape)
     sources = xp.where(proportions > 0, places, places[:, :1] + proportions.argmax(axis=1)[:, None]).ravel()
     return lambda values: namespace(sources, values).asarray(values)[sources]

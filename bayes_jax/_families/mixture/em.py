@@ -47,7 +47,7 @@ class Parameters(NamedTuple):
 class Task:
     used: Bool[Array, " d"]
     class_weights: Float[Array, " classes"]
-    """Of the labeled rows."""
+    """The weights of the labeled rows."""
     tolerance: Float[Array, " classes"]
     is_wanted: Bool[AnyArray, " classes"]
     """The other classes are left as they start."""
@@ -74,7 +74,7 @@ class State(NamedTuple):
     parameters: Parameters
     log_likelihoods: Float[Array, " classes"]
     objectives: Float[Array, " classes"]
-    """They are NaN for a class that has turned singular."""
+    """The objectives are NaN for a class that has turned singular."""
     changes: Float[Array, " classes"]
     is_done: Bool[Array, " classes"]
     has_collapsed: Bool[Array, " classes"]
@@ -106,7 +106,8 @@ def parameters_of(
     task: Task, proportions: Array, frequencies: Array, means: Points, covariances: Array
 ) -> Parameters:
     kind, used = task.covariance_type, task.used
-    layout, eps = kind.layout, float(jnp.finfo(covariances.dtype).eps)
+    layout = kind.layout
+    eps = float(jnp.finfo(covariances.dtype).eps)
     covariances = layout.isolate(kind.constrain(covariances, used), used, 1.0)
     if task.is_auto and not layout.tied:
         least = jnp.square(MIN_DEVIATION_ULPS * eps * means.high)
@@ -128,7 +129,8 @@ def parameters_of(
 def first_state(task: Task, start: Parameters, max_steps: int) -> State:
     zeros = jnp.zeros_like(task.class_weights)
     history = jnp.full((max_steps + 1, len(zeros)), jnp.nan, zeros.dtype)
-    is_done, has_collapsed = jnp.logical_not(task.is_wanted), jnp.zeros_like(task.is_wanted)
+    is_done = jnp.logical_not(task.is_wanted)
+    has_collapsed = jnp.zeros_like(task.is_wanted)
     return State(
         start, zeros, zeros - jnp.inf, zeros + jnp.inf, is_done, has_collapsed, jnp.int32(-1), history
     )
@@ -142,8 +144,10 @@ def expectations(
 
 
 def _expect(batch: Batch, given: tuple[Task, Parameters, Any, Any]) -> Expectations:
-    rows, (task, current, is_class_read, blur) = batch.rows, given
-    layout, proportions = task.covariance_type.layout, current.proportions
+    rows = batch.rows
+    (task, current, is_class_read, blur) = given
+    layout = task.covariance_type.layout
+    proportions = current.proportions
     forms = forms_of(current.means, current.covariances, current.factors, task.used, layout, proportions)
     if blur is not None:
         # Blurring a row takes this off its log-density, on average.
@@ -169,19 +173,22 @@ def _precisions(task: Task, current: Parameters) -> Float[Array, "stack d"]:
 
 def _advance(task: Task, prior: Prior, state: State, expected: Expectations) -> State:
     """Scores the current parameters, and moves on from them in each class that is not done."""
-    current, layout = state.parameters, task.covariance_type.layout
+    current = state.parameters
+    layout = task.covariance_type.layout
     proposed = _maximize(task, prior, current, expected.statistics)
     log_likelihoods = jnp.where(state.is_done, state.log_likelihoods, expected.log_likelihoods)
     objectives = jnp.where(
         state.is_done, state.objectives, log_likelihoods + _log_prior(task, prior, current)
     )
-    changes, gains = _changes(task, current, proposed), objectives - state.objectives
+    changes = _changes(task, current, proposed)
+    gains = objectives - state.objectives
     if task.is_joint:
         changes, gains = jnp.full_like(changes, changes.max()), jnp.full_like(gains, gains.sum())
     # Once neither the objective nor the steps improve, only rounding is left.
     is_level = (gains <= 0) & (changes >= state.changes)
     is_failed = ~state.is_done & ~jnp.isfinite(changes + (objectives.sum() if task.is_joint else objectives))
-    objectives, steps = jnp.where(is_failed, jnp.nan, objectives), state.steps + 1
+    objectives = jnp.where(is_failed, jnp.nan, objectives)
+    steps = state.steps + 1
     is_settled = (changes <= task.tolerance) & (steps >= task.min_steps)
     is_done = state.is_done | is_failed | is_level | is_settled
     kept = by_class(is_done | (steps + 1 == len(state.history)), current, proposed, tied=layout.tied)
@@ -205,7 +212,8 @@ def by_class(
 
 
 def _maximize(task: Task, prior: Prior, current: Parameters, statistics: Statistics) -> Parameters:
-    layout, (counts, shifts, scatter) = task.covariance_type.layout, statistics
+    layout = task.covariance_type.layout
+    (counts, shifts, scatter) = statistics
     by_component = counts.reshape(current.proportions.shape)
     totals = by_component.sum(axis=1, keepdims=True)
     proportions = jnp.where(totals > 0, safe_divide(by_component, totals), current.proportions)
@@ -230,9 +238,11 @@ def _pooled(task: Task, prior: Prior) -> tuple[Float[Array, " stack"], Float[Arr
 
 
 def _log_prior(task: Task, prior: Prior, current: Parameters) -> Float[Array, " classes"]:
-    """It is measured from the prior's mode, so that it is free of units, and 0 at most."""
-    kind, used = task.covariance_type, task.used[None]
-    layout, (rows, scatter) = kind.layout, _pooled(task, prior)
+    """The log-prior, measured from its mode, so that it is free of units, and 0 at most."""
+    kind = task.covariance_type
+    used = task.used[None]
+    layout = kind.layout
+    (rows, scatter) = _pooled(task, prior)
     modes = layout.diagonals(
         kind.constrain(layout.from_diagonals(safe_divide(scatter, rows[:, None])), used[0])
     )
@@ -251,13 +261,16 @@ def _log_prior(task: Task, prior: Prior, current: Parameters) -> Float[Array, " 
 
 def _changes(task: Task, before: Parameters, after: Parameters) -> Float[Array, " classes"]:
     """How far a class's parameters move, in standard deviations: the root mean square over its rows."""
-    layout, factors = task.covariance_type.layout, before.factors
+    layout = task.covariance_type.layout
+    factors = before.factors
     steps = (after.means.high - before.means.high) + (after.means.low - before.means.low)
     growth = after.covariances - before.covariances
     if layout.dense:
-        steps, growth = (factors * steps[:, None]).sum(axis=2), matmul(matmul(factors, growth), factors.mT)
+        steps = (factors * steps[:, None]).sum(axis=2)
+        growth = matmul(matmul(factors, growth), factors.mT)
     else:
-        steps, growth = factors * steps, factors * growth * factors
+        steps = factors * steps
+        growth = factors * growth * factors
     squares = jnp.square(steps).sum(axis=1) + jnp.square(growth).reshape(len(growth), -1).sum(axis=1) / 2
     shares = after.proportions
     moved = (shares - before.proportions) * (safe_log(shares) - safe_log(before.proportions))

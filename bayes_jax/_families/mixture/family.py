@@ -39,7 +39,8 @@ def _extend(old: GaussianMixture, new: NewClasses) -> tuple[Density, Density]:
     check_ignored_columns(old.core, new.data)
     if not old.core.used.all():
         raise ValueError("add_classes cannot extend mixtures that ignore a column. Drop it with marginalize.")
-    key, shrinkage = one_key(new.key, "A mixture's start"), "auto" if new.shrinkage is None else new.shrinkage
+    key = one_key(new.key, "A mixture's start")
+    shrinkage = "auto" if new.shrinkage is None else new.shrinkage
     fitted = new.run(MixtureFitter(old.num_components, key, old.covariance_type, shrinkage)).finish()
     check_same_columns(old.core, fitted.core, new.data.feature_names)
     return old, fitted

@@ -20,7 +20,7 @@ from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._families.gaussian.moments import matrix_type
 from bayes_jax._families.gaussian.sizes import MIXTURE_COPIES, check_size
 from bayes_jax._families.mixture.conversions import (
-    Fitted,
+    FittedMixture,
     choose_frame,
     in_frame,
     info_of,
@@ -74,7 +74,7 @@ class MixtureFitter(Fitter):
     padded_size: int = dataclasses.field(default=0, repr=False)
     """Fits that are padded to the same number of components share their compilations."""
     reports_likelihood: bool = False
-    """It costs another pass over the rows. Without it, `info.log_likelihood` includes the prior's blur."""
+    """Whether to read the rows once more, so that `info.log_likelihood` is free of the prior's blur."""
 
     def __post_init__(self) -> None:
         # An unknown type is refused before any rows are read.
@@ -82,9 +82,11 @@ class MixtureFitter(Fitter):
 
     def start(self, source: Source) -> Self:
         source = source.without_idle_gaps()
-        kind, schema = covariance_type_of(self.covariance_type), source.schema
+        kind = covariance_type_of(self.covariance_type)
+        schema = source.schema
         labels, dtype = schema.labels, schema.dtype
-        counts, max_steps = checked_counts(self.num_components, schema), as_count(self.max_steps, "max_steps")
+        counts = checked_counts(self.num_components, schema)
+        max_steps = as_count(self.max_steps, "max_steps")
         num_starts = as_count(self.num_starts, "num_starts")
         shrinkage = checked_shrinkage(self.shrinkage, labels, dtype)
         check_size(
@@ -154,7 +156,7 @@ class MixtureFitter(Fitter):
         )
         fitted = out_of_frame(state, frame, variances > 0, int(counts.max()), kind)
         weights = widen(state.parameters.frequencies) if schema.has_unlabeled else labeled.counts
-        found = Fitted(fitted[0], nan_unless(valid, fitted[1]), fitted[2], weights)
+        found = FittedMixture(fitted[0], nan_unless(valid, fitted[1]), fitted[2], weights)
         info = info_of(state, columns, frame, labels, valid)
         return dataclasses.replace(self, schema=schema, summary=found, info=info)
 

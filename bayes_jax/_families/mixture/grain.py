@@ -45,7 +45,8 @@ def grain_of(sample: Sample, means: Float[Array, "classes d"], variances: Float[
     ordered = jnp.sort(lax.collapse(x, 0, 2), axis=0)
     gaps = jnp.diff(ordered, axis=0, prepend=-jnp.inf)
     rounding = jnp.square(jnp.nan_to_num(gaps.min(axis=0, where=gaps > 0, initial=jnp.inf), posinf=0)) / 12
-    of_rounding, of_spike = ROUNDING_FACTOR * rounding, _spike_blur(x[: len(means)], *_spikes(ordered, gaps))
+    of_rounding = ROUNDING_FACTOR * rounding
+    of_spike = _spike_blur(x[: len(means)], *_spikes(ordered, gaps))
     spreads = _without_far_clusters(x[: len(means)], spreads)
     units = jnp.maximum(spreads, SEED_ROUNDING_BLURS * of_rounding[None]) + SEED_SPIKE_BLURS * of_spike[None]
     return Grain(means, units, rounding, jnp.maximum(of_rounding, of_spike))
@@ -72,7 +73,8 @@ def _spike_blur(
     # Bounded values keep a long tail from passing for a difference.
     bounded = jnp.tanh(safe_divide(x - center, jnp.sqrt(of_others)))
     traits = jnp.stack([as_float(is_spike, x) + 0 * x, bounded, jnp.square(bounded)], axis=-1)
-    (counts, by_class, _), (_, overall, spread) = _moments(traits, (1,)), _moments(traits, (0, 1))
+    (counts, by_class, _) = _moments(traits, (1,))
+    (_, overall, spread) = _moments(traits, (0, 1))
     statistics = safe_divide((counts * jnp.square(by_class - overall)).sum(axis=0, keepdims=True), spread)
     dof = as_float(counts > 0, x).sum(axis=0, keepdims=True) - 1
     is_alike = (statistics < dof + CHANCE_DEVIATIONS * jnp.sqrt(2 * dof)).all(axis=-1)

@@ -31,7 +31,9 @@ def checked_counts(given: Any, schema: Schema) -> Int[np.ndarray, " classes"] | 
     listed = np.asarray(by_name(given, "num_components", schema.labels))
     if listed.shape not in ((), (classes,)):
         raise ValueError(f"num_components must be one number, or one for each of {classes} classes.")
-    return np.array([as_count(own, "num_components") for own in np.broadcast_to(listed, classes).tolist()])
+    return np.array(
+        [as_count(count, "num_components") for count in np.broadcast_to(listed, classes).tolist()]
+    )
 
 
 def check_init(

@@ -30,9 +30,13 @@ def typical_variances(
     clusters: Clusters, rounding: Float[Array, " d"], variances: Float[Array, " d"]
 ) -> Float[Array, "classes d"]:
     """Those of each class's median cluster. Where the clusters show none, the `variances` stand in."""
-    own = safe_divide(clusters.squares, clusters.seen).swapaxes(0, 1)
-    own = median(own, jnp.where(own > 0, clusters.seen.swapaxes(0, 1), 0))
-    return borrowed(own, jnp.where(own.any() & (rounding > 0), rounding, variances))
+    cluster_variances = safe_divide(clusters.squares, clusters.seen).swapaxes(0, 1)
+    cluster_variances = median(
+        cluster_variances, jnp.where(cluster_variances > 0, clusters.seen.swapaxes(0, 1), 0)
+    )
+    return borrowed(
+        cluster_variances, jnp.where(cluster_variances.any() & (rounding > 0), rounding, variances)
+    )
 
 
 def make_prior(

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     priorities: Float[AnyArray, "classes size"]
     weights: Float[AnyArray, "classes size"]
     x: Float[AnyArray, "classes size d"]
-    """It is NaN in a gap."""
+    """The values, with NaN in a gap."""
     noise: Float[AnyArray, "classes size d"]
     """The variances of the errors."""
 
@@ -40,9 +40,9 @@ class Sample(NamedTuple):
         return both._first(self.x.shape[1])
 
     def merge_across(self, mesh_axes: tuple[str, ...], layout: Layout) -> "Sample":
-        def side_by_side(own: Array) -> Array:
-            spread = jnp.zeros((len(own), lax.axis_size(mesh_axes), *own.shape[1:]), own.dtype)
-            return lax.collapse(lax.psum(spread.at[:, lax.axis_index(mesh_axes)].set(own), mesh_axes), 1, 3)
+        def side_by_side(local: Array) -> Array:
+            spread = jnp.zeros((len(local), lax.axis_size(mesh_axes), *local.shape[1:]), local.dtype)
+            return lax.collapse(lax.psum(spread.at[:, lax.axis_index(mesh_axes)].set(local), mesh_axes), 1, 3)
 
         return jax.tree.map(side_by_side, self)._first(self.x.shape[1])
 
@@ -60,8 +60,9 @@ class Sample(NamedTuple):
         return Sample(*(host_value(part)[:, :size] for part in self))
 
     def adjusted_weights(self) -> Float[AnyArray, "classes size"]:
-        """They sum to about the class's weight. The last row is spent on the threshold for the others."""
-        xp, size = namespace(self), self.weights.shape[1]
+        """Weights that sum to about the class's. The last row is spent on the threshold for the others."""
+        xp = namespace(self)
+        size = self.weights.shape[1]
         is_kept = (self.priorities > 0) & (np.arange(size) < size - 1)[None]
         return xp.where(is_kept, xp.maximum(self.weights, self.priorities[:, -1:]), 0)
 
@@ -88,7 +89,8 @@ class Sampler:
 
     def __call__(self, batch: Batch, key: PRNGKeyArray) -> Sample:
         members = batch.members
-        dtype, count = members.x.dtype, len(members.x)
+        dtype = members.x.dtype
+        count = len(members.x)
 
         def draw(index: Array) -> Array:
             bits = jax.random.bits(jax.random.fold_in(key, index), dtype=jnp.uint32)

@@ -40,7 +40,7 @@ class Setting(NamedTuple):
     sample: Sample
     grain: Grain
     variances: Float[Array, " d"]
-    """They are pooled within the classes."""
+    """The variances are pooled within the classes."""
     shrinkage: Float[Array, " #classes"] | None
     copies: Float[Array, ""]
     """How often a typical row occurs, if the number of components is chosen. Copies add no evidence."""
@@ -58,7 +58,9 @@ def best_of_starts(
     init: tuple[Array, Points, Array] | None = None,
 ) -> State:
     """All starts share the first one's prior, so that their objectives compare. Each class keeps its best."""
-    task, best, prior = setting.task, None, None
+    task = setting.task
+    best = None
+    prior = None
     arguments = (
         setting.sample,
         setting.grain.means,
@@ -99,7 +101,8 @@ def _start(
     init: tuple[Array, Points, Array] | None,
 ) -> Parameters:
     totals = clusters.weights.sum(axis=1, keepdims=True)
-    frequencies, used = safe_divide(totals[:, 0], totals.sum()), task.used[None]
+    frequencies = safe_divide(totals[:, 0], totals.sum())
+    used = task.used[None]
     if init is None:
         # A class with no rows is one component.
         proportions = (
@@ -124,12 +127,14 @@ def _start(
 
 @jax.jit
 def _better(task: Task, first: State, second: State) -> State:
-    ours, theirs = (own.objectives.sum() if task.is_joint else own.objectives for own in (first, second))
+    ours, theirs = (
+        state.objectives.sum() if task.is_joint else state.objectives for state in (first, second)
+    )
     stays = jnp.broadcast_to((ours >= theirs) | jnp.isnan(theirs), first.objectives.shape)
     parameters = em.by_class(stays, first.parameters, second.parameters, tied=task.covariance_type.tied)
     steps = jnp.maximum(first.steps, second.steps)
     pairs = zip(first[1:6], second[1:6], strict=True)
-    history = jnp.where(stays[None], *(_continued(own, steps) for own in (first, second)))
+    history = jnp.where(stays[None], *(_continued(state, steps) for state in (first, second)))
     return State(parameters, *(jnp.where(stays, *pair) for pair in pairs), steps, history)  # type: ignore[call-arg]
 
 
@@ -145,7 +150,8 @@ def choose_counts(
     """Fits ever more components to most of the rows, for as long as the others' likelihood rises."""
     task = setting.task
     weights = np.asarray(task.class_weights)
-    chosen, best = np.ones(len(weights), int), np.full(len(weights), -np.inf)
+    chosen = np.ones(len(weights), int)
+    best = np.full(len(weights), -np.inf)
     failures = np.zeros(len(weights), int)
     for count in CANDIDATES:
         is_wanted: Bool[AnyArray, " classes"] = failures < PATIENCE
@@ -164,7 +170,8 @@ def choose_counts(
         scores = np.where(np.isnan(found.objectives), np.nan, np.asarray(held_out.log_likelihoods, float))
         rows = np.asarray(held_out.statistics.counts, float).reshape(len(weights), -1).sum(axis=1)
         if task.is_joint:
-            scores, rows = np.full_like(scores, scores.sum()), rows.sum()
+            scores = np.full_like(scores, scores.sum())
+            rows = rows.sum()
         margins = float(setting.copies) * MIN_GAIN * np.sqrt(count - chosen) + MIN_GAIN_PER_ROW * rows
         is_better = is_wanted & (scores > best + margins)
         chosen, best = np.where(is_better, count, chosen), np.where(is_better, scores, best)

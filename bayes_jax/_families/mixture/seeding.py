@@ -23,12 +23,12 @@ LLOYD_STEPS = 10
 
 class Clusters(NamedTuple):
     weights: Float[Array, "*classes components"]
-    """It is 0 for a cluster that found no row of its own."""
+    """The weight is 0 for a cluster that found no row of its own."""
     centers: Float[Array, "*classes components d"]
     seen: Float[Array, "*classes components d"]
     """The weight of the values in each column."""
     squares: Float[Array, "*classes components d"]
-    """Their squared deviations from the center."""
+    """The values' squared deviations from the center."""
 
 
 class _Rows(NamedTuple):
@@ -36,7 +36,7 @@ class _Rows(NamedTuple):
     """A gap holds its class's mean."""
     weights: Float[Array, " size"]
     trust: Float[Array, "size d"]
-    """It is 1 for an exact value and 0 for a gap."""
+    """The trust is 1 for an exact value and 0 for a gap."""
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -56,7 +56,8 @@ def cluster(
     everyone = sample.x, sample.noise, sample.adjusted_weights()
 
     def of_class(given: Any, key: PRNGKeyArray, mean: Array, spread: Array, count: Array) -> Clusters:
-        rows, precisions = _trusted(given, mean, spread), safe_divide(jnp.ones_like(spread), spread)
+        rows = _trusted(given, mean, spread)
+        precisions = safe_divide(jnp.ones_like(spread), spread)
         # A seed takes only as much of a noisy value as is likely to be true.
         guesses = jnp.where(
             rows.trust == 1, rows.x, mean[None] + jnp.sqrt(rows.trust) * (rows.x - mean[None])
@@ -65,16 +66,16 @@ def cluster(
 
     labeled = tuple(part[:classes] for part in everyone)
     each = jax.random.split(key, classes), means, spreads, counts
-    found = lax.map(lambda own: of_class(*own), (labeled, *each))
+    found = lax.map(lambda arguments: of_class(*arguments), (labeled, *each))
     if len(sample.x) == classes:
         return found
     x, noise, weights = (part[-1] for part in everyone)
     shared = median(spreads, jnp.ones_like(spreads))
     unlabeled = _trusted((x, noise, weights), means[0], shared)
 
-    def least(own: Clusters) -> Float[Array, " size"]:
-        distances = _distances(unlabeled, own.centers, safe_divide(jnp.ones_like(shared), shared))
-        return jnp.where(own.weights[:, None] > 0, distances, jnp.inf).min(axis=0)
+    def least(clusters: Clusters) -> Float[Array, " size"]:
+        distances = _distances(unlabeled, clusters.centers, safe_divide(jnp.ones_like(shared), shared))
+        return jnp.where(clusters.weights[:, None] > 0, distances, jnp.inf).min(axis=0)
 
     owners = lax.map(least, found).argmin(axis=0)
 
@@ -82,7 +83,7 @@ def cluster(
         joining = x, noise, jnp.where(owners == c, weights, 0)
         return of_class(jax.tree.map(lambda *parts: jnp.concatenate(parts), given, joining), *rest)
 
-    return lax.map(lambda own: with_unlabeled(*own), (jnp.arange(classes), labeled, *each))
+    return lax.map(lambda arguments: with_unlabeled(*arguments), (jnp.arange(classes), labeled, *each))
 
 
 def _trusted(
@@ -90,8 +91,8 @@ def _trusted(
 ) -> _Rows:
     x, noise, weights = given
     # An empty place of the sample holds any row.
-    own = jnp.where(~jnp.isnan(x) & (weights[:, None] > 0), trust(noise, spread[None]), 0)
-    return _Rows(jnp.where(own > 0, x, mean[None]), weights, own)
+    reliability = jnp.where(~jnp.isnan(x) & (weights[:, None] > 0), trust(noise, spread[None]), 0)
+    return _Rows(jnp.where(reliability > 0, x, mean[None]), weights, reliability)
 
 
 def _distances(
@@ -100,8 +101,8 @@ def _distances(
     """The differences come first, so that equal rows are exactly 0 apart."""
 
     def add(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        x, scales, own = column
-        return total + jnp.square(x[None] - own[:, None]) * scales[None], None
+        x, scales, at_centers = column
+        return total + jnp.square(x[None] - at_centers[:, None]) * scales[None], None
 
     # A column at a time is vectorized along the rows, which a reduction over the columns is not.
     zeros = jnp.zeros_like(centers, shape=(len(centers), len(rows.x)))
@@ -143,7 +144,7 @@ def _lloyd(
         return owners, members, centers + safe_divide(*jnp.split(sums, 2, axis=1))
 
     steps = LLOYD_STEPS if len(seeds) > 1 else 1
-    owners, members, centers = assign(lax.fori_loop(0, steps, lambda _, own: assign(own)[2], seeds))
+    owners, members, centers = assign(lax.fori_loop(0, steps, lambda _, current: assign(current)[2], seeds))
     squares = jnp.where(weights > 0, weights * jnp.square(rows.x - centers[owners]), 0)
     return Clusters(
         matmul(members, rows.weights), centers, matmul(members, weights), matmul(members, squares)

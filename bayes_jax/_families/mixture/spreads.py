@@ -23,7 +23,7 @@ def class_spreads(
     """Each class's means and variances, over the trusted values. The given ones are a fallback."""
     x, noise = sample.x[: len(means)], sample.noise[: len(means)]
     weights = jnp.asarray(sample.adjusted_weights())[: len(means), :, None] * as_float(~jnp.isnan(x), x)
-    x, noise = (jnp.where(weights > 0, own, 0) for own in (x, noise))
+    x, noise = (jnp.where(weights > 0, values, 0) for values in (x, noise))
 
     def mean_of(values: Array, weights: Array) -> Float[Array, "classes 1 d"]:
         totals = jnp.where(weights > 0, weights * values, 0).sum(axis=1, keepdims=True)
@@ -38,19 +38,19 @@ def class_spreads(
 
     guess = jnp.exp(mean_of(jnp.log(noise + LEAST_NOISE * variances[None, None]), weights))
     steps = jnp.where(noise.any(), REWEIGHTINGS, 1)
-    centers, own = (part[:, 0] for part in lax.fori_loop(0, steps, reweigh, (guess, guess)))
-    return jnp.where(weights.any(axis=1), centers, means), borrowed(own, variances)
+    centers, spreads = (part[:, 0] for part in lax.fori_loop(0, steps, reweigh, (guess, guess)))
+    return jnp.where(weights.any(axis=1), centers, means), borrowed(spreads, variances)
 
 
-def borrowed(own: Float[Array, "classes d"], fallback: Float[Array, " d"]) -> Float[Array, "classes d"]:
+def borrowed(spreads: Float[Array, "classes d"], fallback: Float[Array, " d"]) -> Float[Array, "classes d"]:
     """Raises each class's variances to the median class's, scaled down if the class is narrow throughout.
 
     So a column that happens to be nearly constant in one class does not make that class too sure.
     """
-    typical = median(own, as_float(own > 0, own))
-    ratios = jnp.minimum(safe_divide(own, typical[None]), 1)
-    sizes = safe_divide(ratios.sum(axis=1, keepdims=True), as_float(typical > 0, own).sum())
-    raised = jnp.maximum(own, jnp.where(sizes > 0, jnp.minimum(2 * sizes, 1), 1) * typical[None])
+    typical = median(spreads, as_float(spreads > 0, spreads))
+    ratios = jnp.minimum(safe_divide(spreads, typical[None]), 1)
+    sizes = safe_divide(ratios.sum(axis=1, keepdims=True), as_float(typical > 0, spreads).sum())
+    raised = jnp.maximum(spreads, jnp.where(sizes > 0, jnp.minimum(2 * sizes, 1), 1) * typical[None])
     return jnp.where(typical[None] > 0, raised, fallback[None])
 
 

@@ -25,7 +25,8 @@ def survey(
     If it `tames` wild values, the sample and the moments have their stand-ins.
     """
     schema = source.schema
-    classes, dtype = len(schema.labels) + schema.has_unlabeled, working_dtype(source, is_eager=is_eager)
+    classes = len(schema.labels) + schema.has_unlabeled
+    dtype = working_dtype(source, is_eager=is_eager)
     with allowing(dtype):
         pieces = Pieces(source, dtype, is_eager=is_eager, numbered=True)
         size = max(min(SAMPLE_ROWS // len(schema.labels), MAX_CLASS_SAMPLE), MIN_ROWS_PER_SEED * components)

@@ -98,7 +98,8 @@ def _predictive(moments: Moments, strength: Float[AnyArray, "..."], naming: Nami
         (strength > 0) & (strength < np.inf),
         lambda: f"prior_strength must be positive and finite; got {host_value(strength)}.",
     )
-    counts, center = moments.counts, overall_mean(moments)[None]
+    counts = moments.counts
+    center = overall_mean(moments)[None]
     offsets = moments.means - center
     share = counts / (counts + MEAN_STRENGTH)
     means, prior_scatter, within, between, inflation, counts, strength = in_common_dtype(

@@ -24,7 +24,7 @@ class Arguments:
 
 
 Launch: TypeAlias = Callable[[str, Arguments, ResultTypes], dict[str, Array]]
-"""It runs the job of this name, and returns the outputs that were asked for."""
+"""Runs the job of this name, and returns the outputs that were asked for."""
 
 
 def _x(call: Call) -> Arguments:

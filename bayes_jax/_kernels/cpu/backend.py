@@ -30,7 +30,7 @@ class NativeCpu(Backend):
     platform = "cpu"
 
     instruction_set: str | None = None
-    """It is the fastest that the processor has, unless a test asks for another."""
+    """The fastest that the processor has, unless a test asks for another."""
 
     def why_unavailable(self, target: Target) -> str | None:
         if target.platform != "cpu":

@@ -78,7 +78,8 @@ def _can_sample(call: Call) -> bool:
 
 
 def _can_sum_moments(call: Call) -> bool:
-    groups, features = call.parameters, call.rows.x.shape[1]
+    groups = call.parameters
+    features = call.rows.x.shape[1]
     is_small = math.prod(groups.layout.shape(1, features)) * groups.num_classes <= MAX_SCATTER_VALUES
     return (
         is_small and (features <= MAX_SCATTER_FEATURES or not groups.layout.dense) and call.num_rows < 2**31
@@ -86,8 +87,10 @@ def _can_sum_moments(call: Call) -> bool:
 
 
 def _can_sum_components(call: Call) -> bool:
-    forms, features = call.parameters, call.rows.x.shape[1]
-    scale, rows = forms.scale, call.rows.rows
+    forms = call.parameters
+    features = call.rows.x.shape[1]
+    scale = forms.scale
+    rows = call.rows.rows
     is_joint = scale.layout.dense or rows.has_correlated_errors or forms.mixing is not None
     values = features ** (1 + is_joint) * (1 if scale.layout.tied else forms.log_proportions.shape[1])
     is_narrow = features <= MAX_FACTORED_FEATURES or not is_joint

@@ -18,7 +18,8 @@ DRAWS_BY_FEATURE = 384
 
 def scratch_bytes(call: Call) -> int:
     """About the least that a thread needs. An error covariance takes the fits of all classes at once."""
-    (classes, features), itemsize = call.parameters.means.high.shape, call.dtype.itemsize
+    (classes, features) = call.parameters.means.high.shape
+    itemsize = call.dtype.itemsize
     entries = features * ((features + 1) // 2 if call.parameters.scale.layout.dense else 3)
     fit_bytes = max(LANE_BYTES, classes * itemsize if "error_covariance" in call.head.outputs else 0)
     matrices = entries * (LANE_MATRICES * LANE_BYTES + FIT_MATRICES * fit_bytes)

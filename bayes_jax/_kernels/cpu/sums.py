@@ -31,7 +31,8 @@ def _types(call: Call, shapes: Shapes) -> ResultTypes:
 
 def _matrix_shapes(forms: Forms, rows: Rows, stack: int) -> Shapes:
     """The sums that have a matrix for each covariance."""
-    features, is_dense = rows.x.shape[1], forms.scale.layout.dense
+    features = rows.x.shape[1]
+    is_dense = forms.scale.layout.dense
     shapes = {"products": (stack, *forms.scale.factors.shape[1:])}
     if forms.scale.covariances is None:
         return shapes
@@ -47,7 +48,9 @@ def _colorings(forms: Forms) -> Array | None:
 
 def component_moments(call: Call, launch: Launch) -> Expectations:
     forms: Forms = call.parameters
-    layout, classes, coloring = forms.scale.layout, len(call.parameters.log_proportions), _colorings(forms)
+    layout = forms.scale.layout
+    classes = len(call.parameters.log_proportions)
+    coloring = _colorings(forms)
     # Each class sums a tied matrix for itself.
     matrices = _matrix_shapes(forms, call.rows.rows, classes if layout.tied else len(forms.means.high))
     shapes = {
@@ -108,7 +111,9 @@ def scoring_backward(
 
 def forms_backward(job: BackwardJob) -> dict[str, Array]:
     forms: Forms = job.call.parameters
-    rows, wanted, coloring = job.call.rows, job.call.backward.wanted, _colorings(forms)
+    rows = job.call.rows
+    wanted = job.call.backward.wanted
+    coloring = _colorings(forms)
     count, features = forms.means.high.shape
     shapes: Shapes = {"counts": (count,)}
     if {*form_sums.MEANS, form_sums.FACTORS} & set(wanted):
@@ -131,7 +136,8 @@ def forms_backward(job: BackwardJob) -> dict[str, Array]:
 
 
 def linear_backward(job: BackwardJob) -> dict[str, Array]:
-    given, wanted = job.call.parameters, job.call.backward.wanted
+    given = job.call.parameters
+    wanted = job.call.backward.wanted
     shapes: Shapes = {"counts": given.weights.shape[:1]}
     if backward.WEIGHTS in wanted:
         shapes["values"] = given.weights.shape

@@ -53,7 +53,7 @@ KERNELS: dict[Operation, list[Kernel]] = {
     operations.LOOKUP.vjp: [backward.LOOKUP],
     operations.MOMENTS.vjp: [backward.MOMENTS],
 }
-"""Of an operation's kernels, the first that can serve a call gets it."""
+"""Each operation's kernels. The first that can serve a call gets it."""
 MIN_ROWS = 1024
 """Fewer rows do not repay a kernel's compilation."""
 MIN_ROWS_TO_FILL = 2**17
@@ -116,7 +116,8 @@ class NativeCuda(Backend):
     def _is_trusted(self, kernel: Kernel, call: Call, target: Target) -> bool:
         if not self.card.is_present():
             return True
-        devices, failures = self_check.devices_for(target), _failures[self.card]
+        devices = self_check.devices_for(target)
+        failures = _failures[self.card]
         key = (kernel, *devices, self_check.signature(call))
         if key not in failures:
             examples = call.operation.examples(call, np.random.default_rng(0))

@@ -71,7 +71,9 @@ def _forms(call: Call, launch: Launch) -> dict[str, Array]:
 
 def _each_form(call: Call, launch: Launch) -> dict[str, Array]:
     forms: Forms = call.parameters
-    wanted, summer, count = call.backward.wanted, FormSummer(call.rows, forms), len(forms.means.high)
+    wanted = call.backward.wanted
+    summer = FormSummer(call.rows, forms)
+    count = len(forms.means.high)
     blocks = -(-call.num_rows // summer.block_rows(count))
     inputs = {
         "of_scores": _of_scores(call),
@@ -97,7 +99,8 @@ def _each_form(call: Call, launch: Launch) -> dict[str, Array]:
 def _about_center(call: Call, launch: Launch, rule: LinearRule) -> dict[str, Array]:
     """The relative scores of tied Gaussians are linear in the rows."""
     forms: Forms = call.parameters
-    of_scores, features = _of_scores(call), call.rows.x.shape[1]
+    of_scores = _of_scores(call)
+    features = call.rows.x.shape[1]
     linear_sums, counts = term_sums(
         launch, call.rows.x, of_scores, np.arange(features), rule.center, features
     )
@@ -116,7 +119,9 @@ def _about_center(call: Call, launch: Launch, rule: LinearRule) -> dict[str, Arr
 
 
 def _linear(call: Call, launch: Launch) -> dict[str, Array]:
-    given, x, of_scores = call.parameters, call.rows.x, _of_scores(call)
+    given = call.parameters
+    x = call.rows.x
+    of_scores = _of_scores(call)
     features = x.shape[1]
     columns = np.tile(np.arange(features), 1 if given.complement is None else 2)
     totals, counts = term_sums(launch, x, of_scores, columns, jnp.zeros(len(columns), call.dtype), features)
@@ -142,7 +147,8 @@ def _moments(call: Call, launch: Launch) -> dict[str, Array]:
     forward = call.operation.forward_call(call)
     # XLA merges this launch with that of the forward pass.
     maps = backward.moments_map(call, moments.KERNEL.run(forward, launch))
-    (rows, features), layout = call.rows.x.shape, call.parameters.layout
+    (rows, features) = call.rows.x.shape
+    layout = call.parameters.layout
     constants = {
         "RowValue": call.rows.x.dtype,
         "kFeatures": features,

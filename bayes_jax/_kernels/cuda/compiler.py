@@ -22,7 +22,7 @@ class Compiled(NamedTuple):
     image: bytes
     """Machine code. A driver that is older than the compiler can load this, and could not load its PTX."""
     log: str
-    """It has the registers, the shared memory and any spills."""
+    """The compiler's report of the registers, the shared memory and any spills."""
 
 
 class Nvrtc:

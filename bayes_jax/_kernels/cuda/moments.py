@@ -35,14 +35,17 @@ def weights_of(call: Call) -> Float[Array, " rows"] | None:
 
 
 def _run(call: Call, launch: Launch) -> Statistics:
-    (rows, features), classes, layout = call.rows.x.shape, call.parameters.num_classes, call.parameters.layout
+    (rows, features) = call.rows.x.shape
+    classes = call.parameters.num_classes
+    layout = call.parameters.layout
     size = min(MAX_SPAN_ROWS, max(rows // BLOCKS, 256, MIN_SPAN_ROWS_PER_FEATURE * features))
     order, *spans = sorted_tiles(call.rows, classes, size)
     # One matrix for each of very many classes would be far more than the result holds.
     block_spans = -(-classes // BLOCKS) if layout.tied else 1
     owners, starts, ends = (jnp.pad(part, (0, -len(part) % block_spans), mode="edge") for part in spans)
     ends = jnp.where(np.arange(len(ends)) < len(spans[0]), jnp.minimum(ends, starts + size), 0)
-    quads, blocks = -(-features // 4), len(owners) // block_spans
+    quads = -(-features // 4)
+    blocks = len(owners) // block_spans
     patches, patch_size = (quads * (quads + 1) // 2, 16) if layout.dense else (quads, 4)
     constants = {
         "RowValue": call.rows.x.dtype,
@@ -70,7 +73,8 @@ def _merged(call: Call, spans: Statistics, owners: Int32[Array, " spans"]) -> St
     def total(values: Array) -> Any:
         return sum_by_owner(values, owners, classes)
 
-    counts, weights = total(spans.counts), spans.counts[:, None]
+    counts = total(spans.counts)
+    weights = spans.counts[:, None]
     firsts = jnp.searchsorted(owners, jnp.arange(classes, dtype=owners.dtype))
     pivots = jnp.where(counts[:, None] > 0, spans.means[firsts], 0)
     steps = jnp.where(weights > 0, spans.means - pivots[owners], 0)

@@ -53,7 +53,8 @@ def _operands(call: Call, *, in_shared: bool) -> tuple[packing.Operands, dict[st
 
 def thread_bytes(call: Call) -> int:
     """A thread's share of `SharedRows`, or 0 if it keeps its row in its registers."""
-    layout, features = call.parameters.scale.layout, call.rows.x.shape[1]
+    layout = call.parameters.scale.layout
+    features = call.rows.x.shape[1]
     has_errors = call.rows.errors is not None
     has_only_gaps = layout.dense and not (layout.tied or has_errors or _num_sources(call))
     if _fits_in_registers(call) and not (has_only_gaps and features > MAX_WHOLE_FACTOR_FEATURES):

@@ -25,9 +25,10 @@ MAX_GROUP = 16
 Operands = dict[str, Any]
 
 
-def own_forms(forms: Forms) -> Operands:
+def separate_forms(forms: Forms) -> Operands:
     """The operands of `quadratic.cuh`."""
-    scale, low = forms.scale, forms.means.low
+    scale = forms.scale
+    low = forms.means.low
     factors = scale.used_factors()
     corrections = -(factors * low[:, None]).sum(axis=-1) if scale.layout.dense else -factors * low
     return {"records": sections(form_fields(forms), _whitening_terms(forms.means.high, factors, corrections))}
@@ -35,7 +36,8 @@ def own_forms(forms: Forms) -> Operands:
 
 def tied_forms(forms: Forms) -> Operands:
     """The operands of `tied.cuh`."""
-    rule, means = LinearRule(forms), forms.means
+    rule = LinearRule(forms)
+    means = forms.means
     zeros = jnp.zeros_like(rule.center)[None]
     return {
         "records": sections(form_fields(forms, rule.bias), rule.weights),
@@ -123,7 +125,8 @@ def lookup_table(table: Table) -> tuple[Operands, int]:
 
 def lower_squares(factors: Float[Array, "stack d d"], size: int) -> Float[Array, "stack squares size size"]:
     """The squares that cover the lower triangle, row by row."""
-    bands, padding = -(-factors.shape[1] // size), (0, -factors.shape[1] % size)
+    bands = -(-factors.shape[1] // size)
+    padding = (0, -factors.shape[1] % size)
     squares = jnp.pad(factors, ((0, 0), padding, padding)).reshape(-1, bands, size, bands, size)
     return squares.swapaxes(2, 3)[:, *np.tril_indices(bands)]
 

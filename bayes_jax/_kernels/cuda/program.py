@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
     threads: int = THREADS
     shared_bytes: int = 0
-    """Its dynamic shared memory, which comes on top of what the source declares."""
+    """The block's dynamic shared memory, which comes on top of what the source declares."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Program:
     """Scorers that run within this kernel, by their namespaces. They read its rows `x`, and write nothing."""
 
     def all_inputs(self) -> dict[str, Any]:
-        """Its own, and then those of its parts."""
+        """The program's inputs, and then those of its parts."""
         return dict(self.inputs) | {
             f"{part}_{name}": value
             for part, program in self.parts.items()
@@ -119,7 +119,7 @@ def block_for(thread_bytes: int) -> Block:
 
 
 Launch: TypeAlias = Callable[[Program], dict[str, Any]]
-"""It traces the call of a program, and gives its outputs by name."""
+"""Traces the call of a program, and gives its outputs by name."""
 
 
 class Kernel(NamedTuple):

@@ -11,7 +11,7 @@ from bayes_jax._kernels.native import sampled
 from bayes_jax._kernels.operations import Call
 
 FAMILIES = ("gaussian", "laplace", "uniform", "student_t")
-"""They are in the order of `Family` in `noise.cuh`."""
+"""The kinds of noise, in the order of `Family` in `noise.cuh`."""
 MAX_SHARED_VALUES = 47 * 256
 
 
@@ -43,7 +43,9 @@ def supports(call: Call) -> bool:
 
 
 def program(call: Call) -> Program:
-    forms, split, sums = call.parameters, _split(call), sampled.sum_types(call)
+    forms = call.parameters
+    split = _split(call)
+    sums = sampled.sum_types(call)
     classes, features = forms.means.high.shape
     records = packing.sampled_forms(forms)
     constants = {

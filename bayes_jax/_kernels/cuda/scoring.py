@@ -46,7 +46,8 @@ def scoring_program(
     call: Call, file: str, operands: packing.Operands, constants: dict[str, Any], block: Block | None = None
 ) -> Program:
     """Each parameter that a thread loads serves all its rows, so it takes as many as its registers hold."""
-    head, (rows, features) = call.head, call.rows.x.shape
+    head = call.head
+    (rows, features) = call.rows.x.shape
     settings, by_row = _settings(head)
     constants = {
         "RowValue": call.rows.x.dtype,
@@ -94,7 +95,8 @@ def density_tables(call: Call, *, partial: bool) -> tuple[packing.Operands, dict
 
 def quadratic_program(call: Call) -> Program:
     forms: Forms = call.parameters
-    features, is_tied = call.rows.x.shape[1], forms.scale.layout.tied
+    features = call.rows.x.shape[1]
+    is_tied = forms.scale.layout.tied
     tables, constants = density_tables(call, partial=False)
     if features <= 16 and is_light(call.head):
         rows_per_thread = 4 if features <= 12 else 3
@@ -107,7 +109,7 @@ def quadratic_program(call: Call) -> Program:
         "kRowsPerThread": rows_per_thread,
         "kMinBlocks": MIN_BLOCKS if features <= 16 else 1,
     }
-    file, pack = ("tied.cuh", packing.tied_forms) if is_tied else ("quadratic.cuh", packing.own_forms)
+    file, pack = ("tied.cuh", packing.tied_forms) if is_tied else ("quadratic.cuh", packing.separate_forms)
     return scoring_program(call, file, pack(forms) | tables, constants)
 
 

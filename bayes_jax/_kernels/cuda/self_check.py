@@ -37,7 +37,8 @@ def devices_for(target: Target) -> list[Any]:
     Loading can wait for all of a device's work. Within the program, that might be a collective which
     itself waits for another device's launch.
     """
-    devices, default = jax.local_devices(backend=target.platform), jax.default_device.value
+    devices = jax.local_devices(backend=target.platform)
+    default = jax.default_device.value
     return devices if target.devices > 1 else [default if default in devices else devices[0]]
 
 
@@ -45,7 +46,8 @@ def disagreement(
     kernel: Callable[[Call], Any], examples: list[Call], devices: list[Any], platform: str
 ) -> str | None:
     """Says what went wrong, or returns None if the kernel runs and agrees."""
-    x64, compiled = jax.enable_x64.value, jax.jit(kernel)
+    x64 = jax.enable_x64.value
+    compiled = jax.jit(kernel)
 
     def check(example: Call) -> str | None:
         with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):

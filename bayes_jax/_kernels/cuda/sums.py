@@ -82,7 +82,9 @@ class FormSummer:
 
     def program(self, inputs: dict[str, Any], outputs: dict[str, tuple[int, ...]], blocks: int) -> Program:
         """The inputs are EM's sorted tiles and weights, or else the cotangents of a backward pass."""
-        forms, (rows, features), errors = self.forms, self.rows.x.shape, self.rows.errors
+        forms = self.forms
+        (rows, features) = self.rows.x.shape
+        errors = self.rows.errors
         density = RadialDensity(forms, partial=self.is_observed)
         components = 1 if forms.log_proportions is None else forms.log_proportions.shape[1]
         records = packing.summed_forms(forms, is_dense=self.is_dense, has_errors=errors is not None)
@@ -117,21 +119,23 @@ class FormSummer:
 
     def named(self, totals: Float[Array, "forms length"], coloring: Array, *, whitened: bool) -> Sums:
         """The sums of `form_sums.py`. The kernel's products have the same deviations on both sides."""
-        layout, features = self.forms.scale.layout, np.arange(self.rows.x.shape[1])
+        layout = self.forms.scale.layout
+        features = np.arange(self.rows.x.shape[1])
         scalars = np.arange(len(SCALARS))
         j, i = np.sort(np.meshgrid(features, features), axis=0)
         if not self.is_dense:
-            first, second = len(SCALARS) + 2 * features, len(SCALARS) + 2 * features + 1
+            first = len(SCALARS) + 2 * features
+            second = len(SCALARS) + 2 * features + 1
         elif self.is_observed:
-            first, second = len(SCALARS) + features, len(SCALARS) + len(features) + _packed(i, j)
+            first = len(SCALARS) + features
+            second = len(SCALARS) + len(features) + _packed(i, j)
         else:
-            scalars, first, second = (
-                in_squares(scalars, 0),
-                in_squares(features + 4, 0),
-                in_squares(i + 4, j + 4),
-            )
+            scalars = in_squares(scalars, 0)
+            first = in_squares(features + 4, 0)
+            second = in_squares(i + 4, j + 4)
         sums = dict(zip(SCALARS, totals[:, scalars].T, strict=True))
-        deviations, products = totals[:, first], layout.pool(totals[:, second])
+        deviations = totals[:, first]
+        products = layout.pool(totals[:, second])
         if self.is_observed:
             return sums | {"deviations": deviations, "explained": -products}
         if whitened:
@@ -171,7 +175,8 @@ def supports_components(call: Call) -> bool:
 
 def component_moments(call: Call, launch: Launch) -> Expectations:
     forms: Forms = call.parameters
-    (classes, components), weights = call.parameters.log_proportions.shape, call.rows.weights
+    (classes, components) = call.parameters.log_proportions.shape
+    weights = call.rows.weights
     summer = FormSummer(call.rows.rows, forms)
     size = summer.block_rows(components)
     order, owners, starts, ends = sorted_tiles(call.rows, classes, size)
@@ -200,11 +205,10 @@ def term_sums(
     value_terms: int,
 ) -> tuple[Float[Array, "classes terms"], Float[Array, " classes"]]:
     """The sums of the cotangents times each term of `term_sums.cuh`, and alone."""
-    (rows, classes), terms = of_scores.shape, len(columns) + 1
-    class_quads, term_quads = (
-        even_part(-(-classes // 4), MAX_CLASS_QUADS),
-        even_part(-(-terms // 4), MAX_TERM_QUADS),
-    )
+    (rows, classes) = of_scores.shape
+    terms = len(columns) + 1
+    class_quads = even_part(-(-classes // 4), MAX_CLASS_QUADS)
+    term_quads = even_part(-(-terms // 4), MAX_TERM_QUADS)
     tiles = -(-classes // (4 * class_quads)) * -(-terms // (4 * term_quads))
     groups = THREADS // (class_quads * term_quads)
     parts = -(-rows // _block_rows(rows * tiles, x.shape[1] + classes, groups * classes * terms))

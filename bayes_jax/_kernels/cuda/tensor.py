@@ -63,9 +63,12 @@ def _program(call: Call) -> Program:
 
 
 def _operands(forms: Forms, tiles: int) -> packing.Operands:
-    factors, means, used = forms.scale.used_factors(), forms.means, forms.scale.used
+    factors = forms.scale.used_factors()
+    means = forms.means
+    used = forms.scale.used
     count, features = means.high.shape
-    exponents, shared = halves.largest_exponents(factors, axis=1), common_center(factors, means)
+    exponents = halves.largest_exponents(factors, axis=1)
+    shared = common_center(factors, means)
     is_shared = _can_share_frame(factors, exponents, shared.distances)
     exponents = jnp.where(is_shared, exponents.max(axis=0, keepdims=True), exponents)
     centers = jnp.where(is_shared, shared.point[None], means.high)

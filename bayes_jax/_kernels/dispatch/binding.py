@@ -49,7 +49,8 @@ class Binding:
         return [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in zip(shapes, leaves, strict=True)]
 
     def _peeled(self, leaves: Sequence[Any]) -> tuple[tuple[Map, ...], list[list[int]]]:
-        shapes, maps = [list(leaf.shape) for leaf in leaves], []
+        shapes = [list(leaf.shape) for leaf in leaves]
+        maps = []
         for axes in reversed(self.mapped_axes):
             sizes = [shape.pop(axis) for shape, axis in zip(shapes, axes, strict=True) if axis is not None]
             maps.append(Map(sizes[0], tuple(axis is not None for axis in axes)))

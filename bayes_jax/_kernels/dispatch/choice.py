@@ -60,7 +60,8 @@ def current_choice() -> str | Backend:
 
 def prefers_native_cpu() -> bool:
     """Whether a call on the default device would go to the native CPU kernels, if they serve its shapes."""
-    choice, target = current_choice(), Target(jax.default_backend())
+    choice = current_choice()
+    target = Target(jax.default_backend())
     is_allowed = choice in ("auto", "native") or isinstance(choice, NativeCpu)
     return is_allowed and NATIVE_CPU.why_unavailable(target) is None
 

@@ -22,7 +22,7 @@ from bayes_jax._kernels.native.batching import as_one_call, can_fold
 from bayes_jax._kernels.operations import Backward
 
 tangent_p = Primitive("bayes_jax_tangent")
-"""It takes a call's leaves and then the tangents of those that vary. It gives those of the float results."""
+"""Maps a call's leaves, and the tangents of those that vary, to the tangents of the float results."""
 tangent_p.multiple_results = True
 
 

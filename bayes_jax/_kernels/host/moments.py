@@ -45,7 +45,8 @@ def _natively(groups: Groups, classes: Any, weights: Any, x: Any) -> Statistics:
 
 def _suits_native(members: Members, groups: Groups) -> bool:
     """The native kernel fills a matrix for each class, even a tied one, which few rows do not pay for."""
-    layout, (rows, features) = groups.layout, members.x.shape
+    layout = groups.layout
+    (rows, features) = members.x.shape
     is_wasteful = layout.dense and layout.tied and rows < groups.num_classes * features
     return members.x.size >= MIN_NATIVE_VALUES and not is_wasteful and prefers_native_cpu()
 
@@ -77,7 +78,8 @@ def _add_rows(
     # A matrix product needs several rows for each column, to pay for writing its result.
     most = max(16, CHUNK_VALUES // features, min(2 * features, MAX_PRODUCT_ROWS) * layout.dense)
     owners, starts, lengths = _segments(np.bincount(classes, minlength=count)[:count], most)
-    counts, means = np.empty(len(owners)), np.empty((len(owners), features))
+    counts = np.empty(len(owners))
+    means = np.empty((len(owners), features))
     for batch in _batches(lengths, most):
         chosen = order[starts[batch, None] + np.arange(lengths[batch[0]])]
         counts[batch], means[batch], rows = _centered(x, weights, chosen)
@@ -104,7 +106,8 @@ def _segments(sizes: Int[np.ndarray, " classes"], most: int) -> tuple[Int[np.nda
 def _batches(lengths: Int[np.ndarray, " segments"], most: int) -> Iterator[Int[np.ndarray, " batch"]]:
     """Yields segments of one length, with no more than `most` rows in all."""
     for length in np.unique(lengths).tolist():
-        alike, size = np.flatnonzero(lengths == length), most // length
+        alike = np.flatnonzero(lengths == length)
+        size = most // length
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
@@ -115,13 +118,13 @@ def _centered(
 ) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, "batch d"], Float[np.ndarray, "batch length d"]]:
     """Each segment's weight and mean, and its rows' deviations times the roots of their weights."""
     rows = (x.take(chosen, axis=0) if x.flags.c_contiguous else x[chosen]).astype(np.float64, copy=False)
-    own = np.ones(chosen.shape) if weights is None else weights[chosen].astype(np.float64)
-    counts = own.sum(axis=1)
+    chosen_weights = np.ones(chosen.shape) if weights is None else weights[chosen].astype(np.float64)
+    counts = chosen_weights.sum(axis=1)
     # Deviations from one of the rows are exactly 0 in a constant column, which those from a mean are not.
     pivots = rows[:, :1].copy()
     rows -= pivots
-    shifts = own[:, None] @ rows / counts[:, None, None]
+    shifts = chosen_weights[:, None] @ rows / counts[:, None, None]
     rows -= shifts
     if weights is not None:
-        rows *= np.sqrt(own)[..., None]
+        rows *= np.sqrt(chosen_weights)[..., None]
     return counts, (pivots + shifts)[:, 0], rows

@@ -33,7 +33,8 @@ def without_copy(function: Callable[[Any], Result], x: Shaped[AnyArray, "..."]) 
     """Calls a jitted function of rows, which must open them with `joined`."""
     if not (isinstance(x, np.ndarray) and x.nbytes >= MIN_BYTES and _can_share(x)):
         return function(x)
-    values, start = x.reshape(-1), -x.ctypes.data % ALIGNMENT // x.itemsize
+    values = x.reshape(-1)
+    start = -x.ctypes.data % ALIGNMENT // x.itemsize
     end = start + x.size - ALIGNMENT // x.itemsize
     rows = SplitRows(
         values[start:end], np.concatenate([values[:start], values[end:]]), np.int32(start), x.shape

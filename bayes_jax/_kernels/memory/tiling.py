@@ -24,7 +24,7 @@ MAX_CPU_ROWS = 16_384
 """In jaxlib 0.10.2, a CPU gives wrong sums of a product whose transposed right factor has more rows."""
 
 TileFunction: TypeAlias = Callable[[Any, Array], Any]
-"""It takes a tile of rows and their indices in the batch. Every input and output leaf has the rows first."""
+"""A function of a tile of rows and their indices in the batch. Every leaf, in or out, has the rows first."""
 
 
 class WorkingSet(NamedTuple):

@@ -87,7 +87,7 @@ def linear_slopes(given: Weights) -> Array:
 
 
 def linear_cotangents(sums: Mapping[str, Array], given: Weights) -> dict[str, Array]:
-    """It takes the cotangents' sums: alone (`counts`), times the `values`, and at the visible `zeros`."""
+    """The weights' cotangents from the scores' sums: alone, times the `values`, and at the `zeros`."""
     found = {BIAS: sums["counts"]}
     if "values" in sums:
         found[WEIGHTS] = _where_possible(given.weights, sums["values"])

@@ -36,7 +36,8 @@ def with_vmap_rule(kernel: Callable[[Call], Any]) -> Callable[[Call], Any]:
 
 def separate_calls(call: Call, maps: Sequence[Map]) -> tuple[int, int]:
     """How many calls that rule leaves of these maps, and the rows of each."""
-    calls, rows = 1, call.num_rows
+    calls = 1
+    rows = call.num_rows
     for size, flags in maps:
         if can_fold(jax.tree.unflatten(jax.tree.structure(call), flags), rows):
             rows *= size
@@ -65,7 +66,8 @@ def as_one_call(kernel: Callable[[Call], Any], call: Call, is_batched: Call) -> 
     if isinstance(call.rows, PairList):
         return pairs_as_one_call(kernel, call, is_batched)
     pairs = zip(jax.tree.leaves(call), jax.tree.leaves(is_batched), strict=True)
-    size, count = next(leaf.shape[0] for leaf, batched in pairs if batched), call.first_operand.shape[-2]
+    size = next(leaf.shape[0] for leaf, batched in pairs if batched)
+    count = call.first_operand.shape[-2]
     results = kernel(_fold(call, is_batched, size, count))
     return jax.tree.map(lambda leaf: leaf.reshape(size, count, *leaf.shape[1:]), results)
 

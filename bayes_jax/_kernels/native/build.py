@@ -38,7 +38,7 @@ X86 = {
     "plain": "",
 }
 INSTRUCTION_SETS = {"x86_64": X86, "amd64": X86, "aarch64": {"neon": ""}, "arm64": {"neon": ""}}
-"""They are listed by machine, fastest first. The last of each runs on every such machine."""
+"""Each machine's instruction sets, fastest first. The last of each runs on every such machine."""
 
 
 def source_digest() -> str:
@@ -65,7 +65,8 @@ def wheel_platform() -> str:
     major, minor, *_ = map(int, f"{oldest}.0".split("."))
     # Apple's own processors start at macOS 11, and so do the tags that leave the minor version out.
     if major > 10 or platform.machine() == "arm64":
-        major, minor = max(major, 11), 0
+        major = max(major, 11)
+        minor = 0
     return f"macosx_{major}_{minor}_{platform.machine()}"
 
 

@@ -49,7 +49,8 @@ def inspect(folder: Path) -> Installation:
         portable = ctypes.CDLL(str(folder / f"{manifest['libraries'][-1]}.so"))
     except OSError as error:
         return unusable(f"The native kernels cannot be loaded: {error}. {REINSTALL}")
-    built, running = (portable.bayes_jax_ffi_major(), portable.bayes_jax_ffi_minor()), ffi_version()
+    built = (portable.bayes_jax_ffi_major(), portable.bayes_jax_ffi_minor())
+    running = ffi_version()
     # A handler from newer headers would register without an error, and then stop JAX's CPU backend.
     if running is None or built[0] != running[0] or built > running:
         return unusable(

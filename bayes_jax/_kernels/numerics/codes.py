@@ -24,7 +24,8 @@ def bin_codes(
     x: Float[Array, "rows features"], lower_edges: Float[Array, " bins"], sizes: Sizes
 ) -> Int32[Array, "rows features"]:
     """Finds each value's bin by binary search."""
-    first, last = starts(sizes)[None], np.array(sizes, np.int32)[None] - 1
+    first = starts(sizes)[None]
+    last = np.array(sizes, np.int32)[None] - 1
     codes = jnp.zeros_like(x, jnp.int32)
     for bit in reversed(range((max(sizes) - 1).bit_length())):
         trial = jnp.minimum(codes + 2**bit, last)

@@ -17,7 +17,9 @@ def mix_components(scores: Scores, log_proportions: Float[Array, "classes compon
     def by_class(values: Array) -> Array:
         return values.reshape(log_proportions.shape + values.shape[1:])
 
-    log_likelihood, squared, outlying = scores.log_likelihood, scores.squared_distance, scores.outlying
+    log_likelihood = scores.log_likelihood
+    squared = scores.squared_distance
+    outlying = scores.outlying
     return Scores(
         log_sum_exp(by_class(scores.relative) + weights, axis=1),
         None if log_likelihood is None else log_sum_exp(by_class(log_likelihood) + weights, axis=1),

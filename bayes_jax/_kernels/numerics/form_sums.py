@@ -73,7 +73,8 @@ def _uncertainty(sums: Sums, scale: Scale, coloring: Float[Array, "stack ..."], 
     """What gaps and noise add to the `products`, with `W` on its left if it is `whitened`."""
     layout = scale.layout
     if "explained" in sums:
-        counts, explained = layout.pool(sums["counts"]), sums["explained"]
+        counts = layout.pool(sums["counts"])
+        explained = sums["explained"]
         explained = _mirrored(explained) if layout.dense else explained
         explained = diagonal(explained) if explained.ndim > coloring.ndim else explained
     else:
@@ -90,7 +91,8 @@ def _uncertainty(sums: Sums, scale: Scale, coloring: Float[Array, "stack ..."], 
 
 def expectations(sums: Sums, forms: Forms, coloring: Float[Array, "stack ..."] | None) -> Expectations:
     """The result of `component_moments`. The colorings are None for whole, exact rows."""
-    layout, counts = forms.scale.layout, sums["counts"]
+    layout = forms.scale.layout
+    counts = sums["counts"]
     shifts = safe_divide(sums["deviations"], counts[:, None])
     scatter: Any = sums.get("products", 0)
     if coloring is not None:
@@ -106,8 +108,10 @@ def with_linear_part(sums: Sums, forms: Forms) -> Sums:
 
     The kernel has put the products about that center into `products`, if the result depends on them at all.
     """
-    layout, factor = forms.scale.layout, forms.scale.factors[0]
-    offsets, about_center = forms.means.minus(sums["center"]), sums["linear_sums"]
+    layout = forms.scale.layout
+    factor = forms.scale.factors[0]
+    offsets = forms.means.minus(sums["center"])
+    about_center = sums["linear_sums"]
     deviations = layout.multiply(factor, about_center - sums["linear_counts"][:, None] * offsets)
     completed = {"deviations": sums["deviations"] + deviations}
     if "products" in sums:
@@ -123,7 +127,8 @@ def cotangents(
     sums: Sums, forms: Forms, coloring: Float[Array, "stack ..."] | None, wanted: Collection[str]
 ) -> dict[str, Array]:
     """Those of the forms' operands that are wanted, by their paths."""
-    scale, layout = forms.scale, forms.scale.layout
+    scale = forms.scale
+    layout = forms.scale.layout
     found: dict[str, Array] = {}
     if any(path in wanted for path in MEANS):
         transposed = scale.factors.mT if layout.dense else scale.factors

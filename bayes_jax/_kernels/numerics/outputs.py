@@ -28,7 +28,7 @@ BY_CLASS = (
     "log_posterior",
 )
 BY_PLACE = ("top_indices", "top_log_posterior")
-"""They have the `top` most probable classes, best first. Of equals, the lower index comes first."""
+"""These outputs have the `top` most probable classes, best first. Of equals, the lower index comes first."""
 TIE_ULPS = 4
 """Risks this close are a tie, because equal sums differ by rounding if their terms come in another order."""
 
@@ -37,7 +37,8 @@ def class_major(head: Head, row_axes: int) -> Head:
     """Moves the row axes of each field to the end. A field that all rows share gets axes of length 1."""
     moved: dict[str, Any] = {}
     for field in dataclasses.fields(head):
-        value, rank = getattr(head, field.name), field.metadata.get("rank")
+        value = getattr(head, field.name)
+        rank = field.metadata.get("rank")
         if value is not None and rank is not None:
             value = value.astype(head.dtype).reshape((1,) * (rank + row_axes - value.ndim) + value.shape)
             moved[field.name] = jnp.moveaxis(value, tuple(range(row_axes)), tuple(range(-row_axes, 0)))
@@ -86,7 +87,8 @@ class Outputs:
 
     @functools.cached_property
     def _decision(self) -> tuple[Int32[Array, " *rows"], Float[Array, " *rows"]]:
-        head, outlying = self._head, self._scores.outlying
+        head = self._head
+        outlying = self._scores.outlying
         if head.log_weights is None:
             action, risk = self._posterior.decide(head)
         else:

@@ -26,9 +26,11 @@ def with_sources(
     rows: Rows, forms: Forms, deviations: Float[Array, "... #sources"], mixing: Float[Array, "sources d"]
 ) -> tuple[Rows, Forms]:
     """Adds the error `v @ mixing` to what is known of the rows, where `v` has these standard deviations."""
-    scale, dtype = forms.scale, forms.means.high.dtype
+    scale = forms.scale
+    dtype = forms.means.high.dtype
     assert scale.unit_exponents is not None
-    x, given = rows.x.astype(dtype), mixing.astype(dtype) * as_float(scale.used, forms.means.high)[None]
+    x = rows.x.astype(dtype)
+    given = mixing.astype(dtype) * as_float(scale.used, forms.means.high)[None]
     deviations = jnp.broadcast_to(deviations.astype(dtype), (len(x), len(mixing)))
     visible = as_float((x == x) | (not rows.missing), x)[:, None]
     mixing = scale_columns(given, -scale.unit_exponents)
@@ -76,10 +78,10 @@ def orthonormalize(
     places = jnp.arange(vectors.shape[-2])
 
     def step(rest: Array, place: Array) -> Any:
-        own = lax.dynamic_index_in_dim(rest, place, -2)
-        height = safe_sqrt(jnp.square(own).sum(axis=-1, keepdims=True))
+        pivot_row = lax.dynamic_index_in_dim(rest, place, -2)
+        height = safe_sqrt(jnp.square(pivot_row).sum(axis=-1, keepdims=True))
         height = jnp.where(height <= threshold, 0, height)
-        unit = safe_divide(own, height)
+        unit = safe_divide(pivot_row, height)
         parts = jnp.where(
             with_rank(places[:, None] > place, rest.ndim), (rest * unit).sum(-1, keepdims=True), 0
         )

@@ -43,10 +43,12 @@ class Statistics(NamedTuple):
         Means are measured from one shard's, so that a constant column stays exactly constant.
         """
         counts = lax.psum(self.counts, mesh_axes)
-        own_counts = self.counts[:, None]
-        pivots = lax.pmax(lax.stop_gradient(jnp.where(own_counts > 0, self.means, -jnp.inf)), mesh_axes)
+        local_counts = self.counts[:, None]
+        pivots = lax.pmax(lax.stop_gradient(jnp.where(local_counts > 0, self.means, -jnp.inf)), mesh_axes)
         pivots = jnp.where(counts[:, None] > 0, pivots, 0)
-        means = pivots + safe_divide(lax.psum(own_counts * (self.means - pivots), mesh_axes), counts[:, None])
+        means = pivots + safe_divide(
+            lax.psum(local_counts * (self.means - pivots), mesh_axes), counts[:, None]
+        )
         between = layout.weighted_outer(self.means - means, self.counts)
         return Statistics(counts, means, lax.psum(self.scatter + between, mesh_axes))
 
@@ -55,7 +57,7 @@ class Expectations(NamedTuple):
     """What a step of a mixture's EM expects of the true rows."""
 
     statistics: Statistics
-    """They have a class for each component. Their means are measured from the components' current means."""
+    """The statistics of each component, whose means are measured from the components' current means."""
     log_likelihoods: Any
     """`(classes,)`: the weighted sum over each class's rows."""
 

@@ -30,7 +30,8 @@ FLOAT64_POWERS = (np.arange(2048, dtype=np.int64) << 52).view(np.float64)
 
 def exponents_of(values: Float[AnyArray, "*shape"]) -> Int32[AnyArray, "*shape"]:
     """`⌊log₂ |values|⌋`, which is at an end of the dtype's range for 0, infinity and NaN."""
-    kind, is_known = np.finfo(values.dtype), namespace(values) is np
+    kind = np.finfo(values.dtype)
+    is_known = namespace(values) is np
 
     def from_bits(values: Any) -> Any:
         bits = values.view(f"int{kind.bits}")
@@ -43,7 +44,7 @@ def exponents_of(values: Float[AnyArray, "*shape"]) -> Int32[AnyArray, "*shape"]
 
 
 def powers_of_two(exponents: Int32[AnyArray, "*shape"], dtype: np.dtype) -> Float[AnyArray, "*shape"]:
-    """They are exact, which `exp2` does not promise. They must be normal numbers."""
+    """Exact powers, which `exp2` does not promise. They must be normal numbers."""
     kind = np.finfo(dtype)
 
     def from_bits(exponents: Any) -> Any:
@@ -65,7 +66,8 @@ def powers_by_lookup(exponents: Int32[Array, "*shape"]) -> Float[Array, "*shape"
 
 def unit_exponents(exponents: Int32[AnyArray, " d"], dtype: np.dtype) -> Int32[AnyArray, " d"]:
     """The exponents of units for deviations of about `2 ** exponents`."""
-    xp, limit = namespace(exponents), np.finfo(dtype).maxexp - 2
+    xp = namespace(exponents)
+    limit = np.finfo(dtype).maxexp - 2
     return xp.where(xp.abs(exponents) <= MAX_ORDINARY_EXPONENT, 0, xp.clip(exponents, -limit, limit))
 
 
@@ -106,12 +108,13 @@ def rows_in_units(rows: CleanRows, scale: Scale) -> tuple[CleanRows, Int32[Array
     unit, because beside such an error bar they are one point in either.
     """
     assert scale.unit_exponents is not None
-    dtype, errors = rows.x.dtype, rows.errors
+    dtype = rows.x.dtype
+    errors = rows.errors
     exponents = jnp.broadcast_to(scale.unit_exponents, rows.x.shape)
     is_correlated = errors is not None and errors.ndim > rows.x.ndim
     if errors is not None:
-        own = exponents_of(diagonal(errors)) >> 1 if is_correlated else exponents_of(errors)
-        exponents = jnp.maximum(exponents, own - (np.finfo(dtype).maxexp // 2 - ERROR_HEADROOM))
+        error_exponents = exponents_of(diagonal(errors)) >> 1 if is_correlated else exponents_of(errors)
+        exponents = jnp.maximum(exponents, error_exponents - (np.finfo(dtype).maxexp // 2 - ERROR_HEADROOM))
     scales = powers_of_two(-exponents, dtype)
     if errors is not None:
         errors = scale_covariances(errors, scales) if is_correlated else errors * scales

@@ -29,7 +29,7 @@ class Head:
     """What to do with each row's class scores. A `per_row` field may have a first axis over the rows."""
 
     log_priors: Float[Array, "... classes"] = per_row(1)
-    """Their dtype is the one that the operation works in."""
+    """The log-priors' dtype is the one that the operation works in."""
     loss: Float[Array, "... actions classes"] | None = per_row(2, default=None)
     """None stands for the zero-one loss."""
     reject_cost: Float[Array, "... #classes"] | None = per_row(1, default=None)
@@ -37,7 +37,7 @@ class Head:
     log_weights: Float[Array, "... classes"] | None = per_row(1, default=None)
     """These take the priors' place in choosing the action, though not in its risk."""
     log_outlier_level: Float[Array, ""] | None = None
-    """It is a logarithm, because a calibrated level can be far too small for a float."""
+    """The level is a logarithm, because a calibrated level can be far too small for a float."""
     calibration: Calibration | None = None
     outputs: tuple[str, ...] = static(default=())
     top: int | None = static(default=None)
@@ -50,11 +50,15 @@ class Head:
 
     def by_row(self) -> dict[str, bool]:
         """For each `per_row` field, whether every row has a value of its own."""
-        ranks = {own.name: own.metadata["rank"] for own in dataclasses.fields(self) if "rank" in own.metadata}
+        ranks = {
+            field.name: field.metadata["rank"]
+            for field in dataclasses.fields(self)
+            if "rank" in field.metadata
+        }
         return {name: getattr(getattr(self, name), "ndim", 0) > rank for name, rank in ranks.items()}
 
     def calibration_arrays(self) -> dict[str, Any]:
-        """They have the names that native kernels know, and are None without a calibration."""
+        """The calibration's arrays by the names that native kernels know, each None if there is none."""
         names = "curve", "biases", "log_priors"
         return {f"calibration_{name}": self.calibration and getattr(self.calibration, name) for name in names}
 

@@ -28,7 +28,7 @@ class Scale:
     used: Bool[Array, " features"]
     layout: Layout = static()
     unit_exponents: Int32[Array, " features"] | None = None
-    """They come with the `covariances`. The means and matrices are in units of 2 to these powers."""
+    """With `covariances`, the means and matrices are in units of 2 to these powers."""
     loadings: Float[Array, "stack features rank"] | None = None
     """With these, diagonal factors leave the covariance `I + G G'`. `quadratic_observed` takes them."""
     basis: Float[Array, "stack _ rank"] | None = None
@@ -40,8 +40,8 @@ class Scale:
 
     def log_dets(self) -> Float[Array, " stack"]:
         """`-½ ln |Σ|`. Training may flip the sign of a row of `W`, to no effect."""
-        own = jnp.log(abs(self.layout.diagonals(self.factors))).sum(axis=-1)
-        return own if self.basis is None else own + basis_log_dets(self.basis)
+        of_factors = jnp.log(abs(self.layout.diagonals(self.factors))).sum(axis=-1)
+        return of_factors if self.basis is None else of_factors + basis_log_dets(self.basis)
 
     def triangular(self) -> "Scale":
         """The same, with no derivative in the zeros above the diagonal."""
@@ -72,7 +72,7 @@ class Forms:
     """Gaussian or Student-t classes, whose densities depend on the quadratic forms `|W (x - mean)|²`."""
 
     means: Points
-    """They are 0 in the columns that are not used."""
+    """The means are 0 in the columns that are not used."""
     scale: Scale
     df: Float[Array, " classes"] | None = None
     """Degrees of freedom, or None for Gaussians."""
@@ -81,7 +81,7 @@ class Forms:
     mixing: Float[Array, "sources features"] | None = None
     """The direction of each of the rows' `sources` of error."""
     hyperplanes: Hyperplanes | None = None
-    """They follow from the rest, and a back end may take them instead of working them out."""
+    """The hyperplanes follow from the rest, and a back end may take them instead of working them out."""
 
     def of_classes(self, index: Int[Array, " kept"] | slice) -> "Forms":
         """Each class must have one form, and there must be no covariances and no loadings."""

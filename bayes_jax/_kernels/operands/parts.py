@@ -9,7 +9,7 @@ from bayes_jax._core.pytree import pytree, static
 
 @pytree
 class BinEdges:
-    """They turn measurements into the codes of a `Table`."""
+    """The edges that turn measurements into the codes of a `Table`."""
 
     origins: Float[Array, " features"]
     edges: Float[Array, " values"]

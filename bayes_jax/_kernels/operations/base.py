@@ -75,7 +75,7 @@ class Backward:
     """What the `vjp` of an operation is told beyond that operation's own operands."""
 
     cotangents: dict[str, Array]
-    """They go by the names of the results. One that is 0 is left out."""
+    """The cotangents go by the names of the results. One that is 0 is left out."""
     wanted: tuple[str, ...] = static()
     """The sorted paths of the operands whose cotangents are asked for, such as `"rows.x"`."""
 
@@ -147,7 +147,8 @@ class Gradient(Operation):
         }
 
     def reference(self, call: Call, loop: RowLoop) -> dict[str, Array]:
-        forward, cotangents = self.forward_call(call), call.backward.cotangents
+        forward = self.forward_call(call)
+        cotangents = call.backward.cotangents
 
         def results(wanted: dict[str, Array]) -> dict[str, Array]:
             found = jax.tree.leaves(self.forward.reference(forward.with_operands(wanted), map_rows))

@@ -87,10 +87,12 @@ class Blocks(Operation):
         for part in call.parameters:
             narrow = call_of_part(call, part)
             drawn = narrow.operation.inputs(narrow, rng)
-            rows, bins = drawn[0][0], part.bins and _example_bins(part.parameters.sizes, call.dtype, rng)
+            rows = drawn[0][0]
+            bins = part.bins and _example_bins(part.parameters.sizes, call.dtype, rng)
             x[:, part.columns] = (rows if bins is None else examples.rows(narrow.rows, rng)).x
             variants.append([Part(part.columns, parameters, bins) for _, parameters in drawn])
-        head, rows = examples.head(call.head, rng), Rows(x, missing=call.rows.missing)
+        head = examples.head(call.head, rng)
+        rows = Rows(x, missing=call.rows.missing)
         return [
             Call(self, rows, tuple(drawn[index % len(drawn)] for drawn in variants), head)
             for index in range(max(map(len, variants)))

@@ -66,8 +66,10 @@ def coefficients(given: Any, rng: np.random.Generator) -> Any:
 
 
 def forms(given: Forms, rng: np.random.Generator, distance: float = 0) -> Forms:
-    high, scale = given.means.high, given.scale
-    (count, features), stack = high.shape, len(scale.factors)
+    high = given.means.high
+    scale = given.scale
+    (count, features) = high.shape
+    stack = len(scale.factors)
     factors = rng.uniform(0.8, 1.2, (stack, features))
     covariances: np.ndarray = factors**-2
     if scale.layout.dense:

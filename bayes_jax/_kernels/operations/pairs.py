@@ -22,7 +22,8 @@ class PairOperation(Operation):
     may_fall_back = True
 
     def examples(self, call: Call, rng: np.random.Generator) -> list[Call]:
-        given, features = call.parameters.means, call.parameters.means.shape[1]
+        given = call.parameters.means
+        features = call.parameters.means.shape[1]
         means = rng.normal(size=(EXAMPLE_CLASSES, features)) * 3 / features**0.5
         noise = rng.uniform(-0.5, 0.5, (EXAMPLE_CLASSES, features, features)) / features**0.5
         log_priors = like(call.parameters.log_priors, -rng.random(EXAMPLE_CLASSES))
@@ -30,7 +31,8 @@ class PairOperation(Operation):
             like(given, means), like(given, np.tril(np.eye(features) + noise)), log_priors
         )
         index = np.array([rng.permutation(EXAMPLE_CLASSES)[:2] for _ in range(EXAMPLE_PAIRS)])
-        beta, log_odds = rng.random(EXAMPLE_PAIRS), rng.normal(size=EXAMPLE_PAIRS)
+        beta = rng.random(EXAMPLE_PAIRS)
+        log_odds = rng.normal(size=EXAMPLE_PAIRS)
         rows = PairList(
             like(call.rows.index, index), like(call.rows.beta, beta), like(call.rows.log_odds, log_odds)
         )

@@ -23,9 +23,9 @@ from bayes_jax._kernels.reference.posterior import PlainPosterior
 from bayes_jax._kernels.sampling.importance import BATCHES, chunk_draws
 
 Scorer: TypeAlias = Callable[[Any, np.dtype, Array | None], Callable[[Any], Scores]]
-"""It does the work that all rows share, and returns the function from rows to `(classes, rows)` scores."""
+"""Does the work that all rows share, and returns the function from rows to `(classes, rows)` scores."""
 Inputs: TypeAlias = Callable[[Call, np.random.Generator], list[tuple[Any, Any]]]
-"""It draws the rows and the parameters of each example."""
+"""Draws the rows and the parameters of each example."""
 
 
 def _summary_types(call: Call) -> ResultTypes:

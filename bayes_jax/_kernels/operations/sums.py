@@ -24,7 +24,8 @@ def _types(call: Call, **shapes: tuple[int, ...]) -> ResultTypes:
 @final
 class Moments(Operation):
     def result_types(self, call: Call) -> ResultTypes:
-        classes, features = call.parameters.num_classes, call.rows.x.shape[1]
+        classes = call.parameters.num_classes
+        features = call.rows.x.shape[1]
         scatter = call.parameters.layout.shape(classes, features)
         return _types(call, counts=(classes,), means=(classes, features), scatter=scatter)
 

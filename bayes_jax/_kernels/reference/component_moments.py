@@ -30,7 +30,8 @@ def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
     """The rows are sorted into tiles of one class each, so that they meet only that class's components."""
     assert forms.log_proportions is not None
     (classes, components), (count, features) = forms.log_proportions.shape, labeled.x.shape
-    layout, dtype = forms.scale.layout, forms.means.high.dtype
+    layout = forms.scale.layout
+    dtype = forms.means.high.dtype
     total = Expectations.zeros(classes, components, features, layout, dtype)
     if count == 0:
         return jax.tree.map(jnp.asarray, total)
@@ -44,13 +45,13 @@ def component_moments(labeled: LabeledRows, forms: Forms) -> Expectations:
         places = start + jnp.arange(size, dtype=jnp.int32)
         index = order[jnp.minimum(places, end - 1)]
         rows = jax.tree.map(lambda leaf: leaf[index], labeled.rows)
-        own, log_likelihood = _summarize(
+        batch_statistics, log_likelihood = _summarize(
             rows, jnp.where(places < end, weights[index], 0), _of_class(forms, owner)
         )
         firsts = [owner * components] * 2 + [0 if layout.tied else owner * components]
-        parts = list(zip(total.statistics, own, firsts, strict=True))
+        parts = list(zip(total.statistics, batch_statistics, firsts, strict=True))
         before = Statistics(*(lax.dynamic_slice_in_dim(whole, at, len(part)) for whole, part, at in parts))
-        after = zip(total.statistics, before.merge(own, layout), firsts, strict=True)
+        after = zip(total.statistics, before.merge(batch_statistics, layout), firsts, strict=True)
         return Expectations(
             Statistics(*(lax.dynamic_update_slice_in_dim(whole, part, at, 0) for whole, part, at in after)),
             total.log_likelihoods.at[owner].add(log_likelihood),
@@ -76,7 +77,8 @@ def sorted_tiles(labeled: LabeledRows | Members, classes: int, size: int) -> tup
     owners = jnp.where(is_read, labeled.classes.astype(key), key.type(classes))
     owners, order = lax.sort_key_val(owners, jnp.arange(len(owners), dtype=jnp.int32))
     bounds = jnp.searchsorted(owners, jnp.arange(classes + 1, dtype=key)).astype(jnp.int32)
-    counts, ends = jnp.diff(bounds), bounds[1:]
+    counts = jnp.diff(bounds)
+    ends = bounds[1:]
     needed = -(-counts // size)
     last = jnp.cumsum(needed, dtype=jnp.int32)
     tiles = jnp.arange(len(owners) // size + classes, dtype=jnp.int32)
@@ -91,14 +93,16 @@ def sorted_tiles(labeled: LabeledRows | Members, classes: int, size: int) -> tup
 
 def _of_class(forms: Forms, owner: Int32[Array, ""]) -> Forms:
     assert forms.log_proportions is not None
-    scale, components = forms.scale, forms.log_proportions.shape[1]
+    scale = forms.scale
+    components = forms.log_proportions.shape[1]
 
     def own(stack: Any) -> Any:
         return None if stack is None else lax.dynamic_slice_in_dim(stack, owner * components, components)
 
     if not scale.layout.tied:
         scale = dataclasses.replace(scale, factors=own(scale.factors), covariances=own(scale.covariances))
-    means, log_proportions = Points(*map(own, forms.means)), forms.log_proportions[owner][None]
+    means = Points(*map(own, forms.means))
+    log_proportions = forms.log_proportions[owner][None]
     return dataclasses.replace(forms, means=means, scale=scale, log_proportions=log_proportions)
 
 
@@ -127,7 +131,8 @@ def _summarize(
 
 
 def _exact(rows: Rows, forms: Forms) -> tuple[Float[Array, "forms rows"], Float[Array, "forms rows d"], None]:
-    scale, clean = forms.scale, rows.cleaned(forms.means.high.dtype)
+    scale = forms.scale
+    clean = rows.cleaned(forms.means.high.dtype)
     deviations = -forms.means.minus(clean.x * as_float(scale.used, clean.x)[None])
     factors = jnp.broadcast_to(scale.factors, (len(deviations), *scale.factors.shape[1:]))
     whitened = einsum("mij,mnj->mni" if scale.layout.dense else "mi,mni->mni", factors, deviations)

@@ -17,7 +17,8 @@ MAX_MASKED_CLASSES = 32
 
 
 def moments(members: Members, groups: Groups) -> Statistics:
-    features, layout = members.x.shape[1], groups.layout
+    features = members.x.shape[1]
+    layout = groups.layout
     dtype = groups.dtype
 
     def add(total: Statistics, tile: Members) -> Statistics:

@@ -28,7 +28,7 @@ class _Whitening(NamedTuple):
     """A linear map for each row, under which its visible residuals have their Mahalanobis length."""
 
     apply: Callable[[Vectors], Vectors]
-    """It takes residuals that are 0 where hidden."""
+    """Whitens residuals that are 0 where hidden."""
     log_dets: Float[Array, "stack rows"]
     """`-½ ln |Σ|` of the visible block."""
 
@@ -55,7 +55,8 @@ class Observation(NamedTuple):
 
         It also gives the covariance that the observation explains: the `whole` matrix, or its diagonal.
         """
-        whitened, columns = self.whiten(-forms.means.minus(self.x)), self._whitened_covariances(forms)
+        whitened = self.whiten(-forms.means.minus(self.x))
+        columns = self._whitened_covariances(forms)
         log_peaks = self.whitening.log_dets - as_float(self.dimensions, self.x)[None] * LOG_SQRT_2PI
         log_densities = log_peaks - jnp.square(whitened).sum(axis=-1) / 2 + self.nan_if_bad[None]
         if columns.ndim == 3:
@@ -92,7 +93,8 @@ def observer(forms: Forms, dtype: np.dtype) -> Callable[[Rows], Observation]:
     def observe(rows: Rows) -> Observation:
         clean, exponents = rows_in_units(rows.cleaned(dtype), scale)
         # An unused column is a standard normal held at 0. Hiding it instead would make every solve larger.
-        x, visible = clean.x * used, clean.visible
+        x = clean.x * used
+        visible = clean.visible
         if clean.errors is None and whitening_of_gaps is not None:
             whitening = whitening_of_gaps(visible)
         else:
@@ -116,7 +118,8 @@ def _following_factors(
 
 @_following_factors.defjvp
 def _following_factors_jvp(is_dense: bool, primals: Any, tangents: Any) -> Any:
-    factors, covariances = primals[0], _following_factors(is_dense, *primals)
+    factors = primals[0]
+    covariances = _following_factors(is_dense, *primals)
     if not is_dense:
         return covariances, -2 * covariances * (tangents[0] / factors)
     half = matmul(lapack.invert_lower(factors), matmul(tangents[0], covariances))
@@ -127,7 +130,8 @@ def scorer(forms: Forms, dtype: np.dtype, log_outlier_level: Array | None) -> Ca
     scale = forms.scale.triangular()
     covariances = _following_factors(scale.layout.dense, scale.factors, scale.covariances)
     forms = dataclasses.replace(forms, scale=dataclasses.replace(scale, covariances=covariances))
-    means, observe = forms.means, observer(forms, dtype)
+    means = forms.means
+    observe = observer(forms, dtype)
     density = RadialDensity(forms, log_outlier_level, partial=True)
 
     def score(rows: Rows) -> Scores:
@@ -155,8 +159,8 @@ def _without_sources(seen: Observation, sources: Float[Array, "rows _"], forms: 
     directions = lengths[..., None] * forms.mixing[None] * as_float(seen.visible, lengths)[:, None]
     stack = (len(forms.scale.factors), *directions.shape)
     whitened = jax.vmap(seen.whiten, 2, 2)(jnp.broadcast_to(directions[None], stack))
-    own = jnp.broadcast_to(diagonal_matrices(slacks)[None], (*stack[:3], stack[2]))
-    basis, heights = orthonormalize(jnp.concatenate([whitened, own], axis=-1))
+    slack_matrices = jnp.broadcast_to(diagonal_matrices(slacks)[None], (*stack[:3], stack[2]))
+    basis, heights = orthonormalize(jnp.concatenate([whitened, slack_matrices], axis=-1))
 
     def apply(residuals: Vectors) -> Vectors:
         def take_out(rest: Vectors, unit: Array) -> tuple[Vectors, None]:
@@ -213,7 +217,8 @@ def _gap_whitening(scale: Scale) -> Callable[[Visible], _Whitening]:
     the filled values then matters only to second order.
     """
     assert scale.covariances is not None
-    factors, features = scale.factors, len(scale.used)
+    factors = scale.factors
+    features = len(scale.used)
     precisions = matmul(factors.mT, factors)
     both = jnp.stack([scale.covariances, precisions], axis=1)
     whole_log_dets = scale.log_dets()[:, None]

@@ -26,7 +26,7 @@ class Whitened(NamedTuple):
     is_second: Bool[Array, ""]
     """Whether that class is the second."""
     factor: Float[Array, "d d"]
-    """Its inverse Cholesky factor."""
+    """The covariance's inverse Cholesky factor."""
     other: Float[Array, "d d"]
     """The Cholesky factor of the other class's covariance."""
     weight: Scalar
@@ -45,7 +45,7 @@ class FactoredPair(Pair):
     factors: Float[Array, "2 d d"]
     """Inverse Cholesky factors."""
     colorings: Float[Array, "2 d d"]
-    """Their inverses."""
+    """The inverses of the factors."""
 
     def whitened(self, beta: Scalar) -> Whitened:
         swap = beta > 0.5

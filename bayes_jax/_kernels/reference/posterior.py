@@ -69,7 +69,8 @@ class PlainPosterior:
         valid = self.is_valid()
         if head.loss is None:
             unavoidable = jnp.zeros((1, 1), self.top.dtype)
-            action, risk = most_probable, _without(most_probable, self.weights, 0).sum(axis=0)
+            action = most_probable
+            risk = _without(most_probable, self.weights, 0).sum(axis=0)
         else:
             unavoidable = lax.stop_gradient(jnp.nan_to_num(head.loss.min(axis=0), posinf=0, neginf=0))
             regret = head.loss - unavoidable[None]

@@ -44,10 +44,12 @@ def scorer(forms: Forms, dtype: np.dtype, log_outlier_level: Array | None) -> Ca
 
 def _about_nearest_mean(rule: LinearRule, x: Float[Array, "rows d"]) -> Float[Array, "classes rows"]:
     """Minus half the squared distances, less that to the nearest mean. Nothing large cancels in this form."""
-    means, eps = rule.means, float(jnp.finfo(x.dtype).eps)
+    means = rule.means
+    eps = float(jnp.finfo(x.dtype).eps)
     rough = einsum("cj,nj->cn", rule.weights * eps, (x - rule.center[None]) / eps) + rule.bias[:, None]
     nearest = _argmax(rough)
-    anchor, corner = means.high[nearest], means.corner()
+    anchor = means.high[nearest]
+    corner = means.corner()
     # Measured from the corner, a class's weights are as precise as its mean.
     weights = rule.solve(means.minus(corner))[:, None]
     anchor_weights = rule.solve(means.high - corner[None])[nearest][None]

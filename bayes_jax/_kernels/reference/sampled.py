@@ -20,7 +20,8 @@ from bayes_jax._kernels.sampling.shapes import noise_shape
 
 
 def prepare(outputs: tuple[str, ...], memory_budget: int | None, forms: Forms) -> TileFunction:
-    means, used = forms.means, forms.scale.used
+    means = forms.means
+    used = forms.scale.used
 
     def one_row(row: NoisyRows) -> Summary:
         kept = used if row.visible is None else used & row.visible

@@ -17,7 +17,8 @@ def sparse_sums(entries: Entries, table: Float[Array, "features outputs"]) -> Fl
         rows, columns, values = batch
         values = values.astype(table.dtype)
         good = (values >= 0) & is_usable(values) & (columns >= 0) & (columns < len(table))
-        values, weights = jnp.where(good, values, 0)[:, None], table[jnp.where(good, columns, 0)]
+        values = jnp.where(good, values, 0)[:, None]
+        weights = table[jnp.where(good, columns, 0)]
         # Infinite weights are set apart, so that no NaN reaches a gradient.
         finite = jnp.isfinite(weights)
         terms = values * jnp.where(finite, weights, 0) + jnp.where(finite | (values == 0), 0, weights)

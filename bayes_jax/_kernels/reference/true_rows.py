@@ -17,7 +17,8 @@ SMALL_SHARE = 1 / 64
 
 def prepare(forms: Forms, dtype: np.dtype) -> Callable[[Rows, Float[Array, "... classes"]], Summary]:
     """The results are in the units of the forms."""
-    observe, scale = observer(forms, dtype), forms.scale
+    observe = observer(forms, dtype)
+    scale = forms.scale
     assert scale.covariances is not None
     priors = scale.layout.diagonals(scale.covariances)[:, None]
 

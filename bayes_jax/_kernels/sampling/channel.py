@@ -18,13 +18,13 @@ class Channel(NamedTuple):
     free: Bool[Array, " features"]
     """The entries of `u` that are drawn."""
     shape: NoiseShape
-    """It guides the fitted proposal."""
+    """The noise's shape, which guides the fitted proposal."""
     log_density: Callable[[Array], Array]
     """`ln p(observed | true)`, times the volume that a unit of `u` has in true rows."""
     log_mass: Float[Array, ""] | float
     """Roughly the logarithm of its integral. An error here costs efficiency, and adds no bias."""
     draw: Callable[[PRNGKeyArray, int], tuple[Array, Array | None]]
-    """It gives draws, with their log-density unless that is `log_density` itself."""
+    """Gives draws, with their log-density unless that is `log_density` itself."""
 
 
 def additive_channel(

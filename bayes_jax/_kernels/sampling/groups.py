@@ -55,7 +55,8 @@ def integrate(
 
     `weigher_of` takes some of the classes, and the pairs of draws in a chunk.
     """
-    classes, zeros = len(residuals), jnp.zeros_like(residuals[:, 0])
+    classes = len(residuals)
+    zeros = jnp.zeros_like(residuals[:, 0])
     chunks, size = chunk_draws(classes, residuals.shape[1], num_samples)
     keys = jax.random.split(key, chunks)
     if group >= classes:

@@ -38,7 +38,7 @@ BATCHES = 64
 """With more classes than this, the errors come from this many batches of draws, and not from a covariance."""
 
 ChunkWeigher: TypeAlias = Callable[[Any], tuple[Array, Array]]
-"""It takes a chunk's key, and gives the `(classes, pairs)` log-weights of the two draws of each pair."""
+"""Takes a chunk's key, and gives the `(classes, pairs)` log-weights of the two draws of each pair."""
 
 
 class Sampling(NamedTuple):
@@ -142,7 +142,8 @@ def chunk_weigher(
     true = channel.center[None] + moved
     precise = jnp.where(abs(means) + abs(at_mode) < abs(moved), means + at_mode, true)
     # The fit has no derivatives, so they come from the plain sums.
-    true, at_mode = lax.stop_gradient(precise) + variation(true), at_mode + variation(residuals + moved)
+    true = lax.stop_gradient(precise) + variation(true)
+    at_mode = at_mode + variation(residuals + moved)
     center = _Origin(jnp.zeros_like(mode[:1]), channel.center[None], einsum("cij,cj->ci", factors, residuals))
     peak = _Origin(mode, true, einsum("cij,cj->ci", factors, at_mode))
 
@@ -150,7 +151,7 @@ def chunk_weigher(
         origin: _Origin,
         steps: Float[Array, "#classes features draws"],
         white: Float[Array, "#classes features draws"],
-        own_density: Array | None,
+        draw_density: Array | None,
     ) -> Float[Array, "classes draws"]:
         log_noise = channel.log_density(origin.u[..., None] + steps)
         log_ideal = lax.stop_gradient(log_noise) - channel.log_mass
@@ -159,15 +160,15 @@ def chunk_weigher(
         whitened = origin.whitened[..., None] + times_draws(slopes, steps)
         log_class = log_class_density(true, sum_over_features(jnp.square(whitened)))
         log_weight = log_noise + log_class - jnp.logaddexp(log_ideal, log_fitted)
-        return (log_weight if own_density is None else log_weight + log_ideal - own_density[None]).astype(
+        return (log_weight if draw_density is None else log_weight + log_ideal - draw_density[None]).astype(
             dtype
         )
 
     def weigh_chunk(key: PRNGKeyArray) -> tuple[Array, Array]:
         noise_key, fit_key = jax.random.split(key)
-        u, own_density = lax.stop_gradient(channel.draw(noise_key, size))
+        u, draw_density = lax.stop_gradient(channel.draw(noise_key, size))
         u = stored(u)[None]
-        from_noise = log_weights(center, u, times_draws(precision_root.mT, u - mode[..., None]), own_density)
+        from_noise = log_weights(center, u, times_draws(precision_root.mT, u - mode[..., None]), draw_density)
         white = stored(free[:, None] * heavy_tailed.draw(fit_key, (features, size), dtype))[None]
         from_fit = log_weights(peak, stored(times_draws(coloring, white)), white, None)
         return stored(from_noise), stored(from_fit)
@@ -215,7 +216,8 @@ class Sums(NamedTuple):
         rescale = jnp.exp(self.scale - unit)
         first = jnp.exp(first - unit[:, None])
         second = jnp.exp(second - unit[:, None])
-        both, frozen = first + second, lax.stop_gradient(first + second)
+        both = first + second
+        frozen = lax.stop_gradient(first + second)
         return Sums(
             scale,
             self.total * rescale + both.sum(axis=-1),

@@ -33,9 +33,11 @@ class PosteriorFit(NamedTuple):
 
 
 def fit_posterior(channel: Channel, factors: Matrices, residuals: Vectors) -> PosteriorFit:
-    """It takes the noise as a Gaussian, and has no derivatives. `residuals` are those of the center."""
+    """Fits a proposal, with no derivatives, as if the noise were Gaussian. `residuals` are the center's."""
     root, factors, residuals = lax.stop_gradient((channel.root, factors, residuals))
-    shape, free, slopes = channel.shape, as_float(channel.free, residuals)[None], matmul(factors, root)
+    shape = channel.shape
+    free = as_float(channel.free, residuals)[None]
+    slopes = matmul(factors, root)
     curvature = matmul(slopes.mT, slopes)
     # This keeps the factorization alive where the classes are far narrower than the noise.
     curvature += diagonal_matrices(4 * float(jnp.finfo(slopes.dtype).eps) * diagonal(curvature))

@@ -24,7 +24,7 @@ class NoiseShape(abc.ABC):
     """A symmetric distribution of one feature's noise, in units of its scale. Features come last."""
 
     refinements: int = 10
-    """It takes this many rounds of `refine` to reach an outlier."""
+    """So many rounds of `refine` reach an outlier."""
 
     @abc.abstractmethod
     def log_density(self, u: Float[Array, "... features"]) -> Float[Array, "... features"]: ...
@@ -148,7 +148,8 @@ class UniformShape(NoiseShape):
         mode = jnp.clip(mean + (mean * site.precision - site.shift) / precision, -1, 1)
         slope = (mean - mode) * precision + mean * site.precision - site.shift
         reach = jnp.minimum(4.5 / jnp.sqrt(precision), 10 / abs(slope))
-        low, high = jnp.maximum(-1 - mode, -reach), jnp.minimum(1 - mode, reach)
+        low = jnp.maximum(-1 - mode, -reach)
+        high = jnp.minimum(1 - mode, reach)
         midpoints = ((jnp.arange(24, dtype=mean.dtype) + 0.5) / 24).reshape(-1, *(1,) * mean.ndim)
         steps = low[None] + (high - low)[None] * midpoints
         weights = jax.nn.softmax(steps * (slope[None] - precision[None] * steps / 2), axis=0)

@@ -119,8 +119,8 @@ def _summarize(scorer: Scorer, plan: Plan, call: Call) -> Summary:
     shared, per_row = split_per_row(call.head, (call.num_rows,))
 
     def summarize_tile(tile: tuple[Any, Any], index: Array) -> Summary:
-        rows, own = jax.tree.map(lambda leaf: leaf.reshape(size // lanes, lanes, *leaf.shape[1:]), tile)
-        head = class_major(join_per_row(shared, own, index, index.shape), 2)
+        rows, by_row = jax.tree.map(lambda leaf: leaf.reshape(size // lanes, lanes, *leaf.shape[1:]), tile)
+        head = class_major(join_per_row(shared, by_row, index, index.shape), 2)
         scores = scorer.score(rows)
         if head.calibration is not None:
             scores = calibrated(

@@ -41,7 +41,7 @@ def triangular_distances(
     if not plan.fenced and factors.size <= plan.max_unrolled_terms:
         # With no class axis to broadcast along, a GPU reads each row once for all classes.
         each = [(factors[c, None], Points(*(part[c, None] for part in means))) for c in range(len(factors))]
-        return lambda x: jnp.concatenate([_unrolled_triangular(*own, plan, x) for own in each])
+        return lambda x: jnp.concatenate([_unrolled_triangular(*operands, plan, x) for operands in each])
     if _unrolls_triangle(means.high.shape[1], plan):
         return functools.partial(_unrolled_triangular, factors, means, plan)
     return _stacked_triangular(factors, means, plan)

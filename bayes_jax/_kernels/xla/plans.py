@@ -172,4 +172,4 @@ GPU = Plan(
 TPU = Plan(
     "tpu", WorkingSet(32 * MIB, 512 * MIB), max_unrolled_terms=36, max_swept_size=8, max_fused_features=4
 )
-"""Its tiles aim to stay in vector memory."""
+"""A TPU's tiles aim to stay in vector memory."""

@@ -48,7 +48,7 @@ class TunedPosterior:
         if not self.plan.fenced and self.plan.unrolls_classes(len(self.discriminant)):
             # With an `exp` for each class, a GPU fuses it into its readers and stores no array of them all.
             valid = self.is_valid()
-            return jnp.stack([jnp.exp(jnp.where(valid, own - self.top, 0)) for own in self.discriminant])
+            return jnp.stack([jnp.exp(jnp.where(valid, score - self.top, 0)) for score in self.discriminant])
         return self.plan.fence_scores(jnp.exp(self.log_weights))
 
     @functools.cached_property
@@ -111,7 +111,7 @@ class TunedPosterior:
     def _weight_of_others(self, action: Actions) -> RowValues:
         if self.plan.unrolls_classes(len(self.weights)):
             return functools.reduce(
-                lax.add, (jnp.where(action == c, 0, own) for c, own in enumerate(self.weights))
+                lax.add, (jnp.where(action == c, 0, weight) for c, weight in enumerate(self.weights))
             )
         return jnp.where(self._is_class(action), 0, self.weights).sum(axis=0)
 

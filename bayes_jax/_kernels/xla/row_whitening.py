@@ -23,7 +23,7 @@ class RowWhitening(NamedTuple):
     """A linear map for each row, under which its visible residuals have the Mahalanobis length."""
 
     apply: Callable[[Residuals], Residuals]
-    """It takes residuals that are 0 where hidden."""
+    """Whitens residuals that are 0 where hidden."""
     log_dets: Float[Array, "stack rows"]
     """`-½ ln |Σ|` of the visible block."""
 

@@ -10,7 +10,7 @@ from bayes_jax._kernels.operands import Scores
 
 class Scorer(NamedTuple):
     score: Callable[[Any], Scores]
-    """It takes a tile whose row axes are `(blocks, lanes)`, and gives class-major scores."""
+    """Takes a tile whose row axes are `(blocks, lanes)`, and gives class-major scores."""
     row_values: int
     """The intermediate values that it holds for each row."""
     rounding_error: Float[Array, ""] | None = None

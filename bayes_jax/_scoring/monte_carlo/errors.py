@@ -21,12 +21,12 @@ def stderr(
         return 0 * posterior
     variances = jnp.zeros_like(posterior)
     if sampling.covariance is not None:
-        own = diagonal(sampling.covariance)
+        of_each_class = diagonal(sampling.covariance)
         with_mean = einsum("njk,nk->nj", sampling.covariance, posterior)
         of_mean = (posterior * with_mean).sum(axis=1, keepdims=True)
         # Shared draws can make the terms cancel to within their rounding, which must not pass for 0.
-        rounding = 4 * float(jnp.finfo(own.dtype).eps) * (own + of_mean)
-        variances += jnp.maximum(own - 2 * with_mean + of_mean, 0) + rounding
+        rounding = 4 * float(jnp.finfo(of_each_class.dtype).eps) * (of_each_class + of_mean)
+        variances += jnp.maximum(of_each_class - 2 * with_mean + of_mean, 0) + rounding
     if sampling.deviations is not None:
         mean = einsum("nkb,nk->nb", sampling.deviations, posterior)
         variances += jnp.square(sampling.deviations - mean[:, None]).sum(axis=2)

@@ -55,19 +55,19 @@ class _Observed(NamedTuple):
 
     channel: Channel
     residuals: Float[Array, "classes features"]
-    """They are those of the channel's center."""
+    """The residuals of the channel's center."""
     visible: Bool[Array, " features"]
     """The features that count."""
     log_narrowing: Float[Array, ""]
-    """It turns log-likelihoods under the channel into those under the noise."""
+    """The term that turns log-likelihoods under the channel into those under the noise."""
 
 
 _RowScorer: TypeAlias = Callable[[Array, Array, Any, Array], _Estimate]
-"""It takes one row that is 0 where hidden, which features are visible, the cleaned noise, and a key."""
+"""A function of one row that is 0 where hidden, its visible features, the cleaned noise, and a key."""
 
 
 def sampled_scores(
-    family: Density,
+    density: Density,
     x: Shaped[Array, "rows features"],
     seen: Observation,
     noise: Noise,
@@ -76,26 +76,30 @@ def sampled_scores(
     with_errors: bool,
 ) -> tuple[Scores, Sampling | None]:
     """The scores that `head` needs, and their errors if those are wanted."""
-    if (log_proportions := family.log_proportions()) is not None:
-        components = family.ellipsoids()
-        own = dataclasses.replace(head, log_priors=jnp.zeros(components.num_classes, head.dtype))
-        return mixed(*sampled_scores(components, x, seen, noise, keys, own, with_errors), log_proportions)
-    clean = Rows(x, missing=seen.missing).cleaned(family.dtype, family.missing_code)
-    noise, noise_is_good = cast_floats(noise, family.dtype).cleaned(clean.visible)
-    is_additive, is_elliptical = noise.additive() is not None, family.ellipsoids() is not None
+    if (log_proportions := density.log_proportions()) is not None:
+        components = density.ellipsoids()
+        flat_head = dataclasses.replace(head, log_priors=jnp.zeros(components.num_classes, head.dtype))
+        return mixed(
+            *sampled_scores(components, x, seen, noise, keys, flat_head, with_errors), log_proportions
+        )
+    clean = Rows(x, missing=seen.missing).cleaned(density.dtype, density.missing_code)
+    noise, noise_is_good = cast_floats(noise, density.dtype).cleaned(clean.visible)
+    is_additive, is_elliptical = noise.additive() is not None, density.ellipsoids() is not None
 
     def each_row(function: Callable[[Array, Array, Any, Array], Any]) -> Any:
         return jax.vmap(function, (0, 0, 0 if is_additive else None, 0))(clean.x, clean.visible, noise, keys)
 
     # Other noise on other classes may be for counts or codes, where Gaussian draws would be wrong.
-    proposal = family.proposal() if is_additive or is_elliptical else None
+    proposal = density.proposal() if is_additive or is_elliptical else None
     squared = outlying = None
     if proposal is None:
-        found = each_row(_from_guesses(family, seen.num_samples, seen.missing))
+        found = each_row(_from_guesses(density, seen.num_samples, seen.missing))
     else:
-        group = family.num_classes
+        group = density.num_classes
         if proposal.of_classes is not None:
-            group = group_size(group, family.num_features, seen.num_samples, family.dtype, head.memory_budget)
+            group = group_size(
+                group, density.num_features, seen.num_samples, density.dtype, head.memory_budget
+            )
         extent = extent_of(proposal, group) if is_additive else None
         found = None
         if proposal.forms is not None and extent is not None:
@@ -115,7 +119,7 @@ def sampled_scores(
         if is_elliptical and (head.log_outlier_level is not None or "squared_mahalanobis" in head.outputs):
             is_correlated = is_additive and noise.additive().rank == 2
             matched = each_row(lambda *given: _matched(observed(*given), is_correlated))
-            squared = _distances(proposal, group if is_correlated else family.num_classes, matched, head)
+            squared = _distances(proposal, group if is_correlated else density.num_classes, matched, head)
             if head.log_outlier_level is not None and proposal.outlying is not None:
                 counts = (~jnp.isnan(matched.x)).sum(axis=1)
                 outlying = proposal.outlying(squared, counts, head.log_outlier_level)
@@ -150,7 +154,8 @@ def _observed(
 ) -> _Observed:
     """The `extent` is None unless the noise is additive."""
     visible = seen & proposal.covariance.used
-    channel, log_narrowing = noise.channel(x, visible, key), jnp.zeros((), x.dtype)
+    channel = noise.channel(x, visible, key)
+    log_narrowing = jnp.zeros((), x.dtype)
     if extent is not None:
         center, root, log_narrowing = narrowed(extent, channel.shape, channel.center, channel.root)
         channel = channel._replace(center=center, root=root)
@@ -164,15 +169,16 @@ def _from_proposal(
     """Draws true rows from the noise, and from a fit to each class's posterior of them."""
 
     def weigher_of(index: ClassIndex, size: int) -> ChunkWeigher:
-        own = proposal if proposal.of_classes is None else proposal.of_classes(index)
-        covariance = _marginal(own.covariance, row.visible) if seen.missing else own.covariance
-        residuals, log_dets = row.residuals[index], jnp.asarray(covariance.log_dets())[:, None]
+        of_group = proposal if proposal.of_classes is None else proposal.of_classes(index)
+        covariance = _marginal(of_group.covariance, row.visible) if seen.missing else of_group.covariance
+        residuals = row.residuals[index]
+        log_dets = jnp.asarray(covariance.log_dets())[:, None]
 
         def log_density(draws: Array, squared: Array) -> Array:
-            return own.log_density(draws, squared, log_dets, row.visible.sum()[None])
+            return of_group.log_density(draws, squared, log_dets, row.visible.sum()[None])
 
         factors = _each_factor(covariance, len(residuals))
-        return chunk_weigher(row.channel, factors, own.means.high, residuals, log_density, size)
+        return chunk_weigher(row.channel, factors, of_group.means.high, residuals, log_density, size)
 
     log_likelihood, sampling = integrate(weigher_of, row.residuals, key, seen.num_samples, group)
     return _Estimate(log_likelihood + row.log_narrowing, sampling)
@@ -180,7 +186,8 @@ def _from_proposal(
 
 def _matched(row: _Observed, is_correlated: bool) -> Rows:
     """The row under Gaussian noise with the same moments. A feature with no moments becomes a gap."""
-    channel, dtype = row.channel, row.residuals.dtype
+    channel = row.channel
+    dtype = row.residuals.dtype
     variance = jnp.broadcast_to(jnp.asarray(channel.shape.variance(), dtype), row.visible.shape)
     counted = row.visible & ((variance < jnp.inf) | ~channel.root.any(axis=0))
     root = channel.root * safe_sqrt(jnp.where(variance < jnp.inf, variance, 0))[None]
@@ -209,12 +216,12 @@ def _each_factor(covariance: Covariance, classes: int) -> Float[Array, "classes 
     return jnp.broadcast_to(factors, (classes, *factors.shape[1:]))
 
 
-def _from_guesses(family: Density, num_samples: int, missing: bool) -> _RowScorer:
+def _from_guesses(density: Density, num_samples: int, missing: bool) -> _RowScorer:
     """Weighs custom noise's own guesses alone, which needs no density over real rows."""
-    chunks, size = chunk_draws(family.num_classes, family.num_features, num_samples)
-    zeros = jnp.zeros(family.num_classes, family.dtype)
+    chunks, size = chunk_draws(density.num_classes, density.num_features, num_samples)
+    zeros = jnp.zeros(density.num_classes, density.dtype)
     head = Head(zeros, outputs=("log_likelihood",))
-    nan_if_invalid = nan_unless(family.is_valid(), zeros)
+    nan_if_invalid = nan_unless(density.is_valid(), zeros)
 
     def one_row(
         x: Float[Array, " features"], visible: Bool[Array, " features"], noise: Noise, key: PRNGKeyArray
@@ -224,10 +231,10 @@ def _from_guesses(family: Density, num_samples: int, missing: bool) -> _RowScore
         def weigh_chunk(key: PRNGKeyArray) -> tuple[Array, Array]:
             true, log_proposal = lax.stop_gradient(guesses(key, 2 * size))
             # A guess that the model cannot score, such as a code beyond its table, cannot be the truth.
-            is_gap = ~kernels.is_visible(true, family.missing_code)
+            is_gap = ~kernels.is_visible(true, density.missing_code)
             rows = jnp.where(visible[None], jnp.where(is_gap, jnp.inf, true), jnp.nan)
             with kernels.kernels("reference"):
-                log_class = family.score(rows, head, missing, None)["log_likelihood"].T
+                log_class = density.score(rows, head, missing, None)["log_likelihood"].T
             log_class = jnp.where(jnp.isnan(log_class), -jnp.inf, log_class)
             log_weights = log_class + jax.vmap(log_prob)(true)[None] - log_proposal[None] - math.log(2)
             return log_weights[:, :size], log_weights[:, size:]
