@@ -1,5 +1,6 @@
 """Estimators and a scorer for scikit-learn. They need the extra `sklearn`."""
 
+import functools
 import pickle
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -34,6 +35,7 @@ from bayes_jax._inputs.rows import Features, Rows
 from bayes_jax._inputs.tables import Table
 from bayes_jax._kernels import in_float64
 from bayes_jax._models.model import Model
+from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import decide, log_posterior
 from bayes_jax._sources.training_set import TrainingSet, labeled
 
@@ -48,6 +50,8 @@ __all__ = ["BayesClassifier", "MinRiskClassifier", "cost_scorer"]
 
 Data: TypeAlias = Any
 """Rows, labels or weights, in any container that the rest of the library takes."""
+RESTORED = "rule_", "_fit", "_fitted"
+"""A pickle holds these attributes in other forms."""
 
 
 class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator):
@@ -98,6 +102,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     """
 
     classes_: np.ndarray
+    _stored: dict[str, Any]
 
     def __init__(
         self,
@@ -208,17 +213,19 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             if self.family != "gaussian":
                 counts.check_options(self, has_counts=bool(columns.measured) or not columns.binned)
                 counts.check_not_negative(self, data.x, columns.measured)
-            fitter = columns.fitter(self.get_params(deep=False))
+            fitter = columns.fitter(
+                {name: getattr(self, name) for name in BayesClassifier._get_param_names()}
+            )
             data = data._replace(feature_names=columns.feature_names)
             earlier = None if reset else self._fit_so_far()
-            self._fit: FitSoFar | None = with_rows(earlier, fitter, data, is_whole=reset and classes is None)
+            self._fit = with_rows(earlier, fitter, data, is_whole=reset and classes is None)
         self._columns: Columns = columns
         self._priors = priors
         self._by_action = by_action
         self.rule_ = rule
         self.classes_ = known
         # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.
-        self._fitted: list[Any] = []
+        self._fitted = []
 
     def _columns_of(self, data: TrainingSet) -> Columns:
         # The model may lack names that are not text, but `categorical` and `binned` can still mean them.
@@ -236,28 +243,33 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
 
     def __getstate__(self) -> dict[str, Any]:
         """The statistics that `partial_fit` goes on from are internal, so only this release reads them."""
-        state = dict(super().__getstate__())
-        if "_fit" not in state:
+        state = {name: value for name, value in super().__getstate__().items() if name not in RESTORED}
+        if "_columns" not in state:
             return state
         model = getattr(self, "model_", None)
-        return state | {
-            "_fit": (__version__, pickle.dumps(self._fit)),
-            "_columns": tuple(self._columns),
-            "_fitted": model and stored_model(model),
-            "rule_": stored_rule(self.rule_),
-        }
+        fit = __version__, pickle.dumps(self._fit)
+        stored = {"fit": fit, "model": model and stored_model(model), "rule": stored_rule(self.rule_)}
+        return state | {"_columns": tuple(self._columns), "_stored": stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """The rest is restored on first use. That starts JAX, after which a server could not fork."""
         super().__setstate__(dict(state))
-        if "_fit" in state:
-            release, fit = state["_fit"]
-            with in_float64():
-                self._fit = pickle.loads(fit) if release == __version__ else None
+        if "_columns" in state:
             self._columns = Columns(*state["_columns"])
-            self.rule_ = restored(state["rule_"])
-            self._fitted = []
-            if state["_fitted"]:
-                self._keep(restored(state["_fitted"]))
+
+    @functools.cached_property
+    def rule_(self) -> Rule:
+        return restored(self._stored["rule"])
+
+    @functools.cached_property
+    def _fit(self) -> FitSoFar | None:
+        release, fit = self._stored["fit"]
+        with in_float64():
+            return pickle.loads(fit) if release == __version__ else None
+
+    @functools.cached_property
+    def _fitted(self) -> list[Any]:
+        return _for_scoring(restored(self._stored["model"])) if self._stored["model"] else []
 
     def _read_features(self, X: Data, y: Data, weights: Data | None, *, reset: bool) -> Features:
         validation.check_names(self, X, y, reset=reset)
@@ -312,14 +324,9 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             fit = self._fit_so_far()
             fitter = fit.result()
             totals = fit.weight_sums.totals
-            self._keep(fitter.model(totals / totals.sum() if self._priors is None else self._priors))
+            priors = totals / totals.sum() if self._priors is None else self._priors
+            self._fitted[:] = _for_scoring(fitter.model(priors))
         warn_unless_converged(fitter.info)
-
-    def _keep(self, model: Model) -> None:
-        with in_float64():
-            model = jax.device_get(model)
-            plain = unpacked(model)
-            self._fitted[:] = model, value_limits(plain), plain
 
     @property
     def coef_(self) -> Float[np.ndarray, "planes features"]:
@@ -400,6 +407,14 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def fit_transform(self, X: Data, y: Data = None, **fit_params: Any) -> Data:
         """`fit`, and then `transform`."""
         return self.fit(X, y, **fit_params).transform(X)
+
+
+def _for_scoring(model: Model) -> list[Any]:
+    """The model with NumPy leaves, the limits of its values, and the model unpacked."""
+    with in_float64():
+        model = jax.device_get(model)
+        plain = unpacked(model)
+        return [model, value_limits(plain), plain]
 
 
 # scikit-learn wraps the transforms for `set_output` as it makes the class, so the conditions come afterwards.

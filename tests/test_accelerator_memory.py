@@ -107,6 +107,9 @@ def test_bins_from_a_sample_count_all_rows_and_name_a_bad_one(accelerator, monke
     monkeypatch.setattr(binned, "DEVICE_SAMPLE_ROWS", 100)
     block = bj.fit_independent(jnp.asarray(x), y, binned=True, num_bins=2, smoothing=0).blocks[0].model
     assert_allclose(block.probabilities[0][:, 1], np.bincount(y, x[:, 0] >= block.edges[0]) / 750, rtol=1e-5)
+    times, weights = jnp.asarray(np.int32(2**30 + 100 * x + 200 * y[:, None])), np.arange(ROWS) < 60
+    model = bj.fit_independent(times, y, binned=True, num_bins=4, weights=weights)
+    assert np.mean(bj.decide(model, times) == y) > 0.75
     x[1234] = np.inf
     with pytest.raises(ValueError, match="inf in row 1234"):
         bj.fit_independent(jnp.asarray(x), y, binned=True)

@@ -300,3 +300,10 @@ def test_wide_rows_take_memory_in_proportion(covariance_type):
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call(*draw())
+
+
+def test_a_class_with_no_rows_beside_gaps():
+    x, y = draw((20, 20), 6)
+    x[::5, 0] = np.nan
+    model = fit(x, y, missing=True, labels=[0, 1, 5], priors=[0.5, 0.5, 0])
+    assert_allclose(model.covariances[:2], fit(x, y, missing=True).covariances, rtol=1e-5, atol=1e-6)

@@ -363,9 +363,19 @@ def test_a_later_release_opens_a_pickle(monkeypatch):
     more = pickle.loads(stored).partial_fit(table, Y)
     assert more.model_.blocks[0].model.means == pytest.approx(fitted.model_.blocks[0].model.means)
     monkeypatch.setattr("bayes_jax.sklearn.__version__", "99.0")
-    later = OnlyPublicNames(io.BytesIO(stored)).load()
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "device_put", None)  # A server that loads it may still fork.
+        later = OnlyPublicNames(io.BytesIO(stored)).load()
     for estimator in (later, pickle.loads(pickle.dumps(later))):
         assert np.array_equal(estimator.predict_proba(table), fitted.predict_proba(table))
         assert np.array_equal(estimator.predict(table), fitted.predict(table))
         with pytest.raises(ValueError, match="pickled by another release"):
             estimator.partial_fit(table, Y)
+
+
+def test_a_subclass_may_have_fewer_parameters():
+    class Linear(BayesClassifier):
+        def __init__(self):
+            super().__init__(covariance_type="tied")
+
+    assert_allclose(Linear().fit(X, Y).coef_, BayesClassifier(covariance_type="tied").fit(X, Y).coef_)

@@ -10,8 +10,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_jax as bj
+from bayes_jax._core.disk import temporary_files
 from bayes_jax._sources import spool
 from bayes_jax._tables import readers
+from tests.fitters import batch
 from tests.oracles import random_truth, with_gaps
 
 FITS = {
@@ -48,7 +50,10 @@ def test_what_is_left_out_is_said_and_errors_name_the_keywords(tmp_path):
     path.write_text("\n".join(["id;size;color;kind", *lines]))
     with pytest.warns(UserWarning, match="Left out") as caught:
         model = bj.fit_independent(bj.open_table(path), "kind")
-    assert [str(warning.message)[:15] for warning in caught] == ["Left out 'id', ", "Left out 1 rows"]
+    assert [str(warning.message)[:15] for warning in caught if warning.category is UserWarning] == [
+        "Left out 'id', ",
+        "Left out 1 rows",
+    ]
     assert (model.feature_names, model.categories) == (("size", "color"), (None, ("b", "r")))
     for options, arguments, message in [
         ({}, {}, r"'color' has categories. Use fit_independent, or drop=\['color'\]"),
@@ -59,3 +64,21 @@ def test_what_is_left_out_is_said_and_errors_name_the_keywords(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             bj.fit_gaussian(bj.open_table(path, **options), "kind", **arguments)
+
+
+def test_a_linked_folder_is_not_read_twice_and_flags_are_numbers(tmp_path):
+    (tmp_path / "v1").mkdir()
+    pd.DataFrame({"flag": [True, False, True], "kind": list("aab")}).to_parquet(tmp_path / "v1" / "0.parquet")
+    (tmp_path / "latest").symlink_to(tmp_path / "v1")
+    assert_allclose(
+        bj.fit_bernoulli(bj.open_table(tmp_path), "kind").probabilities[:, 0], [2 / 4, 2 / 3], 1e-6
+    )
+
+
+def test_a_spool_has_gaps_only_if_its_rows_do(monkeypatch):
+    monkeypatch.setattr(spool, "CHUNK_CELLS", 1)
+    with temporary_files() as open_file:
+        rows = spool.Spool(open_file)
+        for value, has_gaps in (1.0, False), (np.nan, True), (2.0, True):
+            rows.plus(batch([[value]], [0], missing=True).take(np.arange(1)))
+            assert {rows.schema.missing, *(chunk.missing for chunk in rows.batches())} == {has_gaps}

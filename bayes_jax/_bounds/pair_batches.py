@@ -135,7 +135,9 @@ def _one_by_one(classes: Classes) -> PairBatches:
     return PairBatches(num_batches, batch, (UNION_GRADIENT,) if saves_gradients else ())
 
 
-def _from_the_end(later: Int[AnyArray, " pairs"], count: int, components: int) -> tuple[Any, Any]:
+def _from_the_end(
+    later: Int[AnyArray, " pairs"], count: int, components: int
+) -> tuple[Int[AnyArray, "..."], Int[AnyArray, "..."]]:
     """The members of the pair that has so many `later` ones. A search would cost more than its bound."""
     xp = namespace(later)
 

@@ -54,7 +54,7 @@ def _from_the_classes(
 ) -> tuple[Float[Array, "samples classes"], Float[Array, " samples"]]:
     """Samples the model. Returns the log-discriminants, and the log-proposal, which has no derivative."""
     frozen = lax.stop_gradient(model)
-    (chunks, size) = _chunk_shape(model, count)
+    chunks, size = _chunk_shape(model, count)
     joint = _scores_by_chunk(model, lambda _, chunk_key: sample(frozen, chunk_key, size)[0], key, chunks)
     return joint, log_sum_exp(lax.stop_gradient(joint), axis=1)
 
@@ -67,14 +67,14 @@ def _near_boundaries(
     log_priors = classes.log_priors
     num_pairs = len(all_pairs(classes.count))
     bounds = pair_batches(classes).map(
-        lambda tile: tile.bounds(log_priors[tile.first], log_priors[tile.second], None)
+        lambda batch: batch.bounds(log_priors[batch.first], log_priors[batch.second], None)
     )
     bounds = jax.tree.map(lambda leaf: leaf.ravel()[:num_pairs], bounds)
     log_union = log_sum_exp(bounds.log_bound)
     never_errs = log_union == -jnp.inf
     shares = jnp.where(never_errs, 1, jnp.exp(bounds.log_bound - log_union))
-    (pair_key, row_key) = jax.random.split(key)
-    (chunks, size) = _chunk_shape(model, count)
+    pair_key, row_key = jax.random.split(key)
+    chunks, size = _chunk_shape(model, count)
     chosen = jnp.sort(jax.random.choice(pair_key, num_pairs, (chunks * size,), p=shares)).reshape(
         chunks, size
     )

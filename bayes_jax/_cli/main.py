@@ -19,8 +19,8 @@ TABLE_OPTIONS = "drop|categorical|numeric|no_data|decimal|delimiter|encoding|hea
 FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\b(drop|categorical)=\[('.*?'|\".*?\")]": r"--\1 \2",
     r"\bmissing_values=\[(.*)]": lambda match: "--missing=" + match[1].replace("'", "").replace(", ", ","),
-    r"\bmissing_values=": "--missing",
-    rf"\b({TABLE_OPTIONS})=(?:'([.,])'|(\d+)|(?!\w))": (
+    r"(?<= )missing_values=": "--missing",
+    rf"(?<= )({TABLE_OPTIONS})=(?:'([.,])'|(\d+)|(?!\w))": (
         lambda match: f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".strip()
     ),
     r"Is it the right column\?$": "Is --label right?",

@@ -63,7 +63,7 @@ def narrow(array: Shaped[AnyArray, "*shape"], dtype: np.dtype) -> Shaped[Array, 
     return jax.device_put(aligned_copy(array, dtype))
 
 
-def aligned_copy(array: Any, dtype: np.dtype) -> Shaped[np.ndarray, "..."]:
+def aligned_copy(array: Shaped[AnyArray, "..."], dtype: np.dtype) -> Shaped[np.ndarray, "..."]:
     copy = aligned_zeros(array.shape, np.dtype(dtype))
     with np.errstate(over="ignore"):
         copy[...] = array

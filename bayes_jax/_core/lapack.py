@@ -34,7 +34,7 @@ def _in_small_batches(function: Callable[..., Any], cost: int) -> Callable[..., 
     @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> Any:
         batch = operands[0].shape[:-2]
-        (rows, columns) = operands[-1].shape[-2:]
+        rows, columns = operands[-1].shape[-2:]
         count = math.prod(batch)
         max_size = max(1, IN_PLACE_OPERATIONS // max(1, cost * rows**2 * columns))
         if count <= max_size:

@@ -42,7 +42,7 @@ class Layout:
 
     def weighted_outer(
         self, vectors: Float[AnyArray, "classes d"], weights: Float[AnyArray, " classes"]
-    ) -> Any:
+    ) -> Float[AnyArray, "..."]:
         """The stack of `weight v v'`, pooled. A tied matrix is one product, with no matrix for each class."""
         if not (self.dense and self.tied):
             return self.pool(self.outer(vectors) * self.per_matrix(weights))

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Inexact
+from jaxtyping import Float, Inexact
 
 from bayes_jax._core.arrays import AnyArray, SameArray, namespace, with_rank
 
@@ -27,7 +27,7 @@ def matmul(left: Inexact[SameArray, "..."], right: Inexact[AnyArray, "..."]) -> 
     return product(left, right)
 
 
-def _einsum(*arguments: Any) -> Any:
+def _einsum(*arguments: Any) -> Float[AnyArray, "..."]:
     return jnp.einsum(*arguments, precision=lax.Precision.HIGHEST)
 
 

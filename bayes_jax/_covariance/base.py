@@ -162,13 +162,13 @@ class Covariance(abc.ABC):
         """Other covariances in the same layout."""
         return self.triangular().from_matrices(matrices, used, tied=self.tied)
 
-    def as_given(self) -> Any:
+    def as_given(self) -> Float[AnyArray, "..."]:
         """The covariances in the users' shape, with a variance of 0 in an ignored column."""
         triangular = self.triangular()
         values = triangular.compress(self.layout.isolate(triangular.matrices(), self.used, 0.0), self.used)
         return values[0] if self.tied else values
 
-    def dense_factors(self) -> Any:
+    def dense_factors(self) -> Float[AnyArray, "..."]:
         """`W` as `(stack, d, d)`, with zeros for the ignored columns."""
         return self.layout.to_dense(self.layout.isolate(self.factors(), self.used, 0.0))
 

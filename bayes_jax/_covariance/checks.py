@@ -147,7 +147,7 @@ def invert_factors(
 
 def _constants_are_common(
     means: Float[AnyArray, "classes d"], used: Bool[AnyArray, " d"], naming: Naming
-) -> Any:
+) -> Bool[AnyArray, ""]:
     return require(
         used | (means == means[:1]).all(axis=0),
         lambda j: (
@@ -157,7 +157,9 @@ def _constants_are_common(
     )
 
 
-def _is_representable(means: Float[AnyArray, "classes d"], covariance: Covariance, naming: Naming) -> Any:
+def _is_representable(
+    means: Float[AnyArray, "classes d"], covariance: Covariance, naming: Naming
+) -> Bool[AnyArray, ""]:
     dtype = naming.dtype
     eps, tiny, largest = (float(getattr(np.finfo(dtype), name)) for name in ("eps", "tiny", "max"))
     scales = covariance.scales()

@@ -42,7 +42,7 @@ class Dense(Triangular):
     def colorings(self) -> Any:
         return invert_lower(self.factors())
 
-    def matrices(self) -> Any:
+    def matrices(self) -> Float[AnyArray, "..."]:
         colorings = self.colorings()
         return matmul(colorings, colorings.mT)
 

@@ -22,7 +22,7 @@ class Uncorrelated(Triangular):
     def colorings(self) -> Any:
         return 1 / self.factors()
 
-    def matrices(self) -> Any:
+    def matrices(self) -> Float[AnyArray, "..."]:
         return self.colorings() ** 2
 
     def precision_diagonals(self) -> Float[AnyArray, "stack d"]:

@@ -52,7 +52,7 @@ class LowRank(Covariance):
     def basis(self) -> Float[AnyArray, "stack n r"]:
         return low_rank.orthonormal_basis(self.stacked_loadings())
 
-    def loadings_and_variances(self) -> tuple[Any, Any]:
+    def loadings_and_variances(self) -> tuple[Float[AnyArray, "..."], Float[AnyArray, "..."]]:
         """`F` and `D` in the users' shapes. Both are 0 in an ignored column."""
         loadings = self.stacked_loadings() / self.scales()[..., None]
         return loadings[0] if self.tied else loadings, self.diagonal_part().as_given()
@@ -74,7 +74,7 @@ class LowRank(Covariance):
     def log_dets(self) -> Float[AnyArray, " stack"]:
         return self.diagonal_part().log_dets() + low_rank.basis_log_dets(self.basis())
 
-    def whiten(self, vectors: Float[AnyArray, "*batch d"]) -> Any:
+    def whiten(self, vectors: Float[AnyArray, "*batch d"]) -> Float[AnyArray, "..."]:
         return low_rank.whitened(self.basis()[0], self.diagonal_part().whiten(vectors))
 
     def solve(self, vectors: Float[AnyArray, "*batch d"]) -> Any:

@@ -83,10 +83,10 @@ class Triangular(Covariance):
     def variances(self) -> Float[AnyArray, "stack d"]:
         return self.layout.diagonals(self.matrices())
 
-    def _used_factor(self) -> Any:
+    def _used_factor(self) -> Float[AnyArray, "..."]:
         return self.layout.isolate(self.factors(), self.used, 0.0)[0]
 
-    def whiten(self, vectors: Float[AnyArray, "*batch d"]) -> Any:
+    def whiten(self, vectors: Float[AnyArray, "*batch d"]) -> Float[AnyArray, "..."]:
         return self.layout.multiply(self._used_factor(), vectors)
 
     def solve(self, vectors: Float[AnyArray, "*batch d"]) -> Any:

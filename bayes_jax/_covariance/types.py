@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Float, Int32
 
 from bayes_jax._core.arrays import AnyArray, as_float, in_common_dtype, is_concrete
 from bayes_jax._core.layout import Layout
@@ -36,7 +36,7 @@ class CovarianceType:
         """The shape that users give."""
         return (classes,) * (not self.tied) + (features,) * self.kind.feature_axes
 
-    def to_stack(self, given: Any, features: int) -> Any:
+    def to_stack(self, given: Any, features: int) -> Float[AnyArray, "..."]:
         """From the users' shape to a stack in the layout."""
         return self.kind.expand(given[None] if self.tied else given, features)
 
@@ -80,7 +80,7 @@ def dense_type_like(covariance: Covariance) -> CovarianceType:
 
 
 def sum_with_noise(
-    covariance: Triangular, errors: Any, *, is_isotropic: bool
+    covariance: Triangular, errors: Float[AnyArray, "..."], *, is_isotropic: bool
 ) -> tuple[CovarianceType, Any, Any]:
     """Adds noise of these deviations, or of this matrix, to every class.
 
@@ -104,7 +104,9 @@ def sum_with_noise(
     return total, layout.isolate(matrices + noise[None], covariance.used, 0.0), exponents
 
 
-def _in_common_units(covariance: Covariance, errors: Any) -> tuple[Any, Any, Int32[AnyArray, " d"]]:
+def _in_common_units(
+    covariance: Covariance, errors: Float[AnyArray, "..."]
+) -> tuple[Any, Any, Int32[AnyArray, " d"]]:
     """The covariances and the errors, in units that suit the wider of the two; and those units' exponents."""
     class_exponents = covariance.unit_exponents()
     matrices, errors = map(

@@ -1,13 +1,12 @@
 """The rule of least expected cost, with one class's risk limited."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bayes_jax._core.arrays import AnyArray, Scalar, as_float, nan_unless, narrow, safe_divide
+from bayes_jax._core.arrays import AnyArray, Keys, Scalar, as_float, nan_unless, narrow, safe_divide
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
@@ -98,7 +97,7 @@ def constrained_risk(
 def _constrained(
     model: Model,
     costs: Rule,
-    key: Any,
+    key: Keys | None,
     num_samples: int,
     index: Int[AnyArray, ""],
     limit: Scalar,

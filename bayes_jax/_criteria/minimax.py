@@ -1,13 +1,12 @@
 """The rule whose worst class risk is least."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import Scalar, as_float, nan_unless
+from bayes_jax._core.arrays import Keys, Scalar, as_float, nan_unless
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
@@ -84,7 +83,7 @@ def minimax(
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _minimax(
-    model: Model, costs: Rule, key: Any, num_samples: int, max_steps: int, randomize: bool
+    model: Model, costs: Rule, key: Keys | None, num_samples: int, max_steps: int, randomize: bool
 ) -> Minimax:
     respond = responder(model, costs, key, num_samples)
     count = model.num_classes

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_jax._core.arrays import Scalar, nan_unless, narrow, variation
+from bayes_jax._core.arrays import Keys, Scalar, nan_unless, narrow, variation
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.pytree import pytree
 from bayes_jax._criteria.detectors import gaussian_detector, rank, ranked_detector
@@ -112,7 +112,7 @@ def roc(
     return _roc(model, checked_pair(model, pair), rates, *_sampling(model, key, num_samples, "the curve"))
 
 
-def _sampling(model: Model, key: Any, num_samples: int, subject: str) -> tuple[Any, int]:
+def _sampling(model: Model, key: Keys | None, num_samples: int, subject: str) -> tuple[Any, int]:
     return (
         (None, 0)
         if model.density.as_gaussian() is not None
@@ -122,7 +122,7 @@ def _sampling(model: Model, key: Any, num_samples: int, subject: str) -> tuple[A
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _neyman_pearson(
-    model: Model, index: PairIndex, alpha: Scalar, key: Any, num_samples: int, randomize: bool
+    model: Model, index: PairIndex, alpha: Scalar, key: Keys | None, num_samples: int, randomize: bool
 ) -> NeymanPearson:
     if model.density.as_gaussian() is not None:
         found = gaussian_detector(pair_of(model, index)[0], alpha, randomize=randomize)
@@ -149,7 +149,9 @@ def _neyman_pearson(
 
 
 @functools.partial(jax.jit, static_argnames="num_samples")
-def _roc(model: Model, index: PairIndex, rates: Float[Array, "..."], key: Any, num_samples: int) -> Roc:
+def _roc(
+    model: Model, index: PairIndex, rates: Float[Array, "..."], key: Keys | None, num_samples: int
+) -> Roc:
     valid = model.is_valid() & (index[0] >= 0)
     if model.density.as_gaussian() is not None:
         pair = pair_of(model, index)[0]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from bayes_jax._core.arrays import cast_floats, is_concrete, nan_unless
+from bayes_jax._core.arrays import AnyArray, Keys, cast_floats, is_concrete, nan_unless
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.products import matmul
 from bayes_jax._evaluation.counted import sampled_outcomes
@@ -63,13 +63,13 @@ def jitter(dtype: Any) -> float:
     return 1e-3 if dtype == jnp.float32 else 1e-8
 
 
-def responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable[[Array], Response]:
+def responder(model: Model, costs: Rule, key: Keys | None, num_samples: int) -> Callable[[Array], Response]:
     """Returns the function from log-weights to the `Response` of their Bayes rule."""
     # A solver calls it in several places, and `jit` traces it only once.
     return jax.jit(_responder(model, costs, key, num_samples))
 
 
-def _responder(model: Model, costs: Rule, key: Any, num_samples: int) -> Callable[[Array], Response]:
+def _responder(model: Model, costs: Rule, key: Keys | None, num_samples: int) -> Callable[[Array], Response]:
     if key is not None and model.num_classes > MAX_HELD_CLASSES:
         return functools.partial(_counted_response, model.recentered(), costs, key, num_samples)
     loss = loss_or_zero_one(costs.loss, model.num_classes).astype(model.dtype)
@@ -116,7 +116,7 @@ def _bayes_rule(log_weights: Float[Array, " classes"], costs: Rule) -> FixedWeig
 
 
 def _counted_response(
-    model: Model, costs: Rule, key: Any, num_samples: int, log_weights: Float[Array, " classes"]
+    model: Model, costs: Rule, key: Keys, num_samples: int, log_weights: Float[Array, " classes"]
 ) -> Response:
     """The rows are decided as `decide` does it, so rounding needs no allowance. One unseen row does."""
     outcomes, classes = sampled_outcomes(model, _bayes_rule(log_weights, costs), key, num_samples)
@@ -128,7 +128,7 @@ def _counted_response(
     return Response(risks, risks, jnp.hypot(paid.std(axis=0, ddof=1) / len(paid) ** 0.5, unseen))
 
 
-def least_cost(costs: Rule, index: Any, dtype: Any) -> Float[Array, ""]:
+def least_cost(costs: Rule, index: Int[AnyArray, ""], dtype: Any) -> Float[Array, ""]:
     """What the cheapest action costs for one class."""
     return jnp.zeros((), dtype) if costs.loss is None else costs.loss[:, index].min()
 

@@ -1,6 +1,7 @@
 """Costs and a reject option around any scikit-learn classifier."""
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable
 from typing import Any, Self
@@ -134,10 +135,11 @@ class MinRiskClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        return state | {"rule_": stored_rule(self.rule_)} if "rule_" in state else state
+        return state if state.pop("rule_", None) is None else state | {"_stored": stored_rule(self.rule_)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"rule_": restored(state["rule_"])} if "rule_" in state else state)
+    @functools.cached_property
+    def rule_(self) -> Rule:
+        return restored(self._stored)
 
     @property
     def n_features_in_(self) -> int:

@@ -41,7 +41,7 @@ class Columns(NamedTuple):
         if parameters["family"] != self.family:
             raise ValueError(f"The fit so far is of family={self.family!r}. Call fit to start another.")
         options = {name: copy.deepcopy(value) for name, value in parameters.items() if name != "family"}
-        if is_mixture(options["num_components"]):
+        if self.measured and is_mixture(options["num_components"]):
             if options["mean_rank"] is not None or checked_pooling(options["pooling"]):
                 raise ValueError("pooling and mean_rank need one Gaussian a class. Set num_components=1.")
             options["key"] = jax.random.key(check_random_state(parameters["random_state"]).randint(2**31 - 1))

@@ -138,7 +138,7 @@ def evaluate_outcomes(
         confusion = amounts / total
         rates = safe_divide(amounts, amounts.sum(axis=0, keepdims=True))
         matrices = (confusion, rates, sums)
-        (shares, recall) = matrix_totals(confusion, rates, rule)
+        shares, recall = matrix_totals(confusion, rates, rule)
     else:
         shares = Totals(*(amount / total for amount in sums))
         recall = safe_divide(shares.hits, shares.classes)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
 from bayes_jax import _kernels as kernels
 from bayes_jax._bounds.one_dimension import is_exact_on_a_line
 from bayes_jax._bounds.outcomes import fold_outcomes
-from bayes_jax._core.arrays import as_float, cast_floats, nan_unless
+from bayes_jax._core.arrays import Keys, as_float, cast_floats, nan_unless
 from bayes_jax._core.checks import refuse_derivatives
 from bayes_jax._core.logspace import log_normal_mass
 from bayes_jax._divergence.classes import pair_of
@@ -127,7 +127,7 @@ def _on_a_line(model: Model, rule: Rule) -> tuple[Array, Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnames="num_samples")
-def _expected(model: Model, rule: Rule, key: Any, num_samples: int) -> Performance:
+def _expected(model: Model, rule: Rule, key: Keys | None, num_samples: int) -> Performance:
     rule = cast_floats(rule, model.dtype)
     if key is not None:
         model, rule = refuse_derivatives(NO_DERIVATIVE, (model, rule))

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from bayes_jax._core.arrays import AnyArray, is_concrete, safe_divide
 from bayes_jax._core.pytree import lazy_pytree, static_names
@@ -82,7 +82,9 @@ for _name in MATRICES:
     setattr(Performance, _name, _matrix_field(_name))
 
 
-def cells_of(result: Performance) -> Any:
+def cells_of(
+    result: Performance,
+) -> tuple[Int[AnyArray, "..."], Int[AnyArray, "..."], Shaped[AnyArray, "..."]]:
     """The outcome, class and count of each cell that is not 0, in order. Without counts, its share."""
     if isinstance(given := vars(result)["confusion"], Entries):
         return given.cells()

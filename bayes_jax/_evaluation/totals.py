@@ -83,8 +83,8 @@ def row_totals(
         sums = counts_as_floats(tally(right * size + index, weights, 2 * size))
         return xp.asarray(sums).reshape(2, size)
 
-    (misses, hits) = split(classes, count)
-    (wrong, rightly) = split(outcomes, actions + len(DECLINED))
+    misses, hits = split(classes, count)
+    wrong, rightly = split(outcomes, actions + len(DECLINED))
     false_hits = wrong[:actions]
     if is_right is not None:
         chosen = matmul((wrong + rightly)[:actions], xp.asarray(is_right, hits.dtype))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import (
@@ -125,7 +125,11 @@ def _sum_cells(data: TrainingSet, cells: _Cells, allowed: ValueRange) -> Sums:
 
 
 def _check_cells(
-    data: TrainingSet, cells: _Cells, owners: Any, is_good: Bool[np.ndarray, " cells"], allowed: ValueRange
+    data: TrainingSet,
+    cells: _Cells,
+    owners: Int[AnyArray, "..."],
+    is_good: Bool[np.ndarray, " cells"],
+    allowed: ValueRange,
 ) -> Bool[AnyArray, ""]:
     """A row of weight 0 may hold anything."""
     bad = np.flatnonzero(~is_good)
@@ -150,7 +154,12 @@ def sum_on_devices(add_up: Callable[..., Any], data: TrainingSet, *options: Any)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _sum_shards(add_up: Callable[..., Any], rows: Any, options: Any, shards: RowLayout | None) -> Any:
+def _sum_shards(
+    add_up: Callable[..., Any],
+    rows: tuple[Shaped[AnyArray, "..."], Int[AnyArray, "..."], Float[AnyArray, "..."] | None],
+    options: Any,
+    shards: RowLayout | None,
+) -> Any:
     def on_shard(rows: Any, _: None) -> Any:
         local = add_up(*rows, *options)
         return jax.lax.psum(local, shards.mesh_axes) if shards and shards.mesh_axes else local

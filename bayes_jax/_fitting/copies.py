@@ -155,7 +155,9 @@ def _chance_of_new_value(values: Float[AnyArray, " distinct"]) -> float:
     return max(CONTINUOUS_CHANCE, is_on_grid / (1 + float(steps.sum())))
 
 
-def _of_entries(x: SparseRows, firsts: Int[np.ndarray, " rows"], totals: Float[np.ndarray, " rows"]) -> Any:
+def _of_entries(
+    x: SparseRows, firsts: Int[np.ndarray, " rows"], totals: Float[np.ndarray, " rows"]
+) -> Float[AnyArray, "..."]:
     """`_of_values` for the stored entries alone. A new value that is no count is taken for continuous."""
     matrix = x.canonical().matrix[firsts]
     owners = np.repeat(np.arange(len(firsts)), np.diff(matrix.indptr))

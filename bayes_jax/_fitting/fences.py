@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bayes_jax._core.arrays import AnyArray, as_float, namespace, safe_divide, with_rank
 
@@ -65,7 +65,9 @@ def fences_of(x: Float[AnyArray, "classes size d"], weights: Float[AnyArray, "cl
     return Fences((signs * limits)[:, 0, :, 0], (signs * stand_ins)[..., 0])
 
 
-def _limits(ends: Float[AnyArray, "2 classes d depth"], is_repeat: Any) -> Float[AnyArray, "2 1 d 1"]:
+def _limits(
+    ends: Float[AnyArray, "2 classes d depth"], is_repeat: Bool[AnyArray, "..."]
+) -> Float[AnyArray, "2 1 d 1"]:
     xp = namespace(ends)
 
     def farthest(values: Any, is_counted: Any) -> Float[AnyArray, "2 1 d 1"]:

@@ -274,7 +274,9 @@ class Pieces:
             yield piece, _padded(rows, size) if is_padded else rows
 
 
-def noise_errors(data: TrainingSet) -> tuple[Any, Any, Any]:
+def noise_errors(
+    data: TrainingSet,
+) -> tuple[Float[AnyArray, "..."] | None, Float[AnyArray, "..."] | None, Float[AnyArray, "..."] | None]:
     """The noise's deviations or its covariances, with flat rows, and any mixing matrix."""
     if data.noise is None:
         return None, None, None

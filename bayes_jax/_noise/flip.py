@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from bayes_jax._core.arrays import as_float, with_rank
+from bayes_jax._core.arrays import AnyArray, as_float, with_rank
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.pytree import per_row, pytree, static
 from bayes_jax._inputs.arrays import NamedInput
@@ -21,7 +21,7 @@ class FlipNoise(FeatureNoise):
     probability: Float[Array, "... #features"] = per_row(1)
     axes: tuple[Axis | None, ...] = static(default=())
 
-    def flip_probability(self) -> Any:
+    def flip_probability(self) -> Float[AnyArray, "..."]:
         return self.probability
 
     def cleaned(self, visible: Bool[Array, "*rows features"]) -> tuple[Any, Bool[Array, "*rows #features"]]:

@@ -156,7 +156,7 @@ def _calibrated_weights(
     """Those of the block at `place`. The biases and the present priors cancel."""
     others = [part.whole for index, part in enumerate(parts) if index != place]
     rest = sum(others, calibration.log_priors[None])[..., None]
-    (whole, without, falls) = parts[place]
+    whole, without, falls = parts[place]
 
     def bent(scores: Float[Array, "rows classes _"]) -> Float[Array, "rows 2 _"]:
         joint = scores + rest

@@ -44,8 +44,8 @@ class Batch:
         def shared_values(settings: Settings) -> tuple[list[Any], Any]:
             return jax.tree.flatten(map_row_fields(lambda value, _: value[:0], settings))
 
-        (ours, structure) = shared_values(self.settings)
-        (theirs, other) = shared_values(settings)
+        ours, structure = shared_values(self.settings)
+        theirs, other = shared_values(settings)
         return (
             x.dtype == self.x.dtype
             and structure == other

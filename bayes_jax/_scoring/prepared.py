@@ -19,6 +19,7 @@ from bayes_jax._core.anchors import unpacked
 from bayes_jax._core.arrays import cast_floats, float_dtype, is_concrete, safe_log
 from bayes_jax._core.pytree import pytree
 from bayes_jax._models.abilities import Scorer
+from bayes_jax._models.corrections import Corrections
 from bayes_jax._models.model import Model
 from bayes_jax._scoring.driver import Settings
 from bayes_jax._scoring.observation import Observation
@@ -36,7 +37,7 @@ class Prepared:
     log_priors: Float[Array, " classes"]
     correction: Any
 
-    def corrections(self) -> Any:
+    def corrections(self) -> Corrections | None:
         return self.correction
 
 

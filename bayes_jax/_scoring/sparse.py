@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
-from bayes_jax._core.arrays import ALIGNMENT, aligned_zeros, cast_floats, float_dtype
+from bayes_jax._core.arrays import ALIGNMENT, AnyArray, aligned_zeros, cast_floats, float_dtype
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.rows import BATCH_CELLS, SparseRows
 from bayes_jax._kernels import NEED_LOG_LIKELIHOOD, Entries
@@ -49,7 +49,11 @@ def sparse_scorers(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _scorers(
-    model: Model, log_level: Any, dtype: np.dtype, missing: bool, outputs: frozenset[str]
+    model: Model,
+    log_level: Float[AnyArray, ""] | None,
+    dtype: np.dtype,
+    missing: bool,
+    outputs: frozenset[str],
 ) -> tuple[Any, ...]:
     blocks = cast_floats(model, dtype).parts
     log_level = level_of_each(log_level, len(blocks), dtype)
@@ -152,8 +156,8 @@ def _entries(matrix: Any, start: int, stop: int, length: int) -> Entries:
 
 def traced_batch(model: Model, x: Any, scorers: tuple[Any, ...]) -> SparseBatch:
     """Takes a traced `BCOO` array, whose entries may come in any order, repeat, or be padding."""
-    (count, features) = x.shape
-    (rows, columns) = x.indices.astype(jnp.int32).T
+    count, features = x.shape
+    rows, columns = x.indices.astype(jnp.int32).T
     rows = jnp.where((rows < count) & (columns < features), rows, count)
     order = jnp.lexsort((columns, rows))
     rows = rows[order]

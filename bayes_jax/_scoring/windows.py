@@ -51,7 +51,7 @@ class _Lengths:
 lengths_seen: collections.defaultdict[Any, _Lengths] = collections.defaultdict(_Lengths)
 
 
-def is_rare(call: Hashable, model: Model | None, shape: Shape, width: int, settings: Any) -> bool:
+def is_rare(call: Hashable, model: Model | None, shape: Shape, width: int, settings: Settings) -> bool:
     """Whether rows with this leading shape, and `width` dense values each, should go in windows."""
     # There are few powers of two, and the windows themselves are among them.
     if len(shape) == 1 and shape[0] & (shape[0] - 1) == 0:

@@ -45,13 +45,13 @@ class Source(abc.ABC):
         return _Selection(self, columns) if self.whole is None else InMemory(self.whole.select(columns))
 
     def sample(self, shares: Float[np.ndarray, " classes"] | float, seed: int = 0) -> TrainingSet:
-        """About this share of each class's rows, on the host."""
+        """About this share of each class's rows that have a weight, on the host."""
 
         def thinned(batch: TrainingSet) -> list[TrainingSet]:
             chances = shares[host_value(batch.classes)] if isinstance(shares, np.ndarray) else shares
-            return [
-                batch.take(np.flatnonzero(generator(seed, batch.first_row).random(len(batch.x)) < chances))
-            ]
+            is_drawn = generator(seed, batch.first_row).random(len(batch.x)) < chances
+            has_weight = True if batch.weights is None else host_value(batch.weights != 0)
+            return [batch.take(np.flatnonzero(is_drawn & has_weight))]
 
         return joined(self.reduce(thinned, operator.add))
 

@@ -9,6 +9,7 @@ from typing import IO, final
 
 import numpy as np
 
+from bayes_jax._inputs.rows import has_nan
 from bayes_jax._sources.source import InMemory, Source, numbered
 from bayes_jax._sources.training_set import TrainingSet, joined
 
@@ -53,7 +54,8 @@ class Spool(Source):
         self.num_rows = 0
 
     def plus(self, rows: TrainingSet) -> "Spool":
-        self.schema = rows.schema
+        has_gaps = (rows.missing and has_nan(rows.x)) or (self.num_rows > 0 and self.schema.missing)
+        self.schema = rows.schema._replace(missing=has_gaps)
         self.num_rows += len(rows.x)
         self.unwritten = self.unwritten.plus(rows)
         if self.unwritten.cells >= CHUNK_CELLS:
@@ -74,7 +76,7 @@ class Spool(Source):
 
     def _read(self, offset: int) -> TrainingSet:
         self.file().seek(offset)
-        return pickle.load(self.file())
+        return pickle.load(self.file())._replace(missing=self.schema.missing)
 
     def batches(self) -> Iterator[TrainingSet]:
         return numbered(map(self._read, self.offsets))

@@ -103,7 +103,9 @@ def _sums_of_shards(
     return map_shards(on_shard, shards, (weights, classes), None, reduces=True)
 
 
-def _sums(weights: Float[AnyArray, " rows"], largest: Any, by_class: Callable[[Any], Any]) -> WeightSums:
+def _sums(
+    weights: Float[AnyArray, " rows"], largest: Float[AnyArray, ""], by_class: Callable[[Any], Any]
+) -> WeightSums:
     totals = by_class(weights)
     squares = by_class(weights * safe_divide(weights, largest))
     fractions = by_class(as_float(_are_fractions(weights), weights))

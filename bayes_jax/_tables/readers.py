@@ -138,14 +138,18 @@ def _declared_categories(file: Any) -> set[str]:
     return names | {field.name for field in fields if pa.types.is_dictionary(field.type)}
 
 
-def _natural_order(fragment: Any) -> str:
-    return re.sub(r"\d+", lambda run: run[0].zfill(20), fragment.path)
+def _is_hidden(part: Path, root: Path) -> bool:
+    return any(step[0] in "._" and "=" not in step for step in part.relative_to(root).parts)
+
+
+def _natural_order(entry: tuple[Path, Any]) -> str:
+    return re.sub(r"\d+", lambda run: run[0].zfill(20), str(entry[0]))
 
 
 @contextlib.contextmanager
-def _opened(fragment: Any) -> Iterator[Any]:
+def _opened(fragment: Any, part: Path) -> Iterator[Any]:
     """A fragment's scanner would read a whole row group ahead, which may be larger than the memory."""
-    with _reading(fragment.path), fragment.open() as data, pq.ParquetFile(data, **PARQUET_OPTIONS) as file:
+    with _reading(part), fragment.open() as data, pq.ParquetFile(data, **PARQUET_OPTIONS) as file:
         yield file
 
 
@@ -158,18 +162,16 @@ class _Parquet(Reader):
 
         self.path = path
         self.count = 0
-        root = Path(path).absolute()
-        self.parts: dict[Any, dict[str, str]] = {}
-        # With a schema, no part is opened yet. Each may have its own types, and `_x=1` is no hidden folder.
-        dataset = ds.dataset(str(root), pa.schema([]), "parquet", ignore_prefixes=["."])
-        for fragment in sorted(dataset.get_fragments(), key=_natural_order):
-            part = Path(fragment.path)
-            if any(step[0] == "_" and "=" not in step for step in part.relative_to(root).parts):
-                continue
-            shown = Path(path, part.relative_to(root))
+        root = Path(path)
+        # Arrow's listing would follow a link such as `latest`, and read the same rows twice.
+        files = [part for part in [root, *root.rglob("*")] if part.is_file() and not _is_hidden(part, root)]
+        # With a schema, no part is opened yet. Each may have its own types.
+        dataset = ds.dataset([str(part) for part in files], pa.schema([]), "parquet")
+        self.parts: dict[Path, tuple[Any, dict[str, str]]] = {}
+        for part, fragment in sorted(zip(files, dataset.get_fragments(), strict=True), key=_natural_order):
             if _start(part)[:4] != b"PAR1":
-                raise ValueError(f"{shown} is not a Parquet file, as each part of a folder must be.")
-            with _opened(fragment) as file:
+                raise ValueError(f"{part} is not a Parquet file, as each part of a folder must be.")
+            with _opened(fragment, part) as file:
                 self.count = self.count + file.metadata.num_rows
                 schema = file.schema_arrow
                 if schema not in self.schemas:
@@ -185,20 +187,18 @@ class _Parquet(Reader):
                 if part == root or not re.fullmatch(r"__index_level_\d+__", name)
             ]
             if self.parts and sorted(names) != sorted(self.names):
-                raise ValueError(
-                    f"{shown} has other columns than {next(iter(self.parts)).path}. Move one out."
-                )
+                raise ValueError(f"{part} has other columns than {next(iter(self.parts))}. Move one out.")
             self.names = names
             self.index = saved_index(schema)
-            self.parts[fragment] = keys
+            self.parts[part] = fragment, keys
         if not self.parts or (root / "_delta_log").exists():
             raise ValueError(f"{path} is empty, or a Delta table with stale parts. Export it as Parquet.")
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:
         names = {j: self.names[j] for j in columns}
         size = max(MIN_BATCH_ROWS, BATCH_CELLS // len(names))
-        for fragment, keys in self.parts.items():
-            with _opened(fragment) as file:
+        for part, (fragment, keys) in self.parts.items():
+            with _opened(fragment, part) as file:
                 # Each row group is read by itself, because a reader of the whole file keeps those it passed.
                 for group in range(file.num_row_groups):
                     for batch in file.iter_batches(size, [group], [*set(names.values()) - keys.keys()]):

@@ -50,7 +50,7 @@ class TableFile(Dataset):
         named = (set(map(reader.find, names)) for names in (self.drop, self.categorical, self.numeric))
         table = TrainingTable(cells, reader.find(column), *named)  # type: ignore[arg-type]
         for name, values in zip(table.names, table.categories, strict=True):
-            if values and not encode_text:
+            if values not in (None, (False, True)) and not encode_text:
                 raise ValueError(
                     f"The column {name!r} has categories. Use fit_independent, or drop=[{name!r}]."
                 )
@@ -61,6 +61,7 @@ class TableFile(Dataset):
             "missing": missing,
             "noise": noise,
         }
+        table.template |= {} if encode_text else {"categories": None}
         table.warns = True
         return table
 
@@ -82,6 +83,7 @@ def open_table(
 
     The fit reads it as `bayes-jax fit` does: twice, in memory that does not grow with the rows. It warns of
     what it leaves out, such as IDs, rows with no label, or a row of totals. It needs the extra `tables`.
+    Name columns in the fit's arguments: positions there count only the features.
 
     Args:
         path: a CSV or TSV file, which may be gzipped; a Parquet file or folder; or a `.npy` file.
@@ -101,7 +103,9 @@ def open_table(
     [[2.0], [7.0]]
     """
     lists: dict[str, Any] = {"drop": drop, "categorical": categorical, "numeric": numeric, "no_data": no_data}
-    for name, values in (lists | {"missing_values": missing_values or ()}).items():
+    for name, values in (
+        lists | {"missing_values": () if missing_values is None else missing_values}
+    ).items():
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise ValueError(f"{name} must be a list; got {values!r}.")
     if decimal not in (None, ".", ","):

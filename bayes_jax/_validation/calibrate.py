@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 from scipy import special
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.actions import OUTLIER
-from bayes_jax._core.arrays import Keys, is_concrete, narrow
+from bayes_jax._core.arrays import AnyArray, Keys, is_concrete, narrow
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import Names
 from bayes_jax._models.corrections import Corrections
@@ -133,7 +133,9 @@ def calibrate_on_parts(
     return base.with_corrections(Corrections(calibration, *table))
 
 
-def _check_scored(logs: Float[np.ndarray, "... classes"], weights: Any, *, is_whole: bool) -> None:
+def _check_scored(
+    logs: Float[np.ndarray, "... classes"], weights: Shaped[AnyArray, "..."] | None, *, is_whole: bool
+) -> None:
     """A row's place in one of several parts would mean nothing to the user."""
     is_invalid = np.isnan(logs).any(axis=-1).ravel()
     if weights is not None:
@@ -185,7 +187,9 @@ def _are_outliers(
     return np.concatenate(actions) == OUTLIER
 
 
-def _outlier_table(flagged: Callable[[float], list[float]], weights: Any) -> tuple[np.ndarray, np.ndarray]:
+def _outlier_table(
+    flagged: Callable[[float], list[float]], weights: Float[AnyArray, "..."]
+) -> tuple[np.ndarray, np.ndarray]:
     """The rising logarithms of the rate of outliers on new rows, and of the level that gives each.
 
     `flagged` gives the weight of the outliers at a log-level in each trial, and the largest counts.

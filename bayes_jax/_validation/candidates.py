@@ -40,7 +40,7 @@ def _profile(data: TrainingSet, key: PRNGKeyArray) -> Profile:
         )
     are_counts = not (has_noise or (values < 0).any()) and bool(is_sparse or (values == values.round()).all())
     are_flags = are_counts and not ((values > 0) & (values != 1)).any()
-    (rows, features) = data.x.shape
+    rows, features = data.x.shape
     passes = EM_STEPS if data.missing or has_noise else 1
     kinds = is_sparse, has_noise, are_counts, are_flags
     return Profile(rows, features, len(counts), int(counts.min()), passes, *kinds, key)

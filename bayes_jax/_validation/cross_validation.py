@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._core.actions import INVALID
@@ -101,12 +101,12 @@ class HeldOut(NamedTuple):
         return HeldOut(Encoded(x), rule, options)
 
 
-def _known(values: Any) -> Any:
+def _known(values: Shaped[AnyArray, "..."]) -> Shaped[AnyArray, "..."]:
     """Known values come to the host, where nothing is compiled for their shape."""
     return host_value(values) if is_concrete(values) else values
 
 
-def _take(values: Any, rows: Int[AnyArray, " size"]) -> Any:
+def _take(values: Float[AnyArray, "..."], rows: Int[AnyArray, " size"]) -> Float[AnyArray, "..."]:
     values = values if kernels.is_on_accelerator(values) else _known(values)
     return namespace(values, rows).asarray(values)[rows]
 
@@ -218,7 +218,7 @@ def _mean_and_error(
     losses: Float[AnyArray, " rows"],
     weights: Float[np.ndarray, " rows"],
     groups: Int[np.ndarray, " rows"],
-    valid: Any,
+    valid: Bool[AnyArray, ""],
 ) -> tuple[Float[AnyArray, ""], Float[AnyArray, ""]]:
     """The rows of a group may err together, so the error comes from the groups' sums."""
     losses = widen(losses)

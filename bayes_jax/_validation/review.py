@@ -75,7 +75,7 @@ def tune_reject(
     limit = _as_limit(max_rate, "max_rate") if max_cost is None else _as_limit(max_cost, "max_cost")
     scored = scored_rows(log_posterior, y, weights, labels)
     logs = scored.log_posterior()
-    (_, classes, amounts, names, dtype) = scored
+    _, classes, amounts, names, dtype = scored
     amounts = amounts if weights is None or max_cost is None else as_row_counts(amounts)
     given = as_array(log_posterior, "log_posterior")
     rule = rule_for_scores(loss, column_names(log_posterior) if labels is None else names, len(names))
@@ -183,7 +183,7 @@ def _within_cost(
 ) -> Float[AnyArray, ""]:
     """Tests the sets of the least risky rows, from small to large, and accepts the largest that passes."""
     xp = namespace(rows, costs)
-    (low, high) = bounds
+    low, high = bounds
     risks = xp.where(rows.weights > 0, rows.risks, np.inf)
     order = xp.argsort(risks)
     risks, slack, weights, costs = (array[order] for array in (risks, rows.slack, rows.weights, costs))

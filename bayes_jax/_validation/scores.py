@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import require
@@ -73,7 +73,7 @@ def scored_rows(
 
 def _classes(
     y: ArrayInput, shape: tuple[int, ...], names: Names, are_labels: bool, scores: Any
-) -> tuple[Any, Any]:
+) -> tuple[Int[AnyArray, "..."], Bool[AnyArray, "..."]]:
     truth = read_labels(y).on_host()
     if truth.cells.shape != shape:
         raise ValueError(f"y must have the rows' shape, {shape}; got {truth.cells.shape}.")

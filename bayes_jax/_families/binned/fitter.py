@@ -75,15 +75,22 @@ class BinnedFitter(DiscreteFitter):
         if count is None and not is_concrete(smoothing):
             raise ValueError('num_bins="auto" cannot take a traced smoothing. Pass a number of bins.')
         if data is None or source.is_on_accelerator:
-            size = SAMPLE_CELLS / source.schema.num_features if data is None else DEVICE_SAMPLE_ROWS
             with jax.core.eval_context():
-                data = source.sample(size / max(source.num_rows, 1), self.seed)
-            # A bad value is left for the count to find, which knows its row.
-            is_number = abs(data.x) < largest_value(source.schema.dtype)
-            data = data._replace(x=np.where(is_number, data.x, np.nan), missing=True)
+                data = self._sample(source)
         if not np.asarray(data.with_labels_on_host().weights).any():
             raise ValueError(NO_ROWS)
         return joined_bins(place_bins(data, count, smoothing), source.schema.dtype)
+
+    def _sample(self, source: Source) -> TrainingSet:
+        if (whole := source.whole) is None:
+            data = source.sample(SAMPLE_CELLS / source.schema.num_features / source.num_rows, self.seed)
+        else:
+            rows = source.num_rows if whole.weights is None else int((whole.weights != 0).sum())
+            data = source.sample(DEVICE_SAMPLE_ROWS / max(rows, 1), self.seed)
+            data = data._replace(x=data.x.astype(whole.dtype))  # The device will round them so.
+        # A bad value is left for the count to find, which knows its row.
+        is_number = abs(data.x) < largest_value(source.schema.dtype)
+        return data._replace(x=np.where(is_number, data.x, np.nan), missing=True)
 
     def statistics(self, batch: TrainingSet) -> ValueCounts:
         count = CategoricalFitter(num_categories=self.bins.sizes).statistics

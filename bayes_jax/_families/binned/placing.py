@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.checks import host_value
 from bayes_jax._families.binned.density import Bins
 from bayes_jax._fitting.copies import copied_weights, find_copies
@@ -45,7 +46,7 @@ class _Column(NamedTuple):
         return Ranges(self.origin, lows, highs, self.is_lifted)
 
 
-def place_bins(data: TrainingSet, num_bins: int | None, smoothing: Any) -> list[Ranges]:
+def place_bins(data: TrainingSet, num_bins: int | None, smoothing: Float[AnyArray, ""]) -> list[Ranges]:
     """Each column's bins. Without `num_bins`, it takes the number that best predicts rows left out."""
     weights = np.ones(len(data.x)) if data.weights is None else host_value(data.weights).astype(np.float64)
     if num_bins is not None:
@@ -140,7 +141,9 @@ def positions(
     return np.where(abs(values) < np.finfo(dtype).tiny, dtype.type(0), values)
 
 
-def _origin(values: Float[np.ndarray, " distinct"], masses: Any, is_lifted: bool, dtype: np.dtype) -> float:
+def _origin(
+    values: Float[np.ndarray, " distinct"], masses: Shaped[AnyArray, "..."], is_lifted: bool, dtype: np.dtype
+) -> float:
     """The median, if clearly more of the values stay distinct in `dtype` when measured from there."""
     if len(values) < 2:
         return 0.0

@@ -48,7 +48,7 @@ def fit_independent(
     max_steps: int = MAX_STEPS,
     tolerance: ArrayInput = TOLERANCE,
     return_info: bool = False,
-) -> Any:
+) -> Model:
     """Fits one Gaussian block to the measurements, and one categorical block to the other columns.
 
     Measurements that are `binned` form a third block. It can be traced and differentiated as `fit_gaussian`

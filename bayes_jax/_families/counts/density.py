@@ -66,7 +66,7 @@ class Counts(Density):
         return kernels.Part(columns, self.weights()) if is_linear else None
 
     def sparse_scorer(
-        self, *, missing: bool, outputs: frozenset[str], log_outlier_level: Any
+        self, *, missing: bool, outputs: frozenset[str], log_outlier_level: Float[AnyArray, ""] | None
     ) -> SparseScorer:
         with_density = not NEED_DENSITY.isdisjoint(outputs)
         if missing or with_density or log_outlier_level is not None:

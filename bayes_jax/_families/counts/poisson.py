@@ -98,8 +98,8 @@ class Poisson(Counts):
     def general_sparse_scorer(
         self, missing: bool, with_density: bool, log_outlier_level: Any
     ) -> SparseScorer:
-        (ratios, log_tops) = log_ratios(self.roots)
-        (excess, least) = self._excess()
+        ratios, log_tops = log_ratios(self.roots)
+        excess, least = self._excess()
         rates = nan_unless(self.is_valid(), jnp.hstack([excess.T, least[:, None]]))
         cumulants = None
         if log_outlier_level is not None:

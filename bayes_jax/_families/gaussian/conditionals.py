@@ -21,6 +21,7 @@ from bayes_jax._covariance.conditioning import Chosen, Conditioned, Conditioner,
 from bayes_jax._kernels import Rows, scale_columns
 from bayes_jax._models.conditionals import Conditionals, Hidden
 from bayes_jax._models.outcomes import Curves, NormalCurves, StudentCurves
+from bayes_jax._noise.additive import AdditiveNoise
 
 MAX_DEVIATION = 2.0**50
 """In the columns' units, an error bar this wide says nothing, and its square is still in range."""
@@ -84,7 +85,7 @@ class EllipticalConditionals(Conditionals):
         return jnp.minimum(deviations, limits[None])[:, None] * mixing.T[None]
 
     def _condition(
-        self, rows: Rows, noise: Any, forms: Chosen, *, in_gaps: bool = False
+        self, rows: Rows, noise: AdditiveNoise | None, forms: Chosen, *, in_gaps: bool = False
     ) -> tuple[Conditioned, Vectors, Bool[Array, "rows d"]]:
         """Also gives the residuals, and which features count."""
         clean = rows.cleaned(self.means.high.dtype)
@@ -94,7 +95,7 @@ class EllipticalConditionals(Conditionals):
         residuals = (scale_columns(clean.x, -self.exponents)[:, None] - high) - low
         return self.conditioner.given(seen, forms), jnp.where(visible[:, None], residuals, 0), visible
 
-    def hide_each(self, rows: Rows, noise: Any, chosen: Chosen) -> Hidden:
+    def hide_each(self, rows: Rows, noise: AdditiveNoise | None, chosen: Chosen) -> Hidden:
         classes, components = self.log_proportions.shape
         forms = None
         if chosen is not None:
@@ -149,7 +150,7 @@ class EllipticalConditionals(Conditionals):
         )
         white = given.whiten(residuals)
         squared = jnp.square(white).sum(axis=-1)
-        (shifts, deviations) = given.predict(white)
+        shifts, deviations = given.predict(white)
         log_densities = given.log_dets - squared / 2
         # Outcomes are measured from the likeliest mean, where they keep the most digits.
         origins = self.means.high[lax.argmax(log_densities, 1, jnp.int32)]

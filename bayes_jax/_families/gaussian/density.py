@@ -197,7 +197,7 @@ class Gaussian(Elliptical):
         if not is_concrete(noise):
             valid &= noise.cleaned(jnp.asarray(self.used))[1].all()
         wide = self.widened()
-        (high, low) = self._plain().points()
+        high, low = self._plain().points()
         if extra.ndim < 2 and (total := wide.covariance.plus_noise(extra)) is not None:
             return self.with_parameters(Points(nan_unless(valid, high), low), total)
         covariance_type, matrices, exponents = sum_with_noise(

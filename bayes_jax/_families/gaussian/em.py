@@ -87,7 +87,7 @@ class _GaussianEM(EM):
         return self.covariance_type.layout
 
     def statistics(self, state: _State, batch: Batch) -> Statistics:
-        (means, covariances) = state.parameters
+        means, covariances = state.parameters
         counts = state.statistics.counts
         frequencies = counts / counts.sum() if self.has_unlabeled else None
         rows, layout = batch.rows, self.layout

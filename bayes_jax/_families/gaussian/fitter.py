@@ -88,7 +88,7 @@ class GaussianFitter(GaussianOptions):
 
     def _after_em(self, source: Source) -> Self:
         schema = self.schema
-        (classes, _) = self.schema.shape
+        classes, _ = self.schema.shape
         shrinkage = by_class(self.shrinkage, schema.labels)
         schedule = Schedule(shrinkage, as_count(self.max_steps, "max_steps"), self.tolerance, self.pooling)
         is_eager = not source.is_traced and is_concrete(schedule, jnp.zeros(()))

@@ -141,7 +141,7 @@ def _check_finite(data: TrainingSet) -> None:
         raise ValueError(
             f"x is {x[row, column]} in row {data.first_row + row}, "
             f"{describe_column(column, data.feature_names)}. "
-            "For gaps, use fit_gaussian or fit_independent with missing=True; otherwise drop that row."
+            "Drop that row, or make it a gap: NaN, in fit_gaussian or fit_independent with missing=True."
         )
 
 

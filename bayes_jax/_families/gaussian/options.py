@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
+from bayes_jax._core.checks import as_count
 from bayes_jax._families.gaussian.discriminants import checked_mean_rank
 from bayes_jax._families.gaussian.estimates import overall_mean
 from bayes_jax._families.gaussian.moments import Moments
@@ -31,6 +32,7 @@ class GaussianOptions(Fitter):
 
     def __post_init__(self) -> None:
         # Bad options are refused before any rows are read.
+        as_count(self.max_steps, "max_steps")
         checked_pooling(self.pooling)
         checked_mean_rank(self.mean_rank)
 

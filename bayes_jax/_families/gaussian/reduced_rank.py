@@ -94,7 +94,7 @@ class ReducedRankGaussian(GaussianWrapper):
 
     def _expanded(self) -> Gaussian:
         plain = unpacked(self)
-        (high, low) = plain.core.points()
+        high, low = plain.core.points()
         offsets = matmul(plain.coordinates, plain.basis)
         means = high + offsets
         arrays = unpacked(plain.core.arrays) | {

@@ -1,11 +1,12 @@
 """The factor analysis of each class, or of all together, from their rows."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Shaped
 
 from bayes_jax._core.arrays import (
     AnyArray,
@@ -62,7 +63,7 @@ def gathered(source: Source) -> Source:
 
 def check_size(source: Source, rank: int, *, tied: bool) -> None:
     rows = source.num_rows
-    (classes, features) = source.schema.shape
+    classes, features = source.schema.shape
     data = source.whole
     problems = 1 if tied else classes
     values = features * MODEL_COPIES * (problems * rank + classes)
@@ -155,6 +156,11 @@ def _analyze_observed(source: Source, columns: Moments, rank: int, limits: Limit
         size = _sample_size(source, rank, 1 if tied else count)
         sample = source.sample(size / source.num_rows if tied else size / np.maximum(sizes, 1))
         solution, shifts, shares = map_problems(solve, sample, tied=tied, least_rows=None)
+    if not tied:
+        # A class with no rows has no fit of its own, and borrows one later.
+        solution, shifts = jax.tree.map(
+            functools.partial(_zero_unless, columns.counts != 0), (solution, shifts)
+        )
     info = _info(solution, limits)
     if schema.has_noise and is_concrete(shares):
         least = np.where(solution.change <= limits.tolerance, STALLED_SHARE, SMALL_SHARE)
@@ -170,3 +176,9 @@ def _info(solution: Solution, limits: Limits) -> FitInfo:
     return FitInfo(
         jnp.asarray((solution.change <= limits.tolerance).all()), jnp.asarray(solution.steps.max())
     )
+
+
+def _zero_unless(
+    flags: Bool[AnyArray, " classes"], values: Shaped[AnyArray, "classes ..."]
+) -> Shaped[AnyArray, "classes ..."]:
+    return namespace(flags, values).where(flags.reshape(-1, *(1,) * (values.ndim - 1)), values, 0)

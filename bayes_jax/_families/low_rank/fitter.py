@@ -111,7 +111,7 @@ class LowRankFitter(GaussianOptions):
         return dataclasses.replace(self, schema=schema, summary=fitted, info=info)
 
     def finish(self) -> Density:
-        (columns, separate, shared) = self.summary
+        columns, separate, shared = self.summary
         naming = self.schema.naming
         counts = columns.counts
         means = filled_means(columns)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bayes_jax._core.arrays import AnyArray, namespace
 from bayes_jax._fitting.driver import repeat
@@ -103,7 +103,7 @@ def _step(problem: Updater, state: State) -> State:
     return State(point, extras, second.change, reach, state.steps + 1)
 
 
-def _choose(flags: Any, chosen: Any, other: Any) -> Any:
+def _choose(flags: Bool[AnyArray, "..."], chosen: Any, other: Any) -> Any:
     where = namespace(flags).where
     return jax.tree.map(lambda a, b: where(flags.reshape(-1, *(1,) * (a.ndim - 1)), a, b), chosen, other)
 

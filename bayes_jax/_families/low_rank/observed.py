@@ -66,7 +66,7 @@ class _Expansion:
 
     def unpack(self, point: Float[AnyArray, "batch parameters"]) -> tuple[Any, Factors]:
         xp = namespace(point)
-        (batch, features) = self.varies.shape
+        batch, features = self.varies.shape
         count = self.shares.shape[1]
         means, logs, loadings = xp.split(point, [count * features, (count + 1) * features], axis=1)
         variances = self.floored(xp.exp(xp.minimum(logs, 10)))
@@ -88,7 +88,7 @@ class _Expansion:
 
     def update(self, point: Float[AnyArray, "batch parameters"], extras: Any) -> Update:
         xp = namespace(point)
-        (means, before) = self.unpack(point)
+        means, before = self.unpack(point)
         sums = self._expect(means, before)
         z, e = safe_divide(sums.z, self.shares), safe_divide(sums.e, self.shares)
         root = cholesky(sums.zz - matmul(sums.z.mT, z))
@@ -113,7 +113,7 @@ class _Expansion:
 
 def _expect_rows(
     rows: ObservedBatch,
-    means: Any,
+    means: Float[AnyArray, "..."],
     factors: Factors,
     products: Float[AnyArray, "batch d pairs"],
     has_noise: bool,
@@ -121,7 +121,7 @@ def _expect_rows(
     xp = namespace(means)
     loadings = factors.loadings
     variances = factors.variances[:, None]
-    (batch, features, rank) = loadings.shape
+    batch, features, rank = loadings.shape
     weights = rows.weights[..., None]
     precisions = 1 / (variances + rows.noise)
     deviations = rows.less(means)
@@ -152,7 +152,7 @@ def _expect_rows(
     )
 
 
-def _pack(means: Any, factors: Factors) -> Float[AnyArray, "batch parameters"]:
+def _pack(means: Float[AnyArray, "..."], factors: Factors) -> Float[AnyArray, "batch parameters"]:
     xp = namespace(means, factors)
     parts = means, xp.log(factors.variances), factors.loadings
     return xp.concatenate([part.reshape(len(means), -1) for part in parts], axis=1)

@@ -37,7 +37,7 @@ class ProblemRows(NamedTuple):
         )
 
 
-def error_bars(data: TrainingSet) -> Any:
+def error_bars(data: TrainingSet) -> Float[AnyArray, "..."] | None:
     deviations, covariances, mixing = noise_errors(data)
     if covariances is not None or mixing is not None:
         raise ValueError(

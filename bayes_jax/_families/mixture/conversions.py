@@ -1,10 +1,10 @@
 """The way into the frame that EM works in, and the way back to the rows' own origin and units."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core.arrays import (
     AnyArray,
@@ -69,8 +69,8 @@ def in_frame(init: Model, frame: Frame, dtype: np.dtype) -> tuple[Array, Points,
 
 
 def out_of_frame(
-    state: State, frame: Frame, used: Any, most: int, kind: CovarianceType
-) -> tuple[Any, Any, Any]:
+    state: State, frame: Frame, used: Bool[AnyArray, "..."], most: int, kind: CovarianceType
+) -> tuple[Float[AnyArray, "..."], Float[AnyArray, "..."], Float[AnyArray, "..."]]:
     """The proportions, means and covariances of the first `most` components of each class."""
     found = jax.tree.map(widen, state.parameters)
     layout = kind.layout
@@ -80,7 +80,9 @@ def out_of_frame(
     return found.proportions[:, :most], means, covariances / layout.outer(frame.scales[None])
 
 
-def info_of(state: State, columns: ColumnMoments, frame: Frame, labels: Names, valid: Any) -> MixtureInfo:
+def info_of(
+    state: State, columns: ColumnMoments, frame: Frame, labels: Names, valid: Bool[AnyArray, ""]
+) -> MixtureInfo:
     """The frame's scales change each density by a constant, which is taken back here."""
     dtype = state.objectives.dtype
     weight = columns.counts.sum()

@@ -145,7 +145,7 @@ def expectations(
 
 def _expect(batch: Batch, given: tuple[Task, Parameters, Any, Any]) -> Expectations:
     rows = batch.rows
-    (task, current, is_class_read, blur) = given
+    task, current, is_class_read, blur = given
     layout = task.covariance_type.layout
     proportions = current.proportions
     forms = forms_of(current.means, current.covariances, current.factors, task.used, layout, proportions)
@@ -213,7 +213,7 @@ def by_class(
 
 def _maximize(task: Task, prior: Prior, current: Parameters, statistics: Statistics) -> Parameters:
     layout = task.covariance_type.layout
-    (counts, shifts, scatter) = statistics
+    counts, shifts, scatter = statistics
     by_component = counts.reshape(current.proportions.shape)
     totals = by_component.sum(axis=1, keepdims=True)
     proportions = jnp.where(totals > 0, safe_divide(by_component, totals), current.proportions)
@@ -242,7 +242,7 @@ def _log_prior(task: Task, prior: Prior, current: Parameters) -> Float[Array, " 
     kind = task.covariance_type
     used = task.used[None]
     layout = kind.layout
-    (rows, scatter) = _pooled(task, prior)
+    rows, scatter = _pooled(task, prior)
     modes = layout.diagonals(
         kind.constrain(layout.from_diagonals(safe_divide(scatter, rows[:, None])), used[0])
     )

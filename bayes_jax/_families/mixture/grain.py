@@ -73,8 +73,8 @@ def _spike_blur(
     # Bounded values keep a long tail from passing for a difference.
     bounded = jnp.tanh(safe_divide(x - center, jnp.sqrt(of_others)))
     traits = jnp.stack([as_float(is_spike, x) + 0 * x, bounded, jnp.square(bounded)], axis=-1)
-    (counts, by_class, _) = _moments(traits, (1,))
-    (_, overall, spread) = _moments(traits, (0, 1))
+    counts, by_class, _ = _moments(traits, (1,))
+    _, overall, spread = _moments(traits, (0, 1))
     statistics = safe_divide((counts * jnp.square(by_class - overall)).sum(axis=0, keepdims=True), spread)
     dof = as_float(counts > 0, x).sum(axis=0, keepdims=True) - 1
     is_alike = (statistics < dof + CHANCE_DEVIATIONS * jnp.sqrt(2 * dof)).all(axis=-1)

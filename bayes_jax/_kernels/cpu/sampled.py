@@ -18,7 +18,7 @@ DRAWS_BY_FEATURE = 384
 
 def scratch_bytes(call: Call) -> int:
     """About the least that a thread needs. An error covariance takes the fits of all classes at once."""
-    (classes, features) = call.parameters.means.high.shape
+    classes, features = call.parameters.means.high.shape
     itemsize = call.dtype.itemsize
     entries = features * ((features + 1) // 2 if call.parameters.scale.layout.dense else 3)
     fit_bytes = max(LANE_BYTES, classes * itemsize if "error_covariance" in call.head.outputs else 0)

@@ -147,7 +147,7 @@ def _moments(call: Call, launch: Launch) -> dict[str, Array]:
     forward = call.operation.forward_call(call)
     # XLA merges this launch with that of the forward pass.
     maps = backward.moments_map(call, moments.KERNEL.run(forward, launch))
-    (rows, features) = call.rows.x.shape
+    rows, features = call.rows.x.shape
     layout = call.parameters.layout
     constants = {
         "RowValue": call.rows.x.dtype,

@@ -35,7 +35,7 @@ def weights_of(call: Call) -> Float[Array, " rows"] | None:
 
 
 def _run(call: Call, launch: Launch) -> Statistics:
-    (rows, features) = call.rows.x.shape
+    rows, features = call.rows.x.shape
     classes = call.parameters.num_classes
     layout = call.parameters.layout
     size = min(MAX_SPAN_ROWS, max(rows // BLOCKS, 256, MIN_SPAN_ROWS_PER_FEATURE * features))

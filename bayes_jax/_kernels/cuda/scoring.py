@@ -47,7 +47,7 @@ def scoring_program(
 ) -> Program:
     """Each parameter that a thread loads serves all its rows, so it takes as many as its registers hold."""
     head = call.head
-    (rows, features) = call.rows.x.shape
+    rows, features = call.rows.x.shape
     settings, by_row = _settings(head)
     constants = {
         "RowValue": call.rows.x.dtype,

@@ -83,7 +83,7 @@ class FormSummer:
     def program(self, inputs: dict[str, Any], outputs: dict[str, tuple[int, ...]], blocks: int) -> Program:
         """The inputs are EM's sorted tiles and weights, or else the cotangents of a backward pass."""
         forms = self.forms
-        (rows, features) = self.rows.x.shape
+        rows, features = self.rows.x.shape
         errors = self.rows.errors
         density = RadialDensity(forms, partial=self.is_observed)
         components = 1 if forms.log_proportions is None else forms.log_proportions.shape[1]
@@ -175,7 +175,7 @@ def supports_components(call: Call) -> bool:
 
 def component_moments(call: Call, launch: Launch) -> Expectations:
     forms: Forms = call.parameters
-    (classes, components) = call.parameters.log_proportions.shape
+    classes, components = call.parameters.log_proportions.shape
     weights = call.rows.weights
     summer = FormSummer(call.rows.rows, forms)
     size = summer.block_rows(components)
@@ -205,7 +205,7 @@ def term_sums(
     value_terms: int,
 ) -> tuple[Float[Array, "classes terms"], Float[Array, " classes"]]:
     """The sums of the cotangents times each term of `term_sums.cuh`, and alone."""
-    (rows, classes) = of_scores.shape
+    rows, classes = of_scores.shape
     terms = len(columns) + 1
     class_quads = even_part(-(-classes // 4), MAX_CLASS_QUADS)
     term_quads = even_part(-(-terms // 4), MAX_TERM_QUADS)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.layout import Layout
 from bayes_jax._kernels.backend import Target
 from bayes_jax._kernels.dispatch.choice import NATIVE_CPU, prefers_native_cpu
@@ -38,7 +39,9 @@ def host_moments(members: Members, groups: Groups) -> Statistics:
 
 
 @jax.jit
-def _natively(groups: Groups, classes: Any, weights: Any, x: Any) -> Statistics:
+def _natively(
+    groups: Groups, classes: Int[AnyArray, "..."], weights: Float[AnyArray, "..."] | None, x: Any
+) -> Statistics:
     with joined(x) as rows:
         return dispatch(Call(MOMENTS, Members(rows, classes, weights), groups, None))
 
@@ -46,7 +49,7 @@ def _natively(groups: Groups, classes: Any, weights: Any, x: Any) -> Statistics:
 def _suits_native(members: Members, groups: Groups) -> bool:
     """The native kernel fills a matrix for each class, even a tied one, which few rows do not pay for."""
     layout = groups.layout
-    (rows, features) = members.x.shape
+    rows, features = members.x.shape
     is_wasteful = layout.dense and layout.tied and rows < groups.num_classes * features
     return members.x.size >= MIN_NATIVE_VALUES and not is_wasteful and prefers_native_cpu()
 

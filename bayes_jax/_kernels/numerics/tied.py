@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from bayes_jax._core import low_rank
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.points import Points
 from bayes_jax._core.products import matmul
 from bayes_jax._kernels.operands import Forms, Hyperplanes, Scale
@@ -24,7 +25,7 @@ class SharedScale:
         self.factor = scale.used_factors()[0]
         self.basis = None if scale.basis is None else scale.basis[0]
 
-    def whiten(self, vectors: Float[Array, "*batch d"]) -> Any:
+    def whiten(self, vectors: Float[Array, "*batch d"]) -> Float[AnyArray, "..."]:
         scaled = self.layout.multiply(self.factor, vectors)
         return scaled if self.basis is None else low_rank.whitened(self.basis, scaled)
 

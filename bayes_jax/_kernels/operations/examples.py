@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.points import Points
 from bayes_jax._kernels.operands import Entries, Forms, Head, LabeledRows, Members, NoisyRows, Rows, Scale
 from bayes_jax._kernels.operations.base import Call
@@ -60,7 +62,7 @@ def entries(given: Entries, features: int, rng: np.random.Generator) -> Entries:
     )
 
 
-def coefficients(given: Any, rng: np.random.Generator) -> Any:
+def coefficients(given: Any, rng: np.random.Generator) -> Float[AnyArray, "..."]:
     """Small negative numbers for each leaf, as logarithms of probabilities are."""
     return jax.tree.map(lambda leaf: like(leaf, -rng.random(leaf.shape) / leaf.shape[-1] ** 0.5), given)
 
@@ -68,7 +70,7 @@ def coefficients(given: Any, rng: np.random.Generator) -> Any:
 def forms(given: Forms, rng: np.random.Generator, distance: float = 0) -> Forms:
     high = given.means.high
     scale = given.scale
-    (count, features) = high.shape
+    count, features = high.shape
     stack = len(scale.factors)
     factors = rng.uniform(0.8, 1.2, (stack, features))
     covariances: np.ndarray = factors**-2
