@@ -36,6 +36,7 @@ from bayes_jax._families.mixture.fit import fit_mixture
 from bayes_jax._families.more_classes import add_classes
 from bayes_jax._families.student_t.density import student_t
 from bayes_jax._families.student_t.fitter import fit_predictive
+from bayes_jax._families.tree.fit import fit_tree
 from bayes_jax._files.model_files import load, load_rule, save
 from bayes_jax._geometry.ellipsoids import ellipsoid_volume, principal_axes, whitening
 from bayes_jax._geometry.quadrics import decision_boundary, discriminant_coefficients
@@ -72,10 +73,12 @@ from bayes_jax._scoring.imputation import impute
 from bayes_jax._scoring.outside_scores import apply_rule
 from bayes_jax._scoring.stream import stream
 from bayes_jax._scoring.top import top_classes
+from bayes_jax._scoring.true_features import marginal_log_posterior, sample_features
 from bayes_jax._tables.table_file import open_table
 from bayes_jax._validation.calibrate import calibrate
 from bayes_jax._validation.calibration import fit_calibration
 from bayes_jax._validation.cross_validation import cross_validate
+from bayes_jax._validation.fine_tuning import fine_tune
 from bayes_jax._validation.prior_shift import estimate_priors
 from bayes_jax._validation.quality import evaluate_posterior
 from bayes_jax._validation.review import tune_reject
@@ -119,6 +122,7 @@ __all__ = [
     "evaluate",
     "evaluate_posterior",
     "expected_performance",
+    "fine_tune",
     "fit_bernoulli",
     "fit_best",
     "fit_calibration",
@@ -129,6 +133,7 @@ __all__ = [
     "fit_multinomial",
     "fit_poisson",
     "fit_predictive",
+    "fit_tree",
     "flip_noise",
     "gaussian",
     "gaussian_from_cholesky",
@@ -148,6 +153,7 @@ __all__ = [
     "log_likelihood",
     "log_posterior",
     "low_rank_gaussian",
+    "marginal_log_posterior",
     "marginalize",
     "merge_moments",
     "min_risk",
@@ -168,6 +174,7 @@ __all__ = [
     "reject_interval",
     "roc",
     "sample",
+    "sample_features",
     "save",
     "select_classes",
     "select_features",

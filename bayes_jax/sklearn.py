@@ -16,6 +16,7 @@ from bayes_jax._core.extras import needing
 from bayes_jax._estimator import counts, validation
 from bayes_jax._estimator.availability import Unless, why_no_partial_fit, why_no_transform
 from bayes_jax._estimator.batches import score_in_batches, value_limits
+from bayes_jax._estimator.best import best_model
 from bayes_jax._estimator.coefficients import hyperplanes
 from bayes_jax._estimator.column_kinds import Kind, column_kinds, has_categories, with_numerals_parsed
 from bayes_jax._estimator.coordinates import Projection
@@ -77,13 +78,15 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         smoothing: as in `fit_categorical`.
         num_components: anything but 1 fits a mixture to each class's measurements, as `fit_mixture` does.
             `shrinkage` is then that function's, `ddof` is not used, and there is no `partial_fit`.
-        random_state: it seeds a mixture's fit, as elsewhere in scikit-learn.
+        random_state: it seeds a mixture's fit, or the folds of `"best"`, as elsewhere in scikit-learn.
         rank: as in `fit_gaussian`. Only the low-rank types use it.
         pooling: as in `fit_gaussian`.
         mean_rank: as in `fit_gaussian`. It is also the number of columns that `transform` gives.
         family: `"gaussian"`; or for counts `"multinomial"`, `"poisson"` or `"bernoulli"`, which use
             `smoothing` in place of the Gaussian's parameters, and never make a sparse `X` dense. They refuse
-            `rank`, `pooling`, `mean_rank`, `num_components` and `binned=True`.
+            `rank`, `pooling`, `mean_rank`, `num_components` and `binned=True`. So do `"tree"`, which is
+            `fit_tree` with `num_bins`, and `"best"`, which is `fit_best` with the costs. Neither has
+            `partial_fit`.
         binned: as in `fit_independent`.
         num_bins: as in `fit_independent`.
 
@@ -158,7 +161,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """Weights count as in `fit_gaussian`."""
         self._add(X, y, sample_weight, None, reset=True)
-        self._build_model()
+        if not self._fitted:
+            self._build_model()
         return self
 
     def partial_fit(
@@ -187,7 +191,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
     def _add(self, X: Data, y: Data, weights: Data | None, classes: Any, *, reset: bool) -> None:
         if reset:  # If this fit fails, the earlier one must not answer for its columns.
             self.__dict__.pop("classes_", None)
-        if self.family not in (families := ["gaussian", *flagged().values()]):
+        if self.family not in (families := ["gaussian", *flagged().values(), "best"]):
             raise ValueError(f"family must be one of {families}; got {self.family!r}.")
         features = self._read_features(X, y, weights, reset=reset)
         y = validation.read_targets(y, warn=True)
@@ -213,19 +217,24 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
             if self.family != "gaussian":
                 counts.check_options(self, has_counts=bool(columns.measured) or not columns.binned)
                 counts.check_not_negative(self, data.x, columns.measured)
-            fitter = columns.fitter(
-                {name: getattr(self, name) for name in BayesClassifier._get_param_names()}
-            )
             data = data._replace(feature_names=columns.feature_names)
-            earlier = None if reset else self._fit_so_far()
-            self._fit = with_rows(earlier, fitter, data, is_whole=reset and classes is None)
+            # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.
+            fitted = []
+            if self.family == "best":
+                self._fit = None
+                fitted = _for_scoring(best_model(data, columns.coded, rule, priors, self.random_state))
+            else:
+                fitter = columns.fitter(
+                    {name: getattr(self, name) for name in BayesClassifier._get_param_names()}
+                )
+                earlier = None if reset else self._fit_so_far()
+                self._fit = with_rows(earlier, fitter, data, is_whole=reset and classes is None)
         self._columns: Columns = columns
         self._priors = priors
         self._by_action = by_action
         self.rule_ = rule
         self.classes_ = known
-        # A list, because scikit-learn forbids `predict` to set an attribute when it builds the model.
-        self._fitted = []
+        self._fitted = fitted
 
     def _columns_of(self, data: TrainingSet) -> Columns:
         # The model may lack names that are not text, but `categorical` and `binned` can still mean them.
@@ -278,7 +287,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         if reset:
             self._keys: Names | None = names_of(X) if table else None
             # A shared covariance is linear in a Boolean, as counting is, and also keeps its correlations.
-            is_linear = self.family != "gaussian" or str(self.covariance_type).startswith("tied")
+            is_tied = self.family == "gaussian" and str(self.covariance_type).startswith("tied")
+            is_linear = is_tied or self.family not in ("gaussian", "tree", "best")
             self._is_mixed = self.categorical is not None or has_categories(
                 kinds, counts_booleans=not is_linear
             )

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import bayes_jax as bj
+from bayes_jax._kernels import Calibration
+from bayes_jax._validation.stacking import Weighing
+from bayes_jax._validation.stacks import Blend
 
 KEY = jax.random.key(0)
 ROWS = 256
@@ -21,6 +24,21 @@ TABLE = np.array([[0.7, 0.2, 0.1], [0.15, 0.6, 0.25], [0.2, 0.1, 0.7]])
 def _labeled_rows(spread=1.0):
     y = np.arange(ROWS) % 3
     return MEANS[y] + spread * np.random.default_rng(0).normal(size=(ROWS, 2)), y
+
+
+def _linked_rows():
+    x, y = _labeled_rows()
+    return x @ np.array([[1.0, 0.7], [0.0, 0.7]]), y
+
+
+def stack_of(*models):
+    """A stack with set weights and curves, which takes no cross-validation."""
+    count, log_priors = len(models), np.log(np.asarray(models[0].priors, float))
+    biases = np.linspace(-0.2, 0.2, models[0].num_classes)
+    curves = [
+        Calibration(np.array([0.9 - 0.2 * k, 8.0, np.inf]), k * biases, log_priors) for k in range(count)
+    ]
+    return Blend(Weighing(np.arange(count), 0.7 / (1 + np.arange(count)), biases, 0.0), curves).model(models)
 
 
 def _laplace_log_prob(center, row):
@@ -60,9 +78,11 @@ BUILDERS = {
     "multinomial": lambda: bj.multinomial([[0.2, 0.8], [0.5, 0.5], [0.75, 0.25]], PRIORS, total=6),
     "Poisson": lambda: bj.poisson(1 + 2 * MEANS, PRIORS),
     "binned": lambda: bj.fit_independent(*_labeled_rows(), binned=True, num_bins=3, priors=PRIORS),
+    "tree": lambda: bj.fit_tree(*_linked_rows(), num_bins=3, smoothing=5.0, priors=PRIORS),
     "independent": _independent,
     "custom": lambda: _custom(MEANS),
     "calibrated": lambda: bj.calibrate(case("dense").model, *_labeled_rows(1.3), priors=PRIORS),
+    "stack": lambda: stack_of(case("dense").model, case("tree").model),
 }
 """Each model has three classes and two features."""
 

@@ -4,6 +4,7 @@ An entry is a generator. It makes the call and yields some arrays of the result,
 check them. Where a call is only traced, those lines are not run.
 """
 
+import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -81,7 +82,7 @@ def log_likelihood(case):
 def log_posterior(case):
     yield case.posterior
     assert_close(case.posterior.sum(axis=1), 1)
-    assert np.allclose(case.posterior, case.bayes_posterior, atol=1e-4) == (case.family != "calibrated")
+    assert np.allclose(case.posterior, case.bayes_posterior, atol=1e-4) == (case.model.base is case.model)
 
 
 @scoring(run_on=("dense", "Bernoulli"))
@@ -188,7 +189,7 @@ def monte_carlo_posterior(case):
 
 @gaps(run_on=("tied",))
 def probit_posterior(case):
-    two = case.model if case.family == "calibrated" else bj.select_classes(case.model, PAIR)
+    two = case.model if case.model.base is not case.model else bj.select_classes(case.model, PAIR)
     yield (found := jax.jit(bj.probit_posterior)(two, case.x, bj.gaussian_noise(0.01)))
     assert_near(found, special.softmax(case.joint[:, PAIR], axis=1))
 
@@ -199,6 +200,24 @@ def impute(case):
     is_gap = np.isnan(case.gappy)
     assert_array_equal(np.asarray(found.std) > 0, is_gap)
     assert_close(np.asarray(found.mean)[~is_gap], case.x[~is_gap])
+
+
+@gaps(run_on=("mixture", "categorical", "Poisson", "binned", "stack"))
+def sample_features(case):
+    # The second features are drawn as the model would draw them, so the classes' posteriors average out.
+    yield (drawn := bj.sample_features(case.model, case.gappy, KEY, 8))
+    drawn = np.asarray(drawn)
+    assert_array_equal(drawn[HALF:], case.x[HALF:, None].repeat(8, axis=1))
+    assert_array_equal(drawn[..., 0], case.x[:, :1].repeat(8, axis=1))
+    assert abs(drawn[:HALF, :, 1].mean() - case.x[:HALF, 1].mean()) < 0.3 * case.x[:, 1].std()
+
+
+@gaps(run_on=("tree",))
+def marginal_log_posterior(case):
+    classifier = functools.partial(bj.log_posterior, case.model)
+    yield (found := bj.marginal_log_posterior(classifier, case.model, case.gappy, KEY, num_samples=64))
+    exact = bj.posterior(case.model, case.gappy, missing=True)
+    assert abs(np.exp(found) - exact).mean() < 0.02
 
 
 @gaps()
@@ -279,6 +298,16 @@ def _(case):
 def calibrate(case):
     yield (calibrated := bj.calibrate(case.model, case.x, case.y)).priors
     assert_close(bj.log_likelihood(calibrated.base, case.x), case.log_likelihood)
+
+
+@models(is_slow=True)
+def fine_tune(case):
+    tuned = bj.fine_tune(case.model, case.x, case.y, KEY, max_steps=20, held_out=(case.x, case.y))
+    yield tuned.priors
+    shares = np.bincount(case.y) / ROWS
+    after, before = (np.asarray(bj.log_posterior(model, case.x, priors=shares))[np.arange(ROWS), case.y].sum() for model in (tuned, case.model))
+    assert after >= before - 1e-3
+    assert_close(tuned.priors, PRIORS)
 
 
 @models()

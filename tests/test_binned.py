@@ -200,7 +200,7 @@ X, Y = np.array([[0.0], [1.0]]), np.arange(2)
         (lambda: jax.jit(lambda x: fit(x, Y))(X), "outside jit"),
         (lambda: jax.jit(lambda weights: fit(X, Y, weights=weights))(Y), "outside jit"),
         (lambda: bj.decision_regions_1d(fit(X, Y)), "needs a density"),
-        (lambda: bj.decide(fit(X, Y), X, noise=bj.gaussian_noise(1.0)), "take no noise"),
+        (lambda: bj.decide(fit(X, Y), X, noise=bj.laplace_noise(1.0)), "take no noise but"),
     ],
 )
 def test_refusals(call, message):

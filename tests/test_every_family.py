@@ -31,9 +31,10 @@ from the result, by `python -m tests.test_every_family`.
 - A number: the call raises a `ValueError`, whose advice is the [note](#what-to-do-instead) of that number.
 
 The first five families are Gaussian, and "reduced rank" is a fit with `mean_rank`. The independent model
-joins a Gaussian column and a categorical one, and the calibrated one has dense Gaussian classes; with other
-parts, they take on the limits of those. The independent model takes its noise as a list, with one for each
-block. The multinomial model has a `total`, and the custom one has a `sample` and two features. Calls that
+joins a Gaussian column and a categorical one, the calibrated one has dense Gaussian classes, and the stack
+adds a tree to those; with other parts, they take on the limits of those. The independent model takes its
+noise as a list, with one for each block.
+The multinomial model has a `total`, and the custom one has a `sample` and two features. Calls that
 need one feature get a model of one, and `probit_posterior` gets two classes.
 
 The test runs or traces every cell. A call that is slow to compile is run for a family or two, and for

@@ -207,9 +207,9 @@ def test_the_rule_decides_which_candidate_is_best(rows):
     found = bj.fit_best(x, y, KEY, candidates=fits)
     assert [trial.name for trial in found.table] == list(fits)
     assert found.name == "honest"
-    assert_array_equal(found.model.means, NAIVE(x, y).means)
+    assert_array_equal(found.single.means, NAIVE(x, y).means)
     assert found.table[1].expected_cost == bj.cross_validate(fits["wary of 0"], x, y, KEY).expected_cost
-    assert found.validation.expected_cost == found.table[0].expected_cost
+    assert found.validation.log_loss < found.table[0].log_loss
     assert "broken failed: pooling" in str(found)
     assert f"{found.table[1].stderr.expected_cost:#.2g}" in str(found).splitlines()[2]
     # A model that is too sure never asks for a review, however cheap.
@@ -233,12 +233,12 @@ def test_the_defaults_find_classes_of_several_clusters_in_a_mixed_table(rng):
         color=["rare", *rng.choice(["red", "blue"], ROWS - 1)]
     )
     found = bj.fit_best(table, np.array(["in", "out"])[y], KEY, priors={"in": 0.4, "out": 0.6})
-    assert "num_components" in found.name or found.name.startswith("binned")
+    assert "num_components" in found.name or found.name.startswith(("binned", "tree"))
     assert {trial.name: trial for trial in found.table}["full, num_components=2"].expected_cost == 0
     assert [trial.failure for trial in found.table if trial.failure] == []
     assert_allclose(found.model.priors, [0.4, 0.6], 1e-6)
     losses = -found.validation.log_posterior[np.arange(ROWS), y].astype(float)
-    assert_allclose(found.table[0].log_loss, 0.4 * losses[y == 0].mean() + 0.6 * losses[y == 1].mean())
+    assert_allclose(found.validation.log_loss, 0.4 * losses[y == 0].mean() + 0.6 * losses[y == 1].mean())
     assert (bj.decide(found.model, table[["color", *"dcba"]]) == y).mean() > 0.99
 
 
@@ -258,7 +258,7 @@ def test_the_defaults_for_sparse_counts_are_models_of_counts(rng):
     [
         (
             (20_000, 16, 26),
-            {"full, num_components=16", "full, pooling=0.5", "binned, num_bins=8"},
+            {"full, num_components=16", "full, pooling=0.5", "binned, num_bins=8", "tree, num_bins=16"},
             {"low_rank, rank=4"},
         ),
         (
@@ -278,7 +278,7 @@ def test_the_defaults_suit_the_size_of_the_table(shape, wanted, unwanted):
     count, features, classes = shape
     x = np.broadcast_to(np.float32(-0.5), (count, features))
     data = TrainingSet(x, np.arange(count) % classes, None, tuple(range(classes)), None, (count,))
-    names = {candidate_name(fitter) for fitter in default_candidates(data, KEY)}
+    names = {candidate_name(fitter) for fitter in default_candidates(data, tuple(range(features)), 0, KEY)}
     assert wanted <= names
     assert not unwanted & names
 

@@ -136,7 +136,9 @@ def _add_fit_options(fit: Any) -> None:
     fit.add_argument("table", help=TABLE)
     fit.add_argument("--label", required=True, metavar="COLUMN", help="the column of classes")
     fit.add_argument("-o", "--output", required=True, metavar="FILE", help="the model file to write")
-    fit.add_argument("--auto", action="store_true", help="choose the model by its cross-validated cost")
+    fit.add_argument(
+        "--auto", action="store_true", help="compare models on held-out rows, and stack the best, calibrated"
+    )
     fit.add_argument(
         "--calibrate", action="store_true", help="make posteriors and outlier levels hold on held-out rows"
     )

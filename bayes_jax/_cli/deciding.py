@@ -16,7 +16,7 @@ from jaxtyping import Float
 from bayes_jax._cli.options import error_bar_columns, find_columns, listed, open_cells, place_error_bars
 from bayes_jax._cli.rule_options import read_priors, read_rule
 from bayes_jax._files.model_files import load, load_rule
-from bayes_jax._inputs.names import Names, first_few
+from bayes_jax._inputs.names import Names, first_few, pick
 from bayes_jax._kernels import in_float64
 from bayes_jax._models.model import Model
 from bayes_jax._models.operations import with_priors
@@ -134,8 +134,10 @@ class Decider:
         if bars is None:
             return None
         return [
-            gaussian_noise(bars[:, columns]) if set(columns) & set(self.bars) else None
-            for columns, _ in self.model.parts
+            gaussian_noise(bars[:, pick(columns, density.measured_columns)])
+            if set(columns) & set(self.bars)
+            else None
+            for columns, density in self.model.parts
         ]
 
     def chunks(self, size: int) -> Iterator[Chunk]:
@@ -222,7 +224,7 @@ def _first_batch(chunks: Iterator[Chunk], size: int) -> tuple[list[Chunk], int]:
 def _usual_sizes(model: Model, features: Sequence[int]) -> dict[int, float]:
     """The root mean square of each measurement, in the class where it is largest, by the table's column."""
     sizes: dict[int, float] = {}
-    for columns, density in model.parts:
+    for columns, density in (part for member in model.members for part in member.parts):
         if (gaussian := density.ellipsoids()) is not None:
             wide = gaussian.widened()
             variances = np.where(wide.used[None], wide.covariance.variances(), 0)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import warnings
 from argparse import Namespace
 from collections.abc import Collection, Iterable
@@ -23,6 +24,7 @@ from bayes_jax._families.registry import family_named
 from bayes_jax._files.model_files import save_with_fit
 from bayes_jax._fitting.running import fit_model
 from bayes_jax._kernels import in_float64
+from bayes_jax._models.model import Model
 from bayes_jax._tables.cells import category_key
 from bayes_jax._tables.readers import Reader
 from bayes_jax._tables.spellings import MISSING, header_key
@@ -42,24 +44,19 @@ def run(arguments: Namespace) -> None:
         rule = read_rule(arguments, labels, None) if has_costs else None
         if arguments.auto or settings.calibrate:
             held_out = HeldOutTable(table.read("sampling"), labels, table.names, sizes, settings)
+        fit_all = functools.partial(_fitted, table, sizes)
         if arguments.auto:
-            settings, trials = held_out.choose(settings, rule)
-            _take_as(table, settings)
+            found, settings = held_out.choose(settings, rule, fit_all)
+            model = found.model
             remarks += [
-                f"\n{with_flags(str(trials))}\n",
-                f"Chose {trials[0].name}, by {held_out.describe()}.",
+                f"\n{with_flags(str(found))}\n",
+                f"Chose {'; '.join(found.member_names)}, by {held_out.describe()}.",
             ]
-        priors = read_priors(settings.priors, labels)
-        measured = len(table.measured)
-        settings.check_size(len(labels), measured, sum(sizes) + len(table.names) - len(sizes) - measured)
-        if (options := settings.gaussian_options()) and not measured:
-            raise ValueError(f"{options[0]} is for columns of measurements, and the table has none.")
-        model, info = fit_model(settings.fitter(table.names, sizes), table, priors, return_info=True)
-        if not info.converged:
-            warnings.warn(info.cause or "EM did not settle. Try --shrinkage auto.", stacklevel=1)
-        if settings.calibrate:
-            model = held_out.calibrate(model, settings)
+        elif settings.calibrate:
+            model = held_out.calibrate(fit_all(settings), settings)
             remarks.append(f"Calibrated on {held_out.describe()}.")
+        else:
+            model = fit_all(settings)
         if not table.cells.reader.has_header:
             model = dataclasses.replace(model, feature_names=None)
         with writing(arguments.output):
@@ -74,6 +71,20 @@ def run(arguments: Namespace) -> None:
     lines = shortened(list(zip(*by_class.values(), strict=True)), table.rows, "classes")
     print(aligned([[], list(by_class), *lines, []]))
     print(_describe_columns(table, settings), *remarks, sep="\n")
+
+
+def _fitted(table: TrainingTable, sizes: tuple[int, ...], settings: FitSettings) -> Model:
+    """`sizes` has the number of values of each categorical column."""
+    _take_as(table, settings)
+    priors = read_priors(settings.priors, table.labels)
+    measured = len(table.measured)
+    settings.check_size(len(table.labels), measured, sum(sizes) + len(table.names) - len(sizes) - measured)
+    if (options := settings.gaussian_options()) and not measured:
+        raise ValueError(f"{options[0]} is for columns of measurements, and the table has none.")
+    model, info = fit_model(settings.fitter(table.names, sizes), table, priors, return_info=True)
+    if not info.converged:
+        warnings.warn(info.cause or "EM did not settle. Try --shrinkage auto.", stacklevel=1)
+    return model
 
 
 def _surveyed(arguments: Namespace) -> tuple[TrainingTable, FitSettings]:

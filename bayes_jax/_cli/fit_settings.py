@@ -40,6 +40,8 @@ class FitSettings:
     shrinkage: float | str = 0.0
     bins: int | str = "auto"
     smoothing: float = 1.0
+    tree: dict[str, Any] | None = None
+    """The options of a tree that `--auto` chose."""
     seed: int = 0
     priors: str | None = None
     calibrate: bool = False
@@ -55,7 +57,9 @@ class FitSettings:
     def from_options(cls, arguments: Namespace) -> Self:
         """Refuses options that do not go together. The families are not known before the table is read."""
         given: dict[str, Any] = {
-            field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(cls)
+            field.name: getattr(arguments, field.name, None)
+            for field in dataclasses.fields(cls)
+            if field.name != "tree"
         }
         given = {name: value for name, value in given.items() if value is not DEFAULTS.get(name)}
         if arguments.auto and (chosen := [name for name in GAUSSIAN_OPTIONS if name in given]):
@@ -70,8 +74,8 @@ class FitSettings:
             )
         if not 0 <= settings.pooling <= 1:
             raise ValueError(f"--pooling must be from 0 to 1; got {settings.pooling:g}.")
-        if "bins" in given and not arguments.binned:
-            raise ValueError("--bins needs --binned, which names the columns.")
+        if "bins" in given and not (arguments.binned or arguments.tree):
+            raise ValueError("--bins needs --binned or --tree, which names the columns.")
         if "folds" in given and not (arguments.auto or settings.calibrate):
             raise ValueError("--folds is for --auto and --calibrate. To test a model, pass it to report.")
         if settings.groups is not None and not (arguments.auto or settings.calibrate):
@@ -104,13 +108,13 @@ class FitSettings:
         return {
             entry: tuple(k for k, family in enumerate(self.families) if family == entry)
             for name, listing in FAMILIES.items()
-            if (entry := listing.flag or name) in self.families
+            if (entry := listing.flag or name) in self.families or (name == "tree" and self.tree)
         }
 
     def fitter(self, names: Names, sizes: tuple[int, ...], padded_size: int = 0) -> Fitter:
         """`sizes` has the number of values of each categorical column."""
         options = {LIBRARY_NAMES.get(name, name): value for name, value in vars(self).items()}
-        options |= {"key": self.key, "padded_size": padded_size}
+        options |= {"key": self.key, "padded_size": padded_size} | (self.tree or {})
         blocks = (
             (
                 columns,
@@ -142,6 +146,9 @@ class FitSettings:
             for name, value in changes.items()
             if name == "covariance_type" or value != getattr(self, name)
         ]
+        if flag == "tree":
+            changes["tree"] = {name: options[name] for name in ("link_smoothing", "num_states")}
+            flags += [f"({options['num_states']} states)"] * bool(options["num_states"])
         families = tuple(flag if flag and entry == "gaussian" else entry for entry in self.families)
         return " ".join(flags), dataclasses.replace(self, **changes, families=families)
 

@@ -1,7 +1,7 @@
 """Cross-validation of a table, for `fit --auto`, `fit --calibrate` and `report --cross-validate`."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,11 @@ from bayes_jax._rules.base import Rule
 from bayes_jax._sources.sampling import MAX_CELLS, RowSample
 from bayes_jax._sources.training_set import TrainingSet
 from bayes_jax._tables.training_table import LabeledBatch
-from bayes_jax._validation.calibrate import HeldOutPart, calibrate_on_parts
+from bayes_jax._validation.calibrate import calibrate_on_parts, held_out_parts
 from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, default_candidates
 from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, validate
 from bayes_jax._validation.folds import Fit, Folds, groups_of_copies, stratified_folds
-from bayes_jax._validation.selection import Trials, compare, held_out_rows, weighted_fit
+from bayes_jax._validation.selection import Selection, candidate_fit, held_out_rows, select, weighted_fit
 
 MAX_ROWS = 2**17
 MAX_SCORES = 2**26
@@ -81,38 +81,42 @@ class HeldOutTable:
         return f"{self.settings.folds} folds of {sample}{groups}{copies}"
 
     def choose(
-        self, settings: FitSettings, rule: Rule | None, weights: Any = None
-    ) -> tuple[FitSettings, Trials]:
-        """The changes to `settings` that cost least, and how all the candidates did."""
+        self,
+        settings: FitSettings,
+        rule: Rule | None,
+        fit_all: Callable[[FitSettings], Model],
+        weights: Any = None,
+        *,
+        outliers: bool = True,
+    ) -> tuple[Selection, FitSettings]:
+        """What `fit_best` gives, and the changes to `settings` that give its base."""
         choices, fits = {}, {}
         for name, choice, padded_size in self._candidates(settings, weights):
             choices[name] = choice
-            fits[name] = self._fit(choice, padded_size)
-        table, _ = compare(fits, self._folds(weights), self._held_out(rule))
-        return dataclasses.replace(choices[table[0].name], before_auto=dataclasses.asdict(settings)), table
+            fitter = choice.fitter(self.names, self.sizes, padded_size)
+            fits[name] = candidate_fit(fitter, self.data._replace(weights=weights), self.priors)
+        folds, held_out = self._folds(weights), self._held_out(rule)
+        found = select(fits, lambda name: fit_all(choices[name]), folds, held_out, outliers=outliers)
+        return found, dataclasses.replace(
+            choices[found.member_names[0]], before_auto=dataclasses.asdict(settings)
+        )
 
     def _candidates(self, settings: FitSettings, weights: Any) -> Iterator[tuple[str, FitSettings, int]]:
         """The candidates are models of the measurements; or if there are none, amounts of smoothing."""
-        if measured := settings.blocks.get("gaussian"):
-            for candidate in default_candidates(
-                self.data.select(measured)._replace(weights=weights), settings.key
-            ):
-                yield *settings.with_candidate(candidate), candidate.options.get("padded_size", 0)
-        else:
-            for smoothing in (factor * settings.smoothing for factor in CATEGORY_SMOOTHINGS):
-                yield f"--smoothing {smoothing:g}", dataclasses.replace(settings, smoothing=smoothing), 0
+        measured = settings.blocks.get("gaussian", ())
+        for smoothing in () if measured else (factor * settings.smoothing for factor in CATEGORY_SMOOTHINGS):
+            yield f"--smoothing {smoothing:g}", dataclasses.replace(settings, smoothing=smoothing), 0
+        coded = 0 if "tree" in settings.blocks else len(self.sizes)
+        for candidate in default_candidates(
+            self.data._replace(weights=weights), measured, coded, settings.key
+        ):
+            yield *settings.with_candidate(candidate), candidate.options.get("padded_size", 0)
 
     def calibrate(
         self, model: Model, settings: FitSettings, weights: Any = None, *, outliers: bool = True
     ) -> Model:
         """Calibrates `model` by how fits with these settings score the rows that they have not seen."""
-        folds = self._folds(weights)
-        parts = []
-        for fold, (fitted, is_kept) in enumerate(folds.fits(self._fit(settings))):
-            rows, is_real = folds.rows(fold)
-            x, _, options = self._held_out(None).of_fold(fitted, folds, fold)
-            if (amounts := folds.weights[rows] * is_real * ~is_kept[rows]).any():
-                parts.append(HeldOutPart(fitted, x, folds.classes[rows], amounts, options))
+        parts = held_out_parts(self._fit(settings), self._folds(weights), self._held_out(None))
         if not parts:
             raise ValueError("No row can be held out to calibrate on. Add rows, or fit without --calibrate.")
         return calibrate_on_parts(model, parts, outliers=outliers)
@@ -123,12 +127,23 @@ class HeldOutTable:
         before_auto = self.settings.before_auto
 
         def refit(weights: Float[AnyArray, " rows"]) -> Model:
-            settings = self.settings
+            settings, outliers = self.settings, rule.outlier_level is not None
             if before_auto is not None:
-                settings, _ = self.choose(FitSettings(**before_auto), rule, weights)
-            model = self._fit(settings)(weights)
-            if settings.calibrate:
-                model = self.calibrate(model, settings, weights, outliers=rule.outlier_level is not None)
+                found, _ = self.choose(
+                    FitSettings(**before_auto),
+                    rule,
+                    lambda choice: self._fit(choice)(weights),
+                    weights,
+                    outliers=outliers,
+                )
+                model = found.model
+            else:
+                model = self._fit(settings)(weights)
+                model = (
+                    self.calibrate(model, settings, weights, outliers=outliers)
+                    if settings.calibrate
+                    else model
+                )
             return model if priors is None else with_priors(model, priors)
 
         return validate(refit, folds, self._held_out(rule))
@@ -145,5 +160,5 @@ class HeldOutTable:
     def _held_out(self, rule: Rule | None) -> HeldOut:
         return held_out_rows(self.data, len(set(self.settings.families)), rule, self.settings.key)
 
-    def _fit(self, settings: FitSettings, padded_size: int = 0) -> Fit:
-        return weighted_fit(settings.fitter(self.names, self.sizes, padded_size), self.data, self.priors)
+    def _fit(self, settings: FitSettings) -> Fit:
+        return weighted_fit(settings.fitter(self.names, self.sizes), self.data, self.priors)

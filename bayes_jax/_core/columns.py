@@ -19,6 +19,6 @@ def take_columns(
 
 
 def join_columns(
-    parts: Sequence[Shaped[Array, "rows _"]], columns: Sequence[tuple[int, ...]]
-) -> Shaped[Array, "rows features"]:
+    parts: Sequence[Shaped[Array, "*rows _"]], columns: Sequence[tuple[int, ...]]
+) -> Shaped[Array, "*rows features"]:
     return take_columns(jnp.concatenate(parts, axis=-1), tuple(np.argsort(np.concatenate(columns)).tolist()))

@@ -23,6 +23,10 @@ class Unless:
 
 
 def why_no_partial_fit(estimator: Any) -> str | None:
+    if estimator.family in ("tree", "best"):
+        return (
+            f"There is no partial_fit for family={estimator.family!r}, which reads the rows again. Call fit."
+        )
     if estimator.family == "gaussian" and (
         is_mixture(estimator.num_components) or estimator.covariance_type in LowRank.names
     ):

@@ -75,7 +75,7 @@ def _dense_batch(x: Rows, start: int, size: int, limits: Float[np.ndarray, " fea
 def value_limits(model: Model) -> Float[np.ndarray, " features"]:
     """Beyond these lie markers such as float32's minimum, which float64 would give to the widest class."""
     limits = np.full(model.num_features, np.inf)
-    for columns, density in model.parts:
+    for columns, density in (part for member in model.members for part in member.parts):
         if (gaussian := density.ellipsoids()) is not None:
             deviations = np.sqrt(gaussian.covariance.variances().max(axis=0))
             reach = abs(gaussian.means).max(axis=0) + MAX_DEVIATIONS * deviations

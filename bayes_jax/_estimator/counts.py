@@ -1,4 +1,4 @@
-"""What the estimator refuses when its family is one for counts."""
+"""What the estimator refuses when its family is not the Gaussian one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,8 @@ def check_options(estimator: Any, *, has_counts: bool) -> None:
     }
     for name in filter(is_given.get, is_given):
         raise ValueError(f"{name} is for family='gaussian', and not for {family}. Leave one of them out.")
+    if estimator.family == "best" and not (estimator.binned is None or estimator.binned is False):
+        raise ValueError("family='best' decides which columns to bin. Leave binned out.")
     if not has_counts:
         raise ValueError(
             f"binned takes every column of numbers, so {family} has none. Leave one of them out, or list in "

@@ -7,7 +7,7 @@ import jax
 
 from bayes_jax._core.arrays import namespace, widen
 from bayes_jax._core.extras import needing
-from bayes_jax._families.blocks.fitter import BlocksFitter
+from bayes_jax._families.blocks.fitter import BlocksFitter, with_categories_absorbed
 from bayes_jax._families.gaussian.options import GaussianOptions
 from bayes_jax._families.gaussian.shrinkage import checked_pooling
 from bayes_jax._families.registry import fitter_for, is_mixture
@@ -47,8 +47,15 @@ class Columns(NamedTuple):
             options["key"] = jax.random.key(check_random_state(parameters["random_state"]).randint(2**31 - 1))
         blocks = (self.measured, self.family), (self.coded, "categorical"), (self.binned, "binned")
         options["variance_floor"] = VARIANCE_FLOOR
-        fitters = tuple((columns, fitter_for(family, **options)) for columns, family in blocks if columns)
-        return BlocksFitter(fitters, self.feature_names) if self.coded or self.binned else fitters[0][1]
+        fitters = with_categories_absorbed(
+            [
+                (columns, fitter_for(family, **options))
+                for columns, family in blocks
+                if columns or family == "tree"
+            ]
+        )
+        is_whole = len(fitters) == 1 and (self.family == "tree" or not (self.coded or self.binned))
+        return fitters[0][1] if is_whole else BlocksFitter(fitters, self.feature_names)
 
     def check_kinds(self, data: TrainingSet) -> None:
         for j in self.measured:

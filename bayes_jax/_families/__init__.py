@@ -23,6 +23,12 @@ FAMILIES = {
     "binned": Listing(
         f"{__name__}.binned.fitter", "binned", "binned", "cut these into bins, if they are skewed or spiky"
     ),
+    "tree": Listing(
+        f"{__name__}.tree.fitter",
+        "tree",
+        "binned, in a tree",
+        "cut these into bins, and link them and the categories in a tree",
+    ),
     "poisson": Listing(
         f"{__name__}.counts.poisson", "counts", "Poisson", "take these as independent Poisson counts"
     ),

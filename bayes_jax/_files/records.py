@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayes_jax._core.anchors import unpacked
+from bayes_jax._core.anchors import fixed, unpacked
 from bayes_jax._core.arrays import widen
 from bayes_jax._families.blocks.density import Independent, independent
 from bayes_jax._families.registry import densities_by_file_name
@@ -15,6 +15,7 @@ from bayes_jax._inputs.names import Names
 from bayes_jax._models.abilities import Stored
 from bayes_jax._models.corrections import Corrections
 from bayes_jax._models.model import Model
+from bayes_jax._models.stack import Stack
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._rules.fixed_weights import FixedWeights
 from bayes_jax._rules.min_risk import MinRisk, min_risk
@@ -29,6 +30,21 @@ REMAINDERS = {"loss_remainder": "loss", "reject_remainder": "reject_cost"}
 
 
 def describe_model(model: Model) -> tuple[dict[str, Any], Arrays]:
+    description, arrays = _describe_base(model.base)
+    if isinstance(stack := model.density, Stack):
+        description["other_members"] = []
+        arrays |= {f"stack.{name}": array for name, array in unpacked(stack.arrays).items()}
+        for index, density in enumerate(stack.densities[1:]):
+            member, of_member = _describe_base(model.base.with_density(density))
+            description["other_members"].append(member)
+            arrays |= {f"member{index + 1}.{name}": array for name, array in of_member.items()}
+    if (corrections := model.corrections()) is not None:
+        description["calibration"] = list(corrections.arrays())
+        arrays |= {f"calibration.{name}": array for name, array in corrections.arrays().items()}
+    return description, {name: np.asarray(array) for name, array in arrays.items()}
+
+
+def _describe_base(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
     arrays = {"prior_roots": model.prior_roots}
     blocks = []
     for index, (columns, block) in enumerate(model.blocks):
@@ -51,10 +67,7 @@ def describe_model(model: Model) -> tuple[dict[str, Any], Arrays]:
         "feature_names": names_to_json(model.feature_names),
         "blocks": blocks,
     }
-    if (corrections := model.corrections()) is not None:
-        description["calibration"] = list(corrections.arrays())
-        arrays |= {f"calibration.{name}": array for name, array in corrections.arrays().items()}
-    return description, {name: np.asarray(array) for name, array in arrays.items()}
+    return description, arrays
 
 
 def read_labels(description: dict[str, Any]) -> Names:
@@ -64,7 +77,9 @@ def read_labels(description: dict[str, Any]) -> Names:
 def build_model(description: dict[str, Any], arrays: Arrays) -> Model:
     """Raises `ValueError`, `KeyError` or `TypeError` unless everything fits together."""
     base = _build_base(description, arrays)
-    if "calibration" not in description:
+    if "other_members" in description:
+        base = _build_stack(base, description["other_members"], arrays)
+    elif "calibration" not in description:
         return base
     corrections = Corrections.from_arrays(
         {name: _array(arrays, f"calibration.{name}", None) for name in description["calibration"]}
@@ -72,6 +87,20 @@ def build_model(description: dict[str, Any], arrays: Arrays) -> Model:
     if not corrections.fits(base.num_classes):
         raise ValueError("its calibration has the wrong shape")
     return base.with_corrections(corrections)
+
+
+def _build_stack(base: Model, others: list[dict[str, Any]], arrays: Arrays) -> Model:
+    members = [base]
+    for index, description in enumerate(others):
+        prefix = f"member{index + 1}."
+        of_member = {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+        members.append(_build_base(description, of_member))
+    if len({(member.labels, member.num_features, member.categories) for member in members}) > 1:
+        raise ValueError("the members of its stack differ in their classes or columns")
+    count, classes = len(members), base.num_classes
+    lengths = {"weights": count, "log_priors": classes, "curves": 3 * count, "biases": classes * count}
+    found = {name: _array(arrays, f"stack.{name}", (length,)) for name, length in lengths.items()}
+    return base.with_density(Stack(tuple(member.density for member in members), fixed(found)))
 
 
 def _build_base(description: dict[str, Any], arrays: Arrays) -> Model:
@@ -111,6 +140,11 @@ def _build_block(
 
 def check_usable(model: Model) -> None:
     """Refuses an invalid model. It works on the host, where nothing has to be compiled first."""
+    if model.is_stack:
+        if not np.isfinite(model.weights).all():
+            raise ValueError("The model is invalid: its stack has a weight that is NaN or infinite.")
+        for member in model.members:
+            check_usable(member)
     if (corrections := model.corrections()) is not None and not jax.tree.map(widen, corrections).is_valid():
         raise ValueError("The model is invalid: its calibration has NaN, or a curve that does not rise.")
     wide = unpacked(jax.tree.map(widen, model.base))

@@ -24,7 +24,7 @@ EM_STEPS = 50
 MIN_WIDE_FEATURES = 32
 """From here on, a table may gain from factors, or be one of words."""
 CANNOT_EXTEND = (
-    "add_classes cannot extend Student-t classes, custom ones, or mixtures with a tied covariance. "
+    "add_classes cannot extend Student-t classes, trees, custom classes, or mixtures with a tied covariance. "
     "Fit or build the model again, with all its classes."
 )
 
@@ -44,6 +44,8 @@ class Profile(NamedTuple):
     """Sparse values that are not negative are taken for counts, such as words' weights, whole or not."""
     are_flags: bool
     key: PRNGKeyArray
+    coded: int
+    """The number of categorical columns beside the `features`."""
 
     @property
     def may_be_measurements(self) -> bool:

@@ -101,6 +101,14 @@ class Fitter(abc.ABC):
     def with_parts(self, parts: Sequence["Fitter"]) -> "Fitter":
         return parts[0]
 
+    def settled(self, source: Source) -> Self:
+        """Settles on all rows what needs no labels, so that the models of all folds share their programs."""
+        return self
+
+    def absorbing(self, places: tuple[int, ...], categorical: "Fitter") -> "Fitter | None":
+        """The fitter that also takes the `categorical` one's columns, at these places, if there is one."""
+        return None
+
     # The other members serve rows that come only once: see `running.py`.
 
     def split(self, batch: TrainingSet) -> tuple[TrainingSet | None, TrainingSet | None]:
@@ -119,7 +127,7 @@ class Fitter(abc.ABC):
         """These options, with what an `earlier` fitter has learned."""
         if not earlier.takes_more_rows or type(earlier) is not type(self):
             raise ValueError(
-                "A fit of mixtures or of low rank cannot take more rows. Call fit with all of them."
+                "A tree, or a fit of mixtures or of low rank, cannot take more rows. Call fit with them all."
             )
         learned = {name: getattr(earlier, name) for name in _fields(type(self), progress=True)}
         return dataclasses.replace(self, **learned)

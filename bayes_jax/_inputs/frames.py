@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from bayes_jax._inputs.columns import Coded, Column, as_coded, from_values, refuse_times
 from bayes_jax._inputs.names import Names, plain
@@ -207,3 +208,26 @@ def _from_dictionary(array: Any) -> Coded:
         places.append(lookup[chunk.indices.cast("int64").fill_null(-1).to_numpy()])
         start += len(chunk.dictionary)
     return Coded(np.concatenate(places), merged.values, True)
+
+
+def with_columns(frame: Any, chosen: Bool[np.ndarray, " rows"], columns: dict[Any, np.ndarray]) -> Any:
+    """A table of the same kind with the `chosen` rows, and other values in the named `columns`."""
+    if is_pandas(frame):
+        table = frame[chosen].copy()
+        for name, values in columns.items():
+            kind = table[name].dtype
+            table[name] = values.tolist() if values.dtype == object else values
+            if hasattr(kind, "categories"):
+                # Some classifiers read the codes, so the declared categories keep their places.
+                others = table[name][~table[name].isin(kind.categories)].unique()
+                table[name] = table[name].astype(type(kind)([*kind.categories, *others], kind.ordered))
+        return table
+    import narwhals.stable.v2 as nw
+
+    table = nw.from_native(frame, eager_only=True)[np.flatnonzero(chosen)]
+    for name, values in columns.items():
+        kind = table.schema[name] if values.dtype == object else None
+        table = table.with_columns(
+            nw.new_series(name, values.tolist() if kind else values, kind, backend=table.implementation)
+        )
+    return table.to_native()

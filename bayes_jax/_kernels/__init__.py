@@ -56,6 +56,7 @@ from bayes_jax._kernels.numerics.units import (
 from bayes_jax._kernels.operands import (
     BinEdges,
     Calibration,
+    CleanRows,
     Entries,
     FactoredClasses,
     Forms,
@@ -100,6 +101,7 @@ __all__ = [
     "Channel",
     "ChunkWeigher",
     "ClassIndex",
+    "CleanRows",
     "Entries",
     "Expectations",
     "FactoredClasses",

@@ -39,6 +39,12 @@ class Proposal(NamedTuple):
     """Gives the proposal of some of the classes. Without it, all are sampled at once."""
 
 
+class TrueRows(NamedTuple):
+    rows: Float[Array, "rows features"]
+    log_chances: Float[Array, " rows"] | float = 0.0
+    """The log-probability of any choice behind a row whose chances vary smoothly with what was seen."""
+
+
 class Polynomials(NamedTuple):
     """Each class's log-likelihood as `x' quadratic x + linear' x + constant`, and its mean of `x`."""
 

@@ -44,7 +44,7 @@ class Conditionals(abc.ABC):
         raise NotImplementedError
 
 
-def _independent(terms: Float[Array, "rows chosen features"], visible: Array) -> Hidden:
+def independent_terms(terms: Float[Array, "rows chosen features"], visible: Array) -> Hidden:
     terms = jnp.where(visible[:, None], terms, 0)
     return Hidden(terms.sum(axis=-1), sum_of_others(terms), terms)
 
@@ -69,7 +69,7 @@ class TableConditionals(Conditionals):
         chances = self.table[classes[..., None], (codes + segments.starts(self.sizes)[None])[:, None]]
         if noise is not None:
             chances = flipped(chances, self._flips(noise), np.array(self.sizes, chances.dtype))
-        return _independent(safe_log(chances), clean.visible)
+        return independent_terms(safe_log(chances), clean.visible)
 
     def outcomes(self, rows: Rows, noise: Any) -> Listed:
         table = self.table[None]
@@ -87,7 +87,7 @@ class PoissonConditionals(Conditionals):
     def hide_each(self, rows: Rows, noise: Any, chosen: Chosen) -> Hidden:
         clean = rows.cleaned(self.rates.dtype)
         terms = log_poisson(*jnp.broadcast_arrays(clean.x[:, None], of_chosen(self.rates, chosen)))
-        return _independent(terms, clean.visible)
+        return independent_terms(terms, clean.visible)
 
     def outcomes(self, rows: Rows, noise: Any) -> Curves:
         return PoissonCurves(jnp.zeros_like(self.rates[None, :, :1]), self.rates[None])
@@ -131,4 +131,4 @@ class LoneConditionals(Conditionals):
         head = Head(jnp.zeros(self.density.num_classes, rows.x.dtype), outputs=("relative",))
         terms = self.density.score(rows.x, head, rows.missing, None)["relative"]
         terms = terms if chosen is None else jnp.take_along_axis(terms, chosen, axis=1)
-        return _independent(terms[..., None], ~jnp.isnan(rows.x))
+        return independent_terms(terms[..., None], ~jnp.isnan(rows.x))

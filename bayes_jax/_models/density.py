@@ -17,7 +17,7 @@ from bayes_jax._core.pytree import array_fields
 from bayes_jax._covariance.checks import Naming
 from bayes_jax._inputs.names import Names
 from bayes_jax._kernels import Head, Summary
-from bayes_jax._models.abilities import Proposal, Quadric, Record, Scorer, Stored
+from bayes_jax._models.abilities import Proposal, Quadric, Record, Scorer, Stored, TrueRows
 from bayes_jax._models.chernoff import ClassesMaker
 from bayes_jax._models.conditionals import Conditionals, LoneConditionals
 from bayes_jax._models.sparse import SparseScorer
@@ -40,6 +40,8 @@ class Density(abc.ABC):
     """Those that users read from its model, such as `means`."""
     missing_code: ClassVar[int | None] = None
     """A value that means "not observed", as NaN does."""
+    holds_noise: ClassVar[bool] = True
+    """Whether `with_noise` serves for noise that all rows share. If not, `score` is given that too."""
 
     @abc.abstractmethod
     def score(
@@ -71,9 +73,14 @@ class Density(abc.ABC):
         return jax.tree.leaves(self)[0].dtype
 
     @property
-    def num_categories(self) -> tuple[int, ...] | None:
+    def num_categories(self) -> tuple[int | None, ...] | None:
         """How many values each feature can take, if they are codes."""
         return None
+
+    @property
+    def measured_columns(self) -> tuple[int, ...]:
+        """The columns that noise is given for. A family that mixes in categories leaves those out."""
+        return _all_columns(self.num_features)
 
     def is_valid(self) -> Bool[Array, ""]:
         """False for densities that were built from bad traced values, or trained into NaN."""
@@ -103,6 +110,11 @@ class Density(abc.ABC):
 
     def with_parts(self, parts: Sequence["Density"]) -> "Density":
         return parts[0]
+
+    @property
+    def base(self) -> "Density":
+        """The densities themselves, if this only stands in for them to give better posteriors."""
+        return self
 
     def simplified(self) -> "Density":
         """The same densities, in the form that has the most abilities."""
@@ -193,6 +205,15 @@ class Density(abc.ABC):
     def conditionals(self, noise: Noise | None) -> Conditionals | None:
         """Each feature's distribution given the rest of its row, for rows that have this noise."""
         return LoneConditionals(self) if self.num_features == 1 and noise is None else None
+
+    def draw_given(
+        self, key: PRNGKeyArray, x: Float[Array, "rows features"], classes: Int[Array, " rows"], noise: Any
+    ) -> TrueRows:
+        """Draws the true rows behind `x` from the given classes. NaN is a gap, and `noise` is cleaned."""
+        raise ValueError(
+            "The true features of Student-t, multinomial and custom classes cannot be drawn. "
+            "Use a Gaussian model, a mixture or a tree of the features."
+        )
 
     def quadric(self) -> Quadric | None:
         return None

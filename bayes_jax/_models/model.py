@@ -20,6 +20,7 @@ from bayes_jax._inputs.rows import Encoded, Rows, SparseRows, read_rows
 from bayes_jax._models.corrections import Corrections
 from bayes_jax._models.density import Density
 from bayes_jax._models.priors import prior_roots
+from bayes_jax._models.stack import Stack
 
 
 class Block(NamedTuple):
@@ -36,7 +37,8 @@ class Model:
 
     Build one with a constructor such as `gaussian` or a fit such as `fit_gaussian`. The stable
     attributes are `priors`, `labels`, `feature_names`, `categories`, `num_classes`, `num_features`, `blocks`,
-    `base` and those that the constructor lists. The methods, and the leaves' layout, are internal.
+    `base`, `members`, `weights` and those that the constructor lists.
+    The methods, and the leaves' layout, are internal.
     """
 
     density: Density
@@ -63,13 +65,13 @@ class Model:
         return Model(density, roots, labels, feature_names, _unless_empty(categories))
 
     def __getattr__(self, name: str) -> Any:
-        density = vars(self).get("density")
+        density = getattr(vars(self).get("density"), "base", None)
         if name not in getattr(density, "attributes", ()):
             raise AttributeError(f"A {type(density).__name__} model has no attribute {name!r}.")
         return getattr(density, name)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self.density.attributes]
+        return [*super().__dir__(), *self.density.base.attributes]
 
     def __repr__(self) -> str:
         """One line, with the stable attributes that are no arrays."""
@@ -79,6 +81,8 @@ class Model:
         shown = {"labels": first_few(self.labels), "num_features": str(self.num_features)}
         if self.feature_names:
             shown["feature_names"] = first_few(self.feature_names)
+        if self.is_stack:
+            return f"Stack({len(self.members)} members, base={self.base!r})"
         for name in ("covariance_type", "num_components", "mean_rank", "total"):
             if getattr(self, name, None) is not None:
                 shown[name] = repr(getattr(self, name))
@@ -122,14 +126,36 @@ class Model:
 
     @property
     def blocks(self) -> tuple[Block, ...]:
-        """Each of the `parts` as a model, with no calibration."""
-        if self.parts[0][1] is self.density:
-            return (Block(self.parts[0][0], self.base),)
-        return tuple(Block(columns, self._of_columns(part, columns).base) for columns, part in self.parts)
+        """Each of the base's `parts` as a model."""
+        base = self.base
+        if base.parts[0][1] is base.density:
+            return (Block(base.parts[0][0], base),)
+        return tuple(Block(columns, base._of_columns(part, columns)) for columns, part in base.parts)
 
     @property
     def base(self) -> "Model":
-        """The model without its calibration, and with its present priors."""
+        """The model without its calibration, and with its present priors. Of a stack, its first member."""
+        return self.uncalibrated().with_density(self.density.base)
+
+    @property
+    def is_stack(self) -> bool:
+        return isinstance(self.density, Stack)
+
+    @property
+    def members(self) -> tuple["Model", ...]:
+        """The calibrated models that a stack weighs. Any other model is its only member."""
+        if not isinstance(stack := self.density, Stack):
+            return (self,)
+        return tuple(
+            self.with_density(density).with_corrections(Corrections(calibration, None, None))
+            for density, calibration in zip(stack.densities, stack.calibrations, strict=True)
+        )
+
+    @property
+    def weights(self) -> Float[AnyArray, "... members"]:
+        return self.density.arrays["weights"] if isinstance(self.density, Stack) else np.ones(1, self.dtype)
+
+    def uncalibrated(self) -> "Model":
         return self if self.calibration is None else dataclasses.replace(self, calibration=None)
 
     @property

@@ -46,24 +46,31 @@ def noise_by_block(model: Model, noise: NoiseInput, x: Any = None) -> tuple[Nois
         return (None,) * len(blocks)
     is_list = isinstance(noise, list | tuple) and all(isinstance(entry, Noise | None) for entry in noise)
     noises: Any = tuple(noise) if is_list else (noise,)  # type: ignore[arg-type]
+    if (
+        len(blocks) == 1
+        and noises[1:] == (None,)
+        and len(model.density.measured_columns) < model.num_features
+    ):
+        noises = noises[:1]  # The list for a block of measurements and one of categories serves here too.
     if len(noises) != len(blocks):
         raise ValueError(
             f"Pass a list with one noise, or None, for each of the model's {len(blocks)} blocks. "
             f"Their columns are {[list(columns) for columns, _ in blocks]}."
         )
     names, is_reordered = header_of(x, model.feature_names)
+    measured = ([columns[j] for j in density.measured_columns] for columns, density in blocks)
     return tuple(
         None
         if noise is None
         else checked_noise(noise, len(columns), Header(pick(names, columns), is_reordered))
-        for (columns, _), noise in zip(blocks, noises, strict=True)
+        for columns, noise in zip(measured, noises, strict=True)
     )
 
 
 def fits_in_model(density: Density, noise: Noise) -> bool:
     """Whether all rows share the noise, and it is not known to be wider than a model's factors can hold."""
     additive = noise.additive()
-    if noise.sources() is not None:
+    if noise.sources() is not None or not density.holds_noise:
         return False
     if not noise.is_shared or additive is None or not is_concrete(noise):
         return noise.is_shared

@@ -31,3 +31,12 @@ def _power_below_knee(x: Float[AnyArray, "*shape"], exponent: float) -> Any:
     xp = namespace(x)
     power = (xp.minimum(xp.abs(x), KNEE) / KNEE) ** exponent * KNEE
     return xp.where(xp.abs(x) < KNEE, xp.copysign(power, x), x)
+
+
+def positions(
+    x: Float[np.ndarray, "*shape"], origin: Any, is_lifted: bool, dtype: np.dtype
+) -> Float[np.ndarray, "*shape"]:
+    """The values as scoring will see them. Devices read subnormal numbers as 0."""
+    with np.errstate(over="ignore"):
+        values = (lifted(x) if is_lifted else x - origin).astype(dtype)
+    return np.where(abs(values) < np.finfo(dtype).tiny, dtype.type(0), values)

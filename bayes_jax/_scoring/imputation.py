@@ -71,6 +71,7 @@ def impute(
     1.60 ± 0.60
     """
     check_model(model)
+    model = model.base if model.is_stack else model
     if not any(_is_gaussian(density) for _, density in model.parts):
         raise ValueError(
             "impute needs Gaussian classes, or mixtures of them. Use fit_gaussian or fit_mixture with "

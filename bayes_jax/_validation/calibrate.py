@@ -24,6 +24,8 @@ from bayes_jax._rules.min_risk import min_risk
 from bayes_jax._scoring.inputs import Options, observe, run
 from bayes_jax._sources.weights import as_row_counts, checked_weights
 from bayes_jax._validation.calibration import calibration_of
+from bayes_jax._validation.cross_validation import HeldOut
+from bayes_jax._validation.folds import Fit, Folds
 from bayes_jax._validation.scores import ScoredRows, below_best, scored_rows
 
 SHIFT_LEVEL = 1e-3
@@ -76,7 +78,7 @@ def calibrate(
     check_model(model)
     if not is_concrete(model, x, y, weights, noise, key, jnp.zeros(())):
         raise ValueError("calibrate cannot be traced. Under jit, use fit_calibration on the model's scores.")
-    base = model.base
+    base = model.uncalibrated()
     options = Options(None, missing, noise, key, num_samples, memory_budget)
     result = calibrate_on_parts(base, [HeldOutPart(base, x, y, weights, options)], labels=base.labels)
     return result if priors is None else with_priors(result, priors)
@@ -116,21 +118,42 @@ def calibrate_on_parts(
     calibration = kernels.Calibration(
         *(narrow(part, base.dtype) for part in (fitted.curve, fitted.biases, log_priors))
     )
-    table: Any = None, None
-    if outliers and _tests_outliers(parts[0].model, parts[0].x, parts[0].options):
-        trials = [[part._replace(model=with_priors(part.model, shares)) for part in parts]]
-        if len(parts) > 1:
-            # With few rows, `base` may find more outliers than the folds' models do, even among its own rows.
-            trials.append([part._replace(model=with_priors(base, shares)) for part in parts])
+    calibrated = base.with_corrections(Corrections(calibration, None, None))
+    return with_outlier_levels(calibrated, parts, rows.weights) if outliers else calibrated
 
-        def flagged(log_level: float) -> list[float]:
-            return [
-                float(rows.weights[_are_outliers(trial, calibration, log_level)].sum()) for trial in trials
-            ]
 
-        found = _outlier_table(flagged, rows.weights)
-        table = (narrow(part, base.dtype) for part in found)
-    return base.with_corrections(Corrections(calibration, *table))
+def held_out_parts(fit: Fit, folds: Folds, held_out: HeldOut) -> list[HeldOutPart]:
+    """Each fold with its model. Their `y` has indices among the labels of the `folds`."""
+    parts = []
+    for fold, (fitted, is_kept) in enumerate(folds.fits(fit)):
+        rows, is_real = folds.rows(fold)
+        x, _, options = held_out.of_fold(fitted, folds, fold)
+        if (amounts := folds.weights[rows] * is_real * ~is_kept[rows]).any():
+            parts.append(HeldOutPart(fitted, x, folds.classes[rows], amounts, options))
+    return parts
+
+
+def with_outlier_levels(
+    model: Model, parts: Sequence[HeldOutPart], weights: Float[AnyArray, " rows"]
+) -> Model:
+    """Adds to a calibrated model the levels that flag each share of the rows, if they allow the test."""
+    corrections = model.corrections()
+    assert corrections is not None
+    if not _tests_outliers(parts[0].model, parts[0].x, parts[0].options):
+        return model
+    calibration = corrections.calibration
+    shares = np.exp(np.asarray(calibration.log_priors, np.float64))
+    shares = np.where(shares > 2 * LEAST_PRIOR, shares, 0)
+    trials = [[part._replace(model=with_priors(part.model, shares)) for part in parts]]
+    if len(parts) > 1:
+        # With few rows, the base may find more outliers than the folds' models do, even among its own rows.
+        trials.append([part._replace(model=with_priors(model.base, shares)) for part in parts])
+
+    def flagged(log_level: float) -> list[float]:
+        return [float(weights[_are_outliers(trial, calibration, log_level)].sum()) for trial in trials]
+
+    table = (narrow(part, model.dtype) for part in _outlier_table(flagged, weights))
+    return model.with_corrections(Corrections(calibration, *table))
 
 
 def _check_scored(

@@ -20,12 +20,21 @@ CATEGORY_SMOOTHINGS = 10.0, 1.0, 0.1
 """Amounts of smoothing are all that there is to choose for a table with no measurements."""
 
 
-def default_candidates(measured: TrainingSet, key: PRNGKeyArray) -> list[Fitter]:
-    profile = _profile(measured.with_labels_on_host(), key)
-    return [fitter for name in FAMILIES for fitter in family_named(name).candidates(profile)]
+def default_candidates(
+    data: TrainingSet, measured: tuple[int, ...], coded: int, key: PRNGKeyArray
+) -> list[Fitter]:
+    """For the `measured` columns, beside so many `coded` ones. Without measurements, only a tree is left."""
+    if 0 < len(measured) < data.x.shape[1]:
+        data = data.select(measured)
+    profile = _profile(data.with_labels_on_host(), coded, key)._replace(features=len(measured))
+    return [
+        fitter
+        for name in (FAMILIES if measured else ["tree"])
+        for fitter in family_named(name).candidates(profile)
+    ]
 
 
-def _profile(data: TrainingSet, key: PRNGKeyArray) -> Profile:
+def _profile(data: TrainingSet, coded: int, key: PRNGKeyArray) -> Profile:
     is_read = np.asarray(data.weights) > 0
     counts = np.bincount(data.classes[is_read])
     counts = counts[counts > 0]
@@ -43,7 +52,7 @@ def _profile(data: TrainingSet, key: PRNGKeyArray) -> Profile:
     rows, features = data.x.shape
     passes = EM_STEPS if data.missing or has_noise else 1
     kinds = is_sparse, has_noise, are_counts, are_flags
-    return Profile(rows, features, len(counts), int(counts.min()), passes, *kinds, key)
+    return Profile(rows, features, len(counts), int(counts.min()), passes, *kinds, key, coded)
 
 
 def candidate_name(fitter: Fitter) -> str:

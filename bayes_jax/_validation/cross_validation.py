@@ -1,6 +1,6 @@
 """Cross-validation: each row is scored by a model that has not seen it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -166,8 +166,32 @@ def cross_validate(
     return validate(lambda amounts: fit(x, y, weights=amounts), folds, held_out)
 
 
+class HeldOutScores(NamedTuple):
+    log_posterior: Float[AnyArray, "rows classes"]
+    actions: Int[AnyArray, " rows"]
+    classes: Int[np.ndarray, " rows"]
+    """Each row's index among the model's classes."""
+    is_kept: Bool[np.ndarray, " rows"]
+    """Whether some fit could not do without the row."""
+    model: Model
+    """That of one fold."""
+    prior_roots: Sequence[Float[AnyArray, " classes"]]
+    """Those of each fold's model."""
+
+    def log_likelihood(
+        self, rows: Int[np.ndarray, " chosen"], folds: Folds
+    ) -> Float[np.ndarray, "chosen classes"]:
+        """The scores less their priors. A class that had none is ruled out."""
+        priors = np.array(self.prior_roots, np.float64)[np.asarray(folds.places)[rows]] ** 2
+        return np.asarray(self.log_posterior)[rows] - np.log(np.where(priors > 0, priors, 1))
+
+
 def validate(fit: Fit, folds: Folds, held_out: HeldOut) -> CrossValidation:
-    parts = []
+    return summarized(held_out_scores(fit, folds, held_out), folds, held_out.rule)
+
+
+def held_out_scores(fit: Fit, folds: Folds, held_out: HeldOut) -> HeldOutScores:
+    parts, roots = [], []
     labels = None
     is_kept = folds.is_alone
     for fold, (model, is_needed) in enumerate(folds.fits(fit)):
@@ -176,24 +200,28 @@ def validate(fit: Fit, folds: Folds, held_out: HeldOut) -> CrossValidation:
             raise ValueError("fit must give each fold the same classes, in the same order.")
         labels = model.labels
         is_kept = is_kept | is_needed
+        roots.append(model.prior_roots)
         parts.append(list(map(_known, run(["log_posterior", "action"], model, *rows))))
+    logs, actions = map(folds.joined, zip(*parts, strict=True))
+    return HeldOutScores(logs, actions, _in_order(folds, model.labels), is_kept, model, roots)
+
+
+def summarized(scores: HeldOutScores, folds: Folds, rule: Rule | None) -> CrossValidation:
+    logs, actions, classes, is_kept, model, _ = scores
+    labels = model.labels
     weights = folds.held_out_weights(is_kept)
     if not weights.any():
         raise ValueError(
             "No row can be held out, since the fit needs them all. Add rows, or fit a simpler model."
         )
-    assert labels is not None
-    logs, actions = map(folds.joined, zip(*parts, strict=True))
-    is_read = folds.weights > 0
-    classes = _in_order(folds, labels)
     valid = require(
-        (actions != INVALID) | ~is_read,
+        (actions != INVALID) | ~(folds.weights > 0),
         lambda row: (
             f"Row {row} was invalid when it was held out. If it has a gap, pass missing=True. "
             "If every class rules it out, fit with smoothing."
         ),
     )
-    rule = checked_rule(MinRisk() if held_out.rule is None else held_out.rule, labels)
+    rule = checked_rule(MinRisk() if rule is None else rule, labels)
     outcomes = confusion_rows(actions, rule.num_actions(len(labels))).astype(np.int32)
     losses = (
         row_costs(outcomes, classes, rule, len(labels)),

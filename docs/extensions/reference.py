@@ -30,7 +30,7 @@ def entry(name):
     value = PUBLIC[name]
     if not inspect.isclass(value):
         directive = f".. autofunction:: bayes_jax.{name}"
-    elif inspect.isabstract(value):
+    elif inspect.isabstract(value) or value is bj.Model:
         directive = f".. autoclass:: bayes_jax.{name}()"
     else:
         members = ", ".join(method for method in ESTIMATOR_METHODS.split(", ") if method in vars(value))
@@ -57,7 +57,7 @@ def add_entries(app, page, source):
 
 def signature_as_written(app, kind, name, value, options, signature, returned):
     """An alias such as `ArrayInput` says more than the long union that it stands for."""
-    if inspect.isabstract(value):
+    if inspect.isabstract(value) or value is bj.Model:
         return None
     function = inspect.unwrap(value.__init__ if inspect.isclass(value) else value)
     if not inspect.isfunction(function):

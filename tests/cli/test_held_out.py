@@ -59,16 +59,16 @@ def test_costs_are_saved_with_the_model(cli, flowers):
 def test_auto_chooses_as_the_library_does_and_prints_options_that_repeat_it(cli, flowers, small_batches):
     printed = cli(f"{FIT} --auto --loss loss.csv")[0]
     expected = bj.fit_best(flowers, Y, KEY, rule=bj.load_rule("model.npz"))
-    assert printed.count("--covariance-type") + printed.count("--binned") == len(expected.table) + 1
-    assert_allclose(posterior_of(bj.load("model.npz")), posterior_of(expected.model), atol=1e-4)
-    chosen = printed.split("Chose ")[1].split(", by")[0]
-    assert f"{expected.table[0].expected_cost:#.4g}" in next(
-        line for line in printed.splitlines() if chosen in line
-    )
-    cli(f"{FIT} -o again.npz", *shlex.split(chosen))
-    jax.tree.map(assert_array_equal, bj.load("model.npz"), bj.load("again.npz"))
+    assert all(f"{trial.log_loss:#.4g}" in printed for trial in expected.table)
+    model = bj.load("model.npz")
+    assert_allclose(bj.posterior(model, flowers), bj.posterior(expected.model, flowers), atol=1e-4)
+    cli(f"{FIT} -o again.npz", *shlex.split(printed.split("Chose ")[1].split(", by")[0].split(";")[0]))
+    jax.tree.map(assert_array_equal, model.base, bj.load("again.npz"))
     found = outcome(cli, f"{REPORT} --cross-validate")
-    assert_allclose(found["expected_cost"], expected.table[0].expected_cost)
+    assert (
+        abs(found["expected_cost"] - expected.validation.expected_cost)
+        < expected.validation.stderr.expected_cost
+    )
     assert found["baseline"] == {"action": "cull", "expected_cost": pytest.approx(0.5)}
 
 
@@ -78,7 +78,7 @@ def test_auto_chooses_the_smoothing_of_a_table_without_measurements(cli, rng):
     )
     frame.assign(kind=Y).to_csv("train.csv", index=False)
     printed, expected = cli(f"{FIT} --auto")[0], bj.fit_best(frame, Y, KEY)
-    assert f"Chose --smoothing {float(expected.name.split('=')[1]):g}," in printed
+    assert "--smoothing 0.1 " in printed
     assert all(f"{trial.log_loss:#.4g}" in printed for trial in expected.table)
     jax.tree.map(assert_array_equal, bj.load("model.npz"), expected.model)
 
@@ -94,12 +94,23 @@ def test_auto_tries_every_candidate_of_the_library_on_flags(cli, rng, monkeypatc
         lambda *given: [one for one in every(*given) if type(one) is BernoulliFitter],
     )
     printed = cli(f"{FIT} --auto")[0]
-    assert printed.count("--bernoulli all") == 3
+    assert sum(line.startswith("--bernoulli all") for line in printed.split("member")[0].splitlines()) == 2
     smoothing = 0.1 if "Chose --bernoulli all --smoothing 0.1," in printed else 1
     expected = naive_bayes.BernoulliNB(alpha=smoothing).fit(flags, Y).predict_proba(flags)
-    found = table(cli("score model.npz train.csv --posteriors")[0])
-    assert_allclose(found.filter(like="posterior_"), expected, atol=1e-5)
-    assert f"{outcome(cli, f'{REPORT} --cross-validate')['expected_cost']:#.4g}" in printed
+    assert_allclose(bj.posterior(bj.load("model.npz").base, flags), expected, atol=1e-5)
+
+
+def test_a_tree_takes_the_categories_too_and_is_scored_with_error_bars(cli):
+    frame = GAPPY.drop(columns="id").rename(columns={"species": "kind"})
+    frame.assign(error=0.3).to_csv("train.csv", index=False)
+    assert "binned, in a tree" in cli(f"{FIT} --tree all --bins 4 --drop error")[0]
+    x = frame.drop(columns="kind")
+    model = bj.fit_tree(x, frame.kind, num_bins=4, missing=True)
+    assert bj.load("model.npz").parents.tolist() == model.parents.tolist()
+    found = table(cli("score model.npz train.csv --posteriors --error-bars width=error")[0])
+    bars = {name: 0.3 * (name == "width") for name in x.select_dtypes("number")}
+    expected = bj.posterior(model, x, missing=True, noise=bj.gaussian_noise(bars))
+    assert_allclose(found.filter(like="posterior_"), expected, atol=1e-4)
 
 
 def test_a_calibrated_level_holds_on_a_few_discrete_rows(cli):
@@ -340,7 +351,7 @@ def test_copies_and_groups_share_a_fold(cli, rng):
 def test_each_fold_of_a_report_makes_its_own_choice(cli, flowers, monkeypatch):
     rows_seen = []
 
-    def candidates(data, key):
+    def candidates(data, *_):
         rows_seen.append(len(Y) if data.weights is None else np.count_nonzero(data.weights))
         return [GaussianFitter(shrinkage="auto", covariance_type="tied"), BinnedFitter(num_bins=8)]
 

@@ -11,18 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core import segments
 from bayes_jax._core.arrays import cast_floats, is_concrete
 from bayes_jax._core.checks import as_count, host_value
 from bayes_jax._families.binned.density import Binned, Bins
 from bayes_jax._families.binned.more_classes import with_more_bins
-from bayes_jax._families.binned.placing import (
-    check_column,
-    joined_bins,
-    largest_value,
-    place_bins,
-    positions,
-)
+from bayes_jax._families.binned.placing import check_column, joined_bins, largest_value, place_bins
 from bayes_jax._families.discrete.categorical import Categorical, CategoricalFitter
 from bayes_jax._families.discrete.fitter import DiscreteFitter, ValueCounts
 from bayes_jax._fitting.count_tables import checked_smoothing
@@ -66,6 +59,9 @@ class BinnedFitter(DiscreteFitter):
         if source.whole is not None and not is_concrete(source.whole.x):
             raise ValueError("Binned columns cannot be fitted to traced rows. Fit outside jit.")
         return dataclasses.replace(super().start(source), bins=self.bins or self._placed(source))
+
+    def settled(self, source: Source) -> Self:
+        return self if self.num_bins == "auto" else dataclasses.replace(self, bins=self._placed(source))
 
     def _placed(self, source: Source) -> Bins:
         count = checked_num_bins(self.num_bins)
@@ -131,11 +127,10 @@ def _coded(data: TrainingSet, bins: Bins) -> TrainingSet:
     data = data.with_labels_on_host()
     is_read = data.weights != 0 if is_concrete(data.weights) else np.ones(len(x), bool)
     codes = np.empty(x.shape, data.dtype)
-    for j, edges in enumerate(segments.split(bins.lower_edges(), bins.sizes)):
+    for j, found in enumerate(bins.host_codes(x)):
         cells = x[:, j].astype(np.float64)
         check_column(cells, is_read, data, j)
-        values = positions(cells, bins.origins[j], j in bins.lifted_columns, edges.dtype)
-        codes[:, j] = np.where(np.isnan(cells), np.nan, edges[1:].searchsorted(values, "right"))
+        codes[:, j] = np.where(np.isnan(cells), np.nan, found)
     return data._replace(x=codes, categories=None)
 
 

@@ -9,10 +9,10 @@ from jaxtyping import Float, Int
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import cast_floats
 from bayes_jax._families.binned.density import Binned
-from bayes_jax._families.binned.placing import Ranges, bin_starts, column_cells, joined_bins, positions
+from bayes_jax._families.binned.placing import Ranges, bin_starts, column_cells, joined_bins
 from bayes_jax._families.discrete.more_classes import roots_with_room
 from bayes_jax._fitting.family import NewClasses
-from bayes_jax._models.tiny_values import KNEE, needs_lift
+from bayes_jax._models.tiny_values import KNEE, needs_lift, positions
 
 
 def with_more_bins(density: Binned, new: NewClasses) -> Binned:

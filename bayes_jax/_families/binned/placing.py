@@ -12,7 +12,7 @@ from bayes_jax._families.binned.density import Bins
 from bayes_jax._fitting.copies import copied_weights, find_copies
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._inputs.rows import SparseRows
-from bayes_jax._models.tiny_values import lifted, needs_lift
+from bayes_jax._models.tiny_values import needs_lift, positions
 from bayes_jax._sources.training_set import TrainingSet
 
 CANDIDATES = (2, 4, 8, 16, 32, 64, 128, 256)
@@ -51,7 +51,7 @@ def place_bins(data: TrainingSet, num_bins: int | None, smoothing: Float[AnyArra
     weights = np.ones(len(data.x)) if data.weights is None else host_value(data.weights).astype(np.float64)
     if num_bins is not None:
         return [column.ranges(bin_starts(column.masses, num_bins)) for column in _columns(data, weights)]
-    trial = _LeaveOneOut(data, weights, float(smoothing))
+    trial = _BinTrials(data, weights, float(smoothing))
     found = []
     for column in _columns(data, weights):
         candidates = [bin_starts(column.masses, count) for count in CANDIDATES]
@@ -132,15 +132,6 @@ def check_column(x: Float[np.ndarray, " rows"], is_read: Any, data: TrainingSet,
         )
 
 
-def positions(
-    x: Float[np.ndarray, "*shape"], origin: Any, is_lifted: bool, dtype: np.dtype
-) -> Float[np.ndarray, "*shape"]:
-    """The values as scoring will see them. Devices read subnormal numbers as 0."""
-    with np.errstate(over="ignore"):
-        values = (lifted(x) if is_lifted else x - origin).astype(dtype)
-    return np.where(abs(values) < np.finfo(dtype).tiny, dtype.type(0), values)
-
-
 def _origin(
     values: Float[np.ndarray, " distinct"], masses: Shaped[AnyArray, "..."], is_lifted: bool, dtype: np.dtype
 ) -> float:
@@ -155,17 +146,16 @@ def _origin(
     return median if centered > 1.05 * plain else 0.0
 
 
-class _LeaveOneOut:
-    """Scores rows under each candidate's bins, each row with its own count taken out.
+class LeaveOneOut:
+    """The rows that a choice of bins holds out, each with its own count taken out of the tables.
 
     It compares Brier scores. Log loss would favor few bins merely because they make a model of dependent
     columns less sure of itself.
     """
 
-    def __init__(self, data: TrainingSet, weights: Float[np.ndarray, " rows"], smoothing: float) -> None:
+    def __init__(self, data: TrainingSet, weights: Float[np.ndarray, " rows"]) -> None:
         self.classes = host_value(data.classes).astype(np.intp)
         self.weights = weights
-        self.smoothing = max(smoothing, 1e-6 * weights.max(initial=1e-30))
         count = len(data.labels)
         rows = np.flatnonzero(weights)
         most = max(MIN_HELD_OUT, HELD_OUT_TERMS // (count * max(8, data.x.shape[1])))
@@ -176,8 +166,22 @@ class _LeaveOneOut:
         removed = np.maximum(np.minimum(weights, 1), 0 if firsts is None else copied_weights(firsts, weights))
         self.removed = self.is_true_class * removed[self.rows, None]
         totals = np.bincount(self.classes, weights, count)
-        log_priors = np.log(np.maximum(totals - self.removed, 1e-300))
-        self.scores = np.repeat(log_priors[None], len(CANDIDATES), axis=0)
+        self.log_priors = np.log(np.maximum(totals - self.removed, 1e-300))
+
+    def brier(self, log_likelihood: Float[np.ndarray, "rows classes"]) -> float:
+        scores = log_likelihood + self.log_priors
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        errors = ((odds / odds.sum(axis=1, keepdims=True) - self.is_true_class) ** 2).sum(axis=1)
+        return float((errors * self.weights[self.rows]).sum())
+
+
+class _BinTrials(LeaveOneOut):
+    """Scores the rows under each of the `CANDIDATES`, a column at a time."""
+
+    def __init__(self, data: TrainingSet, weights: Float[np.ndarray, " rows"], smoothing: float) -> None:
+        super().__init__(data, weights)
+        self.smoothing = max(smoothing, 1e-6 * weights.max(initial=1e-30))
+        self.scores = np.zeros((len(CANDIDATES), *self.removed.shape))
 
     def add(self, column: _Column, candidates: list[Int[np.ndarray, " _"]]) -> None:
         is_read = column.places >= 0
@@ -202,13 +206,7 @@ class _LeaveOneOut:
 
     def best(self) -> int:
         """The place among the `CANDIDATES`. A tie goes to the fewest bins."""
-
-        def brier(scores: Float[np.ndarray, "rows classes"]) -> float:
-            odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-            errors = ((odds / odds.sum(axis=1, keepdims=True) - self.is_true_class) ** 2).sum(axis=1)
-            return float((errors * self.weights[self.rows]).sum())
-
-        return int(np.argmin(list(map(brier, self.scores))))
+        return int(np.argmin(list(map(self.brier, self.scores))))
 
 
 def joined_bins(columns: Sequence[Ranges], dtype: np.dtype) -> Bins:

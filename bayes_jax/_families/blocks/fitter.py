@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
@@ -128,6 +129,9 @@ class BlocksFitter(Fitter):
     def start(self, source: Source) -> "BlocksFitter":
         return self.with_parts([part.start(source.select(columns)) for columns, part in self.blocks])
 
+    def settled(self, source: Source) -> "BlocksFitter":
+        return self.with_parts([part.settled(source.select(columns)) for columns, part in self.blocks])
+
     def statistics(self, batch: TrainingSet) -> list[Any]:
         return [
             part.statistics(batch.select(columns)) if part.goes_on else None for columns, part in self.blocks
@@ -151,10 +155,33 @@ class BlocksFitter(Fitter):
 
 def joint_fitter(blocks: Iterable[tuple[tuple[int, ...], Fitter]], feature_names: Names | None) -> Fitter:
     """One block gives its family's plain model. Bins stay a block, where users find their edges."""
-    (columns, first), *others = filled = tuple(block for block in blocks if block[0])
+    (columns, first), *others = filled = with_categories_absorbed(list(blocks))
     if others or list(columns) != sorted(columns) or isinstance(first, BinnedFitter):
         return BlocksFitter(filled, feature_names)
     return first
+
+
+def with_categories_absorbed(
+    blocks: Sequence[tuple[tuple[int, ...], Fitter]],
+) -> tuple[tuple[tuple[int, ...], Fitter], ...]:
+    """A family that links measurements with categories takes the categorical block's columns too.
+
+    Blocks that are left with no columns are dropped.
+    """
+    for (coded, categorical), (columns, fitter) in itertools.permutations(blocks, 2):
+        joined = tuple(sorted(coded + columns))
+        if (
+            coded
+            and isinstance(categorical, CategoricalFitter)
+            and (wider := fitter.absorbing(tuple(map(joined.index, coded)), categorical))
+        ):
+            blocks = [
+                (joined, wider) if block[1] is fitter else block
+                for block in blocks
+                if block[1] is not categorical
+            ]
+            break
+    return tuple(block for block in blocks if block[0])
 
 
 def split_columns(schema: Schema, categorical: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -33,7 +33,7 @@ from bayes_jax._fitting.running import fit_model
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import describe_column
 from bayes_jax._kernels import Entries, Head, Rows, Scores, Weights
-from bayes_jax._models.abilities import Polynomials, Quadric, checked_logs
+from bayes_jax._models.abilities import Polynomials, Quadric, TrueRows, checked_logs
 from bayes_jax._models.chernoff import ClassesMaker
 from bayes_jax._models.conditionals import PoissonConditionals
 from bayes_jax._models.model import Model
@@ -116,6 +116,11 @@ class Poisson(Counts):
         rates = jnp.asarray(self.rates)
         terms = rates.max(axis=0)[None] * jnp.where(ratios == -jnp.inf, 0, -ratios) + self._excess()[0]
         return 4 * float(jnp.finfo(self.dtype).eps) * terms.sum(axis=1).max()
+
+    def draw_given(
+        self, key: PRNGKeyArray, x: Float[Array, "rows features"], classes: Int[Array, " rows"], noise: Any
+    ) -> TrueRows:
+        return TrueRows(jnp.where(jnp.isnan(x), self.draw(key, classes), x))
 
     def conditionals(self, noise: Noise | None) -> PoissonConditionals:
         return PoissonConditionals(jnp.asarray(self.table()))

@@ -26,7 +26,7 @@ from bayes_jax._core.products import einsum
 from bayes_jax._covariance.checks import Naming
 from bayes_jax._inputs.names import pick
 from bayes_jax._kernels import Head, Rows, Scores, Summary
-from bayes_jax._models.abilities import Polynomials, Record, Scorer, Stored, checked_logs
+from bayes_jax._models.abilities import Polynomials, Record, Scorer, Stored, TrueRows, checked_logs
 from bayes_jax._models.chernoff import ClassesMaker, DiscreteClasses
 from bayes_jax._models.conditionals import TableConditionals
 from bayes_jax._models.density import Density, is_finite
@@ -161,6 +161,24 @@ class Discrete(Density):
         levels = jax.random.uniform(key, (len(classes), self.num_features), self.dtype)
         codes = segments.quantiles(lax.stop_gradient(jnp.asarray(self.table())), self.sizes, classes, levels)
         return codes.astype(self.dtype)
+
+    def draw_given(
+        self, key: PRNGKeyArray, x: Float[Array, "rows features"], classes: Int[Array, " rows"], noise: Any
+    ) -> TrueRows:
+        is_seen = kernels.is_visible(x, self.missing_code)
+        if noise is None:
+            return TrueRows(jnp.where(is_seen, x, self.draw(key, classes)))
+        values = np.concatenate([np.arange(size, dtype=x.dtype) for size in self.sizes])[None]
+        flips = segments.repeat(jnp.broadcast_to(noise.flip_probability(), x.shape), self.sizes)
+        is_same = as_float(segments.repeat(x, self.sizes) == values, x)
+        chances = flipped(is_same, flips, np.repeat(self.sizes, self.sizes).astype(x.dtype))
+        weights = jnp.asarray(self.table())[classes] * jnp.where(
+            segments.repeat(is_seen, self.sizes), chances, 1
+        )
+        levels, rows = jax.random.uniform(key, x.shape, x.dtype), jnp.arange(len(x), dtype=jnp.int32)
+        return TrueRows(
+            segments.quantiles(lax.stop_gradient(weights), self.sizes, rows, levels).astype(x.dtype)
+        )
 
     def marginal(self, keep: tuple[int, ...]) -> "Discrete":
         places = segments.split(np.arange(sum(self.sizes)), self.sizes)

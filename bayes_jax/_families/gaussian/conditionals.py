@@ -10,7 +10,7 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int, Int32, PRNGKeyArray
 
 from bayes_jax._core.arrays import as_float, cast_floats, safe_divide, with_rank
 from bayes_jax._core.linalg import diagonal, semidefinite_root
@@ -19,6 +19,7 @@ from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree
 from bayes_jax._covariance.conditioning import Chosen, Conditioned, Conditioner, Seen, Vectors, of_chosen
 from bayes_jax._kernels import Rows, scale_columns
+from bayes_jax._models.abilities import TrueRows
 from bayes_jax._models.conditionals import Conditionals, Hidden
 from bayes_jax._models.outcomes import Curves, NormalCurves, StudentCurves
 from bayes_jax._noise.additive import AdditiveNoise
@@ -94,6 +95,45 @@ class EllipticalConditionals(Conditionals):
         high, low = (of_chosen(part, forms) for part in self.means)
         residuals = (scale_columns(clean.x, -self.exponents)[:, None] - high) - low
         return self.conditioner.given(seen, forms), jnp.where(visible[:, None], residuals, 0), visible
+
+    def draw(
+        self,
+        gaussian: Any,
+        key: PRNGKeyArray,
+        x: Float[Array, "rows d"],
+        classes: Int[Array, " rows"],
+        noise: Any,
+    ) -> TrueRows:
+        """Draws a row and its noise afresh, and moves the row by what its own observation misses `x` by."""
+        component_key, row_key, noise_key, source_key = jax.random.split(key, 4)
+        count, rows = self.log_proportions.shape[1], jnp.arange(len(x), dtype=jnp.int32)
+        forms = classes[:, None] * count + jnp.arange(count, dtype=classes.dtype)[None]
+        given, residuals, visible = self._condition(Rows(x, missing=True), noise, forms)
+        logs = (
+            self.log_proportions[classes]
+            + given.log_dets
+            - jnp.square(given.whiten(residuals)).sum(axis=-1) / 2
+        )
+        picked = jax.random.categorical(component_key, logs).astype(jnp.int32)
+        chosen = forms[rows, picked]
+        seen = self._seen(visible, noise, in_gaps=False)
+        errors = seen.deviations * jax.random.normal(noise_key, x.shape, x.dtype)
+        is_exact = seen.deviations == 0
+        if (roots := seen.noise_roots) is not None:
+            errors += (roots * jax.random.normal(source_key, (len(x), 1, roots.shape[2]), x.dtype)).sum(
+                axis=2
+            )
+            is_exact &= (roots == 0).all(axis=2)
+
+        def color(white: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
+            return scale_columns(gaussian.covariance.color(white, chosen), -self.exponents)
+
+        fresh, transposed = jax.vjp(color, jax.random.normal(row_key, x.shape, x.dtype))
+        misses = jnp.where(visible[:, None], residuals - (fresh + errors)[:, None], 0)
+        pulls = jnp.where(visible, given.solve(given.whiten(misses))[rows, picked], 0)
+        offsets = scale_columns(fresh + color(transposed(pulls)[0]), self.exponents)
+        drawn = gaussian.means[chosen] + jnp.where(self.used[None], offsets, 0)
+        return TrueRows(jnp.where(is_exact & ~jnp.isnan(x), x, drawn), jax.nn.log_softmax(logs)[rows, picked])
 
     def hide_each(self, rows: Rows, noise: AdditiveNoise | None, chosen: Chosen) -> Hidden:
         classes, components = self.log_proportions.shape

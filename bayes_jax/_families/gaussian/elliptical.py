@@ -4,13 +4,13 @@ import abc
 import dataclasses
 from typing import Any
 
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._covariance.base import Covariance
 from bayes_jax._families.gaussian.conditionals import EllipticalConditionals
 from bayes_jax._kernels import ClassIndex, Forms, Head, RadialDensity, Summary
-from bayes_jax._models.abilities import Proposal, Scorer
+from bayes_jax._models.abilities import Proposal, Scorer, TrueRows
 from bayes_jax._models.density import Density
 from bayes_jax._noise.base import Noise
 
@@ -37,6 +37,14 @@ class Elliptical(Density):
         return _proposal(
             dataclasses.replace(covariance.forms(gaussian.centers()), df=self.forms().df), covariance
         )
+
+    def draw_given(
+        self, key: PRNGKeyArray, x: Float[Array, "rows features"], classes: Int[Array, " rows"], noise: Any
+    ) -> TrueRows:
+        conditionals: Any = self.conditionals(noise)
+        if conditionals.df is not None:
+            return super().draw_given(key, x, classes, noise)
+        return conditionals.draw(self.ellipsoids(), key, x, classes, noise)
 
     def conditionals(self, noise: Noise | None) -> EllipticalConditionals:
         correlated = noise is not None and noise.additive().rank == 2

@@ -1,0 +1,1 @@
+"""Classes whose columns depend on each other along a tree."""
