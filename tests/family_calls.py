@@ -305,7 +305,10 @@ def fine_tune(case):
     tuned = bj.fine_tune(case.model, case.x, case.y, KEY, max_steps=20, held_out=(case.x, case.y))
     yield tuned.priors
     shares = np.bincount(case.y) / ROWS
-    after, before = (np.asarray(bj.log_posterior(model, case.x, priors=shares))[np.arange(ROWS), case.y].sum() for model in (tuned, case.model))
+    after, before = (
+        np.asarray(bj.log_posterior(model, case.x, priors=shares))[np.arange(ROWS), case.y].sum()
+        for model in (tuned, case.model)
+    )
     assert after >= before - 1e-3
     assert_close(tuned.priors, PRIORS)
 

@@ -58,3 +58,7 @@ def test_a_gap_that_was_not_allowed_is_named():
     x[7, 0] = np.nan
     with pytest.raises(ValueError, match=r"Row 7 .*missing=True"):
         bj.fine_tune(model, x, y, KEY)
+    with pytest.raises(ValueError, match="Row 7 of held_out"):
+        bj.fine_tune(model, x[8:], y[8:], KEY, held_out=(x, y))
+    with pytest.raises(ValueError, match="too few rows"):
+        bj.fine_tune(model, x[:3], y[:3], KEY)

@@ -152,11 +152,29 @@ def test_one_member_is_the_plain_calibrated_model():
     assert repr(found.model) == f"Calibrated({found.single!r})"
 
 
-def test_a_candidate_keeps_the_priors_that_it_was_given():
+@pytest.mark.parametrize("priors", [[0.9, 0.1], [1.0, 0.0]])
+def test_the_candidates_priors_are_kept_and_do_not_change_what_later_ones_give(priors):
     x, y = table(2000, 0)
-    fits = {name: functools.partial(fit, priors=[0.9, 0.1]) for name, fit in FITS.items()}
+    fits = {name: functools.partial(fit, priors=priors) for name, fit in FITS.items()}
     model = bj.fit_best(x, y, KEY, candidates=fits).model
-    assert_allclose(bj.posterior(model, x), bj.posterior(best().model, x, priors=[0.9, 0.1]), atol=2e-3)
+    assert_allclose(model.priors, priors, atol=1e-6)
+    assert_allclose(*(bj.posterior(one, x, priors=[0.5, 0.5]) for one in (model, best().model)), atol=2e-3)
+
+
+def test_noise_follows_the_columns_of_a_marginal():
+    x = table(2000, 0)[0]
+    reordered = bj.marginalize(best().model, ["color", "b", "a"])
+    found = bj.posterior(reordered, x, noise=bj.gaussian_noise({"a": 0.1, "b": 2.0}))
+    expected = bj.posterior(
+        best().model, x.assign(c=np.nan), missing=True, noise=bj.gaussian_noise([0.1, 2.0, 0])
+    )
+    assert_allclose(found, expected, atol=1e-4)
+
+
+def test_no_rows_give_no_results():
+    model, x = case("stack").model, np.zeros((0, 2))
+    assert bj.posterior(model, x, missing=True).shape == (0, 3)
+    assert bj.sample_features(case("tree").model, x, KEY, 8).shape == (0, 8, 2)
 
 
 @pytest.mark.docs

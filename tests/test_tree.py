@@ -13,7 +13,7 @@ from scipy import optimize, stats
 import bayes_jax as bj
 from bayes_jax._families.tree.fitter import TreeFitter
 from bayes_jax.sklearn import BayesClassifier
-from tests.families import KEY
+from tests.families import KEY, case
 from tests.fitters import batch, in_passes
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -226,3 +226,17 @@ def test_the_gradient_with_gaps_is_that_of_differences():
 def test_what_cannot_be_fitted_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         bj.fit_tree(**{"x": np.eye(4), "y": [0, 0, 1, 1]} | options)
+
+
+def test_the_value_of_a_gap_is_the_fall_in_risk_over_its_outcomes():
+    masses = joint()[:, 1, :, 2] / joint()[:, 1, :, 2].sum()
+    expected = [masses.sum(axis=other).max(axis=1).sum() - masses.sum(axis=(0, 1)).max() for other in (1, 0)]
+    found = bj.value_of_information(tree(), [[np.nan, 1, -1, 2]])
+    assert_allclose(found[0], [expected[0], 0, expected[1], 0], atol=1e-5)
+
+
+def test_monte_carlo_on_bins_gives_the_exact_posterior():
+    model, x, noise = case("stack").model, case("stack").x, bj.gaussian_noise(0.5)
+    found = bj.monte_carlo_posterior(model, x, noise, KEY)
+    assert_allclose(found.posterior, bj.posterior(model, x, noise=noise), atol=1e-6)
+    assert not found.stderr.any()

@@ -39,7 +39,7 @@ def log_weights_in_chunks(
     size = -(-num_samples // chunks)
     pilot_key, pair_key, row_key = jax.random.split(key, 3)
     frozen = lax.stop_gradient(model)
-    classes = None if model.density.chernoff_classes() is None else classes_of(frozen)
+    classes = None if model.base.density.chernoff_classes() is None else classes_of(frozen)
     index = jnp.zeros((chunks * size, 2), jnp.int32)
     log_union = jnp.zeros((), model.dtype)
     if classes is not None:

@@ -18,7 +18,7 @@ from bayes_jax._models.model import Model, check_model
 
 def check_chernoff_function(model: Model, purpose: str) -> None:
     check_components(model, purpose)
-    if model.density.chernoff_classes() is None:
+    if model.base.density.chernoff_classes() is None:
         raise ValueError(
             f"{purpose} needs ∫ p0^β p1^(1-β) in closed form, which mixtures lack. Use error_bounds, which "
             "works from their components, or bayes_error with a key."
@@ -26,7 +26,7 @@ def check_chernoff_function(model: Model, purpose: str) -> None:
 
 
 def has_error_bounds(model: Model) -> bool:
-    return all(_components(density).chernoff_classes() is not None for _, density in model.parts)
+    return all(_components(density).chernoff_classes() is not None for _, density in model.base.parts)
 
 
 def check_components(model: Model, purpose: str) -> None:
@@ -47,6 +47,7 @@ def components_of(model: Model) -> Any:
 
     A class of several blocks has a component for each way to take one from every block.
     """
+    model = model.base
     if model.density.chernoff_classes() is not None:
         return classes_of(model)
     model = cast_floats(model, model.dtype)
@@ -71,7 +72,7 @@ def components_of(model: Model) -> Any:
 
 def classes_of(model: Model, index: PairIndex | None = None) -> Any:
     """All the classes, or the two of `index` with their priors scaled to sum to 1. NaN if invalid."""
-    model = cast_floats(model, model.dtype)
+    model = cast_floats(model.base, model.dtype)
     make = model.density.chernoff_classes()
     valid = model.is_valid()
     priors = jnp.asarray(model.priors)

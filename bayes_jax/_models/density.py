@@ -120,6 +120,10 @@ class Density(abc.ABC):
         """The same densities, in the form that has the most abilities."""
         return self
 
+    def in_column_order(self) -> "Density":
+        """The same densities, with each block's columns rising."""
+        return self
+
     def recentered(self) -> "Density":
         """The same classes moved toward the origin, where rows keep more digits. No error rate changes."""
         return self

@@ -13,6 +13,7 @@ from bayes_jax._inputs.names import pick
 from bayes_jax._inputs.rows import Header, header_of
 from bayes_jax._models.density import Density
 from bayes_jax._models.model import Model, check_model
+from bayes_jax._models.stack import noises_of
 from bayes_jax._noise.additive import gaussian_noise
 from bayes_jax._noise.base import Noise, NoiseInput, checked_noise
 
@@ -112,3 +113,10 @@ def with_known_noise(density: Density, noise: Noise, naming: Naming) -> tuple[De
     if is_concrete(known) and known.all():
         return noisy, None
     return noisy, gaussian_noise(nan_unless(known, np.zeros((), np.float32)))
+
+
+def without_stack(model: Model, noises: tuple[Noise | None, ...]) -> tuple[Model, tuple[Noise | None, ...]]:
+    """A stack's base, with the noise of each of its blocks. Any other model is left as it is."""
+    return (
+        (model.base, tuple(noises_of(model.density.base, noises[0]))) if model.is_stack else (model, noises)
+    )

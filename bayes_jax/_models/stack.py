@@ -171,7 +171,10 @@ class Stack(Density):
             member.check_marginal(keep, labels)
 
     def marginal(self, keep: tuple[int, ...]) -> "Stack":
-        return dataclasses.replace(self, densities=tuple(member.marginal(keep) for member in self.densities))
+        # All members must read the noise in one order.
+        return dataclasses.replace(
+            self, densities=tuple(member.marginal(keep).in_column_order() for member in self.densities)
+        )
 
     def is_valid(self) -> Bool[Array, ""]:
         are_finite = is_finite([self.arrays[name] for name in ("weights", "log_priors", "biases")])

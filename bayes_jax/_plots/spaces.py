@@ -84,8 +84,8 @@ def _limits(
         raise ValueError(
             f"This picture takes {max(allowed)} of the features at most. Use marginalize or project."
         )
-    spans = np.array([(span.min(), span.max()) for span in _spans(model)])
-    is_custom = any(density.ellipsoids() is None for _, density in model.parts)
+    spans = np.array([(span.min(), span.max()) for span in _spans(model.base)])
+    is_custom = any(density.ellipsoids() is None for _, density in model.base.parts)
     if given is None and is_custom and np.ptp(spans) * FLAT > 1:
         raise ValueError("A custom model without sample= needs limits.")
     ranges = (
@@ -130,7 +130,7 @@ def _feature_name(model: Model, column: int) -> str:
 
 def _curves(model: Model, function: Callable[..., Any], ranges: np.ndarray, ax: Axes, title: str) -> Axes:
     # Each class also gets points of its own, so that a narrow one is not stepped over.
-    spans = _spans(model)[0]
+    spans = _spans(model.base)[0]
     near = np.linspace(spans[0], spans[1], POINTS // 5).ravel()
     x = np.unique(np.clip(np.append(np.linspace(ranges[0, 0], ranges[0, 1], POINTS), near), *ranges[0]))
     for index, values in enumerate(np.asarray(function(x[:, None])).T):
@@ -165,10 +165,10 @@ def _plane_regions(model: Model, rule: Rule, ranges: np.ndarray, ax: Axes) -> se
         area.set(edgecolor=style["edgecolor"], linewidth=0)
         if len(drawn) > 1:
             ax.contour(*grid, inside, [0.5], colors=GRAY, linewidths=0.6)
-    if model.density.ellipsoids() is not None:
+    if model.base.density.ellipsoids() is not None:
         all_drawn = drawn.issuperset(range(model.num_classes))
         legend_names_classes = all_drawn and tuple(action_names(model.labels, rule)) == model.labels
-        _draw_ellipses(model, ax, with_names=not legend_names_classes)
+        _draw_ellipses(model.base, ax, with_names=not legend_names_classes)
     ax.set(xlim=ranges[0], ylim=ranges[1], xlabel=_feature_name(model, 0), ylabel=_feature_name(model, 1))
     return drawn
 

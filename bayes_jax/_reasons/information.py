@@ -15,8 +15,9 @@ from bayes_jax._core.checks import refuse_derivatives, require
 from bayes_jax._core.columns import join_columns, take_columns
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.sharding import RowLayout, row_layout
-from bayes_jax._kernels import Rows, is_visible
+from bayes_jax._kernels import Rows
 from bayes_jax._models.model import Model, check_model
+from bayes_jax._models.noisy_classes import without_stack
 from bayes_jax._models.outcomes import Listed
 from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._reasons.costs import Costs
@@ -25,6 +26,7 @@ from bayes_jax._reasons.regions import values_along_lines
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
+from bayes_jax._tables.cells import MISSING_CODE
 
 
 def value_of_information(
@@ -70,11 +72,13 @@ def value_of_information(
             "value_of_information needs a rule of least risk, and this one was solved for whole rows. Pass "
             "min_risk(loss)."
         )
-    jax.eval_shape(_check_predicts, model)
+    jax.eval_shape(_check_predicts, model.base, (None,) * len(model.base.parts))
     question = checked_question("value_of_information", model, x, priors, True, noise, memory_budget)
     valid = _are_all_measured(question.noises)
     scores = question.score(["log_posterior", "action"], rule)
-    model, noises = question.with_noise_folded()
+    model, noises = without_stack(*question.with_noise_folded())
+    if any(noises):
+        jax.eval_shape(_check_predicts, model, noises)
     settings = Settings(rule, RowPriors(), noises, None)
     operands = refuse_derivatives(
         "value_of_information has no derivative.", (settings, model, question.rows, *scores)
@@ -83,14 +87,14 @@ def value_of_information(
     return values if is_concrete(valid) else nan_unless(valid, values)
 
 
-def _check_predicts(model: Model) -> None:
+def _check_predicts(model: Model, noises: tuple[Noise | None, ...]) -> None:
     if not any(
-        conditionals and conditionals.predicts
-        for conditionals in conditionals_by_block(model, (None,) * len(model.parts))
+        conditionals and conditionals.predicts for conditionals in conditionals_by_block(model, noises)
     ):
         raise ValueError(
             "value_of_information needs the distribution of each gap, which multinomial and custom classes "
-            "do not give. Use poisson classes for counts, and mixtures or binned columns for measurements."
+            "do not give, nor bins under noise. "
+            "Use poisson classes for counts, and mixtures or binned columns for measurements."
         )
 
 
@@ -123,28 +127,28 @@ def _value(
         conditionals if conditionals and conditionals.predicts else None
         for conditionals in conditionals_by_block(model, settings.noises)
     ]
-    function = functools.partial(
-        _value_rows, [(columns, density.missing_code) for columns, density in model.parts]
-    )
+    function = functools.partial(_value_rows, [columns for columns, _ in model.parts], model.num_categories)
     rows = x, nan_unless((action != INVALID)[..., None], log_posterior)
     return over_rows(function, tuple(blocks), rows, settings, layout, budget, is_fused=False)[0]
 
 
 def _value_rows(
-    places: list[tuple[tuple[int, ...], int | None]],
+    places: list[tuple[int, ...]],
+    num_categories: tuple[int | None, ...],
     blocks: Any,
     rows: tuple[Array, Array],
     settings: Settings,
     _: Array,
 ) -> list[Array]:
-    """`places` has each block's columns, and its code for a gap."""
+    """`places` has each block's columns."""
     x, log_posterior = rows
     is_valid = ~jnp.isnan(log_posterior).any(axis=1, keepdims=True)
     costs = Costs.of(settings.rule.head(log_posterior), log_posterior)
     parts = []
-    for (columns, code), block, noise in zip(places, blocks, settings.noises, strict=True):
+    for columns, block, noise in zip(places, blocks, settings.noises, strict=True):
         cells = take_columns(x, columns).astype(log_posterior.dtype)
-        gaps = ~is_visible(cells, code)
+        is_coded = np.array([[num_categories[j] is not None for j in columns]])
+        gaps = jnp.isnan(cells) | (is_coded & (cells == MISSING_CODE))
         values = jnp.full_like(cells, jnp.nan)
         if block is not None and len(cells):
             outcomes = block.outcomes(Rows(cells, missing=True), noise)
@@ -153,7 +157,7 @@ def _value_rows(
             else:
                 values = values_along_lines(outcomes, costs, gaps & is_valid)
         parts.append(jnp.where(gaps, values, 0))
-    return [nan_unless(is_valid, join_columns(parts, [columns for columns, _ in places]))]
+    return [nan_unless(is_valid, join_columns(parts, places))]
 
 
 def _values_of_lists(outcomes: Listed, costs: Costs) -> Float[Array, "rows features"]:

@@ -22,7 +22,7 @@ from bayes_jax._kernels import Forms, Head
 from bayes_jax._models.abilities import observed
 from bayes_jax._models.density import Density
 from bayes_jax._models.model import Model, as_rows, check_model
-from bayes_jax._models.noisy_classes import noise_by_block
+from bayes_jax._models.noisy_classes import noise_by_block, without_stack
 from bayes_jax._noise.base import Noise, NoiseInput
 from bayes_jax._scoring.centering import centered
 from bayes_jax._scoring.driver import Settings, over_rows
@@ -71,14 +71,13 @@ def impute(
     1.60 ± 0.60
     """
     check_model(model)
-    model = model.base if model.is_stack else model
-    if not any(_is_gaussian(density) for _, density in model.parts):
+    if not any(_is_gaussian(density) for _, density in model.base.parts):
         raise ValueError(
             "impute needs Gaussian classes, or mixtures of them. Use fit_gaussian or fit_mixture with "
             "missing=True, and impute with that model."
         )
     rows = as_rows(model, x)
-    noises = noise_by_block(model, noise, x)
+    model, noises = without_stack(model, noise_by_block(model, noise, x))
     for (_, density), of_block in zip(model.parts, noises, strict=True):
         density.check_scoring(missing=True, noisy=of_block is not None, outliers=False)
         if of_block is not None and not (_is_gaussian(density) and density.has_closed_form(of_block)):

@@ -202,7 +202,9 @@ def observe(
     for (columns, density), noise in zip(model.parts, noises, strict=True):
         seen = Observation(missing)
         if noise is not None:
-            if not density.has_closed_form(noise) or (options.always_sample and noise.is_gaussian):
+            # Bins have no density to sample from, so they stay exact.
+            is_checked = options.always_sample and noise.is_gaussian and density.holds_noise
+            if not density.has_closed_form(noise) or is_checked:
                 check_all_measured(noise, "Monte Carlo")
                 seen = Observation(missing, True, as_count(options.num_samples, "num_samples", minimum=4))
             elif not fits_in_model(density, noise):

@@ -32,8 +32,7 @@ from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.sharding import RowLayout, row_layout
 from bayes_jax._kernels import is_visible
 from bayes_jax._models.model import Model, as_rows, check_model
-from bayes_jax._models.noisy_classes import check_all_measured, noise_by_block
-from bayes_jax._models.stack import noises_of
+from bayes_jax._models.noisy_classes import check_all_measured, noise_by_block, without_stack
 from bayes_jax._models.tiny_values import lowered
 from bayes_jax._noise.base import NoiseInput
 from bayes_jax._scoring.centering import centered
@@ -185,15 +184,14 @@ def _sampler(
     moved, rows, origin = centered(model, given, noises)
     options = Options(priors, True, noises, None, 0, budget)
     (logs,) = run_checked(["log_posterior"], moved, rows, MAXIMUM_A_POSTERIORI, noises, options)
-    if model.is_stack:
-        noises = tuple(noises_of(model.density.base, noises[0]))
+    moved, noises = without_stack(moved, noises)
     settings = Settings(MAXIMUM_A_POSTERIORI, RowPriors(), noises, as_row_keys(key, "Drawing"))
     lifted = [
         columns[place]
         for columns, density in (() if origin is None else model.parts)
         for place in (density.on_lifted_rows() or ((),))[0]
     ]
-    operands = _Operands(moved.base, rows, logs, settings)
+    operands = _Operands(moved, rows, logs, settings)
     return _Sampler(operands, row_layout(rows, settings), budget, given, origin, lifted)
 
 

@@ -61,5 +61,9 @@ def candidate_name(fitter: Fitter) -> str:
     usual = {field.name: field.default for field in dataclasses.fields(fitter) if field.repr}
     usual |= {"shrinkage": "auto"}
     title = options.pop("covariance_type", None) or name_of(fitter)
-    unusual = (f"{name}={value}" for name, value in options.items() if value != usual.get(name, value))
+    unusual = (
+        "second" if name == "is_second" else f"{name}={value}"
+        for name, value in options.items()
+        if value != usual.get(name, value)
+    )
     return ", ".join([title, *unusual])

@@ -1,6 +1,6 @@
 """Cross-validation: each row is scored by a model that has not seen it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -175,23 +175,17 @@ class HeldOutScores(NamedTuple):
     """Whether some fit could not do without the row."""
     model: Model
     """That of one fold."""
-    prior_roots: Sequence[Float[AnyArray, " classes"]]
-    """Those of each fold's model."""
-
-    def log_likelihood(
-        self, rows: Int[np.ndarray, " chosen"], folds: Folds
-    ) -> Float[np.ndarray, "chosen classes"]:
-        """The scores less their priors. A class that had none is ruled out."""
-        priors = np.array(self.prior_roots, np.float64)[np.asarray(folds.places)[rows]] ** 2
-        return np.asarray(self.log_posterior)[rows] - np.log(np.where(priors > 0, priors, 1))
+    log_likelihood: Any
+    """Up to a term that a row's classes share, if it was asked for. It does not depend on the priors."""
 
 
 def validate(fit: Fit, folds: Folds, held_out: HeldOut) -> CrossValidation:
     return summarized(held_out_scores(fit, folds, held_out), folds, held_out.rule)
 
 
-def held_out_scores(fit: Fit, folds: Folds, held_out: HeldOut) -> HeldOutScores:
-    parts, roots = [], []
+def held_out_scores(fit: Fit, folds: Folds, held_out: HeldOut, *, likelihoods: bool = False) -> HeldOutScores:
+    outputs = ["log_posterior", "action"] + ["relative"] * likelihoods
+    parts = []
     labels = None
     is_kept = folds.is_alone
     for fold, (model, is_needed) in enumerate(folds.fits(fit)):
@@ -200,10 +194,11 @@ def held_out_scores(fit: Fit, folds: Folds, held_out: HeldOut) -> HeldOutScores:
             raise ValueError("fit must give each fold the same classes, in the same order.")
         labels = model.labels
         is_kept = is_kept | is_needed
-        roots.append(model.prior_roots)
-        parts.append(list(map(_known, run(["log_posterior", "action"], model, *rows))))
-    logs, actions = map(folds.joined, zip(*parts, strict=True))
-    return HeldOutScores(logs, actions, _in_order(folds, model.labels), is_kept, model, roots)
+        parts.append(list(map(_known, run(outputs, model, *rows))))
+    logs, actions, *relative = map(folds.joined, zip(*parts, strict=True))
+    return HeldOutScores(
+        logs, actions, _in_order(folds, model.labels), is_kept, model, relative[0] if likelihoods else None
+    )
 
 
 def summarized(scores: HeldOutScores, folds: Folds, rule: Rule | None) -> CrossValidation:

@@ -32,7 +32,8 @@ HELD_OUT_PARTS, MAX_HELD_OUT = 6, 2**14
 """One row in so many is held out, up to this number."""
 MAX_CELLS = 2**23
 """The rows go to the device in about so many cells at a time."""
-LEARNING_RATE = 0.003
+TOO_FEW_ROWS = "fine_tune has too few rows to train on some and hold out others. Add rows, or pass held_out."
+LEARNING_RATE = 0.001
 ROOT_UNIT = 3.0
 """A step of 1 multiplies the root of a probability by e to this power."""
 
@@ -67,7 +68,7 @@ def fine_tune(
 
     Args:
         generative_weight: it keeps the densities near the rows, so that gaps are still integrated out well.
-        optimizer: any optax optimizer that needs only gradients. By default Adam, with a rate of 0.003.
+        optimizer: any optax optimizer that needs only gradients. By default Adam, with a rate of 0.001.
         max_steps: 4,000 by default.
         held_out: rows and their labels, to stop on. By default a sixth of `x` is kept out of the training.
             If the model was fitted to those, it stops early, which is safe but gains less.
@@ -89,23 +90,22 @@ def fine_tune(
         raise ValueError(f"generative_weight must be 0 or more; got {generative_weight}.")
     max_steps = as_count(MAX_STEPS if max_steps is None else max_steps, "max_steps")
     noises = noise_by_block(model, noise, x)
-    data: Any = _checked_rows(model, x, y, weights, missing, noises)
+    data: Any = _checked_rows("x", model, x, y, weights, missing, noises)
     if held_out is None:
-        folds = stratified_folds(
-            data.classes,
-            data.labels,
-            data.weights,
-            groups_of_copies(data.x, data.classes, data.weights),
-            HELD_OUT_PARTS,
-            key,
-        )
+        groups = groups_of_copies(data.x, data.classes, data.weights)
+        is_read = data.weights > 0
+        if (is_read.sum() if groups is None else len(np.unique(groups[is_read]))) < HELD_OUT_PARTS:
+            raise ValueError(TOO_FEW_ROWS)
+        folds = stratified_folds(data.classes, data.labels, data.weights, groups, HELD_OUT_PARTS, key)
         is_held_out = (folds.places == 0) & ~folds.is_alone
         tests = data._replace(weights=data.weights * is_held_out)
         data = data._replace(weights=data.weights * ~is_held_out)
+    elif not (isinstance(held_out, tuple | list) and len(held_out) == 2):
+        raise ValueError("held_out must be a pair of rows and their labels.")
     else:
-        tests = _checked_rows(model, *held_out, None, missing, noises)
-    if not tests.weights.any():
-        raise ValueError("fine_tune has no row to hold out. Add rows, or pass held_out.")
+        tests = _checked_rows("held_out", model, *held_out, None, missing, noises)
+    if not (tests.weights.any() and data.weights.any()):
+        raise ValueError(TOO_FEW_ROWS)
     rng = np.random.default_rng(np.asarray(key_data(key)))
     start, _, origin = centered(model, data.take(np.zeros(1, int)).x, noises)
     # The posteriors are trained under the shares that the rows have.
@@ -147,7 +147,13 @@ def _adam() -> Any:
 
 
 def _checked_rows(
-    model: Model, x: ArrayInput, y: ArrayInput, weights: Any, missing: bool, noises: tuple[Noise | None, ...]
+    name: str,
+    model: Model,
+    x: ArrayInput,
+    y: ArrayInput,
+    weights: Any,
+    missing: bool,
+    noises: tuple[Noise | None, ...],
 ) -> TrainingSet:
     for (_, density), noise in zip(model.parts, noises, strict=True):
         if noise is not None and not density.has_closed_form(noise):
@@ -160,7 +166,7 @@ def _checked_rows(
     (actions,) = run(["action"], model, x, None, Options(None, missing, noises, None, 0, None))
     for row in np.flatnonzero((np.ravel(actions) == INVALID) & (data.weights > 0)):
         raise ValueError(
-            f"Row {row} is invalid, so it cannot serve to train. If it has a gap, pass missing=True. "
+            f"Row {row} of {name} is invalid. If it has a gap, pass missing=True. "
             "If every class rules it out, fit with smoothing."
         )
     return data

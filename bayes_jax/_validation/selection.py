@@ -41,7 +41,7 @@ from bayes_jax._validation.stacks import blend, can_join
 
 NUM_SAMPLES = 1024
 NUM_FOLDS, MAX_MEMBERS = 5, 6
-MAX_KEPT_SCORES = 2**28
+MAX_KEPT_SCORES = 2**27
 """Only the cheapest candidates whose held-out scores come to so many can join a stack."""
 
 
@@ -270,7 +270,7 @@ def _compare(
     first_error = None
     for name, fit in fits.items():
         try:
-            scores = held_out_scores(fit, folds, held_out)
+            scores = held_out_scores(fit, folds, held_out, likelihoods=True)
             found = summarized(scores, folds, held_out.rule)
         except ValueError as error:
             first_error = first_error or error

@@ -82,16 +82,16 @@ def blend(
     first = candidates[0]
     labels, classes = first.model.labels, first.classes
     is_kept = np.any([candidate.is_kept for candidate in candidates], axis=0)
-    amounts = folds.held_out_weights(is_kept)
-    amounts = amounts * (folds.weights[amounts > 0].sum() / amounts.sum())
+    # It is calibrated under the rows' own shares, so that it holds under any later priors.
+    amounts = np.where(is_kept, 0, folds.weights)
     # A class that no held-out row has keeps the share that the model gives it.
     totals, priors = np.bincount(classes, amounts, len(labels)), np.asarray(first.model.priors, np.float64)
-    shares = np.where(totals > 0, totals / totals.sum() * max(priors[totals > 0].sum(), LEAST_PRIOR), priors)
-    log_priors = np.log(np.maximum(shares, LEAST_PRIOR))
+    shares = np.where(totals > 0, totals / totals.sum() * max(priors[totals > 0].sum(), 0.5), priors)
+    log_priors = np.log(np.maximum(shares / shares.sum(), LEAST_PRIOR))
     rows, amounts = thinned(classes, amounts, len(labels))
 
     def logits(index: int, chosen: np.ndarray) -> Float[np.ndarray, "rows classes"]:
-        return candidates[index].log_likelihood(chosen, folds) + log_priors
+        return candidates[index].log_likelihood[chosen] + log_priors
 
     calibrations = []
     gaps = np.empty((len(candidates), len(labels), len(rows)))

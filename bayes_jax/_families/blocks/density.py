@@ -69,6 +69,12 @@ class Independent(Density):
         ordered = density if is_in_order else density.marginal(tuple(np.argsort(columns).tolist()))
         return ordered.simplified()
 
+    def in_column_order(self) -> "Independent":
+        densities = tuple(
+            density.marginal(tuple(np.argsort(columns).tolist())) for columns, density in self.parts
+        )
+        return Independent(densities, tuple(tuple(sorted(columns)) for columns in self.columns))
+
     def recentered(self) -> "Independent":
         return self.with_parts([density.recentered() for density in self.densities])
 

@@ -7,6 +7,7 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from bayes_jax._core.arrays import Scalar, safe_log
@@ -43,7 +44,7 @@ class TreeConditionals(Conditionals):
     def outcomes(self, rows: Rows, noise: Any) -> Listed:
         evidence = self.tree.evidence(self.tree.value_weights(self.tree.read(rows, None)[0])[0])
         states = jax.nn.softmax(self.tree.links().given_others(evidence)).transpose(2, 1, 0, 3)
-        by_value = states.reshape(*states.shape[:2], -1)[..., self.tree.slots()]
+        by_value = lax.collapse(states, 2)[..., self.tree.slots()]
         return Listed(jnp.nan_to_num(by_value) * self.tree.shares()[None], self.tree.values.bin_counts)
 
 

@@ -120,7 +120,9 @@ class Tree(Density):
     def evidence(self, weights: Float[Array, "classes rows values"]) -> Evidence:
         """Sums the weights of each state's values. A node that has no column says nothing."""
         sums = self._by_slot(jnp.moveaxis(weights, -1, 0))
-        logs = safe_log(jnp.moveaxis(sums.reshape(-1, self.num_states, *sums.shape[1:]), 1, -1))
+        logs = safe_log(
+            jnp.moveaxis(sums.reshape(self.link_roots.shape[1], self.num_states, *sums.shape[1:]), 1, -1)
+        )
         return jnp.where(np.isin(np.arange(len(logs)), self.nodes)[:, None, None, None], logs, 0)
 
     def read(self, rows: Rows, noise: Any) -> tuple[kernels.CleanRows, Int[Array, "rows features"]]:
@@ -220,7 +222,7 @@ class Tree(Density):
             return states
         rows = jnp.arange(len(classes), dtype=jnp.int32)
         is_in_state = segments.repeat(states, sizes) == jnp.asarray(self._indices("states"))[None]
-        chances = jnp.where(is_in_state, weights[classes, rows % weights.shape[1]], 0)
+        chances = jnp.where(is_in_state, weights[classes, rows % max(weights.shape[1], 1)], 0)
         chances = safe_divide(chances, segments.repeat(segments.total(chances, sizes), sizes))
         return segments.quantiles(chances, sizes, rows, value_levels)
 

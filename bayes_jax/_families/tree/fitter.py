@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self, final
 
@@ -37,9 +38,9 @@ MAX_COUNTS = 2**27
 AUTO_BINS, AUTO_SMOOTHINGS = (4, 8, 16, 32), (5.0, 20.0, 80.0)
 SAMPLE_TERMS = 2**25
 """`"auto"` chooses on about as many rows as have so many pairs of cells."""
-CANDIDATES = (4, None), (8, None), (16, None), (32, None), (32, 4), (64, 8)
+CANDIDATES = (4, None), (8, None), (16, None), (32, None), (64, 8)
 """The numbers of bins and of states that `fit_best` tries."""
-CANDIDATE_SMOOTHING = 20.0
+CANDIDATE_SMOOTHING = 8.0
 
 
 class PairCounts(NamedTuple):
@@ -73,6 +74,7 @@ class TreeFitter(Fitter):
     num_bins: int | str = "auto"
     link_smoothing: float | str = dataclasses.field(default="auto", repr=False)
     num_states: int | None = None
+    is_second: bool = False
     seed: int = dataclasses.field(default=0, repr=False)
     coded: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     category_counts: Any = dataclasses.field(default=None, repr=False)
@@ -86,12 +88,7 @@ class TreeFitter(Fitter):
         smoothing = self.link_smoothing
         if isinstance(smoothing, str) and smoothing == "auto":
             return
-        if (
-            isinstance(smoothing, str)
-            or not is_concrete(smoothing)
-            or np.ndim(smoothing)
-            or not 0 < smoothing < np.inf
-        ):
+        if not (isinstance(smoothing, numbers.Real) and 0 < float(smoothing) < np.inf):
             raise ValueError(f'smoothing must be a positive number or "auto"; got {smoothing!r}.')
 
     def absorbing(self, places: tuple[int, ...], categorical: Fitter) -> Self:
@@ -205,7 +202,7 @@ class TreeFitter(Fitter):
         # A class with no rows takes the counts of all classes together.
         smoothed = np.where(self.summary.counts[:, None] > 0, counts, counts.sum(axis=0)) + 1
         values = smoothed / segments.repeat(segments.total(smoothed, bins.sizes), bins.sizes)
-        forest = best_forest(self.summary.pairs, nodes)
+        forest = best_forest(self.summary.pairs, nodes, self.is_second)
         tables = link_tables(forest, self.columns.by_state(values), float(self.link_smoothing))
         structure = {"parents": forest.parents, "order": forest.order, "states": states}
         return Tree(
@@ -269,6 +266,8 @@ def _candidates(profile: Profile) -> Iterator[Fitter]:
         is_small = _count_size(nodes, profile.classes, states or max(bins, MIN_STATES)) <= MAX_COUNTS / 8
         if is_small and profile.rows >= profile.classes * max(size**2, 3 * bins):
             yield TreeFitter(bins, CANDIDATE_SMOOTHING, states)
+            if nodes > 2 and not states:
+                yield TreeFitter(bins, CANDIDATE_SMOOTHING, is_second=True)
 
 
 FAMILY = Family(TreeFitter, (Tree,), _candidates)

@@ -63,7 +63,7 @@ class Links:
 
         def step(states: Array, node: Array) -> tuple[Array, None]:
             logs = self.log_tables[node, classes, states[self.parents[node]]]
-            logs += inside[node, classes, rows % inside.shape[2]]
+            logs += inside[node, classes, rows % max(inside.shape[2], 1)]
             return states.at[node].set(pick(logs, levels[:, node])), None
 
         start = jnp.zeros_like(levels, jnp.int32, (len(self.parents) + 1, len(classes)))

@@ -43,8 +43,13 @@ def count_pairs(
     return found[..., :size, :size]
 
 
-def best_forest(pairs: Float[np.ndarray, "pairs classes states states"], nodes: int) -> Forest:
-    """Chow and Liu's tree. A link earns its mutual information, less what chance alone would give it."""
+def best_forest(
+    pairs: Float[np.ndarray, "pairs classes states states"], nodes: int, is_second: bool = False
+) -> Forest:
+    """Chow and Liu's tree. A link earns its mutual information, less what chance alone would give it.
+
+    The second tree has none of the first one's links, so a stack of both sees more pairs.
+    """
     rows, columns = pairs.sum(axis=3), pairs.sum(axis=2)
     totals = rows.sum(axis=2)
     whole, first, second, alone = (
@@ -58,6 +63,8 @@ def best_forest(pairs: Float[np.ndarray, "pairs classes states states"], nodes: 
     costs[np.tril_indices(nodes, -1)] = -np.maximum(gains, 0).astype(np.float32)
     # Each part of the forest hangs from the last node, by its first column.
     costs[nodes, :nodes] = 1 + np.arange(nodes)
+    if is_second:
+        costs[csgraph.minimum_spanning_tree(costs).toarray() < 0] = 0
     order, parents = csgraph.breadth_first_order(csgraph.minimum_spanning_tree(costs), nodes, directed=False)
     counts = np.zeros((pairs.shape[1], nodes, *pairs.shape[2:]))
     for node, parent in enumerate(parents[:-1].tolist()):
