@@ -71,6 +71,18 @@ ENTRIES = {
     "fit_gaussian, diagonal": (GAPPY, lambda x: bj.fit_gaussian(x, Y, covariance_type="diag", missing=True)),
     "fit_independent": (GAPPY, lambda x: bj.fit_independent(x, Y, missing=True)),
     "impute": (GAPPY, lambda x: bj.impute(MODEL, x)),
+    "fit_tree": (
+        GAPPY,
+        lambda x: bj.fit_tree(x, Y, num_bins=3, smoothing=5, missing=True).density.link_roots,
+    ),
+    "sample_features": (GAPPY, lambda x: bj.sample_features(MODEL, x, KEY, 2)),
+    "marginal_log_posterior": (
+        GAPPY,
+        lambda x: bj.marginal_log_posterior(
+            lambda rows: bj.log_posterior(MODEL, rows), MODEL, x, KEY, num_samples=2
+        ),
+    ),
+    "fine_tune": (X, lambda x: bj.fine_tune(MODEL, x, Y, KEY, max_steps=2).means),
     "fit_mixture": (GAPPY, lambda x: bj.fit_mixture(x, Y, 1, KEY, missing=True)),
     "fit_predictive": (X, lambda x: bj.fit_predictive(x, Y)),
     "moments": (X, lambda x: bj.gaussian_from_moments(bj.moments(x, Y, 3))),

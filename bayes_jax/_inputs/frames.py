@@ -53,6 +53,13 @@ class Frame(NamedTuple):
     """Reads columns of numbers all at once."""
 
 
+def _as_narwhals(frame: Any) -> Any:
+    import narwhals.stable.v2 as nw
+
+    table = nw.from_native(frame, pass_through=True)
+    return table if isinstance(table, nw.DataFrame) else nw.from_arrow(frame, backend="pyarrow")
+
+
 def open_frame(frame: Any) -> Frame:
     if is_pandas(frame):
         return Frame(
@@ -64,9 +71,7 @@ def open_frame(frame: Any) -> Frame:
         )
     import narwhals.stable.v2 as nw
 
-    table = nw.from_native(frame, pass_through=True)
-    if not isinstance(table, nw.DataFrame):
-        table = nw.from_arrow(frame, backend="pyarrow")
+    table = _as_narwhals(frame)
     notes = _pandas_notes(frame.schema)
     index = _index_columns(notes)
     lost = _lost_types(notes)
@@ -224,7 +229,7 @@ def with_columns(frame: Any, chosen: Bool[np.ndarray, " rows"], columns: dict[An
         return table
     import narwhals.stable.v2 as nw
 
-    table = nw.from_native(frame, eager_only=True)[np.flatnonzero(chosen)]
+    table = _as_narwhals(frame)[np.flatnonzero(chosen)]
     for name, values in columns.items():
         kind = table.schema[name] if values.dtype == object else None
         table = table.with_columns(

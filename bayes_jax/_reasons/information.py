@@ -15,7 +15,7 @@ from bayes_jax._core.checks import refuse_derivatives, require
 from bayes_jax._core.columns import join_columns, take_columns
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.sharding import RowLayout, row_layout
-from bayes_jax._kernels import Rows
+from bayes_jax._kernels import MISSING_CODE, Rows
 from bayes_jax._models.model import Model, check_model
 from bayes_jax._models.noisy_classes import without_stack
 from bayes_jax._models.outcomes import Listed
@@ -26,7 +26,6 @@ from bayes_jax._reasons.regions import values_along_lines
 from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
-from bayes_jax._tables.cells import MISSING_CODE
 
 
 def value_of_information(

@@ -105,7 +105,7 @@ def marginal_log_posterior(
 
     >>> model = bj.gaussian([[0.0, 0.0]], [[[1.0, 0.8], [0.8, 1.0]]])
     >>> is_positive = lambda rows: rows[:, 1:] * np.array([[0.0, 99.0]], np.float32)
-    >>> x = np.tile([0.4, np.nan], (100, 1))
+    >>> x = np.array([[0.4, np.nan]] * 100)
     >>> logs = bj.marginal_log_posterior(is_positive, model, x, jax.random.key(0))
     >>> print(f"{np.exp(logs[:, 1]).mean():.1f}")
     0.7
@@ -163,7 +163,7 @@ class _Sampler(NamedTuple):
         narrow = np.asarray(drawn)
         wide = narrow.astype(np.float64) + (0 if self.origin is None else self.origin)
         wide[..., self.lifted_columns] = lowered(wide[..., self.lifted_columns])
-        return np.where(narrow == np.asarray(self.operands.rows), self.given, wide)
+        return np.where(narrow == np.asarray(self.operands.rows), self.given.astype(np.float64), wide)
 
 
 def _sampler(

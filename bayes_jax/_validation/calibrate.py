@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float
 from scipy import special
 
 from bayes_jax import _kernels as kernels
@@ -157,7 +157,7 @@ def with_outlier_levels(
 
 
 def _check_scored(
-    logs: Float[np.ndarray, "... classes"], weights: Shaped[AnyArray, "..."] | None, *, is_whole: bool
+    logs: Float[np.ndarray, "... classes"], weights: ArrayInput | None, *, is_whole: bool
 ) -> None:
     """A row's place in one of several parts would mean nothing to the user."""
     is_invalid = np.isnan(logs).any(axis=-1).ravel()

@@ -106,7 +106,7 @@ def _known(values: Shaped[AnyArray, "..."]) -> Shaped[AnyArray, "..."]:
     return host_value(values) if is_concrete(values) else values
 
 
-def _take(values: Float[AnyArray, "..."], rows: Int[AnyArray, " size"]) -> Float[AnyArray, "..."]:
+def _take(values: Shaped[AnyArray, "..."], rows: Int[AnyArray, " size"]) -> Shaped[AnyArray, "..."]:
     values = values if kernels.is_on_accelerator(values) else _known(values)
     return namespace(values, rows).asarray(values)[rows]
 

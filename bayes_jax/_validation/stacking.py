@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads its optimizers on first use, which scoring should not wait for.
 from jaxtyping import Float, Int
-from scipy import optimize
 
 from bayes_jax._models.stack import MAX_GAP
 from bayes_jax._validation.calibration import BIAS_WIDTH
@@ -103,7 +103,7 @@ def _fitted(
         of_weights = of_truth - gaps @ expected.ravel() + excess / TOTAL_WIDTH + weights
         return loss, np.append(of_weights, expected.sum(axis=1) - totals + biases / BIAS_WIDTH**2) * units
 
-    found = optimize.minimize(
+    found = scipy.optimize.minimize(
         loss_and_slopes,
         np.append(start.weights, start.biases[present]) / units,
         jac=True,

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from scipy import special
-from scipy.sparse import csgraph
 
 CELLS_AT_ONCE = 2**20
 
@@ -35,7 +34,7 @@ def count_pairs(
         rows = start + np.flatnonzero(weights[start : start + step])
         columns = np.ascontiguousarray(states[rows].T, np.intp)
         earlier = columns + (np.arange(nodes) * cell)[:, None] + classes[rows] * width**2
-        amounts = None if (weights[rows] == 1).all() else np.tile(weights[rows], nodes)
+        amounts = None if (weights[rows] == 1).all() else np.resize(weights[rows], columns.size)
         for j in range(1, nodes):
             places = (earlier[:j] + columns[j] * width).ravel()
             sums = np.bincount(places, None if amounts is None else amounts[: places.size], j * cell)
@@ -53,11 +52,12 @@ def best_forest(
     rows, columns = pairs.sum(axis=3), pairs.sum(axis=2)
     totals = rows.sum(axis=2)
     whole, first, second, alone = (
-        special.xlogy(part, part).sum(axis=tuple(range(1, part.ndim)))
+        scipy.special.xlogy(part, part).sum(axis=tuple(range(1, part.ndim)))
         for part in (pairs, rows, columns, totals)
     )
     freedom = np.maximum((rows > 0).sum(axis=2) - 1, 0) * np.maximum((columns > 0).sum(axis=2) - 1, 0)
     gains = np.where(freedom.any(axis=1), whole - first - second + alone - freedom.sum(axis=1) / 2, 0)
+    csgraph = scipy.sparse.csgraph
     costs = np.zeros((nodes + 1, nodes + 1))
     # Rounding must not settle ties, such as those between copies of a column.
     costs[np.tril_indices(nodes, -1)] = -np.maximum(gains, 0).astype(np.float32)
