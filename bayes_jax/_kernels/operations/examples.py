@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.points import Points
 from bayes_jax._kernels.operands import Entries, Forms, Head, LabeledRows, Members, NoisyRows, Rows, Scale
 from bayes_jax._kernels.operations.base import Call
@@ -62,7 +60,7 @@ def entries(given: Entries, features: int, rng: np.random.Generator) -> Entries:
     )
 
 
-def coefficients(given: Any, rng: np.random.Generator) -> Float[AnyArray, "..."]:
+def coefficients(given: Any, rng: np.random.Generator) -> Any:
     """Small negative numbers for each leaf, as logarithms of probabilities are."""
     return jax.tree.map(lambda leaf: like(leaf, -rng.random(leaf.shape) / leaf.shape[-1] ** 0.5), given)
 
