@@ -249,9 +249,10 @@ def select(
     if single.calibration is not None or not (held_out.rule is None or held_out.rule.reads_priors):
         # A rule that was solved on the densities takes no calibrated model.
         return Selection(single, single, name, (name,), table, summarized(scores[name], folds, held_out.rule))
-    is_alone = max_members == 1 or isinstance(as_rows(scores[name].model, held_out.x), SparseRows)
-    joining = can_join([found.model for found in scores.values()], held_out)
-    names = [name] if is_alone else list(itertools.compress(scores, joining))
+    names = [name]
+    if max_members > 1 and not isinstance(as_rows(scores[name].model, held_out.x), SparseRows):
+        joining = can_join([found.model for found in scores.values()], held_out)
+        names = list(itertools.compress(scores, joining))
     found, validation = blend([scores[name] for name in names], folds, held_out, max_members)
     members = tuple(names[index] for index in found.weighing.members)
     model = found.model([single if member == name else fit_all(member) for member in members])

@@ -72,7 +72,8 @@ def can_join(models: Sequence[Model], held_out: HeldOut) -> list[bool]:
             return False
         return takes_noise and all(getattr(model, name) == getattr(models[0], name) for name in fields)
 
-    return [True] + [fits_in(models[0]) and fits_in(model) for model in models[1:]]
+    first_fits = fits_in(models[0])
+    return [True] + [first_fits and fits_in(model) for model in models[1:]]
 
 
 def blend(
