@@ -38,18 +38,24 @@ def rows():
 
 
 @functools.cache
-def tree():
+def tree(has_hub=False):
+    if has_hub:
+        fitter = TreeFitter(4, SMOOTHING, has_hub=True, coded=(0, 1, 2, 3), category_counts=SIZES)
+        return in_passes(fitter, batch(*rows())).model()
     return bj.fit_tree(*rows(), categorical=range(4), num_categories=SIZES, smoothing=SMOOTHING)
 
 
+with_and_without_hub = pytest.mark.parametrize("hub", [False, True])
+
+
 @functools.cache
-def joint():
+def joint(hub=False):
     """`p(row | class)`, with an axis for each column and then the classes."""
-    return np.exp(np.asarray(bj.log_likelihood(tree(), EVERY_ROW), float)).reshape(*SIZES, 3)
+    return np.exp(np.asarray(bj.log_likelihood(tree(hub), EVERY_ROW), float)).reshape(*SIZES, 3)
 
 
-def summed(row):
-    return joint()[tuple(slice(None) if np.isnan(v) else int(v) for v in row)].reshape(-1, 3).sum(axis=0)
+def summed(row, hub):
+    return joint(hub)[tuple(slice(None) if np.isnan(v) else int(v) for v in row)].reshape(-1, 3).sum(axis=0)
 
 
 def gappy():
@@ -82,10 +88,11 @@ def test_columns_that_share_nothing_are_mostly_not_linked_and_predict_as_naive_b
     )
 
 
-def test_gaps_are_summed_out():
-    expected = np.log([summed(row) for row in gappy()])
+@with_and_without_hub
+def test_gaps_are_summed_out(hub):
+    expected = np.log([summed(row, hub) for row in gappy()])
     for x in gappy(), np.nan_to_num(gappy(), nan=-1):
-        assert_allclose(bj.log_likelihood(tree(), x, missing=True), expected, atol=2e-5)
+        assert_allclose(bj.log_likelihood(tree(hub), x, missing=True), expected, atol=2e-5)
 
 
 def test_a_bad_code_or_a_gap_that_was_not_allowed_is_invalid():
@@ -94,30 +101,33 @@ def test_a_bad_code_or_a_gap_that_was_not_allowed_is_invalid():
     assert (np.asarray(bj.decide(tree(), x, missing=True)) == bj.INVALID).tolist() == [True] * 3 + [False] * 2
 
 
+@with_and_without_hub
 @pytest.mark.parametrize("keep", [(3, 1), (2, 0, 3, 1)])
-def test_a_marginal_sums_out_the_other_columns_and_is_saved(keep, tmp_path):
-    bj.save(tmp_path / "tree.npz", bj.marginalize(tree(), keep))
+def test_a_marginal_sums_out_the_other_columns_and_is_saved(hub, keep, tmp_path):
+    bj.save(tmp_path / "tree.npz", bj.marginalize(tree(hub), keep))
     x = rows()[0][:64]
     hidden = np.where(np.isin(range(4), keep), x, np.nan)
     found = bj.log_likelihood(bj.load(tmp_path / "tree.npz"), x[:, keep])
-    assert_allclose(found, np.log([summed(row) for row in hidden]), atol=2e-5)
+    assert_allclose(found, np.log([summed(row, hub) for row in hidden]), atol=2e-5)
 
 
-def test_the_chernoff_bound_is_the_least_sum_over_all_rows():
-    first, second = joint()[..., 0], joint()[..., 2]
+@with_and_without_hub
+def test_the_chernoff_bound_is_the_least_sum_over_all_rows(hub):
+    first, second = joint(hub)[..., 0], joint(hub)[..., 2]
     least = optimize.minimize_scalar(lambda b: (first**b * second ** (1 - b)).sum() / 2, bounds=(0, 1))
-    found = bj.chernoff_bound(bj.select_classes(tree(), [0, 2]))
+    found = bj.chernoff_bound(bj.select_classes(tree(hub), [0, 2]))
     assert_allclose([found.bound, found.beta], [least.fun, least.x], rtol=1e-3)
 
 
-def test_weights_of_evidence_are_the_falls_of_the_odds():
+@with_and_without_hub
+def test_weights_of_evidence_are_the_falls_of_the_odds(hub):
     def odds(row):
-        return np.log(summed(row)[0] / summed(row)[2])
+        return np.log(summed(row, hub)[0] / summed(row, hub)[2])
 
     expected = [
         [odds(row) - odds(np.where(np.arange(4) == j, np.nan, row)) for j in range(4)] for row in gappy()
     ]
-    assert_allclose(bj.weight_of_evidence(tree(), gappy(), pair=(0, 2), missing=True), expected, atol=5e-5)
+    assert_allclose(bj.weight_of_evidence(tree(hub), gappy(), pair=(0, 2), missing=True), expected, atol=5e-5)
 
 
 def assert_drawn_from(drawn, chances):
@@ -131,24 +141,27 @@ def assert_drawn_from(drawn, chances):
     )
 
 
-def test_samples_and_true_features_follow_the_tree():
-    assert_drawn_from(bj.sample(tree(), KEY, 20_000)[0], joint().sum(axis=-1))
-    drawn = bj.sample_features(tree(), np.tile([np.nan, 1, np.nan, 2], (64, 1)), KEY, 200)
+@with_and_without_hub
+def test_samples_and_true_features_follow_the_tree(hub):
+    assert_drawn_from(bj.sample(tree(hub), KEY, 20_000)[0], joint(hub).sum(axis=-1))
+    drawn = bj.sample_features(tree(hub), np.tile([np.nan, 1, np.nan, 2], (64, 1)), KEY, 200)
     is_seen = (EVERY_ROW[:, 1] == 1) & (EVERY_ROW[:, 3] == 2)
-    assert_drawn_from(drawn.reshape(-1, 4), joint().sum(axis=-1).ravel() * is_seen)
+    assert_drawn_from(drawn.reshape(-1, 4), joint(hub).sum(axis=-1).ravel() * is_seen)
 
 
-def test_no_more_than_the_outlier_level_is_flagged():
-    flagged = np.asarray(bj.decide(tree(), EVERY_ROW, bj.min_risk(outlier_level=0.05))) == bj.OUTLIER
+@with_and_without_hub
+def test_no_more_than_the_outlier_level_is_flagged(hub):
+    flagged = np.asarray(bj.decide(tree(hub), EVERY_ROW, bj.min_risk(outlier_level=0.05))) == bj.OUTLIER
     assert flagged.any()
-    assert (joint().reshape(-1, 3)[flagged].sum(axis=0) <= 0.05).all()
+    assert (joint(hub).reshape(-1, 3)[flagged].sum(axis=0) <= 0.05).all()
 
 
-def test_batches_weights_and_gaps_give_the_fit_of_the_rows_that_they_stand_for():
+@with_and_without_hub
+def test_batches_weights_and_gaps_give_the_fit_of_the_rows_that_they_stand_for(hub):
     x, y = rows()
     x = np.where(np.random.default_rng(2).random(x.shape) < 0.1, np.nan, x)
     weights = np.arange(ROWS) // 3 % 3
-    fitter = TreeFitter(4, SMOOTHING, coded=(0, 1, 2, 3), category_counts=SIZES)
+    fitter = TreeFitter(4, SMOOTHING, has_hub=hub, coded=(0, 1, 2, 3), category_counts=SIZES)
     halves = (
         batch(x[part], y[part], weights[part], missing=True) for part in (slice(3000), slice(3000, None))
     )
@@ -228,10 +241,11 @@ def test_what_cannot_be_fitted_is_refused(options, message):
         bj.fit_tree(**{"x": np.eye(4), "y": [0, 0, 1, 1]} | options)
 
 
-def test_the_value_of_a_gap_is_the_fall_in_risk_over_its_outcomes():
-    masses = joint()[:, 1, :, 2] / joint()[:, 1, :, 2].sum()
+@with_and_without_hub
+def test_the_value_of_a_gap_is_the_fall_in_risk_over_its_outcomes(hub):
+    masses = joint(hub)[:, 1, :, 2] / joint(hub)[:, 1, :, 2].sum()
     expected = [masses.sum(axis=other).max(axis=1).sum() - masses.sum(axis=(0, 1)).max() for other in (1, 0)]
-    found = bj.value_of_information(tree(), [[np.nan, 1, -1, 2]])
+    found = bj.value_of_information(tree(hub), [[np.nan, 1, -1, 2]])
     assert_allclose(found[0], [expected[0], 0, expected[1], 0], atol=1e-5)
 
 
@@ -240,3 +254,17 @@ def test_monte_carlo_on_bins_gives_the_exact_posterior():
     found = bj.monte_carlo_posterior(model, x, noise, KEY)
     assert_allclose(found.posterior, bj.posterior(model, x, noise=noise), atol=1e-6)
     assert not found.stderr.any()
+
+
+def test_a_hub_lets_a_column_depend_on_two_others():
+    assert tree().hub == -1
+    assert_allclose(joint(True).sum(axis=(0, 1, 2, 3)), 1, rtol=1e-5)
+    rng = np.random.default_rng(0)
+    y, first = np.arange(ROWS) % 3, rng.integers(2, size=ROWS)
+    # The first column agrees with two others, which makes it the hub. The class lies in a triple.
+    second, third = (first ^ (rng.random(ROWS) < 0.3) for _ in range(2))
+    x = np.stack([first, second, third, ((first ^ second) + y) % 3], axis=1).astype(float)
+    fitter = functools.partial(TreeFitter, 4, SMOOTHING, coded=(0, 1, 2, 3), category_counts=3)
+    plain, with_hub = (in_passes(fitter(has_hub=has), batch(x, y)).model() for has in (False, True))
+    assert (bj.decide(with_hub, x) == y).all()
+    assert (np.asarray(bj.decide(plain, x)) == y).mean() < 0.9

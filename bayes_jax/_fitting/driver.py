@@ -9,8 +9,9 @@ import jax
 from jax import lax
 from jaxtyping import Bool
 
-from bayes_jax._core.arrays import AnyArray, is_concrete
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.layout import Layout
+from bayes_jax._core.loops import repeat
 from bayes_jax._fitting.fitter import Fitter
 from bayes_jax._fitting.observed_rows import Batch, ObservedRows, Pieces, Summarizer, summer
 from bayes_jax._inputs.sharding import RowLayout, row_layout
@@ -27,15 +28,6 @@ def run_fitter(fitter: F, source: Source) -> F:
         return fitter.update(source.reduce(fitter.statistics, fitter.merge))
 
     return repeat(step, lambda fitter: fitter.goes_on, fitter.start(source))
-
-
-def repeat(step: Callable[[State], State], goes_on: Callable[[State], Any], state: State) -> State:
-    """Steps in Python for as long as `goes_on` is known, and otherwise in a compiled loop."""
-    while is_concrete(is_running := goes_on(state)):
-        if not is_running:
-            return state
-        state = step(state)
-    return lax.while_loop(goes_on, step, state)
 
 
 class EM(abc.ABC):

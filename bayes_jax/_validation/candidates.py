@@ -62,7 +62,7 @@ def candidate_name(fitter: Fitter) -> str:
     usual |= {"shrinkage": "auto"}
     title = options.pop("covariance_type", None) or name_of(fitter)
     unusual = (
-        "second" if name == "is_second" else f"{name}={value}"
+        name.partition("_")[2] if value is True else f"{name}={value}"
         for name, value in options.items()
         if value != usual.get(name, value)
     )

@@ -6,8 +6,9 @@ import numpy as np
 import scipy  # It loads its optimizers on first use, which scoring should not wait for.
 from jaxtyping import Float, Int
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._models.stack import MAX_GAP
-from bayes_jax._validation.calibration import BIAS_WIDTH
+from bayes_jax._validation.curve_search import BIAS_WIDTH
 
 TOTAL_WIDTH = 0.25
 """The members are calibrated, so their weights are expected to sum to 1, within about this."""
@@ -31,9 +32,7 @@ def capped_gaps(
     logs: Float[np.ndarray, "rows classes"], curve: Float[np.ndarray, " 3"]
 ) -> Float[np.ndarray, "rows classes"]:
     """How much a calibrated member of a `Stack` counts against each class."""
-    slope, scale, for_infinity = curve
-    gaps = logs.max(axis=1, keepdims=True) - logs
-    return np.minimum(slope * scale * np.log1p(np.where(gaps == np.inf, for_infinity, gaps) / scale), MAX_GAP)
+    return np.minimum(kernels.bent_gaps(logs.max(axis=1, keepdims=True) - logs, curve), MAX_GAP)
 
 
 def thinned(

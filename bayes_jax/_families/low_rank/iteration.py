@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from bayes_jax._core.arrays import AnyArray, namespace
-from bayes_jax._fitting.driver import repeat
+from bayes_jax._core.loops import repeat
 
 REACH_FACTOR = 4
 """The longest extrapolation grows by this factor after a success, and shrinks by it after a failure."""

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from bayes_jax._core import lapack
 from bayes_jax._core.arrays import AnyArray, as_float, namespace, safe_divide
 from bayes_jax._core.linalg import diagonal, falling_eigenpairs, outer
+from bayes_jax._core.loops import repeat
 from bayes_jax._core.products import matmul
-from bayes_jax._fitting.driver import repeat
 
 MAX_SQUARE_FEATURES = 2048
 MAX_DIRECT_SIZE = 256

@@ -1,7 +1,6 @@
 """EM for all classes' mixtures at once. It climbs the log-likelihood less the penalties of `prior.py`."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -125,7 +124,6 @@ def parameters_of(
     return Parameters(proportions, frequencies, means, covariances, factors)
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def first_state(task: Task, start: Parameters, max_steps: int) -> State:
     zeros = jnp.zeros_like(task.class_weights)
     history = jnp.full((max_steps + 1, len(zeros)), jnp.nan, zeros.dtype)
@@ -162,7 +160,7 @@ def _expect(batch: Batch, given: tuple[Task, Parameters, Any, Any]) -> Expectati
     return expect(rows, forms, current.frequencies if task.has_unlabeled else None)
 
 
-def _blurs(task: Task, blur: Float[Array, "classes d"], current: Parameters) -> Float[Array, "forms d"]:
+def _blurs(task: Task, blur: Float[AnyArray, "classes d"], current: Parameters) -> Float[Array, "forms d"]:
     return jnp.repeat(jnp.where(task.used[None], blur, 0), current.proportions.shape[1], axis=0)
 
 
@@ -231,10 +229,10 @@ def _maximize(task: Task, prior: Prior, current: Parameters, statistics: Statist
     return parameters_of(task, proportions, frequencies, means, covariances)
 
 
-def _pooled(task: Task, prior: Prior) -> tuple[Float[Array, " stack"], Float[Array, "stack d"]]:
+def _pooled(task: Task, prior: Prior) -> tuple[Float[AnyArray, " stack"], Float[AnyArray, "stack d"]]:
     """The prior's rows and scatter, for each covariance."""
     pool = task.covariance_type.layout.pool
-    return pool(prior.rows.ravel()), pool(lax.collapse(prior.scatter, 0, 2))
+    return pool(prior.rows.ravel()), pool(prior.scatter.reshape(prior.rows.size, -1))
 
 
 def _log_prior(task: Task, prior: Prior, current: Parameters) -> Float[Array, " classes"]:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Self, final
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -104,8 +103,7 @@ class MixtureFitter(Fitter):
         if counts is None and not is_eager:
             raise ValueError("num_components='auto' decides shapes, so it cannot be traced. Pass a number.")
         most = CANDIDATES[-1] if counts is None else max(int(counts.max()), self.padded_size)
-        sample_key, seed_key = jax.random.split(self.key)
-        sample, fences, columns = survey(source, most, sample_key, is_eager=is_eager, tames=shrinkage is None)
+        sample, fences, columns = survey(source, most, self.key, is_eager=is_eager, tames=shrinkage is None)
         labeled = columns.of_classes(slice(len(labels)))
         valid = (
             labeled.check_seen(labels, schema.feature_names)
@@ -138,11 +136,11 @@ class MixtureFitter(Fitter):
         grain = grain_of(sample, narrow(means[: len(labels)], dtype), pooled)
         setting = Setting(task, sample, grain, pooled, shrinkage, narrow(np.array(copies), dtype))
         if counts is None:
-            counts = choose_counts(pieces, setting, seed_key, max_steps)
+            counts = choose_counts(pieces, setting, max_steps)
             most = next(size for size in PADDED_SIZES if size >= counts.max())
         init = None if self.init is None else in_frame(self.init, frame, dtype)
         state = best_of_starts(
-            pieces, setting, seed_key, counts, most, num_starts=num_starts, max_steps=max_steps, init=init
+            pieces, setting, counts, most, num_starts=num_starts, max_steps=max_steps, init=init
         )
         if task.is_auto and self.reports_likelihood:
             plain = expectations(pieces.with_fences(None), task, state.parameters, task.is_wanted)

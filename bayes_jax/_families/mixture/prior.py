@@ -7,10 +7,9 @@ An inverse-Wishart prior acts as `rows` more rows in each component, which add `
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from bayes_jax._core.arrays import as_float, safe_divide
+from bayes_jax._core.arrays import AnyArray, as_float, namespace, safe_divide
 from bayes_jax._families.gaussian.shrinkage import MIN_AUTO_SHRINKAGE
 from bayes_jax._families.mixture.seeding import Clusters
 from bayes_jax._families.mixture.spreads import borrowed, median
@@ -21,37 +20,39 @@ MAX_SHRINKAGE = 1 - 1e-6
 
 
 class Prior(NamedTuple):
-    rows: Float[Array, "classes components"]
-    scatter: Float[Array, "classes components d"]
-    blur: Float[Array, "classes d"]
+    rows: Float[AnyArray, "classes components"]
+    scatter: Float[AnyArray, "classes components d"]
+    blur: Float[AnyArray, "classes d"]
 
 
 def typical_variances(
-    clusters: Clusters, rounding: Float[Array, " d"], variances: Float[Array, " d"]
-) -> Float[Array, "classes d"]:
+    clusters: Clusters, rounding: Float[AnyArray, " d"], variances: Float[AnyArray, " d"]
+) -> Float[AnyArray, "classes d"]:
     """Those of each class's median cluster. Where the clusters show none, the `variances` stand in."""
+    xp = namespace(clusters)
     cluster_variances = safe_divide(clusters.squares, clusters.seen).swapaxes(0, 1)
     cluster_variances = median(
-        cluster_variances, jnp.where(cluster_variances > 0, clusters.seen.swapaxes(0, 1), 0)
+        cluster_variances, xp.where(cluster_variances > 0, clusters.seen.swapaxes(0, 1), 0)
     )
     return borrowed(
-        cluster_variances, jnp.where(cluster_variances.any() & (rounding > 0), rounding, variances)
+        cluster_variances, xp.where(cluster_variances.any() & (rounding > 0), rounding, variances)
     )
 
 
 def make_prior(
     clusters: Clusters,
-    is_present: Array,
-    class_weights: Float[Array, " classes"],
-    typical: Float[Array, "classes d"],
-    blur: Float[Array, " d"],
-    shrinkage: Float[Array, " #classes"] | None,
-    copies: Float[Array, ""],
+    is_present: AnyArray,
+    class_weights: Float[AnyArray, " classes"],
+    typical: Float[AnyArray, "classes d"],
+    blur: Float[AnyArray, " d"],
+    shrinkage: Float[AnyArray, " #classes"] | None,
+    copies: Float[AnyArray, ""],
 ) -> Prior:
     """`shrinkage` is the prior's share in a component of its class's mean size, or None for "auto".
 
     Only the default takes the `blur`, and gives its own rows as many `copies` as the data's have.
     """
+    xp = namespace(clusters)
     present = as_float(is_present, typical)
     if shrinkage is None:
         rows = (
@@ -64,7 +65,7 @@ def make_prior(
         )
     # As in `fit_gaussian`, the target is pooled over the classes.
     pooled = safe_divide(clusters.squares.sum(axis=(0, 1)), clusters.seen.sum(axis=(0, 1)))
-    amount = jnp.minimum(shrinkage, MAX_SHRINKAGE)[:, None]
+    amount = xp.minimum(shrinkage, MAX_SHRINKAGE)[:, None]
     rows = present * safe_divide(class_weights, present.sum(axis=1))[:, None] * amount / (1 - amount)
-    scatter = rows[..., None] * jnp.where(pooled > 0, pooled, typical[0])[None, None]
-    return Prior(rows, scatter, jnp.zeros_like(typical))
+    scatter = rows[..., None] * xp.where(pooled > 0, pooled, typical[0])[None, None]
+    return Prior(rows, scatter, xp.zeros_like(typical))

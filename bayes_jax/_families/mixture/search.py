@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from bayes_jax._core.arrays import AnyArray, narrow, safe_divide
+from bayes_jax._core.loops import compiled_unless
 from bayes_jax._core.points import Points
 from bayes_jax._families.mixture import em
-from bayes_jax._families.mixture.em import Parameters, State, Task
-from bayes_jax._families.mixture.grain import Grain
+from bayes_jax._families.mixture.em import State, Task
+from bayes_jax._families.mixture.grain import MAX_HOST_CELLS, Grain
 from bayes_jax._families.mixture.prior import Prior, make_prior, typical_variances
 from bayes_jax._families.mixture.sample import Sample
 from bayes_jax._families.mixture.seeding import Clusters, cluster
@@ -49,7 +49,6 @@ class Setting(NamedTuple):
 def best_of_starts(
     pieces: Pieces,
     setting: Setting,
-    key: PRNGKeyArray,
     counts: Int[np.ndarray, " classes"],
     most: int,
     *,
@@ -69,20 +68,20 @@ def best_of_starts(
         most,
     )
     for start in range(num_starts):
-        clusters = cluster(jax.random.fold_in(key, start), *arguments)
+        clusters = cluster(start, *arguments)
         if prior is None:
             prior, typical = _prior(setting, clusters, None if init is None else init[0])
-        first = _start(task, clusters, setting.grain.means, typical, prior.blur, init)
-        found = run_em(em.MixtureEM(task, prior), em.first_state(task, first, max_steps), pieces)
+        first = _start(task, clusters, setting.grain.means, typical, prior.blur, init, max_steps)
+        found = run_em(em.MixtureEM(task, prior), first, pieces)
         best = found if best is None else _better(task, best, found)
     assert best is not None
     return best
 
 
-@jax.jit
+@compiled_unless(lambda _, clusters, *__: clusters.centers.size <= MAX_HOST_CELLS)
 def _prior(
-    setting: Setting, clusters: Clusters, proportions: Float[Array, "classes components"] | None
-) -> tuple[Prior, Float[Array, "classes d"]]:
+    setting: Setting, clusters: Clusters, proportions: Float[AnyArray, "classes components"] | None
+) -> tuple[Prior, Float[AnyArray, "classes d"]]:
     """Also returns each class's typical variances. `proportions` are those of a given start."""
     typical = typical_variances(clusters, setting.grain.rounding, setting.variances)
     is_present = (clusters.weights if proportions is None else proportions) > 0
@@ -91,15 +90,16 @@ def _prior(
     return make_prior(clusters, is_present, weights, typical, *options), typical
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=6)
 def _start(
     task: Task,
     clusters: Clusters,
-    means: Float[Array, "classes d"],
-    typical: Float[Array, "classes d"],
-    blur: Float[Array, "classes d"],
+    means: Float[AnyArray, "classes d"],
+    typical: Float[AnyArray, "classes d"],
+    blur: Float[AnyArray, "classes d"],
     init: tuple[Array, Points, Array] | None,
-) -> Parameters:
+    max_steps: int,
+) -> State:
     totals = clusters.weights.sum(axis=1, keepdims=True)
     frequencies = safe_divide(totals[:, 0], totals.sum())
     used = task.used[None]
@@ -118,11 +118,11 @@ def _start(
         # The first step charges for the blur, so a component that lacked it would lose all its rows.
         seen = clusters.seen + 1
         squares = clusters.squares + typical[:, None] + seen * blur[:, None]
-        squares, seen = lax.collapse(squares, 0, 2), lax.collapse(seen, 0, 2)
+        squares, seen = squares.reshape(centers.shape), seen.reshape(centers.shape)
         covariances = layout.from_diagonals(layout.pool(squares) / layout.pool(seen))
         init = proportions, Points(centers, jnp.zeros_like(centers)), covariances
     points = Points(*(jnp.where(used, part, 0) for part in init[1]))
-    return em.parameters_of(task, init[0], frequencies, points, init[2])
+    return em.first_state(task, em.parameters_of(task, init[0], frequencies, points, init[2]), max_steps)
 
 
 @jax.jit
@@ -144,9 +144,7 @@ def _continued(state: State, steps: Array) -> Float[Array, "steps classes"]:
     return jnp.where((places > state.steps) & (places <= steps), state.objectives[None], state.history)
 
 
-def choose_counts(
-    pieces: Pieces, setting: Setting, key: PRNGKeyArray, max_steps: int
-) -> Int[np.ndarray, " classes"]:
+def choose_counts(pieces: Pieces, setting: Setting, max_steps: int) -> Int[np.ndarray, " classes"]:
     """Fits ever more components to most of the rows, for as long as the others' likelihood rises."""
     task = setting.task
     weights = np.asarray(task.class_weights)
@@ -163,9 +161,7 @@ def choose_counts(
         )
         most = next(size for size in PADDED_SIZES if size >= count)
         counts = np.where(is_wanted, count, 1)
-        found = best_of_starts(
-            pieces, setting._replace(task=training), key, counts, most, max_steps=max_steps
-        )
+        found = best_of_starts(pieces, setting._replace(task=training), counts, most, max_steps=max_steps)
         held_out = em.expectations(pieces, part(reads=em.HELD_OUT_ROWS), found.parameters, is_wanted)
         scores = np.where(np.isnan(found.objectives), np.nan, np.asarray(held_out.log_likelihoods, float))
         rows = np.asarray(held_out.statistics.counts, float).reshape(len(weights), -1).sum(axis=1)

@@ -32,7 +32,13 @@ class TreeConditionals(Conditionals):
         clean, _ = self.tree.read(rows, noise)
         evidence = self.tree.evidence(self.tree.value_weights(clean)[0])
         nodes = np.array(self.tree.nodes)
-        others = self.tree.links().given_others(evidence)[nodes]
+        links = self.tree.links()
+        others = links.given_others(evidence)
+        if links.log_tables.shape[2] > 1:
+            # The hub's evidence rules out whole groups, so it cannot be divided out again.
+            hub = jnp.asarray(self.tree.structure["hub"][0]).astype(jnp.int32)
+            others = others.at[hub].set(links.given_others(evidence.at[hub].set(0))[hub])
+        others = others[nodes]
         wholes, without = (log_sum_exp(terms, -1).T for terms in (others + evidence[nodes], others))
         falls = jnp.where(clean.visible[:, None], wholes - without, 0)
         if chosen is not None:

@@ -30,6 +30,7 @@ from bayes_jax._noise.base import Noise
 
 TREE_EXPONENTS = EXPONENTS[EXPONENTS < 4]
 """Larger powers of a table would overflow."""
+SIZE_NAMES = "num_nodes", "num_groups", "num_states"
 
 
 @final
@@ -38,18 +39,23 @@ class Tree(Density):
     """See `fit_tree`. Each column is a node, whose state stands for one of its values, or for several.
 
     A state depends on the parent's state. The values within a state have their shares of it.
+    If there is a hub, all states also depend on the group that the hub's state is in.
     """
 
     file_name = "tree"
-    attributes = "parents", "edges"
+    attributes = "parents", "hub", "edges"
     holds_noise = False
 
     values: Binned
     """Each column by itself. A category is a bin that holds only its code."""
-    link_roots: Float[Array, "classes nodes states states"]
-    """The square roots of each state's probability, given the parent's state."""
+    link_roots: Float[Array, "classes nodes groups states states"]
+    """The square roots of each state's probability, given the hub's group and the parent's state."""
+    group_roots: Float[Array, "classes groups"]
     structure: Arrays
-    """The `parents` and the `order` of the `Links`, and each value's `states`, all as floats."""
+    """The `parents` and `order` of the `Links`, each value's `states`, the `hub`, and its states' `groups`.
+
+    They are all floats. A tree with one group has no hub.
+    """
     coded: tuple[int, ...] = static()
     """The categorical columns."""
     nodes: tuple[int, ...] = static()
@@ -78,10 +84,17 @@ class Tree(Density):
     @property
     def parents(self) -> Int[AnyArray, " features"]:
         """The column that each one depends on, or -1."""
-        columns = np.full(self.link_roots.shape[-3] + 1, -1, np.int32)
+        return self._columns_of(self._indices("parents")[..., np.array(self.nodes)])
+
+    @property
+    def hub(self) -> Int[AnyArray, "..."]:
+        """The column that all others depend on besides, or -1."""
+        return self._columns_of(self._indices("hub")[..., 0])
+
+    def _columns_of(self, nodes: Int[AnyArray, "..."]) -> Int[AnyArray, "..."]:
+        columns = np.full(self.link_roots.shape[-4] + 1, -1, np.int32)
         columns[list(self.nodes)] = range(self.num_features)
-        parents = self._indices("parents")[..., np.array(self.nodes)]
-        return namespace(parents).asarray(columns)[parents]
+        return namespace(nodes).asarray(columns)[nodes]
 
     @property
     def edges(self) -> tuple[Float[AnyArray, "... _"] | None, ...]:
@@ -94,9 +107,19 @@ class Tree(Density):
     def _has_all_nodes(self) -> bool:
         return len(self.nodes) == self.link_roots.shape[1]
 
-    def _tables(self) -> Float[AnyArray, "classes nodes states states"]:
+    def _tables(self) -> Float[AnyArray, "classes nodes groups states states"]:
+        """The first root's tables include the groups' probabilities."""
+        _, nodes, groups, _, _ = self.link_roots.shape
         weights = self.link_roots**2
-        return weights / weights.sum(axis=-1, keepdims=True)
+        if groups == 1:
+            return weights / weights.sum(axis=-1, keepdims=True)
+        xp = namespace(self)
+        places = np.arange(nodes, dtype=np.int32)[:, None, None]
+        is_in_group = np.arange(groups, dtype=np.int32)[None, :, None] == self._indices("groups")[None, None]
+        weights = xp.where(((places != self._indices("hub")[0]) | is_in_group)[None, :, :, None], weights, 0)
+        shares = self.group_roots**2 / (self.group_roots**2).sum(axis=1, keepdims=True)
+        scales = xp.where((places == self._indices("order")[0])[None], shares[:, None, :, None], 1)
+        return safe_divide(weights, weights.sum(axis=-1, keepdims=True)) * scales[..., None]
 
     def links(self) -> Links:
         tables = nan_unless(self.is_valid(), safe_log(jnp.asarray(self._tables())))
@@ -176,13 +199,16 @@ class Tree(Density):
         )
         states = states if self.nodes == tuple(sorted(self.nodes)) else states[:, np.argsort(self.nodes)]
         pairs = jnp.pad(states, ((0, 0), (0, 1)))[:, links.parents] * size + states
+        if self.group_roots.shape[1] > 1:
+            pairs += jnp.asarray(self._indices("groups"))[states[:, self._indices("hub")]] * size**2
         shares = segments.split(safe_log(self.shares()), sizes) if grouped else []
         entries = [
             links.log_tables.swapaxes(0, 1).reshape(self.num_classes, -1),
             *(shares[j] for j in grouped),
         ]
         table = kernels.Table(
-            jnp.concatenate(entries, axis=1), (size**2,) * len(sizes) + tuple(sizes[j] for j in grouped)
+            jnp.concatenate(entries, axis=1),
+            (self.link_roots[0, 0].size,) * len(sizes) + tuple(sizes[j] for j in grouped),
         )
         cells = jnp.concatenate([pairs, codes[:, np.array(grouped, np.int32)]], axis=1).astype(self.dtype)
         return kernels.lookup(Rows(cells + clean.nan_if_bad()[:, None]), table, head)
@@ -251,14 +277,17 @@ class Tree(Density):
         states = structure["states"][np.concatenate([places[j] for j in keep])]
         coded = tuple(place for place, j in enumerate(keep) if j in self.coded)
         nodes = tuple(self.nodes[j] for j in keep)
-        return Tree(
-            self.values.marginal(keep), self.link_roots, fixed(structure | {"states": states}), coded, nodes
+        values = self.values.marginal(keep)
+        return dataclasses.replace(
+            self, values=values, structure=fixed(structure | {"states": states}), coded=coded, nodes=nodes
         )
 
     def map_classes(self, function: Callable[..., AnyArray], *others: Any) -> "Tree":
         values = self.values.map_classes(function, *(other.values for other in others))
-        roots = jax.tree.map(function, *(tree.link_roots for tree in (self, *others)))
-        return dataclasses.replace(self, values=values, link_roots=roots)
+        links, groups = jax.tree.map(
+            function, *((one.link_roots, one.group_roots) for one in (self, *others))
+        )
+        return dataclasses.replace(self, values=values, link_roots=links, group_roots=groups)
 
     def far_corner(self, deviations: float) -> Float[np.ndarray, " features"]:
         return self.values.far_corner(deviations)
@@ -293,18 +322,26 @@ class Tree(Density):
 
     def record(self) -> Record:
         options, arrays = self.values.record()
-        shape = {"num_nodes": self.link_roots.shape[1], "num_states": self.num_states}
+        shape = dict(zip(SIZE_NAMES, self.link_roots.shape[1:4], strict=True))
         return Record(
             options | shape | {"coded": self.coded, "nodes": self.nodes},
-            arrays | {"link_roots": self.link_roots} | unpacked(self.structure),
+            arrays
+            | {"link_roots": self.link_roots, "group_roots": self.group_roots}
+            | unpacked(self.structure),
         )
 
     @classmethod
     def from_record(cls, stored: Stored) -> "Tree":
         values = Binned.from_record(stored)
-        count, size = (as_count(stored.options[name], name) for name in ("num_nodes", "num_states"))
-        roots = stored.array("link_roots", (stored.num_classes, count, size, size))
-        lengths = {"parents": count, "order": count, "states": sum(values.bin_counts)}
+        count, groups, size = (as_count(stored.options[name], name) for name in SIZE_NAMES)
+        roots = stored.array("link_roots", (stored.num_classes, count, groups, size, size))
+        lengths = {
+            "parents": count,
+            "order": count,
+            "states": sum(values.bin_counts),
+            "hub": 1,
+            "groups": size,
+        }
         structure = {name: np.asarray(stored.array(name, (length,))) for name, length in lengths.items()}
         coded, nodes = (
             tuple(as_count(j, name, minimum=0) for j in stored.options[name]) for name in ("coded", "nodes")
@@ -312,11 +349,14 @@ class Tree(Density):
         if not (
             _is_forest(structure["parents"], structure["order"])
             and np.isin(structure["states"], range(size)).all()
+            and np.isin(structure["groups"], range(groups)).all()
+            and structure["hub"][0] in (range(count) if groups > 1 else [count])
             and len(set(nodes) & set(range(count))) == len(nodes) == stored.num_features
             and set(coded) <= set(range(len(nodes)))
         ):
             raise ValueError("its tree does not fit its columns")
-        return cls(values, roots, fixed(structure), coded, nodes)
+        group_roots = stored.array("group_roots", (stored.num_classes, groups))
+        return cls(values, roots, group_roots, fixed(structure), coded, nodes)
 
 
 def _is_forest(parents: Float[np.ndarray, " nodes"], order: Float[np.ndarray, " nodes"]) -> bool:

@@ -41,7 +41,7 @@ def fit_tree(
 
     Returns:
         A `Model` that also has `.parents`, the column that each one depends on, or -1; and `.edges`, with
-        None for a categorical column.
+        None for a categorical column. Its `.hub` is -1: only trees from `fit_best` may have one.
 
     >>> x = np.random.default_rng(0).normal(size=(2000, 3))
     >>> y = x[:, 0] * x[:, 2] > 0  # Neither column says anything by itself.

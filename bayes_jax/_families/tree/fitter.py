@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from bayes_jax import _kernels as kernels
 from bayes_jax._core import segments
 from bayes_jax._core.anchors import fixed
-from bayes_jax._core.arrays import cast_floats, is_concrete
+from bayes_jax._core.arrays import AnyArray, cast_floats, is_concrete, namespace
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.products import einsum
 from bayes_jax._families.binned.density import Binned, Bins
@@ -22,7 +22,14 @@ from bayes_jax._families.binned.fitter import BinnedFitter, checked_num_bins
 from bayes_jax._families.binned.placing import LeaveOneOut
 from bayes_jax._families.discrete.categorical import CategoricalFitter
 from bayes_jax._families.tree.density import Tree
-from bayes_jax._families.tree.structure import best_forest, count_pairs, left_out_scores, link_tables
+from bayes_jax._families.tree.structure import (
+    best_forest,
+    best_hub,
+    count_pairs,
+    left_out_scores,
+    link_tables,
+    tables_by_group,
+)
 from bayes_jax._fitting.column_sums import sum_on_devices
 from bayes_jax._fitting.driver import run_fitter
 from bayes_jax._fitting.family import Family, Profile
@@ -33,6 +40,8 @@ from bayes_jax._sources.training_set import TrainingSet
 
 MIN_STATES, MAX_STATES = 16, 32
 """A node has as many states as there are bins, within these limits. Further values share states."""
+MAX_GROUPS = 8
+"""Rows with gaps are summed once for each group of a hub's states."""
 MAX_COUNTS = 2**27
 """The counts of all pairs of columns take 1 GiB at most."""
 AUTO_BINS, AUTO_SMOOTHINGS = (4, 8, 16, 32), (5.0, 20.0, 80.0)
@@ -64,6 +73,19 @@ class Columns(NamedTuple):
         return np.reshape(sums, (len(values), -1, self.num_states))
 
 
+class Hub(NamedTuple):
+    node: int
+    groups: Int[np.ndarray, " states"]
+    num_groups: int
+
+    def parts(self, classes: Int[AnyArray, " rows"], states: Int[AnyArray, "rows nodes"]) -> Any:
+        """Splits each class by the groups, with one more part for a gap."""
+        groups = namespace(states).asarray(np.append(self.groups, self.num_groups), np.int32)
+        return (
+            classes.astype(np.int32) * (self.num_groups + 1) + groups[states[:, self.node].astype(np.int32)]
+        )
+
+
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class TreeFitter(Fitter):
@@ -74,7 +96,9 @@ class TreeFitter(Fitter):
     num_bins: int | str = "auto"
     link_smoothing: float | str = dataclasses.field(default="auto", repr=False)
     num_states: int | None = None
+    has_hub: bool = False
     is_second: bool = False
+    """Whether it takes the second best hub, or without one, none of the best tree's links."""
     seed: int = dataclasses.field(default=0, repr=False)
     coded: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     category_counts: Any = dataclasses.field(default=None, repr=False)
@@ -82,6 +106,7 @@ class TreeFitter(Fitter):
     _: dataclasses.KW_ONLY
     measured_bins: Bins | None = progress()
     columns: Columns = progress()
+    hub: Hub | None = progress()
 
     def __post_init__(self) -> None:
         checked_num_bins(self.num_bins)
@@ -186,15 +211,32 @@ class TreeFitter(Fitter):
         return functools.reduce(self.merge, map(self._count, batch.dense_pieces()))
 
     def _count(self, batch: TrainingSet) -> PairCounts:
-        count, size = len(batch.labels), self.columns.num_states
+        size = self.columns.num_states
+        count = len(batch.labels) * (self.hub.num_groups + 1 if self.hub else 1)
         if kernels.is_on_accelerator(batch.x):
             bins = cast_floats(self.columns.bins, batch.dtype)
             states = _states_on_device(batch.x, bins, self.columns.states.astype(np.int32), self.coded)
-            return PairCounts(*sum_on_devices(_count_on_device, batch._replace(x=states), size))
+            classes = self.hub.parts(batch.classes, states) if self.hub else batch.classes
+            batch = batch._replace(x=states, classes=classes, labels=tuple(range(count)))
+            return PairCounts(*sum_on_devices(_count_on_device, batch, size))
         batch = batch.with_labels_on_host()
-        classes, weights = np.asarray(batch.classes, np.intp), np.asarray(batch.weights, np.float64)
-        pairs = count_pairs(self._states(batch), classes, weights, count, size)
-        return PairCounts(np.bincount(classes, weights, count), pairs)
+        known, weights = self._states(batch), np.asarray(batch.weights, np.float64)
+        parts = np.asarray(self.hub.parts(batch.classes, known) if self.hub else batch.classes, np.intp)
+        return PairCounts(np.bincount(parts, weights, count), count_pairs(known, parts, weights, count, size))
+
+    def update(self, total: PairCounts) -> Self:
+        """The first pass over the pairs chooses any hub, and a second counts them within its groups."""
+        if not self.has_hub or self.hub:
+            counts = total.counts.reshape(len(self.schema.labels), -1).sum(axis=1)
+            return dataclasses.replace(self, summary=total._replace(counts=counts), goes_on=False)
+        node = best_hub(total.pairs, self.schema.num_features, self.is_second)
+        by_state = self.columns.by_state(self.columns.counts)[:, node].sum(axis=0)
+        states = min(len(by_state), self.columns.bins.sizes[node])
+        count = min(len(by_state), MAX_GROUPS)
+        groups = np.pad(_states_of(by_state[:states], count, node in self.coded), (0, len(by_state) - states))
+        return dataclasses.replace(
+            self, hub=Hub(node, groups, count) if count > 1 else None, has_hub=count > 1
+        )
 
     def finish(self) -> Tree:
         bins, counts, states, _ = self.columns
@@ -202,12 +244,27 @@ class TreeFitter(Fitter):
         # A class with no rows takes the counts of all classes together.
         smoothed = np.where(self.summary.counts[:, None] > 0, counts, counts.sum(axis=0)) + 1
         values = smoothed / segments.repeat(segments.total(smoothed, bins.sizes), bins.sizes)
-        forest = best_forest(self.summary.pairs, nodes, self.is_second)
-        tables = link_tables(forest, self.columns.by_state(values), float(self.link_smoothing))
+        marginals, smoothing, pairs = (
+            self.columns.by_state(values),
+            float(self.link_smoothing),
+            self.summary.pairs,
+        )
+        hub = self.hub or Hub(nodes, np.zeros(self.columns.num_states, int), 1)
+        if self.hub:
+            by_part = pairs.reshape(len(pairs), len(values), -1, *pairs.shape[2:])
+            forest, tables = tables_by_group(by_part, hub.node, marginals, smoothing)
+        else:
+            forest = best_forest(pairs, nodes, self.is_second)
+            tables = link_tables(forest, marginals, smoothing)[:, :, None]
+        groups = np.array(
+            [np.bincount(hub.groups, row, hub.num_groups) for row in marginals[:, hub.node % nodes]]
+        )
         structure = {"parents": forest.parents, "order": forest.order, "states": states}
+        structure |= {"hub": np.array([hub.node]), "groups": hub.groups}
         return Tree(
             Binned.of(probability_roots(values, dtype), cast_floats(bins, dtype)),
             probability_roots(tables, dtype),
+            probability_roots(groups, dtype),
             fixed({name: indices.astype(dtype) for name, indices in structure.items()}),
             tuple(sorted(self.coded)),
             tuple(range(nodes)),
@@ -257,17 +314,23 @@ def _count_on_device(
 
 
 def _candidates(profile: Profile) -> Iterator[Fitter]:
-    """A tree is tried if an average class has a row for each cell of a link's table."""
+    """A tree is tried if an average class has a row for each cell of a link's table; with a hub, two rows."""
     nodes = profile.features + profile.coded
     if profile.has_noise or profile.is_sparse or nodes < 2 or not profile.affords(nodes**2, 64):
         return
     for bins, states in CANDIDATES[: None if profile.features else 1]:
         size = states or bins
         is_small = _count_size(nodes, profile.classes, states or max(bins, MIN_STATES)) <= MAX_COUNTS / 8
-        if is_small and profile.rows >= profile.classes * max(size**2, 3 * bins):
-            yield TreeFitter(bins, CANDIDATE_SMOOTHING, states)
-            if nodes > 2 and not states:
-                yield TreeFitter(bins, CANDIDATE_SMOOTHING, is_second=True)
+        if not is_small or profile.rows < profile.classes * max(size**2, 3 * bins):
+            continue
+        candidate = functools.partial(TreeFitter, bins, CANDIDATE_SMOOTHING, states)
+        yield candidate()
+        if nodes < 3 or states:
+            continue
+        yield candidate(is_second=True)
+        has_room = _count_size(nodes, profile.classes * (MAX_GROUPS + 1), MIN_STATES) <= MAX_COUNTS / 8
+        if has_room and bins <= MIN_STATES and profile.rows >= 2 * profile.classes * size**2:
+            yield from (candidate(has_hub=True), candidate(has_hub=True, is_second=True))
 
 
 FAMILY = Family(TreeFitter, (Tree,), _candidates)

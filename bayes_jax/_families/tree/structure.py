@@ -49,18 +49,10 @@ def best_forest(
 
     The second tree has none of the first one's links, so a stack of both sees more pairs.
     """
-    rows, columns = pairs.sum(axis=3), pairs.sum(axis=2)
-    totals = rows.sum(axis=2)
-    whole, first, second, alone = (
-        scipy.special.xlogy(part, part).sum(axis=tuple(range(1, part.ndim)))
-        for part in (pairs, rows, columns, totals)
-    )
-    freedom = np.maximum((rows > 0).sum(axis=2) - 1, 0) * np.maximum((columns > 0).sum(axis=2) - 1, 0)
-    gains = np.where(freedom.any(axis=1), whole - first - second + alone - freedom.sum(axis=1) / 2, 0)
     csgraph = scipy.sparse.csgraph
     costs = np.zeros((nodes + 1, nodes + 1))
     # Rounding must not settle ties, such as those between copies of a column.
-    costs[np.tril_indices(nodes, -1)] = -np.maximum(gains, 0).astype(np.float32)
+    costs[np.tril_indices(nodes, -1)] = -_gains(pairs).astype(np.float32)
     # Each part of the forest hangs from the last node, by its first column.
     costs[nodes, :nodes] = 1 + np.arange(nodes)
     if is_second:
@@ -69,10 +61,59 @@ def best_forest(
     counts = np.zeros((pairs.shape[1], nodes, *pairs.shape[2:]))
     for node, parent in enumerate(parents[:-1].tolist()):
         if parent < nodes:
-            later, earlier = max(node, parent), min(node, parent)
-            table = pairs[later * (later - 1) // 2 + earlier]
-            counts[:, node] = table if parent == later else table.swapaxes(1, 2)
+            counts[:, node] = _of_pair(pairs, parent, node)
     return Forest(parents[:-1], order[1:], counts)
+
+
+def _of_pair(pairs: Float[np.ndarray, "pairs ..."], first: int, second: int) -> Float[np.ndarray, "..."]:
+    later, earlier = max(first, second), min(first, second)
+    table = pairs[later * (later - 1) // 2 + earlier]
+    return table if first == later else table.swapaxes(-1, -2)
+
+
+def _gains(
+    counts: Float[np.ndarray, "tables strata rows columns"], price: float = 0.5
+) -> Float[np.ndarray, " tables"]:
+    """How much the rows say of the columns, less a `price` for each parameter; or 0."""
+    rows, columns = counts.sum(axis=3), counts.sum(axis=2)
+    whole, first, second, alone = (
+        scipy.special.xlogy(part, part).sum(axis=tuple(range(1, part.ndim)))
+        for part in (counts, rows, columns, rows.sum(axis=2))
+    )
+    freedom = np.maximum((rows > 0).sum(axis=2) - 1, 0) * np.maximum((columns > 0).sum(axis=2) - 1, 0)
+    gains = whole - first - second + alone - price * freedom.sum(axis=1)
+    return np.where(freedom.any(axis=1), np.maximum(gains, 0), 0)
+
+
+def best_hub(pairs: Float[np.ndarray, "pairs classes states states"], nodes: int, is_second: bool) -> int:
+    """The node that says most of all the others."""
+    gains = _gains(pairs, 1.0)
+    totals = sum(np.bincount(ends, gains, nodes) for ends in np.tril_indices(nodes, -1))
+    return int(np.argsort(-np.asarray(totals, np.float32), kind="stable")[int(is_second)])
+
+
+def tables_by_group(
+    pairs: Float[np.ndarray, "pairs classes parts states states"],
+    hub: int,
+    marginals: Float[np.ndarray, "classes nodes states"],
+    smoothing: float,
+) -> tuple[Forest, Float[np.ndarray, "classes nodes parts-1 states states"]]:
+    """The rows are in parts: one for each group of the hub's states, and a last one where it is missing.
+
+    A group's tables are smoothed toward those of all rows. A node that the groups say nothing of keeps those.
+    """
+    _, classes, parts, size, _ = pairs.shape
+    nodes = marginals.shape[1]
+    forest = best_forest(pairs.reshape(-1, classes * parts, size, size), nodes)
+    counts = forest.counts.reshape(classes, parts, nodes, size, size).swapaxes(1, 2)
+    forest = forest._replace(counts=counts.sum(axis=2))
+    shared = link_tables(forest, marginals, smoothing)
+    for root in np.flatnonzero((forest.parents == nodes) & (np.arange(nodes) != hub)).tolist():
+        counts[:, root, :, 0] = _of_pair(pairs, hub, root).sum(axis=-2)
+    counts = counts[:, :, :-1]
+    gains = _gains(counts.transpose(1, 0, 3, 2, 4).reshape(nodes, -1, parts - 1, size))
+    smoothed = counts * (gains > 0)[:, None, None, None] + smoothing * shared[:, :, None]
+    return forest, smoothed / smoothed.sum(axis=-1, keepdims=True)
 
 
 def link_tables(

@@ -3,19 +3,20 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-from bayes_jax._core.arrays import nan_unless
+from bayes_jax._core.arrays import AnyArray, SameArray, namespace, nan_unless
 from bayes_jax._core.logspace import largest
 from bayes_jax._kernels.operands import Calibration, Scores
 
 
-def bent_gaps(gaps: Float[Array, "*shape"], curve: Float[Array, " 3"]) -> Float[Array, "*shape"]:
+def bent_gaps(gaps: Float[SameArray, "*shape"], curve: Float[AnyArray, " 3"]) -> Float[SameArray, "*shape"]:
     """`slope scale ln(1 + gap / scale)`. It is a temperature for small gaps, and far rows cannot drag it."""
+    xp = namespace(gaps, curve)
     slope, scale, for_infinity = curve
-    gaps = jnp.where(gaps == jnp.inf, for_infinity, gaps)
+    gaps = xp.where(gaps == jnp.inf, for_infinity, gaps)
     is_infinite = gaps == jnp.inf
-    return jnp.where(is_infinite, jnp.inf, slope * scale * jnp.log1p(jnp.where(is_infinite, 0, gaps) / scale))
+    return xp.where(is_infinite, jnp.inf, slope * scale * xp.log1p(xp.where(is_infinite, 0, gaps) / scale))
 
 
 def calibrated(scores: Scores, calibration: Calibration | None) -> Scores:
