@@ -26,9 +26,9 @@ from bayes_jax._families.counts.poisson import fit_poisson, poisson
 from bayes_jax._families.custom import custom
 from bayes_jax._families.discrete.bernoulli import bernoulli, fit_bernoulli
 from bayes_jax._families.discrete.categorical import categorical, fit_categorical
+from bayes_jax._families.gaussian.chunks import merge_moments, moments
 from bayes_jax._families.gaussian.constructors import gaussian, gaussian_from_cholesky
 from bayes_jax._families.gaussian.fit import fit_gaussian, gaussian_from_moments
-from bayes_jax._families.gaussian.moments import merge_moments, moments
 from bayes_jax._families.gaussian.operations import project
 from bayes_jax._families.low_rank.constructor import low_rank_gaussian
 from bayes_jax._families.mixture.density import gaussian_mixture
@@ -79,6 +79,7 @@ from bayes_jax._validation.calibrate import calibrate
 from bayes_jax._validation.calibration import fit_calibration
 from bayes_jax._validation.cross_validation import cross_validate
 from bayes_jax._validation.fine_tuning import fine_tune
+from bayes_jax._validation.prediction_sets import fit_prediction_sets
 from bayes_jax._validation.prior_shift import estimate_priors
 from bayes_jax._validation.quality import evaluate_posterior
 from bayes_jax._validation.review import tune_reject
@@ -132,6 +133,7 @@ __all__ = [
     "fit_mixture",
     "fit_multinomial",
     "fit_poisson",
+    "fit_prediction_sets",
     "fit_predictive",
     "fit_tree",
     "flip_noise",

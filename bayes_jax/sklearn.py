@@ -39,6 +39,7 @@ from bayes_jax._models.model import Model
 from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import decide, log_posterior
 from bayes_jax._sources.training_set import TrainingSet, labeled
+from bayes_jax._sources.weights import checked_decay
 
 with needing("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -171,6 +172,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         y: Data,
         classes: Data | None = None,
         sample_weight: Data | None = None,
+        *,
+        decay: float = 1.0,
     ) -> Self:
         """Adds rows to the fit. The first call needs all the `classes`.
 
@@ -178,6 +181,8 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         Otherwise rows with gaps are held for EM, which is exact too until they have a million cells. Then
         they are replaced by the statistics that the fit so far expects of them, which are not revised.
         Binned columns are held too, up to 2²⁴ cells, unless `fit` has placed their bins.
+
+        The earlier rows count `decay` times as much as before, which follows classes that drift.
         """
         is_first = not hasattr(self, "classes_")
         if is_first and classes is None:
@@ -185,10 +190,12 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
         if not is_first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(f"classes is not the same as on the first call to partial_fit: {self.classes_}.")
         check_unmasked(classes, "classes")
-        self._add(X, y, sample_weight, classes, reset=is_first)
+        self._add(X, y, sample_weight, classes, reset=is_first, decay=float(checked_decay(decay)))
         return self
 
-    def _add(self, X: Data, y: Data, weights: Data | None, classes: Any, *, reset: bool) -> None:
+    def _add(
+        self, X: Data, y: Data, weights: Data | None, classes: Any, *, reset: bool, decay: float = 1.0
+    ) -> None:
         if reset:  # If this fit fails, the earlier one must not answer for its columns.
             self.__dict__.pop("classes_", None)
         if self.family not in (families := ["gaussian", *flagged().values(), "best"]):
@@ -228,7 +235,7 @@ class BayesClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, Transfor
                     {name: getattr(self, name) for name in BayesClassifier._get_param_names()}
                 )
                 earlier = None if reset else self._fit_so_far()
-                self._fit = with_rows(earlier, fitter, data, is_whole=reset and classes is None)
+                self._fit = with_rows(earlier, fitter, data, is_whole=reset and classes is None, decay=decay)
         self._columns: Columns = columns
         self._priors = priors
         self._by_action = by_action

@@ -21,8 +21,9 @@ LAYERS = [
     "_covariance",
     "_noise",
     "_models",
-    "_rules",
     "_sources",
+    "_collections",
+    "_rules",
     "_tables",
     "_fitting",
     "_families",
@@ -74,7 +75,7 @@ def test_shape_annotations_are_checked():
 
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-DISTRIBUTIONS = {"sklearn": "scikit-learn", "astroML": "astroml"}
+DISTRIBUTIONS = {"sklearn": "scikit-learn", "astroML": "astroml", "iree": "iree-base-compiler"}
 
 
 def requirements(*extras):
@@ -97,7 +98,8 @@ def test_every_dependency_has_a_lower_bound():
 @pytest.mark.parametrize(
     ("paths", "extras"),
     [
-        ([f"bayes_jax/{layer}" for layer in LAYERS[:-3] if layer != "_tables"], []),
+        ([f"bayes_jax/{layer}" for layer in LAYERS[:-3] if layer not in ("_tables", "_collections")], []),
+        (["bayes_jax/_collections"], ["xarray", "dask"]),
         (["bayes_jax/_tables"], ["tables"]),
         (["bayes_jax/_plots", "bayes_jax/plot.py"], ["plot"]),
         (["bayes_jax/_estimator", "bayes_jax/sklearn.py"], ["sklearn"]),
@@ -106,7 +108,7 @@ def test_every_dependency_has_a_lower_bound():
         (["docs"], ["docs"]),
         (["benchmarks"], ["bench"]),
     ],
-    ids=["core", "tables", "plot", "sklearn", "cli", "test", "docs", "bench"],
+    ids=["core", "collections", "tables", "plot", "sklearn", "cli", "test", "docs", "bench"],
 )
 @pytest.mark.quick
 def test_whatever_is_imported_is_declared(paths, extras):

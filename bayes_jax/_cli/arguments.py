@@ -28,7 +28,7 @@ A loss file has a row for each action and a column for each true class:
   discharge,0,10
   treat,1,0
 A row called reject is no action. It gives the cost of leaving a row undecided."""
-TABLE = "a CSV or TSV file (gzipped too), a Parquet file or folder, or a .npy file"
+TABLE = "CSV or TSV (gzipped too), Parquet or .npy: a file, several, a pattern, or a Parquet folder"
 COVARIANCE_TYPES = (
     "full",
     "tied",
@@ -77,13 +77,14 @@ def build_parser() -> argparse.ArgumentParser:
     _add_fit_options(fit)
     for command in (score, report):
         command.add_argument("model", help="a file from fit, or from bayes_jax.save")
-        command.add_argument("table", help=TABLE, nargs="?" if command is report else None)
+        command.add_argument("table", help=TABLE, nargs="*" if command is report else "+")
         _add_list(command, "--drop", "COLUMN", "pass these over, where columns are matched by position")
     score.add_argument(
         "-o",
         "--output",
         metavar="FILE",
-        help=".csv, .tsv, .gz or .parquet; by default CSV on standard output",
+        help=".csv, .tsv, .gz, .parquet, or FOLDER/ for a file for each part; by default CSV on standard "
+        "output",
     )
     _add_list(score, "--keep", "COLUMN", "copy these columns to the output")
     posteriors = score.add_mutually_exclusive_group()
@@ -133,7 +134,7 @@ def _add_list(parser: Any, flag: str, item: str, purpose: str) -> None:
 
 
 def _add_fit_options(fit: Any) -> None:
-    fit.add_argument("table", help=TABLE)
+    fit.add_argument("table", help=TABLE, nargs="+")
     fit.add_argument("--label", required=True, metavar="COLUMN", help="the column of classes")
     fit.add_argument("-o", "--output", required=True, metavar="FILE", help="the model file to write")
     fit.add_argument(
@@ -174,7 +175,8 @@ def _add_fit_options(fit: Any) -> None:
         "--shrinkage",
         type=shrinkage,
         default=DEFAULTS["shrinkage"],
-        help="from 0 to 1, or auto; for classes with few rows. 0 by default, or auto for mixtures",
+        help="from 0 to 1, or auto; for classes with few rows. 0 by default, or auto for mixtures and "
+        "--mean-rank auto",
     )
     fit.add_argument(
         "--components",

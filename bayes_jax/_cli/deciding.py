@@ -191,6 +191,10 @@ class Decider:
                 yield result, waiting.popleft()
 
     def remarks(self) -> list[str]:
+        return remarks_on_gaps(self.gaps()) + self.cells.remarks()
+
+    def gaps(self) -> dict[str, int]:
+        """How many rows had each kind of gap."""
         counts = {
             "missing features": self.rows_with_gaps,
             "every feature missing, which the priors decided": self.rows_without_values,
@@ -198,8 +202,11 @@ class Decider:
         }
         for name, count in self.unseen.items():
             counts[f"a category of {name!r} unseen in fitting, and taken as missing"] = count
-        remarks = [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
-        return remarks + self.cells.remarks()
+        return counts
+
+
+def remarks_on_gaps(counts: dict[str, int]) -> list[str]:
+    return [f"Rows with {what}: {count:,}." for what, count in counts.items() if count]
 
 
 def _category_codes(categories: Names) -> dict[str, int]:

@@ -26,14 +26,14 @@ from bayes_jax._fitting.running import fit_model
 from bayes_jax._kernels import in_float64
 from bayes_jax._models.model import Model
 from bayes_jax._tables.cells import category_key
-from bayes_jax._tables.readers import Reader
+from bayes_jax._tables.readers import Reader, find_files
 from bayes_jax._tables.spellings import MISSING, header_key
 from bayes_jax._tables.survey import Column
 from bayes_jax._tables.training_table import TrainingTable
 
 
 def run(arguments: Namespace) -> None:
-    check_output(arguments.output, arguments.table, arguments.loss)
+    check_output(arguments.output, *find_files(arguments.table), arguments.loss)
     check_holds_no_data(arguments.output)
     table, settings = _surveyed(arguments)
     labels = table.labels

@@ -64,7 +64,8 @@ class FitSettings:
         given = {name: value for name, value in given.items() if value is not DEFAULTS.get(name)}
         if arguments.auto and (chosen := [name for name in GAUSSIAN_OPTIONS if name in given]):
             raise ValueError(f"--auto chooses --{chosen[0].replace('_', '-')}. Leave one of them out.")
-        defaults: dict[str, Any] = {"shrinkage": 0.0 if given.get("components", 1) == 1 else "auto"}
+        is_plain = given.get("components", 1) == 1 and given.get("mean_rank") != "auto"
+        defaults: dict[str, Any] = {"shrinkage": 0.0 if is_plain else "auto"}
         settings = cls(**defaults | given)
         if settings.is_mixture and len(options := settings.gaussian_options()) > 1:
             raise ValueError(f"--components does not go with {options[1]}. Leave one of them out.")

@@ -10,7 +10,8 @@ from tqdm import tqdm
 from bayes_jax._inputs.names import Names
 from bayes_jax._tables.columns import without_numbers
 from bayes_jax._tables.csv_layout import TextOptions
-from bayes_jax._tables.readers import Batch, Reader, open_reader
+from bayes_jax._tables.readers import Batch, Reader
+from bayes_jax._tables.several import open_body
 from bayes_jax._tables.spellings import header_key
 from bayes_jax._tables.totals import TableBody
 
@@ -20,9 +21,8 @@ def open_cells(arguments: Namespace, columns: Iterable[str], feature_names: Name
     wanted = [*map(str, feature_names or ()), *without_numbers(columns)]
     missing = None if arguments.missing is None else listed(arguments.missing)
     options = TextOptions(arguments.encoding, arguments.delimiter, arguments.header_line, missing or ())
-    reader = open_reader(arguments.table, wanted, options)
-    cells = TableBody(reader, arguments.decimal, missing, arguments.no_data)
-    cells.progress = functools.partial(_with_progress_bar, reader)
+    cells = open_body(arguments.table, wanted, options, arguments.decimal, missing, arguments.no_data)
+    cells.progress = functools.partial(_with_progress_bar, cells.reader)
     return cells
 
 

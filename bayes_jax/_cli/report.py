@@ -28,9 +28,9 @@ GRAM_GAIN = 128
 
 
 def run(arguments: Namespace) -> None:
-    if (arguments.table is None) != (arguments.label is None):
+    if (not arguments.table) != (arguments.label is None):
         raise ValueError("A test table and --label go together.")
-    if arguments.cross_validate and arguments.table is None:
+    if arguments.cross_validate and not arguments.table:
         raise ValueError("--cross-validate needs a table and its --label.")
     for option in ("folds", "groups"):
         if getattr(arguments, option) is not None and not arguments.cross_validate:
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
     with model_and_rule(arguments) as (model, rule):
         has_matrices = arguments.json and model.num_classes <= MAX_MATRIX_CLASSES
         test = cross_validate_table if arguments.cross_validate else evaluate_table
-        tested = None if arguments.table is None else test(arguments, model, rule)
+        tested = test(arguments, model, rule) if arguments.table else None
         report: dict[str, Any] = {
             "classes": list(model.labels),
             "priors": model.priors,

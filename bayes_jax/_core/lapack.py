@@ -1,4 +1,7 @@
-"""JAX's factorizations, kept from deadlocking a CPU.
+"""JAX's factorizations, kept out of exports, and from deadlocking a CPU.
+
+An export must not call LAPACK, which only JAX's own runtime has. Whether there is one is known only when a
+program is lowered, so each factorization is a primitive.
 
 jaxlib 0.10 hands a large batch of matrices to its thread pool, and waits for it on a thread of that
 same pool. When as many such calls run at once as there are cores, none can finish. A small batch
@@ -6,15 +9,20 @@ runs in place, so batches are cut up here, also those that a caller's `vmap` mak
 factorization in the package must come from this module.
 """
 
+import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jaxtyping import Array, Float
 
+from bayes_jax._core import plain_linalg
 from bayes_jax._core.arrays import with_rank
 from bayes_jax._core.products import matmul
 
@@ -22,60 +30,89 @@ USES_THREAD_POOL = jax.__version_info__ < (0, 11, 2)
 IN_PLACE_OPERATIONS = 100_000
 """A batch is kept below this many operations, which is half of where jaxlib turns to the pool."""
 
+is_plain = jax.make_user_context(os.environ.get("BAYES_JAX_KERNELS") == "reference")
+"""Whether to trace loops of plain arithmetic, which any converter can read."""
 
-def _in_small_batches(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
-    """Wraps `function` so that a CPU runs a large batch as a loop over small ones.
 
-    `function` takes matrices with equal batch axes, and needs about `cost * size³` operations for each.
-    """
-    if not USES_THREAD_POOL:
-        return function
+def _factorization(
+    name: str, function: Callable[..., Any], cost: int, plain: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """`function` takes matrices with equal batch axes, and needs about `cost * size³` operations for each."""
+    primitive = Primitive(f"bayes_jax_{name}")
+    primitive.multiple_results = True
 
-    @jax.custom_batching.custom_vmap
     def call(*operands: Array) -> Any:
-        batch = operands[0].shape[:-2]
-        rows, columns = operands[-1].shape[-2:]
-        count = math.prod(batch)
-        max_size = max(1, IN_PLACE_OPERATIONS // max(1, cost * rows**2 * columns))
-        if count <= max_size:
-            return function(*operands)
-        groups = -(-count // max_size)
-        size = -(-count // groups)
+        if plain and is_plain.value:
+            return plain(*operands)
+        types = traced.trace(*map(jnp.asarray, operands)).jaxpr.out_avals
+        results = primitive.bind(*operands, types=tuple(types))
+        return results[0] if len(results) == 1 else tuple(results)
 
-        def grouped(operand: Array) -> Array:
-            flat = operand.reshape(count, *operand.shape[-2:])
-            padded = jnp.concatenate([flat, flat[: groups * size - count]])
-            return padded.reshape(groups, size, *flat.shape[1:])
-
-        def looped(*operands: Array) -> Any:
-            results = lax.map(lambda group: function(*group), tuple(map(grouped, operands)))
-            return jax.tree.map(
-                lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count].reshape(batch + leaf.shape[2:]),
-                results,
-            )
-
-        return lax.platform_dependent(*operands, cpu=looped, default=function)
-
-    @call.def_vmap
-    def batched_call(size: int, is_batched: Any, *operands: Array) -> Any:
-        pairs = zip(operands, is_batched, strict=True)
-        results = call(
-            *(part if batched else jnp.broadcast_to(part, (size, *part.shape)) for part, batched in pairs)
+    def lower(is_cpu: bool, context: Any, *operands: Any, types: Any) -> Any:
+        chosen = (
+            functools.partial(_in_small_batches, function, cost) if is_cpu and USES_THREAD_POOL else function
         )
-        return results, jax.tree.map(lambda _: True, results)
+        if plain and context.module_context.lowering_parameters.for_export:
+            chosen = plain
+        with jax.enable_x64(jax.enable_x64.value or types[0].dtype == jnp.float64):
+            return mlir.lower_fun(lambda *arrays: jax.tree.leaves(chosen(*arrays)))(context, *operands)
 
+    def evaluate(*operands: Array, types: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return jax.tree.leaves(compiled(*operands))
+
+    def batch(operands: Any, axes: Any, *, types: Any) -> Any:
+        results = jax.tree.leaves(call(*jax.vmap(lambda *parts: parts, tuple(axes))(*operands)))
+        return results, [0] * len(results)
+
+    traced, compiled = jax.jit(function), jax.jit(call)
+    primitive.def_abstract_eval(lambda *_, types: types)
+    primitive.def_impl(evaluate)
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, functools.partial(lower, False))
+    mlir.register_lowering(primitive, functools.partial(lower, True), platform="cpu")
     return call
 
 
-# These four are not to be differentiated.
-eigh = _in_small_batches(lambda matrices: tuple(jnp.linalg.eigh(matrices, symmetrize_input=False)), 10)
-svd = _in_small_batches(lambda matrices: tuple(jnp.linalg.svd(matrices)), 20)
-qr = _in_small_batches(lambda matrices: tuple(jnp.linalg.qr(matrices)), 4)
-inverse = _in_small_batches(jnp.linalg.inv, 3)
+def _in_small_batches(function: Callable[..., Any], cost: int, *operands: Array) -> Any:
+    """Runs a large batch as a loop over small ones."""
+    batch = operands[0].shape[:-2]
+    rows, columns = operands[-1].shape[-2:]
+    count = math.prod(batch)
+    max_size = max(1, IN_PLACE_OPERATIONS // max(1, cost * rows**2 * columns))
+    if count <= max_size:
+        return function(*operands)
+    groups = -(-count // max_size)
+    size = -(-count // groups)
 
-_cholesky = _in_small_batches(lambda matrices: lax.linalg.cholesky(matrices, symmetrize_input=False), 1)
-_solve = _in_small_batches(
-    lambda lower, right: lax.linalg.triangular_solve(lower, right, left_side=True, lower=True), 1
+    def grouped(operand: Array) -> Array:
+        flat = operand.reshape(count, *operand.shape[-2:])
+        padded = jnp.concatenate([flat, flat[: groups * size - count]])
+        return padded.reshape(groups, size, *flat.shape[1:])
+
+    results = lax.map(lambda group: function(*group), tuple(map(grouped, operands)))
+    return jax.tree.map(
+        lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count].reshape(batch + leaf.shape[2:]), results
+    )
+
+
+# These four are not to be differentiated.
+eigh = _factorization("eigh", lambda matrices: tuple(jnp.linalg.eigh(matrices, symmetrize_input=False)), 10)
+svd = _factorization("svd", lambda matrices: tuple(jnp.linalg.svd(matrices)), 20)
+qr = _factorization("qr", lambda matrices: tuple(jnp.linalg.qr(matrices)), 4, plain_linalg.qr)
+inverse = _factorization("inverse", jnp.linalg.inv, 3)
+
+_cholesky = _factorization(
+    "cholesky",
+    lambda matrices: lax.linalg.cholesky(matrices, symmetrize_input=False),
+    1,
+    plain_linalg.cholesky,
+)
+_solve = _factorization(
+    "solve",
+    lambda lower, right: lax.linalg.triangular_solve(lower, right, left_side=True, lower=True),
+    1,
+    plain_linalg.solve_lower,
 )
 
 

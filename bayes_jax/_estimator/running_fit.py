@@ -80,16 +80,18 @@ class FitSoFar(NamedTuple):
         return self.running.result()
 
 
-def with_rows(earlier: FitSoFar | None, fitter: Fitter, data: TrainingSet, *, is_whole: bool) -> FitSoFar:
+def with_rows(
+    earlier: FitSoFar | None, fitter: Fitter, data: TrainingSet, *, is_whole: bool, decay: float = 1.0
+) -> FitSoFar:
     """`fitter` has the present options. If `data` `is_whole`, it is run on all of it at once."""
     weights = namespace(data.classes).ones(len(data.x), data.dtype) if data.weights is None else data.weights
     sums = WeightSums(*map(widen, weight_sums(weights, data.classes, len(data.labels))))
     rows = int((weights != 0).sum())
     running = RunningFit(fitter, (HeldRows(),) * len(fitter.parts))
     if earlier is not None:
-        sums = sums.plus(earlier.weight_sums)
+        sums = sums.plus(earlier.weight_sums.decayed(decay))
         rows = rows + earlier.rows
-        before = earlier.running.scaled(float(sums.factor() / earlier.weight_sums.factor()))
+        before = earlier.running.scaled(decay * float(sums.factor() / earlier.weight_sums.factor()))
         each = zip(fitter.parts, before.fitter.parts, strict=True)
         running = RunningFit(
             fitter.with_parts([new.continuing(old) for (_, new), (_, old) in each]), before.stores

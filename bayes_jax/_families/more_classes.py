@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Shaped
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._families.discrete.more_classes import categories_with_unseen
 from bayes_jax._families.registry import family_of
@@ -22,6 +23,7 @@ from bayes_jax._noise.base import NoiseInput
 from bayes_jax._sources.training_set import labeled
 
 
+@fits_collections(in_tasks=False)
 def add_classes(
     model: Model,
     x: ArrayInput,
@@ -39,8 +41,9 @@ def add_classes(
 ) -> Model:
     """The model with the classes in `y` appended, each fitted to its rows. It cannot be traced.
 
-    A tied covariance stays as it is, so with one, a row is enough for a class. The span of reduced-rank
-    means, the categories and the bins grow where a new class lies outside them.
+    A tied covariance stays as it is, so with one, a row is enough for a class: a mean from few rows is
+    drawn toward those of the old classes. The span of reduced-rank means, the categories and the bins grow
+    where a new class lies outside them.
 
     Args:
         x: rows of the new classes only, with the model's columns.

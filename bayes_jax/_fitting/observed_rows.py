@@ -176,6 +176,16 @@ def _sum_piece(
     return summer(rows, shards)(summarize, parameters, layout)
 
 
+def _sum_on_host(summarize: Summarizer, parameters: Any, layout: Layout, rows: ObservedRows) -> Any:
+    found = _sum_piece(summarize, layout, row_layout(rows.x), rows, parameters)
+    return jax.tree.map(host_value, found) if is_concrete(found) else found
+
+
+def _merge(layout: Layout, first: Any, second: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return first.merge(second, layout)
+
+
 def working_dtype(source: Source, *, is_eager: bool) -> np.dtype:
     """Outside any trace, rows on the host are summed in float64, as those of a direct fit are."""
     is_widened = is_eager and kernels.has_float64() and not source.is_on_accelerator
@@ -214,19 +224,14 @@ class Pieces:
 
     def sum(self, summarize: Summarizer, parameters: Any, layout: Layout) -> Any:
         """The merged statistics of all pieces, in NumPy unless they are traced."""
+        if self.only:
+            return _sum_on_host(summarize, parameters, layout, self.only)
+        of_batch = functools.partial(self._sum_batch, summarize, parameters, layout)
+        return self.source.reduce(of_batch, functools.partial(_merge, layout))
 
-        def of_piece(rows: ObservedRows) -> Any:
-            found = _sum_piece(summarize, layout, row_layout(rows.x), rows, parameters)
-            return jax.tree.map(host_value, found) if is_concrete(found) else found
-
-        def merge(first: Any, second: Any) -> Any:
-            with np.errstate(invalid="ignore"):
-                return first.merge(second, layout)
-
-        def of_batch(data: TrainingSet) -> Any:
-            return functools.reduce(merge, (of_piece(rows) for _, rows in self._split(data)))
-
-        return of_piece(self.only) if self.only else self.source.reduce(of_batch, merge)
+    def _sum_batch(self, summarize: Summarizer, parameters: Any, layout: Layout, data: TrainingSet) -> Any:
+        sums = (_sum_on_host(summarize, parameters, layout, rows) for _, rows in self._split(data))
+        return functools.reduce(functools.partial(_merge, layout), sums)
 
     def with_fences(self, fences: Fences | None) -> "Pieces":
         """The same pieces with other `fences`, which must be in their frame."""

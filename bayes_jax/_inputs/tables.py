@@ -43,6 +43,9 @@ class Table:
         keys = pick(self.keys, positions) or ()
         return Table(keys, self.row_shape, lambda j: self.column(positions[j]), self.frame, kept)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numbers("x"), dtype, copy=copy)
+
     def cached(self) -> "Table":
         return dataclasses.replace(self, column=functools.cache(self.column))
 

@@ -17,7 +17,7 @@ from bayes_jax._kernels.calls import (
     sparse_sums,
     true_rows,
 )
-from bayes_jax._kernels.dispatch.choice import kernels, prefers_native_cuda
+from bayes_jax._kernels.dispatch.choice import current_choice, kernels, prefers_native_cuda, using
 from bayes_jax._kernels.host.rows import joined, without_copy
 from bayes_jax._kernels.memory.devices import (
     batch_bytes,
@@ -140,6 +140,7 @@ __all__ = [
     "column_exponents",
     "combined",
     "component_moments",
+    "current_choice",
     "error_outputs",
     "exponents_of",
     "fold_rows",
@@ -180,6 +181,7 @@ __all__ = [
     "sparse_sums",
     "true_rows",
     "unit_exponents",
+    "using",
     "weights_rounding_error",
     "with_hyperplanes",
     "with_sources",

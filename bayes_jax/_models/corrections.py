@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from bayes_jax._core.arrays import AnyArray, namespace
-from bayes_jax._core.pytree import pytree
+from bayes_jax._core.pytree import pytree, static
 from bayes_jax._kernels import Calibration, Head
 
 
@@ -21,6 +21,8 @@ class Corrections:
     """The rising shares of held-out rows that the base model flags as outliers, if it has such a test."""
     log_levels: Float[Array, " points"] | None
     """The levels at which it does."""
+    is_relative: bool = static(default=False)
+    """Whether the test is on the relative distance. See `_scoring/relative.py`."""
 
     def base_level(self, log_rate: Float[Array, ""]) -> Float[Array, ""]:
         """The log-level at which the base model flags this share of rows."""
@@ -57,16 +59,19 @@ class Corrections:
             "biases": calibration.biases,
             "log_priors": calibration.log_priors,
         }
-        return (
-            arrays
-            if self.log_rates is None
-            else arrays | {"log_rates": self.log_rates, "log_levels": self.log_levels}
-        )
+        if self.log_rates is None:
+            return arrays
+        return arrays | {
+            "log_rates": self.log_rates,
+            "relative_levels" if self.is_relative else "log_levels": self.log_levels,
+        }
 
     @staticmethod
     def from_arrays(arrays: dict[str, Any]) -> "Corrections":
         calibration = Calibration(arrays["curve"], arrays["biases"], arrays["log_priors"])
         rates = arrays.get("log_rates")
+        if is_relative := "relative_levels" in arrays:
+            return Corrections(calibration, rates, arrays["relative_levels"], is_relative)
         return Corrections(calibration, rates, None if rates is None else arrays["log_levels"])
 
     def fits(self, classes: int) -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, namespace, nan_unless
 from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.columns import join_columns, take_columns
@@ -28,6 +29,7 @@ from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
 PairInput = ArrayInput | tuple[Hashable, Hashable] | list[Any]
 
 
+@row_by_row("feature")
 def weight_of_evidence(
     model: Model,
     x: ArrayInput,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core import segments
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import Keys, cast_floats, float_dtype, is_concrete, nan_unless, widen
@@ -28,6 +29,7 @@ from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI
 
 
+@row_by_row("feature")
 def value_of_information(
     model: Model,
     x: ArrayInput,

@@ -1,10 +1,14 @@
 """From action codes back to the user's labels."""
 
+import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Shaped
 
+from bayes_jax._collections.kinds import is_collection
+from bayes_jax._collections.scoring import cell_by_cell
 from bayes_jax._core.actions import INVALID, OUTLIER, REJECT
 from bayes_jax._core.arrays import is_concrete
 from bayes_jax._inputs.arrays import ArrayInput, as_array
@@ -23,8 +27,8 @@ def action_names(labels: tuple[Hashable, ...], rule: Rule | None) -> Sequence[Ha
     return rule.action_labels or (labels if count == len(labels) else range(count))
 
 
-def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Shaped[np.ndarray, "..."]:
-    """Each action's label, or `"reject"`, `"outlier"` or `"invalid"`, as a NumPy array.
+def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Any:
+    """Each action's label, or `"reject"`, `"outlier"` or `"invalid"`: as a NumPy array or a collection.
 
     Pass the rule if its actions are not the classes. The result has the labels' own dtype, or
     `object` when numbers and words are mixed. It is not for use under `jit`.
@@ -33,10 +37,16 @@ def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> Sh
     >>> bj.to_labels(model, [1, 0, bj.REJECT]).tolist()
     ['b', 'a', 'reject']
     """
+    if is_collection(actions):
+        return cell_by_cell(functools.partial(_labels, action_names(model.labels, rule)), actions)
+    return _labels(action_names(model.labels, rule), actions)
+
+
+def _labels(known: Sequence[Hashable], actions: ArrayInput) -> Shaped[np.ndarray, "..."]:
     if not is_concrete(actions):
         raise ValueError("to_labels returns Python objects, so call it outside jit and vmap.")
     check_unmasked(actions, "actions")
-    names = list(action_names(model.labels, rule))
+    names = list(known)
     codes = np.asarray(as_array(actions, "actions"))
     if codes.size and codes.dtype.kind not in "iu":
         raise ValueError(f"actions must be integers; got dtype {codes.dtype}.")

@@ -2,6 +2,7 @@
 
 from jaxtyping import Array, Float, Int32
 
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import Keys
 from bayes_jax._core.pytree import exportable, pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
@@ -29,6 +30,7 @@ def classification_fields(posterior: bool) -> list[str]:
     return ["action", "risk", "confidence", "log_evidence"] + (["log_posterior"] if posterior else [])
 
 
+@row_by_row()
 def decide(
     model: Model,
     x: ArrayInput,
@@ -64,6 +66,7 @@ def decide(
     return run(["action"], model, x, rule, options)[0]
 
 
+@row_by_row("label")
 def classify(
     model: Model,
     x: ArrayInput,
@@ -92,6 +95,7 @@ def classify(
     return Classification(*run(classification_fields(posterior), model, x, rule, options))
 
 
+@row_by_row("label")
 def log_likelihood(
     model: Model,
     x: ArrayInput,
@@ -112,6 +116,7 @@ def log_likelihood(
     return run(["log_likelihood"], model, x, None, options)[0]
 
 
+@row_by_row("label")
 def log_discriminant(
     model: Model,
     x: ArrayInput,
@@ -133,6 +138,7 @@ def log_discriminant(
     return run(["log_discriminant"], model, x, None, options)[0]
 
 
+@row_by_row("label")
 def log_posterior(
     model: Model,
     x: ArrayInput,
@@ -154,6 +160,7 @@ def log_posterior(
     return run(["log_posterior"], model, x, None, options)[0]
 
 
+@row_by_row("label")
 def posterior(
     model: Model,
     x: ArrayInput,
@@ -175,6 +182,7 @@ def posterior(
     return run(["posterior"], model, x, None, options)[0]
 
 
+@row_by_row()
 def log_evidence(
     model: Model,
     x: ArrayInput,
@@ -196,6 +204,7 @@ def log_evidence(
     return run(["log_evidence"], model, x, None, options)[0]
 
 
+@row_by_row("label")
 def squared_mahalanobis(
     model: Model,
     x: ArrayInput,

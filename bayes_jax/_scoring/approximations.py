@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import Keys, cast_floats, float_dtype, nan_unless
 from bayes_jax._core.products import einsum
 from bayes_jax._core.pytree import pytree
@@ -35,6 +36,7 @@ class MonteCarloPosterior:
     ess: Float[Array, " *rows"]
 
 
+@row_by_row("label")
 def monte_carlo_posterior(
     model: Model,
     x: ArrayInput,
@@ -66,6 +68,7 @@ def monte_carlo_posterior(
     return MonteCarloPosterior(*run(["posterior", "log_posterior", "stderr", "ess"], model, x, None, options))
 
 
+@row_by_row("label")
 def probit_posterior(
     model: Model, x: ArrayInput, noise: Noise, *, priors: NamedInput | None = None, missing: bool = False
 ) -> Float[Array, "... 2"]:

@@ -79,9 +79,11 @@ def _sparse_batch(rows: SparseRows, settings: Settings) -> Batch:
 
 
 class Packer:
-    """Fills batches of `size` rows, and notes in `lengths` how long each piece of the source was."""
+    """Fills batches of `size` rows, and notes in `lengths` how long each result is, and its `restore`."""
 
-    def __init__(self, model: Model, size: int, longest_piece: int, lengths: collections.deque[int]) -> None:
+    def __init__(
+        self, model: Model, size: int, longest_piece: int, lengths: collections.deque[tuple[int, Any]]
+    ) -> None:
         self.model = model
         self.size = size
         self.longest_piece = longest_piece
@@ -89,6 +91,8 @@ class Packer:
         self.open: Batch | None = None
 
     def pack(self, chunk: Chunk) -> Iterator[Batch]:
+        if chunk.restore is not None:
+            self.lengths.append((chunk.x.shape[0], chunk.restore))
         for start in range(0, max(1, chunk.x.shape[0]), self.longest_piece):
             given = rows_of(chunk.x, start, start + self.longest_piece)
             rows = as_rows(self.model, given)
@@ -96,12 +100,13 @@ class Packer:
             if isinstance(rows, SparseRows) and any(
                 sparse_scorers(self.model, rows.dtype, (None,) * len(settings.noises))
             ):
-                self.lengths.append(len(rows))
+                self.lengths.append((len(rows), None))
                 yield from self.flush()
                 yield _sparse_batch(rows, settings)
                 continue
             x = np.asarray(rows[:])
-            self.lengths.append(len(x))
+            if chunk.restore is None:
+                self.lengths.append((len(x), None))
             if len(x) == self.size and self.open is None and not chunk.is_borrowed:
                 if is_memory_mapped(given) and x.flags.c_contiguous:
                     # Touching each page reads the file now, while the device works on the last batch.

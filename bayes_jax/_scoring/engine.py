@@ -21,6 +21,7 @@ from bayes_jax._scoring.driver import RowPriors, Settings, over_rows
 from bayes_jax._scoring.monte_carlo.errors import SAMPLING_OUTPUTS
 from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.prepared import Prepared, as_one_call, kept_unpacked, log_priors_of, prepared
+from bayes_jax._scoring.relative import check_relative, prepared_for_relative
 from bayes_jax._scoring.sparse import SparseBatch
 from bayes_jax._scoring.windows import with_any_length
 
@@ -52,7 +53,13 @@ def score(
     (columns, density), *others = blocks
     is_whole_row = density is model.density or (not others and columns == tuple(range(len(columns))))
     is_fused = is_whole_row and seen.is_fused(density, outliers, settings.noises[0])
-    ready = prepared(model, x, whole=not (seen.missing or seen.noisy)) if is_fused else None
+    whole = not (seen.missing or seen.noisy)
+    if outliers and (corrections := model.corrections()) and corrections.is_relative:
+        check_relative(model, seen, settings.noises[0])
+        # Its scores for each class are written out, so the rows go in batches.
+        ready, is_fused = prepared_for_relative(model, x, whole=whole), False
+    else:
+        ready = prepared(model, x, whole=whole) if is_fused else None  # type: ignore[assignment]
 
     def run(x: Any, settings: Settings) -> list[Array]:
         compiled = functools.partial(_score, request, is_fused, ready or kept_unpacked(model), settings)

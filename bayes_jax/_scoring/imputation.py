@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import AnyArray, cast_floats, float_dtype, nan_unless, with_rank
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.columns import join_columns, take_columns
@@ -40,6 +41,7 @@ class Imputation:
     std: Float[AnyArray, "*rows features"]
 
 
+@row_by_row("feature")
 def impute(
     model: Model,
     x: ArrayInput,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32, PRNGKeyArray
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import float_dtype
 from bayes_jax._inputs.arrays import ArrayInput, as_array, as_operand
 from bayes_jax._inputs.matching import axis_of, reordered
@@ -24,6 +25,7 @@ from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.windows import with_any_length
 
 
+@row_by_row(rows="log_posterior")
 def apply_rule(
     rule: Rule,
     log_posterior: ArrayInput | None = None,

@@ -57,8 +57,8 @@ def stream(
     """`classify` for more rows than fit in memory, on all local devices. It compiles once for each dtype.
 
     Args:
-        source: a `(rows, d)` array, memory map or table; or any iterable of such chunks, of any
-            lengths. A chunk may be a dict with `x`, and `priors`, `noise` or `rule` for its own rows.
+        source: a `(..., d)` array, memory map, table or xarray; or any iterable of such chunks, of any
+            shapes. A chunk may be a dict with `x`, and `priors`, `noise` or `rule` for its own rows.
         chunk_rows: the rows sent to the devices at a time. By default, about 32 MiB of them on a CPU.
         progress: called with the number of rows done so far, before each result.
         top: adds the `.indices` and `.log_posterior` of `top_classes`, for this many classes.
@@ -68,7 +68,9 @@ def stream(
 
     Returns:
         An iterator of `classify` records, in order, whose fields are NumPy arrays: one for each chunk, or
-        for each `chunk_rows` of a longer one. If the source raises an error, the rows before it come first.
+        for each `chunk_rows` of a longer one. A chunk with several axes of rows, such as an image, gives one
+        record of its shape, and an xarray one of xarrays; such a source is cut along its first axis. If the
+        source raises an error, the rows before it come first.
 
     >>> model = bj.gaussian([[0.0], [2.0]], 1.0, covariance_type="tied_spherical")
     >>> chunks = [np.array([[0.0], [3.0]]), np.array([[5.0]])]
@@ -91,6 +93,7 @@ def stream(
         model,
         source,
         checked_settings(model, rule, priors, noise, None if key is None else as_row_keys(key, "")),
+        chunk_rows or max(1, kernels.batch_bytes() // (model.num_features * model.dtype.itemsize)),
     )
     if posterior and top is not None:
         raise ValueError(
@@ -106,7 +109,7 @@ def stream(
 def _with_progress(results: Iterator[Any], progress: Callable[[int], Any]) -> Iterator[Any]:
     done = 0
     for result in results:
-        done += len(result.action)
+        done += result.action.size
         progress(done)
         yield result
 
@@ -121,7 +124,7 @@ def _results(
     longest = chunk_rows or _default_rows(model, first, fields, options) * len(devices)
     if chunk_rows is None and not first.is_borrowed:
         longest = min(longest, 1 << max(6, (first.x.shape[0] - 1).bit_length()))
-    lengths: collections.deque[int] = collections.deque()
+    lengths: collections.deque[tuple[int, Any]] = collections.deque()
     packer = Packer(model, -(-longest // len(devices)) * len(devices), longest, lengths)
     scorer = _Scorer(model, devices, fields, options)
     batches = (batch for chunk in itertools.chain([first], chunks) for batch in packer.pack(chunk))
@@ -209,11 +212,11 @@ class _Scorer:
             outputs, count = self.running.popleft()
             self.ready.append([np.array(output)[:count] for output in outputs])
 
-    def finished(self, lengths: collections.deque[int]) -> Iterator[Any]:
-        while lengths and lengths[0] <= sum(len(outputs[0]) for outputs in self.ready):
-            yield self._take(lengths.popleft())
+    def finished(self, lengths: collections.deque[tuple[int, Any]]) -> Iterator[Any]:
+        while lengths and lengths[0][0] <= sum(len(outputs[0]) for outputs in self.ready):
+            yield self._take(*lengths.popleft())
 
-    def _take(self, count: int) -> Classification | TopClassification:
+    def _take(self, count: int, restore: Any) -> Classification | TopClassification:
         while len(self.ready) > 1 and len(self.ready[0][0]) < max(count, 1):
             first, second = self.ready.popleft(), self.ready.popleft()
             self.ready.appendleft(
@@ -222,4 +225,5 @@ class _Scorer:
         outputs: Any = self.ready[0]
         self.ready[0] = [output[count:] for output in outputs]
         record = TopClassification if self.options.top else Classification
-        return record(*(output[:count] for output in outputs))
+        taken = (output[:count] for output in outputs)
+        return record(*(taken if restore is None else map(restore, self.fields, taken)))

@@ -2,6 +2,7 @@
 
 from jaxtyping import Array, Float, Int32
 
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import Keys
 from bayes_jax._core.checks import as_count
 from bayes_jax._core.pytree import exportable, pytree
@@ -34,6 +35,7 @@ class TopClassification:
     log_posterior: Float[Array, "rows top"]
 
 
+@row_by_row("rank")
 def top_classes(
     model: Model,
     x: ArrayInput,

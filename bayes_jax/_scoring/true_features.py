@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 from scipy import special
 
+from bayes_jax._collections.scoring import row_by_row
 from bayes_jax._core.arrays import (
     AnyArray,
     Keys,
@@ -41,6 +42,7 @@ from bayes_jax._scoring.inputs import MAXIMUM_A_POSTERIORI, Options, run_checked
 from bayes_jax._scoring.keys import as_row_keys
 
 
+@row_by_row("sample", "feature")
 def sample_features(
     model: Model,
     x: ArrayInput,
@@ -76,6 +78,7 @@ def sample_features(
     return drawn.transpose(*range(1, drawn.ndim - 1), 0, -1)
 
 
+@row_by_row("label")
 def marginal_log_posterior(
     classifier: Any,
     model: Model,

@@ -99,6 +99,10 @@ class _Selection(Source):
     def batches(self) -> Iterator[TrainingSet]:
         return (batch.select(self.columns) for batch in self.source.batches())
 
+    def reduce(self, summarize: Callable[[TrainingSet], S], merge: Callable[[S, S], S]) -> S:
+        columns = self.columns
+        return self.source.reduce(lambda batch: summarize(batch.select(columns)), merge)
+
 
 def numbered(batches: Iterable[TrainingSet]) -> Iterator[TrainingSet]:
     start = 0
@@ -141,7 +145,7 @@ def read_source(
         return InMemory(data._replace(missing=missing, noise=noise))
     if not (weights is None and num_classes is None and unlabeled is None) or per_row_bytes(noise):
         raise ValueError(
-            "A table in a file takes no weights, num_classes, unlabeled, or noise for each row. "
-            "For those, read it into memory."
+            "A table in a file takes no weights, num_classes, unlabeled, or noise for each row, and a Dask "
+            "collection no such noise. For those, read it into memory."
         )
     return x.labeled_by(y, labels, encode_text=encode_text, missing=missing, noise=noise)

@@ -67,6 +67,10 @@ class WeightSums(NamedTuple):
         typical = sum(part.typical * safe_divide(part.totals, totals) for part in (self, other))
         return WeightSums(totals, typical, self.fractions + other.fractions)  # type: ignore[arg-type]
 
+    def decayed(self, decay: Any) -> "WeightSums":
+        """The same rows are then worth `decay` times as many."""
+        return self._replace(totals=self.totals * decay)
+
     def factor(self) -> Float[AnyArray, ""]:
         """What turns the weights into numbers of rows."""
         xp = namespace(self)
@@ -127,3 +131,11 @@ def as_row_counts(
     if classes is None:
         classes = namespace(weights).zeros_like(weights, np.int32)
     return weights * weight_sums(weights, classes, count).factor()
+
+
+def checked_decay(decay: ArrayInput) -> Float[AnyArray, ""]:
+    factor = widen(as_array(decay, "decay"))
+    message = "decay must be one number from 0 to 1."
+    if factor.ndim:
+        raise ValueError(message)
+    return nan_unless(require((factor >= 0) & (factor <= 1), message), factor)

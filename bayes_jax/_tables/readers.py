@@ -4,10 +4,12 @@ import abc
 import base64
 import contextlib
 import functools
+import glob
 import gzip
 import io
 import itertools
 import json
+import os
 import re
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -55,7 +57,9 @@ class Reader(abc.ABC):
     has_header: bool = True
     """If there is no header, the columns are named 0, 1 and so on."""
     index: Collection[str] = ()
-    """The columns in which pandas saved its index."""
+    """The columns that are read only on request: pandas' saved index, and the folders above a table."""
+    files: Sequence[Path] = ()
+    """Its parts."""
     categorical: Collection[str] = ()
     """The columns that the file declares to hold categories."""
     schemas: Sequence[Any] = ()
@@ -95,20 +99,56 @@ class Reader(abc.ABC):
         return found[0]
 
 
-def open_reader(path: str, wanted: Collection[str], options: TextOptions) -> Reader:
-    """Picks a reader by the file's content, not its name. The `wanted` names help to find a text header."""
+def find_files(patterns: Sequence[str]) -> list[str]:
+    """Expands the patterns that are no file's name, as some shells do not. Each file comes once."""
+    found: dict[Path, str] = {}
+    for pattern in patterns:
+        is_pattern = glob.escape(pattern) != pattern and not Path(pattern).exists()
+        matches = sorted(glob.glob(pattern, recursive=True), key=_natural_order) if is_pattern else [pattern]
+        if not matches:
+            raise ValueError(f"No file matches {pattern}.")
+        for path in matches:
+            if not (is_pattern and Path(path).name.startswith("_") and "=" not in path):
+                found.setdefault(Path(path).resolve(), path)
+    return list(found.values())
+
+
+def common_folder(paths: Sequence[str]) -> Path:
+    return Path(
+        os.path.commonpath([path if path.is_dir() else path.parent for path in map(_absolute, paths)])
+    )
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def is_parquet(path: str) -> bool:
     if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
         raise ValueError(f"{path} must be a file, as it is read more than once.")
+    return Path(path).is_dir() or bool(PARQUET_START.match(_start(path)))
+
+
+def open_reader(path: str, wanted: Collection[str], options: TextOptions, *others: str) -> Reader:
+    """Picks a reader by the file's content, not its name. The `wanted` names help to find a text header.
+
+    A Parquet table may have `others` as further parts.
+    """
     reader: Reader
-    if Path(path).is_dir() or PARQUET_START.match(start := _start(path)):
-        reader = _Parquet(path)
-    elif start == b"\x93NUMPY":
+    if is_parquet(path):
+        reader = _Parquet([path, *others])
+    elif (start := _start(path)) == b"\x93NUMPY":
         reader = _Numpy(path)
     else:
         reader = _Text(path, start.startswith(b"\x1f\x8b"), wanted, options)
+    reader.files = reader.files or [Path(path)]
     if len(reader.names) > MAX_COLUMNS:
         raise ValueError(f"{path} has {len(reader.names):,} columns; the limit is {MAX_COLUMNS:,}.")
     return reader
+
+
+def name_for(paths: Sequence[str]) -> str:
+    return paths[0] + f" (and {len(paths) - 1:,} more)" * (len(paths) > 1)
 
 
 def _start(path: str | Path) -> bytes:
@@ -142,8 +182,14 @@ def _is_hidden(part: Path, root: Path) -> bool:
     return any(step[0] in "._" and "=" not in step for step in part.relative_to(root).parts)
 
 
-def _natural_order(entry: tuple[Path, Any]) -> str:
-    return re.sub(r"\d+", lambda run: run[0].zfill(20), str(entry[0]))
+def _natural_order(path: str | Path) -> str:
+    return re.sub(r"\d+", lambda run: run[0].zfill(20), str(path))
+
+
+def folder_keys(folder: Path) -> dict[str, str]:
+    """The columns that folders called `name=value` give."""
+    found = re.findall(r"([^/=]+)=(?:__HIVE_DEFAULT_PARTITION__)?([^/]*)/", f"{folder.as_posix()}/")
+    return {unquote(name): unquote(value) for name, value in found}
 
 
 @contextlib.contextmanager
@@ -155,20 +201,27 @@ def _opened(fragment: Any, part: Path) -> Iterator[Any]:
 
 @final
 class _Parquet(Reader):
-    """One file, or a folder of parts. A subfolder called `name=value` gives its rows that column."""
+    """Files, or folders of parts. A folder called `name=value` gives its rows that column."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, paths: Sequence[str]) -> None:
         import pyarrow.dataset as ds  # It takes a while to import, which text files should not wait for.
 
-        self.path = path
+        self.path = path = name_for(paths)
         self.count = 0
-        root = Path(path)
+        root = common_folder(paths)
         # Arrow's listing would follow a link such as `latest`, and read the same rows twice.
-        files = [part for part in [root, *root.rglob("*")] if part.is_file() and not _is_hidden(part, root)]
+        self.files = files = list(
+            dict.fromkeys(
+                part
+                for given in map(Path, paths)
+                for part in sorted([given, *given.rglob("*")], key=_natural_order)
+                if part.is_file() and not _is_hidden(part, given)
+            )
+        )
         # With a schema, no part is opened yet. Each may have its own types.
         dataset = ds.dataset([str(part) for part in files], pa.schema([]), "parquet")
         self.parts: dict[Path, tuple[Any, dict[str, str]]] = {}
-        for part, fragment in sorted(zip(files, dataset.get_fragments(), strict=True), key=_natural_order):
+        for part, fragment in zip(files, dataset.get_fragments(), strict=True):
             if _start(part)[:4] != b"PAR1":
                 raise ValueError(f"{part} is not a Parquet file, as each part of a folder must be.")
             with _opened(fragment, part) as file:
@@ -177,21 +230,23 @@ class _Parquet(Reader):
                 if schema not in self.schemas:
                     self.schemas = [*self.schemas, schema]
                     self.categorical = {*self.categorical, *_declared_categories(file)}
-            found = re.findall(
-                r"([^/=]+)=(?:__HIVE_DEFAULT_PARTITION__)?([^/]*)/", part.relative_to(root).as_posix()
-            )
-            keys = {unquote(name): unquote(value) for name, value in found if name not in schema.names}
+            keys = {
+                name: value
+                for name, value in folder_keys(_absolute(part).parent).items()
+                if name not in schema.names
+            }
+            is_alone = [part] == list(map(Path, paths))
             names = [
                 name
                 for name in (*schema.names, *keys)
-                if part == root or not re.fullmatch(r"__index_level_\d+__", name)
+                if is_alone or not re.fullmatch(r"__index_level_\d+__", name)
             ]
             if self.parts and sorted(names) != sorted(self.names):
                 raise ValueError(f"{part} has other columns than {next(iter(self.parts))}. Move one out.")
             self.names = names
-            self.index = saved_index(schema)
+            self.index = {*saved_index(schema), *(keys.keys() & folder_keys(root).keys())}
             self.parts[part] = fragment, keys
-        if not self.parts or (root / "_delta_log").exists():
+        if not self.parts or any(Path(given, "_delta_log").exists() for given in paths):
             raise ValueError(f"{path} is empty, or a Delta table with stale parts. Export it as Parquet.")
 
     def batches(self, columns: Sequence[int]) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from bayes_jax._sources.source import Dataset, Source
 class TableFile(Dataset):
     """See `open_table`."""
 
-    path: str
+    paths: Sequence[str]
     drop: Sequence[str]
     categorical: Sequence[str]
     numeric: Sequence[str]
@@ -39,14 +39,14 @@ class TableFile(Dataset):
         with needing("tables"):
             from bayes_jax._tables.columns import without_numbers
             from bayes_jax._tables.csv_layout import TextOptions
-            from bayes_jax._tables.readers import open_reader
-            from bayes_jax._tables.totals import TableBody
+            from bayes_jax._tables.several import open_body
             from bayes_jax._tables.training_table import TrainingTable
         if not isinstance(column, str | int):
             raise ValueError("For a table in a file, y must be the name of its column of labels.")
         options = TextOptions(self.encoding, self.delimiter, self.header_line, self.missing_values or ())
-        reader = open_reader(self.path, without_numbers([column]), options)
-        cells = TableBody(reader, self.decimal, self.missing_values, self.no_data)
+        wanted = without_numbers([column])
+        cells = open_body(self.paths, wanted, options, self.decimal, self.missing_values, self.no_data)
+        reader = cells.reader
         named = (set(map(reader.find, names)) for names in (self.drop, self.categorical, self.numeric))
         table = TrainingTable(cells, reader.find(column), *named)  # type: ignore[arg-type]
         for name, values in zip(table.names, table.categories, strict=True):
@@ -67,7 +67,7 @@ class TableFile(Dataset):
 
 
 def open_table(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     drop: Sequence[str] = (),
     categorical: Sequence[str] = (),
@@ -86,7 +86,8 @@ def open_table(
     Name columns in the fit's arguments: positions there count only the features.
 
     Args:
-        path: a CSV or TSV file, which may be gzipped; a Parquet file or folder; or a `.npy` file.
+        path: a CSV or TSV file, which may be gzipped; a Parquet file or folder; or a `.npy` file. It may be a
+            list of those, or a pattern such as `"days/*.csv"`.
         drop: the columns to leave out.
         categorical: columns that hold categories, though they look like numbers.
         numeric: columns that hold measurements, though they look like codes or IDs.
@@ -116,6 +117,9 @@ def open_table(
         )
     drop, categorical, numeric, no_data = map(tuple, lists.values())
     words = None if missing_values is None else tuple(missing_values)
+    paths = tuple(os.fspath(one) for one in ([path] if isinstance(path, str | os.PathLike) else path))
+    if not paths:
+        raise ValueError("path must name a file at least.")
     return TableFile(
-        os.fspath(path), drop, categorical, numeric, no_data, words, delimiter, header_line, decimal, encoding
+        paths, drop, categorical, numeric, no_data, words, delimiter, header_line, decimal, encoding
     )

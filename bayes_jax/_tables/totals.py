@@ -31,6 +31,9 @@ class TableBody(Cells):
     has_totals: bool | None = None
     """The first pass over the table finds this out."""
 
+    parts: Sequence["TableBody"] = ()
+    """Those of several files, which have left out their totals already."""
+
     progress: Callable[[Iterator[Batch], str], Iterator[Batch]] | None = None
     """Passes on the batches of a pass that has a title, and may show how far that has come."""
 
@@ -56,7 +59,11 @@ class TableBody(Cells):
             yield {j: last[j][:count] for j in columns}
 
     def remarks(self) -> list[str]:
-        return ["Left out the last row, which sums up the others."] if self.has_totals else []
+        files = [f" of {part.reader.path}" for part in self.parts if part.has_totals]
+        return [
+            f"Left out the last row{of}, which sums up the others."
+            for of in ([""] if self.has_totals else files)
+        ]
 
     def _sums_up(self, batch: Batch, rows: int) -> bool:
         """A word such as Total may be a name, so the numbers must agree in half of the columns."""

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from scipy import special
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.actions import OUTLIER
 from bayes_jax._core.arrays import AnyArray, Keys, is_concrete, narrow
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
@@ -36,13 +37,16 @@ FIRST_LEVELS = -np.geomspace(1e-3, 1e7, 16)
 NUM_LEVELS = 48
 """The outlier test runs at this many log-levels: first at those above, and then where the rate jumps most."""
 MIN_TIED_ROWS = 4
+OUTLIER_SCORES = "distance", "relative"
 
 
+@fits_collections(in_tasks=False)
 def calibrate(
     model: Model,
     x: ArrayInput,
     y: ArrayInput,
     *,
+    outlier_score: str = "distance",
     priors: NamedInput | None = None,
     weights: ArrayInput | None = None,
     missing: bool = False,
@@ -59,6 +63,8 @@ def calibrate(
     Args:
         x: rows that played no part in the fit.
         y: their labels.
+        outlier_score: `"distance"` is the model's own test. `"relative"`, for Gaussian classes, takes off a
+            row's squared distance to one Gaussian of all classes. That finds unseen classes among embeddings.
         priors: those of the result. By default they are the model's, whatever the rows' class shares.
         weights: as in `fit_gaussian`.
 
@@ -80,7 +86,10 @@ def calibrate(
         raise ValueError("calibrate cannot be traced. Under jit, use fit_calibration on the model's scores.")
     base = model.uncalibrated()
     options = Options(None, missing, noise, key, num_samples, memory_budget)
-    result = calibrate_on_parts(base, [HeldOutPart(base, x, y, weights, options)], labels=base.labels)
+    if outlier_score not in OUTLIER_SCORES:
+        raise ValueError(f"outlier_score must be one of {OUTLIER_SCORES}; got {outlier_score!r}.")
+    parts = [HeldOutPart(base, x, y, weights, options)]
+    result = calibrate_on_parts(base, parts, labels=base.labels, is_relative=outlier_score == "relative")
     return result if priors is None else with_priors(result, priors)
 
 
@@ -95,7 +104,12 @@ class HeldOutPart(NamedTuple):
 
 
 def calibrate_on_parts(
-    base: Model, parts: Sequence[HeldOutPart], *, labels: Names | None = None, outliers: bool = True
+    base: Model,
+    parts: Sequence[HeldOutPart],
+    *,
+    labels: Names | None = None,
+    outliers: bool = True,
+    is_relative: bool = False,
 ) -> Model:
     """The parts' models stand in for `base`, as those of its folds do. Without `labels`, `y` has indices."""
     equal = np.full(base.num_classes, 1 / base.num_classes)
@@ -119,7 +133,7 @@ def calibrate_on_parts(
         *(narrow(part, base.dtype) for part in (fitted.curve, fitted.biases, log_priors))
     )
     calibrated = base.with_corrections(Corrections(calibration, None, None))
-    return with_outlier_levels(calibrated, parts, rows.weights) if outliers else calibrated
+    return with_outlier_levels(calibrated, parts, rows.weights, is_relative) if outliers else calibrated
 
 
 def held_out_parts(fit: Fit, folds: Folds, held_out: HeldOut) -> list[HeldOutPart]:
@@ -134,12 +148,12 @@ def held_out_parts(fit: Fit, folds: Folds, held_out: HeldOut) -> list[HeldOutPar
 
 
 def with_outlier_levels(
-    model: Model, parts: Sequence[HeldOutPart], weights: Float[AnyArray, " rows"]
+    model: Model, parts: Sequence[HeldOutPart], weights: Float[AnyArray, " rows"], is_relative: bool = False
 ) -> Model:
     """Adds to a calibrated model the levels that flag each share of the rows, if they allow the test."""
     corrections = model.corrections()
     assert corrections is not None
-    if not _tests_outliers(parts[0].model, parts[0].x, parts[0].options):
+    if not is_relative and not _tests_outliers(parts[0].model, parts[0].x, parts[0].options):
         return model
     calibration = corrections.calibration
     shares = np.exp(np.asarray(calibration.log_priors, np.float64))
@@ -150,10 +164,13 @@ def with_outlier_levels(
         trials.append([part._replace(model=with_priors(model.base, shares)) for part in parts])
 
     def flagged(log_level: float) -> list[float]:
-        return [float(weights[_are_outliers(trial, calibration, log_level)].sum()) for trial in trials]
+        return [
+            float(weights[_are_outliers(trial, calibration, log_level, is_relative)].sum())
+            for trial in trials
+        ]
 
-    table = (narrow(part, model.dtype) for part in _outlier_table(flagged, weights))
-    return model.with_corrections(Corrections(calibration, *table))
+    rates, levels = (narrow(part, model.dtype) for part in _outlier_table(flagged, weights))
+    return model.with_corrections(Corrections(calibration, rates, levels, is_relative))
 
 
 def _check_scored(
@@ -197,11 +214,13 @@ def _tests_outliers(model: Model, x: Any, options: Options) -> bool:
 
 
 def _are_outliers(
-    parts: Sequence[HeldOutPart], calibration: kernels.Calibration, log_level: float
+    parts: Sequence[HeldOutPart], calibration: kernels.Calibration, log_level: float, is_relative: bool
 ) -> Bool[np.ndarray, " rows"]:
     """The log-level goes in a table, since a rule's level would underflow."""
-    table = (narrow(np.array(points), parts[0].model.dtype) for points in ([-2.0, 0.0], [log_level] * 2))
-    corrections = Corrections(calibration, *table)
+    rates, levels = (
+        narrow(np.array(points), parts[0].model.dtype) for points in ([-2.0, 0.0], [log_level] * 2)
+    )
+    corrections = Corrections(calibration, rates, levels, is_relative)
     rule = min_risk(outlier_level=0.5)
     actions = []
     for base, x, _, _, options in parts:

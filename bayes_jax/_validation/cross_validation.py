@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray, Shaped
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import host_value, require
@@ -111,6 +112,7 @@ def _take(values: Shaped[AnyArray, "..."], rows: Int[AnyArray, " size"]) -> Shap
     return namespace(values, rows).asarray(values)[rows]
 
 
+@fits_collections(in_tasks=False)
 def cross_validate(
     fit: Callable[..., Model],
     x: ArrayInput,

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import AnyArray, Scalar, cast_floats, is_concrete
 from bayes_jax._core.checks import as_count, key_data
@@ -47,6 +48,7 @@ class _Batch(NamedTuple):
     noises: tuple[Noise | None, ...]
 
 
+@fits_collections(in_tasks=False)
 def fine_tune(
     model: Model,
     x: ArrayInput,

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
+from bayes_jax._collections.fitting import fits_collections
+from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace
 from bayes_jax._core.checks import as_count, require
 from bayes_jax._evaluation.performance import aligned
 from bayes_jax._families.blocks.fitter import gaussian_block_noise, joint_fitter, split_columns
 from bayes_jax._families.discrete.categorical import CategoricalFitter
+from bayes_jax._families.gaussian.fitter import GaussianFitter
 from bayes_jax._fitting.driver import run_fitter
 from bayes_jax._fitting.fitter import Fitter
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
@@ -86,6 +90,7 @@ class Selection:
         return f"{self.table!r}\n\n{aligned(lines)}\n\n{self.validation!r}"
 
 
+@fits_collections(in_tasks=False)
 def fit_best(
     x: ArrayInput,
     y: ArrayInput,
@@ -173,9 +178,38 @@ def select_default(
         folds = dataclasses.replace(folds, priors=given[list(map(data.labels.index, folds.labels))])
     measured, coded = split_columns(data.schema, categorical)
     _check_gaps(data, measured, folds.weights)
+    if folds.is_alone[folds.weights > 0].all() and np.count_nonzero(folds.weights) == len(
+        set(folds.classes[folds.weights > 0])
+    ):
+        return _nearest_mean(data, measured, coded, priors, folds)
     fits = _default_fits(data, measured, coded, priors, key)
     held_out = held_out_rows(data, bool(measured) + bool(coded), rule, key)
     return select(fits, lambda name: fits[name](folds.weights), folds, held_out, max_members)
+
+
+def _nearest_mean(
+    data: TrainingSet,
+    measured: tuple[int, ...],
+    coded: tuple[int, ...],
+    priors: NamedInput | None,
+    folds: Folds,
+) -> Selection:
+    """One row a class shows no spread, so that between the classes stands in for it."""
+    warnings.warn(
+        "Each class has one row, so nothing can be compared or calibrated. The model takes the nearest "
+        "row, in "
+        "each column's standard deviations. Add a second row to some classes for more.",
+        stacklevel=4,
+    )
+    gaussian = GaussianFitter("tied_diag", ddof=0, variance_floor=1.0)
+    fitter = joint_fitter([(measured, gaussian), (coded, CategoricalFitter())], data.feature_names)
+    model = weighted_fit(fitter, data._replace(noise=None), priors)(folds.weights)
+    unknown, rows = np.float64(np.nan), np.ones(len(folds.classes), np.int32)
+    errors = StandardErrors(unknown, unknown)  # type: ignore[arg-type]
+    logs = np.full((len(rows), model.num_classes), np.nan, model.dtype)
+    validation = CrossValidation(logs, INVALID * rows, -rows, unknown, unknown, errors, model.labels)  # type: ignore[arg-type]
+    name = "nearest row"
+    return Selection(model, model, name, (name,), Trials([Trial(name, np.nan, np.nan, errors)]), validation)
 
 
 def _check_gaps(data: TrainingSet, measured: tuple[int, ...], weights: Float[np.ndarray, " rows"]) -> None:

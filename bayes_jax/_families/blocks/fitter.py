@@ -8,6 +8,7 @@ from typing import Any, final
 
 import numpy as np
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._families.binned.fitter import BinnedFitter
 from bayes_jax._families.blocks.density import join
 from bayes_jax._families.discrete.categorical import CategoricalFitter
@@ -25,6 +26,7 @@ from bayes_jax._sources.source import Dataset, Source, read_source
 from bayes_jax._sources.training_set import Schema, TrainingSet
 
 
+@fits_collections(in_tasks=True)
 def fit_independent(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,
@@ -33,7 +35,7 @@ def fit_independent(
     binned: Sequence[Any] | ArrayInput | bool | None = None,
     num_bins: int | str = "auto",
     covariance_type: str = "full",
-    shrinkage: NamedInput | str = 0.0,
+    shrinkage: NamedInput | str | None = None,
     pooling: ArrayInput = 0.0,
     rank: int | None = None,
     mean_rank: int | str | None = None,

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, safe_divide
 from bayes_jax._core.checks import as_count, host_value, require
 from bayes_jax._core.multinomial import draw_multinomial
@@ -270,6 +271,7 @@ class MultinomialFitter(CountFitter):
         return Multinomial(self.roots(), self.total)
 
 
+@fits_collections(in_tasks=True)
 def fit_multinomial(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.arrays import AnyArray, namespace, nan_unless, safe_divide
 from bayes_jax._core.checks import require
 from bayes_jax._core.poisson import TAIL_EXPONENTS, draw_poisson, log_poisson, surprisal_cumulants
@@ -221,6 +222,7 @@ class PoissonFitter(CountFitter):
         return Poisson(self.roots())
 
 
+@fits_collections(in_tasks=True)
 def fit_poisson(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import AnyArray, as_float, float_dtype, namespace, nan_unless, widen
 from bayes_jax._core.checks import host_value, require
@@ -157,6 +158,7 @@ class BernoulliFitter(DiscreteFitter):
     value_range = BITS
 
 
+@fits_collections(in_tasks=True)
 def fit_bernoulli(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

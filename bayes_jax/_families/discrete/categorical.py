@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bayes_jax import _kernels as kernels
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core import segments
 from bayes_jax._core.arrays import AnyArray, float_dtype, namespace, nan_unless, widen
 from bayes_jax._core.checks import host_value, require
@@ -111,6 +112,7 @@ class CategoricalFitter(DiscreteFitter):
     density = Categorical
 
 
+@fits_collections(in_tasks=True)
 def fit_categorical(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

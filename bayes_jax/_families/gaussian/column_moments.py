@@ -67,14 +67,13 @@ class ColumnMoments(NamedTuple):
         )
 
 
-def of_complete_rows(moments: Moments) -> ColumnMoments:
+def by_column(moments: Moments) -> ColumnMoments:
     """The columns' moments. A tied scatter is known only as a sum over the classes, which the first holds."""
     xp = namespace(moments)
     squares = moments.layout.diagonals(moments.scatter)
     squares = xp.pad(squares, ((0, len(moments.counts) - len(squares)), (0, 0)))
-    return ColumnMoments(
-        moments.counts, xp.broadcast_to(moments.counts[:, None], squares.shape), moments.means, squares
-    )
+    seen = xp.broadcast_to(moments.counts[:, None], squares.shape) if moments.seen is None else moments.seen
+    return ColumnMoments(moments.counts, seen, moments.means, squares)
 
 
 def by_cell(members: SeenValues, values: Float[jax.Array, "rows d"], count: int) -> Statistics:
@@ -156,4 +155,6 @@ def with_gaps_filled(
             constrained(squares + hidden * amount * target), constrained(seen_dof + hidden * amount)
         )
         scatter = squares + hidden * ((1 - amount) * variances + amount * target)
-    return dataclasses.replace(like, counts=counts, means=nan_unless(valid, means), scatter=scatter)
+    return dataclasses.replace(
+        like, counts=counts, means=nan_unless(valid, means), scatter=scatter, seen=None
+    )

@@ -31,6 +31,8 @@ from bayes_jax._families.gaussian.density import Gaussian
 from bayes_jax._families.gaussian.estimates import weighted_mean
 
 QUADRATURE_POINTS = 1024
+EXCESS_SHARE, EXCESS_DEVIATIONS = 0.05, 4.0
+"""The weak directions hold more than noise if their sum exceeds it by both of these, added up."""
 
 
 class Discriminants(NamedTuple):
@@ -112,15 +114,21 @@ def _eigenpairs(rows: Float[AnyArray, "classes n"]) -> tuple[Float[AnyArray, " k
 def _count_above_noise(
     values: Float[np.ndarray, " k"], counts: Float[np.ndarray, " classes"], features: int, known: Uncertainty
 ) -> int:
-    between = np.count_nonzero(counts) - 1
+    between = int(np.count_nonzero(counts)) - 1
     within = float(np.maximum(counts - 1, 0).sum())
     if between < 1 or features < 1:
         return 0
     if within <= 0:
         raise ValueError("mean_rank='auto' needs a class with more than one row. Weights count as rows.")
     unbiased = values / between * within / float(np.maximum(counts - float(known.ddof), 0).sum())
-    edge = noise_edge(features / between, float(known.correlations) / within, float(known.shrinkage))
-    return int((unbiased > edge).sum())
+    of_covariance = float(known.correlations) / within, float(known.shrinkage)
+    count = int((unbiased > noise_edge(features / between, *of_covariance)).sum())
+    # Real embeddings have no gap in their spectrum: directions that are each too weak to show add up.
+    terms = (features - count) * (between - count)
+    masses, shrunk = _shrunk_spectrum(*of_covariance)
+    margin = 1 + EXCESS_SHARE + EXCESS_DEVIATIONS * np.sqrt(2 / max(int(terms), 1) + 2 / (within * features))
+    has_excess = unbiased[count:].sum() > margin * terms / between * (masses / shrunk).sum()
+    return min(features, between) if has_excess else count
 
 
 def noise_edge(c: float, g: float, shrinkage: float) -> float:
@@ -130,6 +138,13 @@ def noise_edge(c: float, g: float, shrinkage: float) -> float:
     of `W`, which follow the law of Marchenko and Pastur, toward 1. With `w` for those, the edge is the least
     of `1/b + c mean(1 / (w - b))` over `0 < b < min w` (Silverstein and Choi, 1995), even for `g > 1`.
     """
+    masses, shrunk = _shrunk_spectrum(g, shrinkage)
+    trials = shrunk.min() / (1 + np.exp(np.linspace(-12, 12, 1024)))
+    return float(min(1 / trial + c * (masses / (shrunk - trial)).sum() for trial in trials))
+
+
+def _shrunk_spectrum(g: float, shrinkage: float) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+    """The masses and the values of the eigenvalues of `W`, if the true ones are all 1."""
     angles = (np.arange(QUADRATURE_POINTS) + 0.5) * np.pi / QUADRATURE_POINTS
     spectrum = 1 + g + 2 * g**0.5 * np.cos(angles)
     masses = np.sin(angles) ** 2 / spectrum
@@ -137,6 +152,4 @@ def noise_edge(c: float, g: float, shrinkage: float) -> float:
     if g > 1:
         spectrum = np.append(spectrum, 0)
         masses = np.append(masses, 1 - 1 / g)
-    shrunk = np.maximum((1 - shrinkage) * spectrum + shrinkage, np.finfo(float).eps)
-    trials = shrunk.min() / (1 + np.exp(np.linspace(-12, 12, 1024)))
-    return float(min(1 / trial + c * (masses / (shrunk - trial)).sum() for trial in trials))
+    return masses, np.maximum((1 - shrinkage) * spectrum + shrinkage, np.finfo(float).eps)

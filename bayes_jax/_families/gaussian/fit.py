@@ -1,10 +1,12 @@
 """The public fits of Gaussian classes."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, Literal, overload
 
 import jax
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.arrays import is_concrete, widen
 from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._covariance.types import covariance_type_of
@@ -35,12 +37,13 @@ def fit_gaussian(
 ) -> tuple[Any, FitInfo]: ...
 
 
+@fits_collections(in_tasks=True)  # type: ignore[misc]
 def fit_gaussian(  # type: ignore[misc]
     x: ArrayInput | Dataset,
     y: ArrayInput | str,
     *,
     covariance_type: str = "full",
-    shrinkage: NamedInput | str = 0.0,
+    shrinkage: NamedInput | str | None = None,
     ddof: ArrayInput = 1,
     rank: int | None = None,
     pooling: ArrayInput = 0.0,
@@ -65,13 +68,13 @@ def fit_gaussian(  # type: ignore[misc]
         covariance_type: as in `gaussian`; or `"low_rank"` or `"tied_low_rank"`, which are fitted by
             factor analysis and suit wide rows. Those take no `unlabeled` rows and no correlated noise.
         shrinkage: `s` gives `(1 - s) Σ + s diag(pooled within-class variance)`. `"auto"` picks `s`
-            for each class.
+            for each class. By default it is 0, or `"auto"` with `mean_rank="auto"`.
         ddof: the divisor is `rows - ddof` for each class, and `rows - C * ddof` when tied.
         rank: the number of factors of a low-rank type. By default the square root of `d`, and 16 at most.
         pooling: `p` gives each class `(1 - p) Σ + p Σ_pooled`, before shrinkage.
         mean_rank: keeps only the means' parts along this many of Fisher's discriminants. `"auto"` keeps
-            those that stand above sampling noise, and at least one. A tied model then has `.mean_rank`,
-            and is scored in that small space.
+            those that stand above sampling noise, and at least one; or all, if the others are more than
+            noise together. A tied model then has `.mean_rank`, and is scored in that small space.
         priors: the class frequencies by default. They never change a covariance.
         weights: whole ones count as repeated rows. Others are relative: whatever their scale, they count as
             their effective number of rows.
@@ -114,13 +117,20 @@ def gaussian_fitter(covariance_type: str, *options: Any) -> GaussianOptions:
             f"rank is for covariance_type 'low_rank' or 'tied_low_rank', not {covariance_type!r}. "
             "For the rank of the means, pass mean_rank."
         )
-    return fitter
+    return dataclasses.replace(fitter, shrinkage=_shrinkage(fitter.shrinkage, fitter.mean_rank))
+
+
+def _shrinkage(given: NamedInput | str | None, mean_rank: int | str | None) -> NamedInput | str:
+    """Discriminants favor the directions whose variance came out too low, so they need it most."""
+    if given is None:
+        return "auto" if isinstance(mean_rank, str) else 0.0
+    return given
 
 
 def gaussian_from_moments(
     moments: Moments,
     *,
-    shrinkage: NamedInput | str = 0.0,
+    shrinkage: NamedInput | str | None = None,
     ddof: ArrayInput = 1,
     pooling: ArrayInput = 0.0,
     mean_rank: int | str | None = None,
@@ -144,7 +154,7 @@ def gaussian_from_moments(
     dtype = jax.dtypes.canonicalize_dtype(moments.dtype)
     return GaussianFitter(
         kind.name,
-        shrinkage,
+        _shrinkage(shrinkage, mean_rank),
         ddof,
         pooling=pooling,
         mean_rank=mean_rank,

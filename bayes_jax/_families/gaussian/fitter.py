@@ -13,14 +13,14 @@ from bayes_jax._core.checks import as_count
 from bayes_jax._covariance.types import CovarianceType, covariance_type_of
 from bayes_jax._families.gaussian.column_moments import (
     ColumnMoments,
+    by_column,
     column_moments,
-    of_complete_rows,
     wide_column_moments,
     with_gaps_filled,
 )
 from bayes_jax._families.gaussian.em import Schedule, expected_moments
 from bayes_jax._families.gaussian.from_moments import gaussians_of
-from bayes_jax._families.gaussian.moments import Moments, merge_moments, summarize
+from bayes_jax._families.gaussian.moments import Moments, merged, summarize
 from bayes_jax._families.gaussian.options import GaussianOptions
 from bayes_jax._families.gaussian.shrinkage import by_class
 from bayes_jax._families.gaussian.sizes import EM_COPIES, FIT_COPIES, check_size
@@ -84,7 +84,7 @@ class GaussianFitter(GaussianOptions):
         columns = first.columns or second.columns
         if first.columns and second.columns:
             columns = first.columns.merge(second.columns)
-        return GaussianSums(merge_moments(first.moments, second.moments), columns)
+        return GaussianSums(merged(first.moments, second.moments), columns)
 
     def _after_em(self, source: Source) -> Self:
         schema = self.schema
@@ -102,7 +102,7 @@ class GaussianFitter(GaussianOptions):
             earlier = self._no_moments(dtype)
             if self.summary is not None:
                 earlier = self.moments()
-                columns = columns.merge(of_complete_rows(earlier))
+                columns = columns.merge(by_column(earlier))
             moments, ending = expected_moments(pieces, columns, unlabeled, earlier, schema.labels, schedule)
         info = merge_info(self.info, ending)
         return dataclasses.replace(self, summary=GaussianSums(moments), info=info, goes_on=False)
@@ -116,10 +116,10 @@ class GaussianFitter(GaussianOptions):
     def moments(self) -> Moments:
         """Those of all the rows so far."""
         moments, columns, _ = self.summary
-        if columns is None:
+        if columns is None and moments.seen is None:
             return moments
         labels = self.schema.labels
-        columns = columns.merge(of_complete_rows(moments))
+        columns = columns.merge(by_column(moments)) if columns else by_column(moments)
         return with_gaps_filled(columns, moments, labels, by_class(self.shrinkage, labels), self.ddof)
 
     def finish(self) -> Density:

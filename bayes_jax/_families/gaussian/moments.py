@@ -9,21 +9,18 @@ import numpy as np
 from jaxtyping import Float
 
 from bayes_jax import _kernels as kernels
-from bayes_jax._core.arrays import AnyArray, namespace
+from bayes_jax._core.arrays import AnyArray
 from bayes_jax._core.checks import host_value
 from bayes_jax._core.layout import Layout
 from bayes_jax._core.pytree import pytree, static, static_names
 from bayes_jax._covariance.low_rank import LowRank
 from bayes_jax._covariance.types import CovarianceType, covariance_type_of
-from bayes_jax._families.gaussian.sizes import MOMENTS_COPIES, check_size
-from bayes_jax._inputs.arrays import ArrayInput, as_operand
+from bayes_jax._inputs.arrays import as_operand
 from bayes_jax._inputs.names import Names, describe_column
-from bayes_jax._inputs.rows import read_features
 from bayes_jax._inputs.sharding import RowLayout, map_shards, row_layout
 from bayes_jax._kernels import Members, Statistics
-from bayes_jax._sources.source import InMemory
-from bayes_jax._sources.training_set import TrainingSet, labeled
-from bayes_jax._sources.weights import WeightSums, weight_sums
+from bayes_jax._sources.training_set import TrainingSet
+from bayes_jax._sources.weights import WeightSums
 
 
 @pytree
@@ -40,6 +37,8 @@ class Moments:
     feature_names: Names | None = static_names(default=None)
     weight_sums: WeightSums | None = None
     """The sums are given while the weights are still to become numbers of rows."""
+    seen: Float[AnyArray, "classes d"] | None = None
+    """If the rows have gaps, the weight of each column's values. The means and the scatter are theirs."""
 
     @property
     def layout(self) -> Layout:
@@ -52,40 +51,8 @@ class Moments:
     def scaled(self, factor: Any) -> "Moments":
         """The moments of the same rows with `factor` times the weights, which are then numbers of rows."""
         counts, scatter = self.counts * factor, self.scatter * factor
-        return dataclasses.replace(self, counts=counts, scatter=scatter, weight_sums=None)
-
-
-def moments(
-    x: ArrayInput,
-    y: ArrayInput,
-    num_classes: int,
-    *,
-    covariance_type: str = "full",
-    weights: ArrayInput | None = None,
-) -> Moments:
-    """The statistics of a chunk of rows, for `merge_moments` and `gaussian_from_moments`.
-
-    `y` holds class indices, and classes may be absent. Weights are as in `fit_gaussian`, over all
-    the chunks; a row of weight 0 is not read. Row-sharded arrays are reduced where they lie.
-
-    Returns:
-        A pytree with `.counts` `(C,)` and `.means` `(C, d)`.
-
-    >>> first, second = bj.moments([[0.0]], [0], 2), bj.moments([[2.0], [7.0]], [0, 1], 2)
-    >>> bj.merge_moments(first, second).means.tolist()
-    [[1.0], [7.0]]
-    """
-    kind = matrix_type(covariance_type, "moments")
-    data = labeled(read_features(x), y, weights, num_classes, None, is_chunk=True)
-    check_size(kind, (len(data.labels), data.x.shape[1]), MOMENTS_COPIES, InMemory(data).device_dtype)
-    found = summarize(data, kind)
-    if weights is None or data.weights is None:
-        sums = WeightSums(found.counts, 0 * found.counts + 1, 0 * found.counts)
-    else:
-        sums = weight_sums(data.weights, data.classes, len(data.labels))
-    xp = namespace(found)
-    sums = WeightSums(*(xp.asarray(part, found.counts.dtype) for part in sums))
-    return dataclasses.replace(found, weight_sums=sums)
+        seen = None if self.seen is None else self.seen * factor
+        return dataclasses.replace(self, counts=counts, scatter=scatter, weight_sums=None, seen=seen)
 
 
 def matrix_type(covariance_type: str, subject: str) -> CovarianceType:
@@ -98,15 +65,8 @@ def matrix_type(covariance_type: str, subject: str) -> CovarianceType:
     return covariance_type_of(covariance_type)
 
 
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of two chunks together. Any chunking, in any order, gives the whole fit."""
-    for what, left, right in (
-        ("covariance types", a.covariance_type, b.covariance_type),
-        ("shapes (classes, features)", a.means.shape, b.means.shape),
-        ("columns", a.feature_names or b.feature_names, b.feature_names or a.feature_names),
-    ):
-        if left != right:
-            raise ValueError(f"Cannot merge moments with different {what}: {left} and {right}.")
+def merged(a: Moments, b: Moments) -> Moments:
+    """The moments of two chunks of complete rows together."""
     counts, means, scatter = a.statistics.merge(b.statistics, a.layout)
     dtype = np.promote_types(a.dtype, b.dtype)
     sums = a.weight_sums and b.weight_sums and a.weight_sums.plus(b.weight_sums)
@@ -115,9 +75,7 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
 
 def summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:
     """Rows on the host are summed in float64. Others are summed where they lie, in their own precision."""
-    return functools.reduce(
-        merge_moments, (_summarize(piece, covariance_type) for piece in data.dense_pieces())
-    )
+    return functools.reduce(merged, (_summarize(piece, covariance_type) for piece in data.dense_pieces()))
 
 
 def _summarize(data: TrainingSet, covariance_type: CovarianceType) -> Moments:

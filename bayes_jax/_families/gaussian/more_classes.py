@@ -1,6 +1,7 @@
 """Fits new Gaussian classes beside those of a model, for `add_classes`."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,6 +29,8 @@ from bayes_jax._sources.training_set import TrainingSet
 
 REMEDY = "Pass shrinkage='auto', which borrows the variances of the model's classes."
 
+MAX_ROUNDNESS, WIDENING_STEPS = 0.5, 16
+"""With far fewer classes than features, this share of the spread of their means is taken as round."""
 SPAN_LEVEL = 1e-3
 """A mean that truly lies in the span widens it this often."""
 
@@ -35,10 +38,11 @@ SPAN_LEVEL = 1e-3
 def extend(old: Gaussian | ReducedRankGaussian, new: NewClasses) -> tuple[Density, Density]:
     check_ignored_columns(old.ellipsoids(), new.data)
     if isinstance(old, ReducedRankGaussian):
-        wider, coordinates = _with_wider_span(old, _seen_moments(new.data))
+        columns = _seen_moments(new.data)
+        wider, coordinates = _with_wider_span(old, columns, _expected_means(old.ellipsoids(), columns))
         return wider, wider.with_span(wider.basis, coordinates)
     if old.covariance.tied:
-        means = np.where(old.used, _seen_moments(new.data).means, old.means[:1])
+        means = np.where(old.used, _expected_means(old, _seen_moments(new.data)), old.means[:1])
         return old, old.with_parameters(rounded(means, old.dtype), old.covariance)
     shrinkage = 0.0 if new.shrinkage is None else new.shrinkage
     if isinstance(covariance := old.covariance, LowRank):
@@ -47,6 +51,39 @@ def extend(old: Gaussian | ReducedRankGaussian, new: NewClasses) -> tuple[Densit
         fitted = _shrunk_toward(old, new, shrinkage)
     check_same_columns(old, fitted, new.data.feature_names)
     return old, fitted
+
+
+def _expected_means(old: Gaussian, columns: ColumnMoments) -> Float[np.ndarray, "new_classes d"]:
+    """Takes each new mean for a draw from the spread of the old ones, seen through the noise of its few rows.
+
+    That spread is shrunk toward a round one. It widens for a mean that lies too far out to be such a draw.
+    """
+    wide = old.widened()
+    used, whiten = wide.used, wide.covariance.whiten
+    center = wide.precise_means().mean(axis=0)
+    known, offsets = ((means - center) * used for means in (wide.precise_means(), columns.means))
+    classes, features = len(known), int(used.sum())
+    mixing, lengths, axes = np.linalg.svd(whiten(known), full_matrices=False)
+    kept = lengths > 1e-6 * lengths[0]
+    if not kept.any():
+        return np.asarray(columns.means)
+    variances = lengths[kept] ** 2 / (classes - 1)
+    roundness = MAX_ROUNDNESS * features / (features + classes)
+    # The last entry stands for all the directions that the old means do not span.
+    spreads = (1 - roundness) * np.append(variances, 0) + roundness * variances.sum() / features
+    white = whiten(offsets)
+    along = white @ axes[kept].T
+    squares = np.column_stack([along**2, np.maximum((white**2).sum(axis=1) - (along**2).sum(axis=1), 0)])
+    noise = (1 / columns.seen[:, used]).mean(axis=1, keepdims=True)
+    scales = np.ones_like(noise)
+    for _ in range(WIDENING_STEPS):
+        scales = np.maximum(
+            scales * (squares / (scales * spreads + noise)).sum(axis=1, keepdims=True) / features, 1
+        )
+    gains = scales * spreads / (scales * spreads + noise)
+    directions = (mixing[:, kept] / lengths[kept]).T @ known
+    shrunk = gains[:, -1:] * offsets + ((gains[:, :-1] - gains[:, -1:]) * along) @ directions
+    return columns.means + (shrunk - offsets)
 
 
 def _shrunk_toward(old: Gaussian, new: NewClasses, shrinkage: NamedInput | str) -> Gaussian:
@@ -114,11 +151,12 @@ def _seen_moments(data: TrainingSet) -> ColumnMoments:
 
 
 def _with_wider_span(
-    family: ReducedRankGaussian, columns: ColumnMoments
+    family: ReducedRankGaussian, columns: ColumnMoments, expected: Float[np.ndarray, "new_classes d"]
 ) -> tuple[ReducedRankGaussian, Float[np.ndarray, "new_classes rank"]]:
     """Adds a direction for each mean that lies off the span by more than its sampling noise.
 
-    Also gives the coordinates of each mean's nearest point in that span, by Mahalanobis distance.
+    Also gives the coordinates of the point in that span nearest to each `expected` mean, by Mahalanobis
+    distance.
     """
     wide = jax.tree.map(widen, unpacked(family))
     used = wide.core.used
@@ -126,10 +164,10 @@ def _with_wider_span(
     basis = wide.basis
     offsets = (columns.means - wide.core.precise_means()) * used
 
-    def nearest(basis: Float[np.ndarray, "rank d"]) -> Float[np.ndarray, "new_classes rank"]:
+    def nearest(basis: Float[np.ndarray, "rank d"], offsets: Any) -> Float[np.ndarray, "new_classes rank"]:
         return np.linalg.lstsq(whiten(basis).T, whiten(offsets).T)[0].T
 
-    left = (offsets - nearest(basis) @ basis) * used
+    left = (offsets - nearest(basis, offsets) @ basis) * used
     white = whiten(left)
     added = []
     mean_variances = (1 / columns.seen[:, used]).sum(axis=1) / max(used.sum(), 1)
@@ -144,4 +182,4 @@ def _with_wider_span(
         added.append(direction)
     basis = np.vstack([basis, *added])
     coordinates = np.pad(wide.coordinates, ((0, 0), (0, len(added))))
-    return family.with_span(basis, coordinates), nearest(basis)
+    return family.with_span(basis, coordinates), nearest(basis, (expected - wide.core.precise_means()) * used)

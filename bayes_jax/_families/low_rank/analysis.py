@@ -22,7 +22,7 @@ from bayes_jax._core.memory import require_memory
 from bayes_jax._covariance.types import covariance_type_of
 from bayes_jax._families.gaussian.column_moments import wide_column_moments
 from bayes_jax._families.gaussian.em import SMALL_SHARE, STALLED_SHARE, swamped_message
-from bayes_jax._families.gaussian.moments import Moments, merge_moments, summarize
+from bayes_jax._families.gaussian.moments import Moments, merged, summarize
 from bayes_jax._families.low_rank.complete import Solution, fit_complete
 from bayes_jax._families.low_rank.iteration import Limits
 from bayes_jax._families.low_rank.observed import ObservedSolution, fit_observed
@@ -94,7 +94,7 @@ def _sample_size(source: Source, rank: int, problems: int) -> int:
 
 def _moments(source: Source, covariance_type: str) -> Moments:
     kind = covariance_type_of(covariance_type)
-    return jax.tree.map(widen, source.reduce(lambda batch: summarize(batch, kind), merge_moments))
+    return jax.tree.map(widen, source.reduce(lambda batch: summarize(batch, kind), merged))
 
 
 def column_statistics(source: Source) -> Moments:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.checks import key_data, refuse_derivatives
 from bayes_jax._families.mixture.fitter import MixtureFitter
 from bayes_jax._fitting.convergence import MAX_STEPS
@@ -20,6 +21,7 @@ NO_DERIVATIVE = (
 )
 
 
+@fits_collections(in_tasks=True)
 def fit_mixture(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

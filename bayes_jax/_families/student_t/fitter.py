@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._core.arrays import (
     AnyArray,
     in_common_dtype,
@@ -21,9 +22,10 @@ from bayes_jax._core.checks import host_value, require
 from bayes_jax._core.layout import DENSE
 from bayes_jax._covariance.checks import Naming
 from bayes_jax._covariance.types import FULL
+from bayes_jax._families.gaussian.chunks import merge_moments
 from bayes_jax._families.gaussian.density import assemble
 from bayes_jax._families.gaussian.estimates import overall_mean
-from bayes_jax._families.gaussian.moments import Moments, merge_moments, summarize
+from bayes_jax._families.gaussian.moments import Moments, summarize
 from bayes_jax._families.gaussian.sizes import PREDICTIVE_COPIES, check_size
 from bayes_jax._families.student_t.density import StudentT, with_heavy_tails
 from bayes_jax._fitting.family import Family
@@ -38,6 +40,7 @@ MEAN_STRENGTH = 0.01
 """The prior of a class's mean counts as this many rows."""
 
 
+@fits_collections(in_tasks=True)
 def fit_predictive(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

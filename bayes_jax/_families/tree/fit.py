@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from bayes_jax._collections.fitting import fits_collections
 from bayes_jax._families.blocks.fitter import split_columns
 from bayes_jax._families.tree.fitter import TreeFitter
 from bayes_jax._fitting.running import fit_model
@@ -11,6 +12,7 @@ from bayes_jax._models.model import Model
 from bayes_jax._sources.source import Dataset, read_source
 
 
+@fits_collections(in_tasks=True)
 def fit_tree(
     x: ArrayInput | Dataset,
     y: ArrayInput | str,

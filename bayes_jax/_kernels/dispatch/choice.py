@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
+from bayes_jax._core import lapack
 from bayes_jax._kernels.backend import Backend, Target
 from bayes_jax._kernels.cpu.backend import NativeCpu
 from bayes_jax._kernels.cuda.backend import NativeCuda
@@ -32,8 +33,9 @@ def kernels(choice: str) -> Iterator[None]:
     `"auto"`. A jitted function compiles again for each choice.
 
     Args:
-        choice: `"auto"` takes the fastest code for each call. `"reference"` is plain `jax.numpy`, and
-            defines the answer. `"xla"` is tuned for XLA's compilers. `"native"` raises `ValueError` for a
+        choice: `"auto"` takes the fastest code for each call. `"reference"` is plain `jax.numpy`, which
+            converters can read, and defines the answer.
+            `"xla"` is tuned for XLA's compilers. `"native"` raises `ValueError` for a
             call that no native kernel serves, so that a benchmark cannot time a fallback by mistake.
             Derivatives and bounds may still fall back.
 
@@ -42,14 +44,14 @@ def kernels(choice: str) -> Iterator[None]:
     ...     bj.decide(model, [[0.9], [1.1]]).tolist()
     [0, 1]
     """
-    with _choice(_checked(choice, "kernels")):
+    with using(_checked(choice, "kernels")):
         yield
 
 
 @contextlib.contextmanager
-def using(backend: Backend) -> Iterator[None]:
-    """Has `backend` serve every call that it supports, whether or not it is in `BACKENDS`."""
-    with _choice(backend):
+def using(choice: str | Backend) -> Iterator[None]:
+    """A back end serves every call that it supports, whether or not it is in `BACKENDS`."""
+    with _choice(choice), lapack.is_plain(choice == "reference"):
         yield
 
 

@@ -77,11 +77,11 @@ def _takes_vjp(binding: Binding, leaves: Sequence[Any], varied: Sequence[int]) -
     is_first_order = binding.call(leaves).backward is None
     is_mapped = all(axes[place] is not None for axes in binding.mapped_axes for place in varied)
     is_sharded = any(axis for leaf in leaves for axis in jax.typeof(leaf).sharding.spec)
-    return binding.choice != "reference" and is_first_order and is_mapped and not is_sharded
+    return is_first_order and is_mapped and not is_sharded
 
 
 def _can_fold_innermost_map(binding: Binding, leaves: Sequence[Any]) -> bool:
-    if not binding.mapped_axes or binding.choice == "reference":
+    if not binding.mapped_axes:
         return False
     # On several devices the mapped axis may be sharded, and a loop over the folded rows would gather it.
     if jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().are_all_axes_manual:

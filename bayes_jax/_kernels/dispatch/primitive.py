@@ -30,7 +30,20 @@ def dispatch(call: Call) -> Any:
     refuse_if_forked()
     leaves, structure = jax.tree.flatten(dataclasses.replace(call, split=parts_of(call.first_operand)))
     binding = Binding(structure, tuple(call.result_types()), current_choice(), default_float() == jnp.float64)
-    return call.result(bind([jnp.asarray(leaf) for leaf in leaves], binding))
+    arrays = [jnp.asarray(leaf) for leaf in leaves]
+    return call.result(_plain(binding, *arrays) if binding.choice == "reference" else bind(arrays, binding))
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _plain(binding: Binding, *leaves: Array) -> list[Array]:
+    """The reference itself, with no primitive of ours that a converter would have to know."""
+
+    def run(call: Call) -> Any:
+        if call.operation.has_parts:
+            return call.operation.in_parts(call, dispatch, map_rows)
+        return call.operation.reference(call, map_rows)
+
+    return binding.on_leaves(run)(*leaves)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
