@@ -28,6 +28,8 @@ TIMED_SUITES = (
 )
 SUITES = (
     *TIMED_SUITES,
+    "calls",
+    "pipelines",
     "embeddings",
     "counts",
     "many_classes",

@@ -11,6 +11,8 @@ from sklearn import calibration, metrics
 
 import bayes_jax as bj
 from bayes_jax._core.quantiles import chi_square_upper_quantile, student_upper_quantile
+from bayes_jax._validation import curve_search, outlier_levels
+from tests.families import case
 from tests.oracles import random_truth, with_gaps
 
 pytestmark = pytest.mark.usefixtures("auto")
@@ -292,3 +294,19 @@ def test_equal_rows_are_not_flagged_beyond_the_outlier_level(rng):
         (bj.decide(model, x, bj.min_risk(outlier_level=level)) == bj.OUTLIER).sum() for level in levels
     ]
     assert list(map(int, flagged)) == [4] * 3 + [20] * 4 + [80] * 2
+
+
+def test_a_long_table_is_sampled_and_narrowed_with_next_to_no_loss(auto, monkeypatch):
+    model = case("dense").model
+    x, y = map(np.asarray, bj.sample(case("Student-t").model, jax.random.key(0), 20_000))
+    found = bj.calibrate(model, x, y)
+    monkeypatch.setattr(outlier_levels, "WINDOW_ROWS", len(x))
+    whole = bj.calibrate(model, x, y)
+    np.testing.assert_array_equal(found.corrections().log_levels, whole.corrections().log_levels)
+    monkeypatch.setattr(curve_search, "SAMPLE_SCORES", 3 * 4000)
+    losses = [
+        bj.evaluate_posterior(bj.log_posterior(one, x), y).log_loss
+        for one in (model, bj.calibrate(model, x, y), whole)
+    ]
+    # Five free parameters from 4,000 rows cost about 5 / 8,000.
+    assert losses[2] < losses[1] < losses[2] + 0.002 < losses[0]

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse, special
+from scipy import optimize, sparse, special
 
 import bayes_jax as bj
 from tests.oracles import random_truth
@@ -69,6 +69,20 @@ def test_a_class_that_is_added_back_is_as_in_the_whole_fit(name, rows):
     assert_allclose(bj.posterior(found, x[:64]), bj.posterior(whole, x[:64]), atol=tolerance)
 
 
+def shrunk_mean(model, seen, rows):
+    """The posterior mean in whole matrices, with the spread widened until the mean is a typical draw."""
+    means, within = np.float64(model.means), np.float64(model.covariances)
+    spread, offset = np.cov(means.T), seen - means.mean(axis=0)
+    share = 0.5 * 4 / (4 + 3)
+    spread = (1 - share) * spread + share * np.trace(np.linalg.solve(within, spread)) / 4 * within
+
+    def pull(scale):
+        return np.linalg.solve(scale * spread + within / rows, offset)
+
+    scale = 1 if offset @ pull(1) <= 4 else optimize.brentq(lambda s: offset @ pull(s) - 4, 1, 1e6)
+    return means.mean(axis=0) + scale * spread @ pull(scale)
+
+
 def test_a_tied_model_takes_one_row_and_keeps_its_covariance(rows):
     model = bj.fit_gaussian(pd.DataFrame(rows[0], columns=list("wxyz")), rows[1], covariance_type="tied")
     new = pd.DataFrame({"z": [4.0, 1, 3], "y": [3.0, 1, np.nan], "x": 2.0, "w": 1.0})
@@ -76,7 +90,9 @@ def test_a_tied_model_takes_one_row_and_keeps_its_covariance(rows):
     found = bj.add_classes(model, new, ["e", "d", "d"], priors, missing=True)
     assert found.labels == tuple("abcde")
     assert_array_equal(found.covariances, model.covariances)
-    assert_allclose(found.means, np.vstack([model.means, [1, 2, 1, 2], [1, 2, 3, 4]]))
+    assert_array_equal(found.means[:3], model.means)
+    expected = [shrunk_mean(model, [1, 2, 1, 2], 8 / 5), shrunk_mean(model, [1, 2, 3, 4], 1)]
+    assert_allclose(found.means[3:], expected, atol=1e-3)
     assert_allclose(found.priors, [0.1, 0.1, 0.1, 0.6, 0.1], rtol=1e-6)
 
 
@@ -86,7 +102,9 @@ def test_a_new_reduced_mean_within_its_noise_is_the_nearest_in_the_span(rows, rn
     row = rng.multivariate_normal(means[2], np.float64(model.covariances))
     direction = means[1] - means[0]
     weights = np.linalg.solve(model.covariances, direction)
-    expected = means[0] + direction * (weights @ (row - means[0])) / (weights @ direction)
+    expected = means[0] + direction * (weights @ (shrunk_mean(model, row, 1) - means[0])) / (
+        weights @ direction
+    )
     assert_allclose(bj.add_classes(model, [row], ["d"], None).means[3], expected, atol=1e-5)
 
 

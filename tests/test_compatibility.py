@@ -60,9 +60,20 @@ def interface_changes(old, new):
     ]
 
 
+WIDENED = {
+    "0.2.0": {
+        f"/bayes_jax.{name}/shrinkage"
+        for name in ("fit_gaussian", "fit_independent", "gaussian_from_moments")
+    }
+    | {"/bayes-jax fit/positional 0", "/bayes-jax score/positional 1", "/bayes-jax report/positional 1"}
+}
+"""These take all that they did. A table may be several files, and the changelog has the new default."""
+
+
 @pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
 def test_names_arguments_and_flags_stay(release):
-    assert not interface_changes(read(release, "interface"), record.interface())
+    found = interface_changes(read(release, "interface"), record.interface())
+    assert {change.partition(" was ")[0] for change in found} == WIDENED.get(release.name, set())
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ def test_many_classes_take_memory_in_proportion():
 
     model, peak = peak_bytes(chunked)
     assert peak < 8 * x.nbytes
-    whole = bj.fit_gaussian(x, y, covariance_type="tied", mean_rank=model.mean_rank)
+    whole = bj.fit_gaussian(x, y, covariance_type="tied", mean_rank=model.mean_rank, shrinkage="auto")
     np.testing.assert_allclose(model.means, whole.means, atol=1e-9)
 
 

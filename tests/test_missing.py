@@ -12,6 +12,9 @@ import bayes_jax as bj
 from bayes_jax._kernels.dispatch.choice import using
 from bayes_jax._kernels.xla import plans
 from bayes_jax._kernels.xla.backend import Xla
+from bayes_jax._scoring import few_gaps
+from bayes_jax._scoring.driver import RowPriors, Settings
+from tests.families import case
 from tests.oracles import (
     TYPES,
     Truth,
@@ -264,3 +267,19 @@ def test_the_probit_formula_holds_for_small_noise_only(std, gap):
     assert gap[0] < np.abs(approximate - bj.posterior(model, x, missing=True, noise=noise)).max() < gap[1]
     with pytest.raises(ValueError, match="tied covariance"):
         bj.probit_posterior(bj.gaussian([[0], [2]], [1, 2], covariance_type="spherical"), [0], noise)
+
+
+@pytest.mark.parametrize("name", ["dense", "categorical", "tree", "stack"])
+def test_a_batch_with_few_gaps_gets_the_answers_of_one_pass(name, auto, monkeypatch):
+    model, x = case(name).model, np.array(case(name).x)
+    x[::9, 1], x[5, 0] = np.nan, np.inf
+    if name == "categorical":
+        x[7, 0] = -1
+    expected = bj.classify(model, x, posterior=True, missing=True)
+    monkeypatch.setattr(few_gaps, "MIN_VALUES", 0)
+    assert few_gaps.has_few_gaps(model, x, Settings(bj.min_risk(), RowPriors(), (None,), None))
+    found = bj.classify(model, x, posterior=True, missing=True)
+    jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=2e-5), found, expected)
+    np.testing.assert_allclose(
+        bj.posterior(model, x, missing=True), np.exp(expected.log_posterior), atol=1e-5
+    )

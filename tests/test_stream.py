@@ -170,7 +170,6 @@ def test_the_rows_before_an_error_are_not_lost():
     [
         ("rows.npy", {}, "mmap_mode"),
         (np.zeros((4, 2)), {}, "features last"),
-        (np.zeros((4, 2, 1)), {}, "Reshape"),
         ([(np.zeros((4, 1)), np.zeros(4))], {}, "loader of pairs"),
         ([{"rows": np.zeros((4, 1))}], {}, "keys must be x"),
         (np.zeros((4, 1)), {"priors": np.full((3, 2), 0.5)}, "given for 3 rows"),

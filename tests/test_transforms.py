@@ -231,7 +231,7 @@ def test_errors_are_readable_under_grad(rng):
 
 
 @pytest.mark.skipif(not lapack.USES_THREAD_POOL, reason="this jaxlib runs every LAPACK batch in place")
-def test_no_lapack_batch_is_large_enough_to_deadlock(rng):
+def test_no_lapack_batch_is_large_enough_to_deadlock(rng, auto):
     def everything(model, x):
         results = bj.chernoff_bound(model).bound, bj.bayes_error(model).value
         return sum(results) + bj.posterior(model, x, missing=True)[0]

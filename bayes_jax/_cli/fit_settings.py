@@ -148,8 +148,11 @@ class FitSettings:
             if name == "covariance_type" or value != getattr(self, name)
         ]
         if flag == "tree":
-            changes["tree"] = {name: options[name] for name in ("link_smoothing", "num_states", "is_second")}
+            changes["tree"] = {
+                name: options[name] for name in ("link_smoothing", "num_states", "has_hub", "is_second")
+            }
             flags += [f"({options['num_states']} states)"] * bool(options["num_states"])
+            flags += ["(with a hub)"] * options["has_hub"]
             flags += ["(second tree)"] * options["is_second"]
         families = tuple(flag if flag and entry == "gaussian" else entry for entry in self.families)
         return " ".join(flags), dataclasses.replace(self, **changes, families=families)

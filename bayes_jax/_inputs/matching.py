@@ -23,7 +23,7 @@ def axis_of(value: Any, axis: int = -1) -> Axis | None:
     """The names along the last axis, or with -2 along a data frame's rows."""
     if isinstance(value, Mapping):
         return Axis(tuple(map(plain, value)), True) if axis == -1 else None
-    if hasattr(value, "coords") and hasattr(value, "dtype"):  # It is a DataArray.
+    if hasattr(type(value), "indexes") and hasattr(value, "dtype"):  # It is a DataArray.
         index = value.indexes.get(value.dims[axis]) if value.ndim >= -axis else None
         names = () if index is None else tuple(map(plain, index.tolist()))
         return None if is_numbered(names) else Axis(names)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Int32
 
 from bayes_jax._core.arrays import with_rank
 from bayes_jax._core.products import matmul
-from bayes_jax._core.pytree import pytree
+from bayes_jax._core.pytree import pytree, static
 from bayes_jax._core.sums import sum_of_others
 from bayes_jax._kernels import Head
 
@@ -32,20 +32,28 @@ class Costs:
     reject_cost: Float[Array, "... classes"] | None
     log_posterior: Float[Array, "... classes"]
     """The log-posterior before anything is measured."""
+    is_most_probable: bool = static(default=False)
+    """Whether the best action is simply the most probable class."""
 
     @staticmethod
     def of(head: Head, log_posterior: Float[Array, "rows classes"]) -> "Costs":
         loss, cost = head.loss, head.reject_cost
+        is_most_probable = loss is None and cost is None
         if cost is not None:
             cost = with_rank(cost, 2).astype(log_posterior.dtype) + jnp.zeros_like(log_posterior[:1])
         if loss is None and (classes := log_posterior.shape[1]) <= MAX_MATRIX_CLASSES:
             loss = 1 - jnp.eye(classes, dtype=log_posterior.dtype)
         if loss is None:
-            return Costs(None, cost, log_posterior)
+            return Costs(None, cost, log_posterior, is_most_probable)
         # What a class costs under any action cannot be saved, and would round the rest away.
         loss = with_rank(loss, 3).astype(log_posterior.dtype)
         unavoidable = loss.min(axis=1)
-        return Costs(loss - unavoidable[:, None], None if cost is None else cost - unavoidable, log_posterior)
+        return Costs(
+            loss - unavoidable[:, None],
+            None if cost is None else cost - unavoidable,
+            log_posterior,
+            is_most_probable,
+        )
 
     @property
     def num_actions(self) -> int:

@@ -24,7 +24,7 @@ MIN_NODES, MAX_NODES = 128, 512
 REACH = 6.0
 """The nodes reach this many deviations into the tails."""
 BISECTIONS = 16
-STEP_VALUES = 2**17
+STEP_VALUES = 2**18
 """Each step takes as many gaps as have this many densities in all."""
 
 
@@ -63,6 +63,8 @@ def _value(curves: Curves, costs: Costs, count: int) -> Float[Array, ""]:
         """The best actions, and roughly the log-density."""
         joint = log_weights + curves.log_density(points[None])
         top = jnp.maximum(joint.max(axis=0), jnp.finfo(joint.dtype).min)
+        if costs.is_most_probable and components == classes:
+            return lax.argmax(joint, 0, jnp.int32), top
         return costs.best(by_class(jnp.exp(joint - top[None])), possible(joint)), top
 
     nodes = _nodes(curves, log_weights[:, 0], count)
@@ -70,18 +72,26 @@ def _value(curves: Curves, costs: Costs, count: int) -> Float[Array, ""]:
     # If the action changes too often to follow, the changes that lie in the most mass are kept.
     log_masses = jnp.maximum(log_densities[:-1], log_densities[1:]) + jnp.log(jnp.diff(nodes))
     changes = jnp.where(actions[:-1] != actions[1:], log_masses, -jnp.inf)
-    cells = lax.top_k(changes, min(2 * components + costs.num_actions, count // 4))[1]
-    # A narrow band, as of rejects, may lie between two nodes. So each cell is searched from both its ends.
-    near = jnp.concatenate([cells, cells + 1])
-    far = jnp.concatenate([cells + 1, cells])
+    most = min(2 * components + costs.num_actions, count // 4)
 
-    def bisect(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = ends[0] / 2 + ends[1] / 2
-        is_same = look_up(middle)[0] == actions[near]
-        return jnp.where(is_same, middle, ends[0]), jnp.where(is_same, ends[1], middle)
+    def locate(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Takes the heaviest change that is left. Few gaps have more than a handful."""
+        changes, cuts, done = found
+        # A narrow band, as of rejects, may lie between two nodes. So the cell is searched from both its ends.
+        near = lax.argmax(changes, 0, jnp.int32) + jnp.arange(2, dtype=jnp.int32)
 
-    # The lower end is the one that puts a count on the right side of the cut.
-    cuts = jnp.sort(jnp.minimum(*lax.fori_loop(0, BISECTIONS, bisect, (nodes[near], nodes[far]))))
+        def bisect(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = ends[0] / 2 + ends[1] / 2
+            is_same = look_up(middle)[0] == actions[near]
+            return jnp.where(is_same, middle, ends[0]), jnp.where(is_same, ends[1], middle)
+
+        # The lower end is the one that puts a count on the right side of the cut.
+        ends = jnp.minimum(*lax.fori_loop(0, BISECTIONS, bisect, (nodes[near], nodes[near[::-1]])))
+        return changes.at[near[0]].set(-jnp.inf), cuts.at[done].set(ends), done + 1
+
+    start = changes, jnp.full_like(nodes, nodes[-1], shape=(most, 2)), jnp.int32(0)
+    cuts = lax.while_loop(lambda found: (found[0] > -jnp.inf).any() & (found[2] < most), locate, start)[1]
+    cuts = _in_order(cuts.ravel())
     # Only a Poisson rate of 0 rules outcomes out, so each stretch is tried at its first count.
     firsts = log_weights + curves.log_density(jnp.pad(cuts + 1, (1, 0))[None])
     return costs.gains(by_class(jnp.exp(log_weights) * _masses(curves, cuts)), possible(firsts)).sum()
@@ -101,7 +111,7 @@ def _nodes(curves: Curves, log_weights: Float[Array, " components"], count: int)
     scores = jnp.where(
         is_outermost, jnp.sign(levels - 0.5) * REACH, jnp.clip(2 * ndtri(levels), -REACH, REACH)
     )
-    return jnp.sort(jax.tree.map(lambda leaf: leaf[owners, 0], curves).at_score(scores))
+    return _in_order(jax.tree.map(lambda leaf: leaf[owners, 0], curves).at_score(scores))
 
 
 def _masses(curves: Curves, cuts: Float[Array, " cuts"]) -> Float[Array, "components stretches"]:
@@ -110,3 +120,13 @@ def _masses(curves: Curves, cuts: Float[Array, " cuts"]) -> Float[Array, "compon
     signed = jnp.pad(jnp.where(is_above, -tails, tails), ((0, 0), (1, 1)))
     steps = jnp.pad(as_float(is_above, tails), ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))
     return jnp.maximum(jnp.diff(steps) + jnp.diff(signed), 0)
+
+
+def _in_order(values: Float[Array, " count"]) -> Float[Array, " count"]:
+    """XLA sorts integers several times as fast as floats. Flipped if negative, the bits sort alike."""
+
+    def flipped(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+    bits = flipped(values.view(f"int{8 * values.dtype.itemsize}"))
+    return flipped(lax.sort(bits, is_stable=False)).view(values.dtype)

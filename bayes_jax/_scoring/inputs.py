@@ -29,6 +29,7 @@ from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.centering import narrowed
 from bayes_jax._scoring.driver import RowPriors, Settings, rows_between
 from bayes_jax._scoring.engine import Request, score
+from bayes_jax._scoring.few_gaps import has_few_gaps, in_two_parts
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.observation import Observation
 from bayes_jax._scoring.prepared import kept_unpacked
@@ -113,7 +114,10 @@ def run_checked(
     settings = Settings(rule, row_priors, noises, keys)
     layout = None if isinstance(rows, SparseBatch) else row_layout(rows, settings)
     request = Request(tuple(outputs), observations, memory_budget, layout, options.top)
-    return score(request, model, rows, settings)
+    if not (options.missing and has_few_gaps(model, rows, settings)):
+        return score(request, model, rows, settings)
+    whole = request._replace(observations=tuple(seen._replace(missing=False) for seen in observations))
+    return in_two_parts(lambda x, missing: score(request if missing else whole, model, x, settings), rows)
 
 
 def with_call_priors(model: Model, given: NamedInput | None) -> tuple[Model, RowPriors]:

@@ -195,7 +195,8 @@ class _Scorer:
         model, x = self.model, batch.x
         if not isinstance(x, SparseRows):
             model, x = narrowed(model, x, batch.settings.noises)
-            x = jax.device_put(x, sharding)
+            # A CPU reads the rows where they lie.
+            x = jax.device_put(x, sharding) if sharding or kernels.needs_transfers() else x
         settings = map_row_fields(
             lambda value, _: jax.device_put(as_operand(value, "A value for each row"), sharding),
             batch.settings,

@@ -1,42 +1,32 @@
 """Calibrates a model's posteriors and outlier levels."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from scipy import special
 
 from bayes_jax import _kernels as kernels
 from bayes_jax._collections.fitting import fits_collections
-from bayes_jax._core.actions import OUTLIER
-from bayes_jax._core.arrays import AnyArray, Keys, is_concrete, narrow
+from bayes_jax._core.arrays import Keys, is_concrete, narrow
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput
 from bayes_jax._inputs.names import Names
 from bayes_jax._models.corrections import Corrections
 from bayes_jax._models.model import Model, check_model
-from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._models.operations import with_priors
 from bayes_jax._noise.base import NoiseInput
-from bayes_jax._rules.min_risk import min_risk
-from bayes_jax._scoring.inputs import Options, observe, run
+from bayes_jax._scoring.inputs import Options, run
 from bayes_jax._sources.weights import as_row_counts, checked_weights
 from bayes_jax._validation.calibration import calibration_of
 from bayes_jax._validation.cross_validation import HeldOut
 from bayes_jax._validation.folds import Fit, Folds
+from bayes_jax._validation.outlier_levels import LEAST_PRIOR, HeldOutPart, with_outlier_levels
 from bayes_jax._validation.scores import ScoredRows, below_best, scored_rows
 
 SHIFT_LEVEL = 1e-3
 """Class shares that the model's priors would give less often than this are not taken for chance."""
-LEAST_PRIOR = 1e-9
-"""A class of prior 0 is calibrated under this one, so that it can get another later."""
-FIRST_LEVELS = -np.geomspace(1e-3, 1e7, 16)
-NUM_LEVELS = 48
-"""The outlier test runs at this many log-levels: first at those above, and then where the rate jumps most."""
-MIN_TIED_ROWS = 4
 OUTLIER_SCORES = "distance", "relative"
 
 
@@ -93,16 +83,6 @@ def calibrate(
     return result if priors is None else with_priors(result, priors)
 
 
-class HeldOutPart(NamedTuple):
-    """Held-out rows, and the model that has not seen them."""
-
-    model: Model
-    x: Any
-    y: Any
-    weights: Any
-    options: Options
-
-
 def calibrate_on_parts(
     base: Model,
     parts: Sequence[HeldOutPart],
@@ -118,11 +98,10 @@ def calibrate_on_parts(
         (logs,) = run(["log_posterior"], with_priors(model, equal), x, None, options)
         _check_scored(np.asarray(logs), weights, is_whole=len(parts) == 1)
         scored.append(scored_rows(logs, y, weights, labels))
-    joined: Any = {
-        name: np.concatenate([getattr(result, name) for result in scored])
-        for name in ("logits", "classes", "weights")
-    }
-    rows = scored[0]._replace(**joined)
+    rows = scored[0]
+    if len(scored) > 1:
+        logits, classes, amounts = map(np.concatenate, list(zip(*scored, strict=True))[:3])
+        rows = rows._replace(logits=logits, classes=classes, weights=amounts)
     rows = rows._replace(weights=as_row_counts(rows.weights, rows.classes, base.num_classes))
     shares = _priors_of_rows(np.asarray(base.priors, np.float64), rows)
     log_priors = np.log(np.maximum(shares, LEAST_PRIOR))
@@ -147,37 +126,11 @@ def held_out_parts(fit: Fit, folds: Folds, held_out: HeldOut) -> list[HeldOutPar
     return parts
 
 
-def with_outlier_levels(
-    model: Model, parts: Sequence[HeldOutPart], weights: Float[AnyArray, " rows"], is_relative: bool = False
-) -> Model:
-    """Adds to a calibrated model the levels that flag each share of the rows, if they allow the test."""
-    corrections = model.corrections()
-    assert corrections is not None
-    if not is_relative and not _tests_outliers(parts[0].model, parts[0].x, parts[0].options):
-        return model
-    calibration = corrections.calibration
-    shares = np.exp(np.asarray(calibration.log_priors, np.float64))
-    shares = np.where(shares > 2 * LEAST_PRIOR, shares, 0)
-    trials = [[part._replace(model=with_priors(part.model, shares)) for part in parts]]
-    if len(parts) > 1:
-        # With few rows, the base may find more outliers than the folds' models do, even among its own rows.
-        trials.append([part._replace(model=with_priors(model.base, shares)) for part in parts])
-
-    def flagged(log_level: float) -> list[float]:
-        return [
-            float(weights[_are_outliers(trial, calibration, log_level, is_relative)].sum())
-            for trial in trials
-        ]
-
-    rates, levels = (narrow(part, model.dtype) for part in _outlier_table(flagged, weights))
-    return model.with_corrections(Corrections(calibration, rates, levels, is_relative))
-
-
 def _check_scored(
     logs: Float[np.ndarray, "... classes"], weights: ArrayInput | None, *, is_whole: bool
 ) -> None:
     """A row's place in one of several parts would mean nothing to the user."""
-    is_invalid = np.isnan(logs).any(axis=-1).ravel()
+    is_invalid = np.isnan(logs[..., 0]).ravel()
     if weights is not None:
         is_invalid &= np.asarray(checked_weights(weights, logs.shape[:-1])) > 0
     for row in np.flatnonzero(is_invalid):
@@ -201,75 +154,3 @@ def _priors_of_rows(priors: Float[np.ndarray, " classes"], rows: ScoredRows) -> 
     if special.chdtrc(max(1, np.count_nonzero(expected) - 1), max(statistic, 0)) < SHIFT_LEVEL:
         priors[is_present] = mass * (counts + expected) / (counts.sum() + expected.sum())
     return priors / priors.sum()
-
-
-def _tests_outliers(model: Model, x: Any, options: Options) -> bool:
-    _, observations, _ = observe(model, noise_by_block(model, options.noise, x), options)
-    try:
-        for (_, density), seen in zip(model.parts, observations, strict=True):
-            density.check_scoring(missing=seen.missing, noisy=seen.noisy, outliers=True)
-    except ValueError:
-        return False
-    return True
-
-
-def _are_outliers(
-    parts: Sequence[HeldOutPart], calibration: kernels.Calibration, log_level: float, is_relative: bool
-) -> Bool[np.ndarray, " rows"]:
-    """The log-level goes in a table, since a rule's level would underflow."""
-    rates, levels = (
-        narrow(np.array(points), parts[0].model.dtype) for points in ([-2.0, 0.0], [log_level] * 2)
-    )
-    corrections = Corrections(calibration, rates, levels, is_relative)
-    rule = min_risk(outlier_level=0.5)
-    actions = []
-    for base, x, _, _, options in parts:
-        model = dataclasses.replace(base, calibration=corrections.arrays())
-        actions.append(np.ravel(run(["action"], model, x, rule, options)[0]))
-    return np.concatenate(actions) == OUTLIER
-
-
-def _outlier_table(
-    flagged: Callable[[float], list[float]], weights: Float[AnyArray, "..."]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rising logarithms of the rate of outliers on new rows, and of the level that gives each.
-
-    `flagged` gives the weight of the outliers at a log-level in each trial, and the largest counts.
-    """
-    # A threshold lies between two held-out rows, so it takes in half a row more than it flags.
-    row = float(np.average(weights, weights=weights))
-    found = {level: flagged(level) for level in FIRST_LEVELS.tolist()}
-    while True:
-        levels = np.array(sorted(found))
-        by_trial = np.maximum.accumulate([found[level] for level in levels])
-        counts = by_trial.max(axis=1)
-        rates = np.log((counts + row / 2) / (weights.sum() + row))
-        if len(found) == NUM_LEVELS:
-            break
-        # A jump of one row cannot be split, and one between equal rows cannot be narrowed for ever.
-        widths = np.diff(-np.log(-levels))
-        gains = np.diff(rates) * np.where(np.diff(counts) > row, 1, np.minimum(widths, 1)) * (widths > 1e-5)
-        place = np.argmax(gains if gains.any() else widths)
-        middle = -float(np.sqrt(levels[place] * levels[place + 1]))
-        found[middle] = flagged(middle)
-    rates, levels = _with_steps(rates, levels, np.diff(by_trial, axis=0) / row)
-    # Of the levels that flag the fewest rows, only the highest says where the rows end.
-    return rates, np.maximum(levels, levels[rates == rates[0]].max())
-
-
-def _with_steps(
-    rates: Float[np.ndarray, " points"],
-    levels: Float[np.ndarray, " points"],
-    jumps: Float[np.ndarray, "gaps trials"],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Equal rows are flagged all at once, so a rate that has no room for them all must leave them out.
-
-    They show as a jump of many rows that is very narrow, or beside levels between which nothing changes.
-    Each point comes twice, and at such a jump the first copy keeps the level before it.
-    """
-    is_flat = np.pad(jumps == 0, ((1, 1), (0, 0)))
-    is_narrow = (levels[1:] / levels[:-1] > 0.999)[:, None]
-    is_tie = ((jumps > MIN_TIED_ROWS) & (is_flat[:-2] | is_flat[2:] | is_narrow)).any(axis=1)
-    doubled = levels.repeat(2)
-    doubled[2::2] = np.where(is_tie, levels[:-1], levels[1:])
-    return rates.repeat(2), doubled

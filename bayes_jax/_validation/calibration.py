@@ -75,7 +75,7 @@ def fit_calibration(
     With `g` each class's gap below its row's best score, the result is the softmax of
     `bias - slope scale ln(1 + g / scale)`, fitted by log loss. A weak prior keeps it sane on few rows.
     A score of minus infinity stays so, unless such a class turned out true in these rows. A class that
-    they lack gets no bias.
+    they lack gets no bias. Beyond a million known scores, it fits a weighted sample of the telling rows.
 
     The arguments are those of `evaluate_posterior`, and weights count as in `fit_gaussian`. The rows must
     have played no part in training. It can be traced, and has no derivative.

@@ -19,21 +19,17 @@ MAX_UNIT_PRICE = 10.0
 MAX_STEPS, MAX_SOLVER_STEPS = 100, 30
 TOLERANCE = 1e-6
 """The search ends when a whole step promises to lower the mean log loss by less."""
-MAX_HOST_SCORES = 2**17
-"""NumPy is done with so many scores before a compiler would be. With more, a sample gives the start."""
+SAMPLE_SCORES, LEAST_CLASS_ROWS = 2**19, 64
+"""A longer table is sampled down to about so many scores, with so many rows in a class at least."""
+MAX_HOST_SCORES = 2**21
+"""NumPy is done with so many scores before a compiler would be."""
 
 Scores = Float[AnyArray, "classes rows"]
 
 
-class _Start(NamedTuple):
-    point: Float[AnyArray, " 3+classes"]
-    """The logarithms of the curve, and then the biases."""
-    unit: Float[AnyArray, ""]
-    """The gaps are measured in it."""
-
-
 class _Search(NamedTuple):
     point: Float[AnyArray, " 3+classes"]
+    """The logarithms of the curve, and then the biases."""
     promise: Float[AnyArray, ""]
     steps: Int[AnyArray, ""]
 
@@ -42,30 +38,38 @@ def best_curve(
     logs: Float[AnyArray, "rows classes"], weights: Float[AnyArray, " rows"], classes: Any, dtype: np.dtype
 ) -> tuple[Float[AnyArray, " 3"], Float[AnyArray, " classes"], Bool[AnyArray, ""]]:
     """The curve, the biases, and whether the search converged. The best score of a row is 0."""
-    if namespace(logs, weights, classes) is not np or not is_concrete(jax.numpy.zeros(())):
-        return _compiled_search(logs.astype(dtype), weights.astype(dtype), classes, None)[1:]
-    with np.errstate(all="ignore"):
+    if namespace(logs, weights, classes) is np and is_concrete(jax.numpy.zeros(())):
+        logs, weights, classes = _telling_rows(logs, weights, classes)
         if logs.size <= MAX_HOST_SCORES:
-            return _search(logs, weights, classes, None)[1:]
-        rows = np.random.default_rng(0).choice(
-            len(logs), max(1, MAX_HOST_SCORES // logs.shape[1]), p=weights / weights.sum()
-        )
-        # Many classes leave the sample too few rows to say anything of their biases.
-        start = None
-        if len(rows) >= 32 * logs.shape[1]:
-            amounts = np.full(len(rows), weights.sum() / len(rows))
-            start = jax.tree.map(
-                lambda part: part.astype(dtype), _search(logs[rows], amounts, classes[rows], None)[0]
-            )
-        return _compiled_search(logs.astype(dtype), weights.astype(dtype), classes, start)[1:]
+            with np.errstate(all="ignore"):
+                return _search(logs, weights, classes)
+    return _compiled_search(logs.astype(dtype), weights.astype(dtype), classes)
+
+
+def _telling_rows(logs: Any, weights: Any, classes: Any) -> tuple[Any, Any, Any]:
+    """A sample that favors rare classes and rows that were scored badly, with weights that undo that."""
+    count = logs.shape[1]
+    size = max(SAMPLE_SCORES / count, LEAST_CLASS_ROWS * count)
+    if len(logs) <= 2 * size:
+        return logs, weights, classes
+    gaps = -logs[np.arange(len(logs)), classes]
+    totals = np.bincount(classes, weights, count)
+    by_class = safe_divide(weights, totals[classes]) / np.count_nonzero(totals)
+    # A row's pull on the curve grows with its gap, as slowly as the curve does.
+    pulls = weights * np.log1p(np.minimum(gaps, 1e30))
+    chances = np.minimum(size * (by_class + safe_divide(pulls, pulls.sum())) / 2, 1)
+    chances[(gaps == np.inf) & (weights > 0)] = 1
+    rows = np.flatnonzero(np.random.default_rng(0).random(len(logs)) < chances)
+    amounts = weights[rows] / chances[rows]
+    amounts *= safe_divide(totals, np.bincount(classes[rows], amounts, count))[classes[rows]]
+    return logs[rows], amounts, classes[rows]
 
 
 def _search(
     logs: Float[AnyArray, "rows classes"],
     weights: Float[AnyArray, " rows"],
     classes: Int[AnyArray, " rows"],
-    start: _Start | None,
-) -> tuple[_Start, Float[AnyArray, " 3"], Float[AnyArray, " classes"], Bool[AnyArray, ""]]:
+) -> tuple[Float[AnyArray, " 3"], Float[AnyArray, " classes"], Bool[AnyArray, ""]]:
     xp = namespace(logs)
     count, dtype, total = logs.shape[1], logs.dtype, weights.sum()
     # With the classes first, each sum over them runs along the rows.
@@ -96,13 +100,10 @@ def _search(
         loss = (shares * (xp.log(sums) - xp.where(is_true, logits, 0).sum(axis=0, keepdims=True))).sum()
         return loss, odds / sums, bent, slope * scale * ratios / (1 + ratios)
 
-    if start is None:
-        # Scores on another scale get a unit of their own, if the rows pay the prior's price for that.
-        typical = _typical_gap(gaps, shares)
-        price = xp.minimum(abs(xp.log(typical)) / widths[0], MAX_UNIT_PRICE) / total
-        pays = scored(centers, typical)[0] + price < scored(centers, 1)[0]
-        start = _Start(centers + 0 * total, xp.where(pays, typical, 1))
-    unit = start.unit
+    # Scores on another scale get a unit of their own, if the rows pay the prior's price for that.
+    typical = _typical_gap(gaps, shares)
+    price = xp.minimum(abs(xp.log(typical)) / widths[0], MAX_UNIT_PRICE) / total
+    unit = xp.where(scored(centers, typical)[0] + price < scored(centers, 1)[0], typical, 1)
 
     def objective(point: Any) -> Float[AnyArray, ""]:
         return scored(point, unit)[0] + (penalties(point) - 1).sum() / total
@@ -150,11 +151,11 @@ def _search(
     point, promise, _ = repeat(
         step,
         lambda search: (search.promise > TOLERANCE) & (search.steps < MAX_STEPS),
-        _Search(start.point, np.inf + 0 * unit, xp.zeros((), np.int32)),
+        _Search(centers + 0 * total, np.inf + 0 * unit, xp.zeros((), np.int32)),
     )
     for_infinity = xp.where(is_softened, unit, np.inf)
     curve = xp.exp(point[:3]) * xp.stack([1 / unit, unit, for_infinity])
-    return _Start(point, unit), nan_unless(total > 0, curve), point[3:], promise <= TOLERANCE
+    return nan_unless(total > 0, curve), point[3:], promise <= TOLERANCE
 
 
 _compiled_search = jax.jit(_search)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from bayes_jax._core import linalg
 from bayes_jax._core.arrays import AnyArray, as_float, namespace, nan_unless, widen
 from bayes_jax._core.checks import as_count, refuse_derivatives, require
+from bayes_jax._core.loops import repeat
 from bayes_jax._core.products import matmul
 from bayes_jax._core.pytree import pytree
 from bayes_jax._inputs.arrays import ArrayInput, NamedInput, as_array, as_rate
@@ -29,6 +29,7 @@ FIRST_BARRIER = 0.01
 EM_STEPS = 5
 """So many steps bring a share that has moved by orders of magnitude within reach of Newton's method."""
 HALVINGS = 6
+MIN_PART_ROWS = 4096
 AUTO_ROWS, MAX_AUTO_ROWS = 1.5, 6.0
 """By default, the prior adds so many rows to a class at most, or takes them from it; and so many in all."""
 
@@ -139,8 +140,8 @@ class _Search(NamedTuple):
     shares: Float[AnyArray, " classes"]
     multipliers: Float[AnyArray, " classes"]
     """The multipliers of the constraints that no share is negative."""
-    ratios: Float[AnyArray, "rows classes"]
-    """Each class's likelihood over the mixture's."""
+    mixed: Float[AnyArray, " rows"]
+    """Each row's likelihood under the shares."""
     gradient: Float[AnyArray, " classes"]
     steps: Int[AnyArray, ""]
 
@@ -180,9 +181,10 @@ def _estimate(
     added = added / total
 
     def at(shares: Any, multipliers: Any, steps: Any) -> _Search:
-        ratios = likelihoods / matmul(likelihoods, shares)[:, None]
-        gradient = matmul(weights, ratios) if xp is np else _tree_sum(ratios * weights[:, None])
-        return _Search(shares, multipliers, ratios, gradient + added / shares, steps)
+        mixed = matmul(likelihoods, shares)
+        pulls = weights / mixed
+        gradient = matmul(pulls, likelihoods) if xp is np else _tree_sum(likelihoods * pulls[:, None])
+        return _Search(shares, multipliers, mixed, gradient + added / shares, steps)
 
     def shortfall(search: _Search) -> Any:
         """By concavity, the mean log-likelihood is within this of its maximum."""
@@ -192,11 +194,17 @@ def _estimate(
         return (shortfall(search) > tolerance) & (search.steps < max_steps)
 
     def curvature(search: _Search) -> Any:
-        weighted = search.ratios * xp.sqrt(weights)[:, None]
-        return matmul(weighted.T, weighted)
+        scales = (xp.sqrt(weights) / search.mixed)[:, None]
+        # On the host, a part that stays in the cache is several times as quick.
+        size = max(MIN_PART_ROWS, count) if xp is np else len(scales)
+        parts = (
+            likelihoods[start : start + size] * scales[start : start + size]
+            for start in range(0, len(scales), size)
+        )
+        return sum(matmul(part.T, part) for part in parts)
 
     def step(search: _Search) -> _Search:
-        shares, multipliers, ratios, gradient, steps = search
+        shares, multipliers, mixed, gradient, steps = search
         barrier = (
             center
             * xp.maximum((shares * multipliers).sum(), xp.minimum(shortfall(search), FIRST_BARRIER))
@@ -207,34 +215,34 @@ def _estimate(
             curvature(search) + linalg.diagonal_matrices((multipliers + added / shares) / shares), uphill, eps
         )
         dual_move = (barrier - multipliers * move) / shares - multipliers
-        changes = matmul(ratios, move)
+        changes = matmul(likelihoods, move) / mixed
+        squares = weights * changes**2
         share_changes = move / shares
 
         def slope(length: Any) -> Any:
-            of_rows = (weights * changes**2 / (1 + length * changes)).sum()
+            of_rows = (squares / (1 + length * changes)).sum()
             of_barrier = ((barrier + added) * share_changes**2 / (1 + length * share_changes)).sum()
             return (uphill * move).sum() - length * (of_rows + of_barrier)
 
         # The step is halved while it goes well past the maximum along its line.
         length = _longest_step(share_changes)
         for _ in range(HALVINGS):
-            length = xp.where(slope(0.75 * length) < 0, length / 2, length)
+            is_past = slope(0.75 * length) < 0
+            if xp is np and not is_past:
+                break
+            length = xp.where(is_past, length / 2, length)
         multipliers = multipliers + _longest_step(dual_move / multipliers) * dual_move
         return at(shares + length * move, multipliers, steps + 1)
 
     start = (start * rows / total + added) / (rows / total + added.sum())
     search = at(start, FIRST_BARRIER * center / start, xp.int32(0))
-    if xp is np:
-        while is_unfinished(search):
-            search = step(search)
-    else:
-        search = lax.while_loop(is_unfinished, step, search)
+    search = repeat(step, is_unfinished, search)
     shares = search.shares
     gradient = search.gradient
     hessian = curvature(search)
     # A class is absent if its own Newton step would take it below 0, and no row depends on it.
     is_absent = (shares * linalg.diagonal(hessian) < 1 - gradient) & (
-        shares * xp.where(weights[:, None] > 0, search.ratios, 0).max(axis=0) < 0.01
+        shares * (likelihoods * xp.where(weights > 0, 1 / search.mixed, 0)[:, None]).max(axis=0) < 0.01
     )
     converged = shortfall(search) <= tolerance
     # The errors are those that the rows alone leave, in the shares' true units.

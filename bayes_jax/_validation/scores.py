@@ -16,6 +16,8 @@ from bayes_jax._inputs.scores import check_not_probabilities
 from bayes_jax._inputs.tables import column_names
 from bayes_jax._sources.weights import checked_weights
 
+MAX_SHORT_AXIS = 64
+
 
 class ScoredRows(NamedTuple):
     """The arrays are NumPy float64 if all values are known, and otherwise JAX's."""
@@ -50,6 +52,10 @@ def scored_rows(
     count = given.shape[-1]
     names = as_labels(names, count)
     scores = widen(given).reshape(-1, count)
+    # NumPy sums over a short last axis many times as fast if that is the slowest in memory.
+    scores = (
+        np.asfortranarray(scores) if isinstance(scores, np.ndarray) and count <= MAX_SHORT_AXIS else scores
+    )
     amounts = np.ones(len(scores)) if weights is None else checked_weights(weights, shape)
     classes, known = (
         (None, np.True_) if y is None else _classes(y, shape, names, labels is not None, log_posterior)
@@ -59,7 +65,10 @@ def scored_rows(
     if xp is not np:
         scores, amounts = (xp.asarray(array, float_dtype(given)) for array in (scores, amounts))
     is_read = amounts != 0
-    is_good = xp.isfinite(scores.max(axis=1)) & ~xp.isnan(scores).any(axis=1)
+    tops = scores.max(axis=1, keepdims=True)
+    is_good = xp.isfinite(tops[:, 0])
+    if xp is not np:  # XLA's maximum may drop a NaN.
+        is_good &= ~xp.isnan(scores).any(axis=1)
     valid = require(
         is_good | ~is_read,
         lambda row: (
@@ -67,7 +76,8 @@ def scored_rows(
         ),
     )
     valid &= require(amounts.sum() > 0, "Every weight is 0.") & (known | ~is_read).all()
-    scores = below_best(xp.where((is_read & is_good)[:, None], scores, 0))
+    is_kept = (is_read & is_good)[:, None]
+    scores = scores - tops if xp is np and is_kept.all() else below_best(xp.where(is_kept, scores, 0))
     return ScoredRows(scores, classes, nan_unless(valid, amounts), names, float_dtype(given))
 
 

@@ -30,7 +30,7 @@ from bayes_jax._rules.base import Rule, checked_rule
 from bayes_jax._scoring.inputs import Options
 from bayes_jax._sources.source import InMemory
 from bayes_jax._sources.training_set import TrainingSet, labeled
-from bayes_jax._validation.calibrate import held_out_parts, with_outlier_levels
+from bayes_jax._validation.calibrate import held_out_parts
 from bayes_jax._validation.candidates import CATEGORY_SMOOTHINGS, candidate_name, default_candidates
 from bayes_jax._validation.cross_validation import (
     CrossValidation,
@@ -41,6 +41,7 @@ from bayes_jax._validation.cross_validation import (
     summarized,
 )
 from bayes_jax._validation.folds import Fit, Folds, read_folds
+from bayes_jax._validation.outlier_levels import with_outlier_levels
 from bayes_jax._validation.stacks import blend, can_join
 
 NUM_SAMPLES = 1024

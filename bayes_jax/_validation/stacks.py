@@ -17,10 +17,10 @@ from bayes_jax._models.noisy_classes import noise_by_block
 from bayes_jax._models.stack import Stack, unmovable_columns
 from bayes_jax._rules.min_risk import MinRisk
 from bayes_jax._scoring.outside_scores import apply_rule
-from bayes_jax._validation.calibrate import LEAST_PRIOR
 from bayes_jax._validation.calibration import calibration_of
 from bayes_jax._validation.cross_validation import CrossValidation, HeldOut, HeldOutScores, summarized
 from bayes_jax._validation.folds import Folds
+from bayes_jax._validation.outlier_levels import LEAST_PRIOR
 from bayes_jax._validation.scores import ScoredRows, below_best
 from bayes_jax._validation.stacking import Weighing, capped_gaps, thinned, weigh
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from benchmarks import harness
+from benchmarks import harness, peers
 
 ROWS = 2**20
 WORDS = 50_000
@@ -41,7 +41,7 @@ def scikit_learn(x, y, *, fits):
 
     if fits:
         return lambda: MultinomialNB().fit(x, y).feature_log_prob_
-    return partial(MultinomialNB().fit(x[:TRAIN_ROWS], y[:TRAIN_ROWS]).predict, x)
+    return peers.in_chunks(MultinomialNB().fit(x[:TRAIN_ROWS], y[:TRAIN_ROWS]).predict, x)
 
 
 def ours(x, y, bj, *, fits):

@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import floor, harness
+from benchmarks import floor, harness, peers
 
 ROWS = 2**20
 CLASSES = 10
@@ -23,7 +23,9 @@ def codes_and_classes(features, values):
 def scikit_learn(name, x, y, **options):
     from sklearn import naive_bayes
 
-    return partial(getattr(naive_bayes, name)(**options).fit(x[:TRAIN_ROWS], y[:TRAIN_ROWS]).predict, x)
+    return peers.in_chunks(
+        getattr(naive_bayes, name)(**options).fit(x[:TRAIN_ROWS], y[:TRAIN_ROWS]).predict, x
+    )
 
 
 def ours(fit, x, y, bj):

@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import harness, peers
 from benchmarks.problems import embedding_problem
 
 RANK = 16
@@ -18,12 +18,12 @@ def one_matmul(model, x):
     bias = np.float32(np.log(model.priors) - (weights.T * means).sum(axis=1) / 2)
     weights = np.float32(weights)
 
-    def decide():
+    def decide(x):
         scores = x @ weights
         scores += bias
         return scores.argmax(axis=1)
 
-    return decide
+    return peers.in_chunks(decide, x)
 
 
 def two_matmuls(model, x):
@@ -31,13 +31,13 @@ def two_matmuls(model, x):
     bias = np.float32(np.log(model.priors) + (np.log(precisions) - precisions * means**2).sum(axis=1) / 2)
     of_squares, of_values = np.float32(-precisions.T / 2), np.float32((precisions * means).T)
 
-    def decide():
+    def decide(x):
         scores = np.square(x) @ of_squares
         scores += x @ of_values
         scores += bias
         return scores.argmax(axis=1)
 
-    return decide
+    return peers.in_chunks(decide, x)
 
 
 def lda(problem):
@@ -82,8 +82,8 @@ def run():
             ("diagonal", fit(covariance_type="diag"), two_matmuls),
         ]
     ):
-        peers = {f"NumPy, {peer.__name__.replace('_', ' ')} and argmax": partial(peer, model, problem.x)}
-        harness.race(f"{name}, {problem.title}", {"bayes_jax": partial(decide, model)}, peers)
+        others = {f"NumPy, {peer.__name__.replace('_', ' ')} and argmax": partial(peer, model, problem.x)}
+        harness.race(f"{name}, {problem.title}", {"bayes_jax": partial(decide, model)}, others)
     harness.race(
         f"the best 5 classes, tied, {problem.title}",
         {

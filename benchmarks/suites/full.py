@@ -28,6 +28,7 @@ def run():
                 "pomegranate": partial(peers.pomegranate, model, problem.x),
                 peers.JAX_SCIPY: partial(peers.jax_scipy, model, problem.x),
                 peers.TORCH: partial(peers.pytorch, model, problem.x),
+                peers.TORCH_COMPILED: partial(peers.pytorch, model, problem.x, compiled=True),
             },
         )
         harness.report_lead(best)

@@ -18,6 +18,8 @@ CASES = [
     (2**12, 64, 0.5, None),
 ]
 """Each has the rows, the features, the missing share, and the number of patterns if rows share them."""
+SIZES = 2**5, 2**7, 2**9, 2**11
+"""The chunks that the peers try. Each row has a matrix for each class."""
 
 
 @jax.jit
@@ -34,12 +36,9 @@ def cholesky_per_row(means, covariances, priors, x):
 def torch_cholesky_per_row(model, x):
     import torch
 
-    means, covariances, priors, x = (
-        torch.tensor(np.array(part), device=peers.torch_device())
-        for part in (model.means, model.covariances, model.priors, x)
-    )
+    means, covariances, priors = map(peers.on_torch_device, (model.means, model.covariances, model.priors))
 
-    def decide():
+    def decide(x):
         seen = ~x.isnan()[:, None]
         blocks = torch.where(
             seen[..., None] & seen[..., None, :], covariances, torch.eye(x.shape[1], device=x.device)
@@ -47,7 +46,7 @@ def torch_cholesky_per_row(model, x):
         classes = torch.distributions.MultivariateNormal(means, blocks, validate_args=False)
         return (classes.log_prob(torch.where(seen, x[:, None], means)) + priors.log()).argmax(1)
 
-    return peers.torch_call(decide)
+    return peers.in_chunks(peers.torch_call(decide), x, peers.on_torch_device, SIZES)
 
 
 def ours(problem, x, bj):
@@ -66,7 +65,10 @@ def run():
             {"bayes_jax": partial(ours, problem, x)},
             {
                 peers.JAX_SCIPY: partial(
-                    partial, cholesky_per_row, model.means, model.covariances, model.priors, x
+                    peers.in_chunks,
+                    partial(cholesky_per_row, model.means, model.covariances, model.priors),
+                    x,
+                    sizes=SIZES,
                 ),
                 peers.TORCH: partial(torch_cholesky_per_row, model, x),
             },

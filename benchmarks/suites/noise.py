@@ -9,6 +9,7 @@ import numpy as np
 import bayes_jax
 from benchmarks import floor, harness, peers
 from benchmarks.problems import gaussian_problem
+from benchmarks.suites.missing import SIZES
 
 TARGET_ERROR = 0.01
 FEW_SAMPLES = 256
@@ -19,17 +20,14 @@ MOST_SAMPLES = 2**12
 def torch_distributions(model, x, std):
     import torch
 
-    parts = (model.means, model.covariances, model.priors, x, std)
-    means, covariances, priors, x, std = (
-        torch.tensor(np.array(part), device=peers.torch_device()) for part in parts
-    )
+    means, covariances, priors = map(peers.on_torch_device, (model.means, model.covariances, model.priors))
 
-    def decide():
+    def decide(x, std):
         noisy = covariances + torch.diag_embed(std**2)[:, None]
         classes = torch.distributions.MultivariateNormal(means, noisy, validate_args=False)
         return (classes.log_prob(x[:, None]) + priors.log()).argmax(1)
 
-    return peers.torch_call(decide)
+    return peers.in_chunks(peers.torch_call(decide), (x, std), peers.on_torch_device, SIZES)
 
 
 @partial(jax.jit, static_argnames="num_samples")
@@ -89,7 +87,9 @@ def error_bars():
             f"Gaussian noise for each row: {problem.title}",
             {"bayes_jax": partial(with_error_bars, problem, std)},
             {
-                peers.JAX_SCIPY: partial(partial, cholesky_per_row, *inputs),
+                peers.JAX_SCIPY: partial(
+                    peers.in_chunks, partial(cholesky_per_row, *inputs[:3]), tuple(inputs[3:]), sizes=SIZES
+                ),
                 peers.TORCH: partial(torch_distributions, model, problem.x, std),
             },
         )

@@ -11,7 +11,7 @@ def scikit_learn(problem, covariance_type):
     from sklearn.naive_bayes import GaussianNB
 
     estimator = LinearDiscriminantAnalysis() if covariance_type == "tied" else GaussianNB()
-    return partial(estimator.fit(problem.x_train, problem.y_train).predict, problem.x)
+    return peers.in_chunks(estimator.fit(problem.x_train, problem.y_train).predict, problem.x)
 
 
 def run():

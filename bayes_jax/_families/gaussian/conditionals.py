@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Int32, PRNGKeyArray
 
+from bayes_jax import _kernels as kernels
 from bayes_jax._core.arrays import as_float, cast_floats, safe_divide, with_rank
 from bayes_jax._core.linalg import diagonal, semidefinite_root
 from bayes_jax._core.logspace import log_gamma_ratio, log_sum_exp
 from bayes_jax._core.points import Points
 from bayes_jax._core.pytree import pytree
 from bayes_jax._covariance.conditioning import Chosen, Conditioned, Conditioner, Seen, Vectors, of_chosen
-from bayes_jax._kernels import Rows, scale_columns
+from bayes_jax._kernels import Forms, Head, Rows, scale_columns
 from bayes_jax._models.abilities import TrueRows
 from bayes_jax._models.conditionals import Conditionals, Hidden
 from bayes_jax._models.outcomes import Curves, NormalCurves, StudentCurves
@@ -42,6 +43,8 @@ class EllipticalConditionals(Conditionals):
     """Each column's deviation in its widest class."""
     log_proportions: Float[Array, "classes components"]
     df: Float[Array, " classes"] | None
+    forms: Forms | None = None
+    """They are given if each class is one Gaussian with a dense covariance, and there is no noise."""
 
     @staticmethod
     def of(gaussian: Any, log_proportions: Any, df: Any, *, correlated: bool) -> "EllipticalConditionals":
@@ -184,7 +187,31 @@ class EllipticalConditionals(Conditionals):
         without = jnp.where(visible[:, None], without, whole)
         return Hidden(whole[..., 0], without, whole - without)
 
+    def _imputed_outcomes(self, x: Float[Array, "rows d"], forms: Forms) -> Curves:
+        """The kernel of `impute` serves each class in turn, far faster than a factor for each row."""
+        high, low = forms.means
+        scale: Any = forms.scale
+        zeros = jnp.zeros_like(high[:, 0])
+
+        def of_class(index: Int32[Array, " 1"]) -> Any:
+            place = 0 * index if scale.layout.tied else index
+            alone = dataclasses.replace(
+                scale, factors=scale.factors[place], covariances=scale.covariances[place]
+            )
+            rows = Rows(x - scale_columns(high[index], self.exponents), missing=True)
+            return kernels.true_rows(rows, Forms(Points(0 * high[index], low[index]), alone), Head(zeros[:1]))
+
+        found = lax.map(of_class, jnp.arange(len(high), dtype=jnp.int32)[:, None])
+        shifts, variances = (found[name].swapaxes(0, 1) for name in ("true_mean", "true_variance"))
+        likeliest = kernels.quadratic_observed(Rows(x, missing=True), forms, Head(zeros, outputs=("action",)))
+        centers = (high[None] - high[likeliest["action"]][:, None]) + shifts
+        is_open = self.used[None, None] & (variances > 0)
+        deviations = jnp.sqrt(jnp.where(is_open, variances, 1))
+        return NormalCurves(jnp.zeros_like(shifts[..., :1]), centers, deviations)
+
     def outcomes(self, rows: Rows, noise: Any) -> Curves:
+        if self.forms is not None:
+            return self._imputed_outcomes(jnp.asarray(rows.x), self.forms)
         given, residuals, visible = self._condition(
             dataclasses.replace(rows, missing=True), noise, None, in_gaps=True
         )

@@ -48,9 +48,16 @@ class Elliptical(Density):
 
     def conditionals(self, noise: Noise | None) -> EllipticalConditionals:
         correlated = noise is not None and noise.additive().rank == 2
-        return EllipticalConditionals.of(
-            self.ellipsoids(), self.log_proportions(), self.forms().df, correlated=correlated
-        )
+        gaussian, proportions, df = self.ellipsoids(), self.log_proportions(), self.forms().df
+        found = EllipticalConditionals.of(gaussian, proportions, df, correlated=correlated)
+        if (
+            noise is None
+            and proportions is None
+            and df is None
+            and gaussian.covariance_type in ("full", "tied")
+        ):
+            return dataclasses.replace(found, forms=gaussian.forms(with_covariances=True))
+        return found
 
     def rounding_error(self) -> Float[Array, ""] | float:
         return kernels.forms_rounding_error(self.forms())

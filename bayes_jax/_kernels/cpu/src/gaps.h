@@ -60,7 +60,8 @@ class GapWhitening {
         entries_(int64_t{size_ / 2} * (size_ / 2 + 1) / 2 * kRows),
         places_(int64_t{size_ / 2} * kRows),
         picked_(size_ / 2),
-        work_(size_ + 1) {}
+        work_(size_ + 1),
+        terms_(int64_t{size_ / 2} * (size_ / 2 + 1) / 2) {}
 
   // Lists where each entry of each row's block will come from, which is the same for every class.
   void Observe(const Observation<T>& rows) {
@@ -77,10 +78,12 @@ class GapWhitening {
     }
     longest_ = *std::max_element(lengths, lengths + kRows);
     any_fills_ = any_hidden_to_fill_ = false;
+    all_fill_ = true;
     for (int lane = 0; lane < kRows; lane++) {
       const bool fills = fills_[lane] > 0;
       matrices[lane] = Shared::kPrecision + (fills ? 0 : size_ * size_);
       any_fills_ |= fills;
+      all_fill_ &= fills;
       any_hidden_to_fill_ |= fills && lengths[lane] > 0;
     }
     ListSources(lengths, matrices);
@@ -127,14 +130,23 @@ class GapWhitening {
     return work_.data();
   }
 
+  // Each feature's variance given the visible ones, in the rows that are filled in. It needs room for one more.
+  void VariancesOfGaps(V* variances) {
+    std::fill_n(variances, size_, V(T(0)));
+    if (!longest_) return;
+    if (!inverse_) inverse_.emplace(size_ / 2);
+    inverse_->Set(cholesky_, longest_, V(T(-1)));
+    for (int i = 0; i < longest_; i++) picked_[i] = inverse_->Weighted(i, i);
+    Scatter(picked_.data(), &variances[0][0]);
+  }
+
+  bool all_fill() const { return all_fill_; }
+
   // Adds the weighted inverse of each row's block to where that came from: the lower triangle of the first of two
   // matrices if it is the precision's, and otherwise of the second.
   void AddInverseBlocks(const V& weights, double* totals) {
     if (!longest_) return;
-    if (!inverse_) {
-      inverse_.emplace(size_ / 2);
-      terms_ = Scratch<V>(int64_t{size_ / 2} * (size_ / 2 + 1) / 2);
-    }
+    if (!inverse_) inverse_.emplace(size_ / 2);
     if (real_entries_.empty()) {
       for (int32_t at = 0; at < longest_ * (longest_ + 1) / 2 * kRows; at++) {
         if (entries_[at] >= Shared::kPrecision) real_entries_.push_back(at);
@@ -193,10 +205,10 @@ class GapWhitening {
   int longest_ = 0;
   // It is 1 for a row whose block is of its hidden features.
   V fills_;
-  bool any_fills_ = false, any_hidden_to_fill_ = false;
+  bool any_fills_ = false, all_fill_ = false, any_hidden_to_fill_ = false;
   const T *factor_ = nullptr, *table_ = nullptr;
   Scratch<V> picked_, work_, whitened_{size_};
-  // These three serve only `AddInverseBlocks`. The entries that are no padding are listed on its first call.
+  // These three serve the blocks' inverses. The entries that are no padding are listed on first use.
   std::optional<LaneInverse<T>> inverse_;
   Scratch<V> terms_;
   std::vector<int32_t> real_entries_;

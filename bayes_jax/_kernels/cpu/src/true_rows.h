@@ -1,6 +1,9 @@
 // `true_rows`: the mean and variance of each true feature. `reference/true_rows.py` has the formulas.
 #pragma once
 
+#include <type_traits>
+
+#include "gaps.h"
 #include "observed_pair.h"
 
 namespace bayes_jax {
@@ -11,6 +14,7 @@ class TrueRowsJob final : public Job {
   using V = Pair<T>;
   static constexpr T kSmallShare = T(1) / 64;
   static constexpr int64_t kTaskRows = int64_t{4} * L::kRows;
+  static constexpr bool kFillsGaps = std::is_same_v<Whitening, GapWhitening<T>>;
 
  public:
   explicit TrueRowsJob(const Call& call)
@@ -47,7 +51,8 @@ class TrueRowsJob final : public Job {
           pair_(forms_, job.shared_),
           columns_(pair_.RoomForCovariance()),
           noise_(pair_.length()),
-          own_(size_),
+          form_variance_(size_),
+          of_gaps_(size_ + 1),
           mean_(size_),
           variance_(size_),
           results_(2 * size_),
@@ -93,11 +98,16 @@ class TrueRowsJob final : public Job {
         top = highest;
         total = before + weight;
         const auto counts = weight > T(0);
+        const V* filled = Filled();
         const V share = weight / total, rest = before / total;
         for (int64_t j = 0; j < size_; j++) {
           const int64_t at = k * size_ + j;
-          const V mean = forms_.high[at] + (forms_.low[at] - pair_.Explained(columns_.data(), j, whitened));
-          const V gap = mean - mean_[j], spread = MultiplyAdd(rest * gap, gap, own_[j]);
+          V residual = NeedsColumns() ? pair_.Explained(columns_.data(), j, whitened) : V(T(0));
+          if constexpr (kFillsGaps) {
+            if (filled) residual = Where(pair_.whitening().fills(), filled[j], residual);
+          }
+          const V mean = forms_.high[at] + (forms_.low[at] - residual);
+          const V gap = mean - mean_[j], spread = MultiplyAdd(rest * gap, gap, form_variance_[j]);
           mean_[j] = Where(counts, Where(share > rest, mean - rest * gap, mean_[j] + share * gap), mean_[j]);
           variance_[j] = Where(counts, MultiplyAdd(share, spread, rest * variance_[j]), variance_[j]);
         }
@@ -105,9 +115,33 @@ class TrueRowsJob final : public Job {
       return NanUnless(IsFinite(top), check);
     }
 
+    // A row whose gaps are filled in has its moments at hand, unless there are errors too.
+    bool FillsGaps() const { return kFillsGaps && !forms_.sources; }
+
+    const V* Filled() {
+      if constexpr (kFillsGaps) return FillsGaps() ? pair_.whitening().Solved() : nullptr;
+      return nullptr;
+    }
+
+    bool NeedsColumns() {
+      if constexpr (kFillsGaps) return !(FillsGaps() && pair_.whitening().all_fill());
+      return true;
+    }
+
     // Also finds each feature's variance under the form.
     V Prepare(int64_t form) {
       const V log_det = pair_.Prepare(form);
+      if (NeedsColumns()) FindVariances(form);
+      if constexpr (kFillsGaps) {
+        if (!FillsGaps()) return log_det;
+        pair_.whitening().VariancesOfGaps(of_gaps_.data());
+        for (int64_t j = 0; j < size_; j++)
+          form_variance_[j] = Where(pair_.whitening().fills(), of_gaps_[j], form_variance_[j]);
+      }
+      return log_det;
+    }
+
+    void FindVariances(int64_t form) {
       pair_.WhitenCovariance(form, columns_.data());
       for (int64_t j = 0; j < size_; j++) {
         const T prior = forms_.Covariance(form)[forms_.dense ? j * (size_ + 1) : j];
@@ -117,9 +151,9 @@ class TrueRowsJob final : public Job {
           if (pair_.is_joint() || j == 0) pair_.WhitenNoise(j, noise_.data());
           small = pair_.Explained(columns_.data(), j, noise_.data());
         }
-        own_[j] = Max(T(0), Where((pair_.visible()[j] > T(0)) & (variance < kSmallShare * prior), small, variance));
+        form_variance_[j] =
+            Max(T(0), Where((pair_.visible()[j] > T(0)) & (variance < kSmallShare * prior), small, variance));
       }
-      return log_det;
     }
 
     const TrueRowsJob& job_;
@@ -128,7 +162,7 @@ class TrueRowsJob final : public Job {
     TileReader<T> x_;
     std::optional<TileReader<T>> errors_, sources_, priors_;
     ObservedPair<T, Whitening> pair_;
-    Scratch<V> columns_, noise_, own_, mean_, variance_;
+    Scratch<V> columns_, noise_, form_variance_, of_gaps_, mean_, variance_;
     Scratch<L> results_;
     Staging<T> staging_;
   };
