@@ -38,5 +38,5 @@ def warn_unless_converged(info: FitInfo | None) -> None:
         warnings.warn(
             info.cause or f"EM did not converge in {info.steps} steps. Raise max_steps or tolerance.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -18,7 +18,7 @@ from bayes_jax._kernels.calls import (
     true_rows,
 )
 from bayes_jax._kernels.dispatch.choice import current_choice, kernels, prefers_native_cuda, using
-from bayes_jax._kernels.host.rows import joined, without_copy
+from bayes_jax._kernels.host.rows import flat_rows, joined, without_copy
 from bayes_jax._kernels.memory.devices import (
     batch_bytes,
     has_float64,
@@ -143,6 +143,7 @@ __all__ = [
     "current_choice",
     "error_outputs",
     "exponents_of",
+    "flat_rows",
     "fold_rows",
     "forms_in_units",
     "forms_rounding_error",

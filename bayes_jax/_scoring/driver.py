@@ -67,7 +67,7 @@ def over_rows(
             settings = settings._replace(keys=settings.keys.in_shard(layout))
         row_shape = jax.tree.leaves(x)[0].shape[:-1]
         shared, per_row_values = split_per_row(settings, row_shape)
-        rows = (jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]), x), per_row_values)
+        rows = (jax.tree.map(kernels.flat_rows, x), per_row_values)
         prepare = functools.partial(_prepare, function, row_shape)
         are_ready = settings.keys is None and settings.priors.priors is None and not per_row_bytes(shared)
         if is_fused and are_ready:

@@ -63,7 +63,9 @@ def score(
 
     def run(x: Any, settings: Settings) -> list[Array]:
         compiled = functools.partial(_score, request, is_fused, ready or kept_unpacked(model), settings)
-        return kernels.without_copy(compiled, x) if is_fused else compiled(x)
+        # Rows that go in batches would first be joined again, which takes longer than a copy.
+        is_whole = is_fused and settings.keys is None and settings.priors.priors is None
+        return kernels.without_copy(compiled, x) if is_whole else compiled(x)
 
     return with_any_length(request.outputs, run, model, x, settings)
 

@@ -155,7 +155,8 @@ class TrainingTable(Source):
         for_all: Any = tuple(range(x.shape[1])), (np.isfinite, "a fit")
         for places, (test, taker) in (*self.ranges.items(), for_all):
             values = take_columns(x, places)
-            for row, k in np.argwhere(~(test(values) | np.isnan(values)) & is_labeled[:, None]):
+            is_good = test(values) | np.isnan(values)
+            for row, k in () if is_good.all() else np.argwhere(~is_good & is_labeled[:, None]):
                 raise ValueError(
                     f"{cell(row, places[k])} has {values[row, k]:g}, which {taker} cannot take. "
                     "For a gap, pass no_data=."

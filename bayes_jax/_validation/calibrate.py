@@ -107,7 +107,7 @@ def calibrate_on_parts(
     log_priors = np.log(np.maximum(shares, LEAST_PRIOR))
     fitted = calibration_of(rows._replace(logits=below_best(rows.logits + log_priors)))
     if not fitted.converged:
-        warnings.warn("The calibration's search did not converge.", RuntimeWarning, stacklevel=3)
+        warnings.warn("The calibration's search did not converge.", RuntimeWarning, stacklevel=4)
     calibration = kernels.Calibration(
         *(narrow(part, base.dtype) for part in (fitted.curve, fitted.biases, log_priors))
     )

@@ -200,7 +200,7 @@ def _nearest_mean(
         "Each class has one row, so nothing can be compared or calibrated. The model takes the nearest "
         "row, in "
         "each column's standard deviations. Add a second row to some classes for more.",
-        stacklevel=4,
+        stacklevel=5,
     )
     gaussian = GaussianFitter("tied_diag", ddof=0, variance_floor=1.0)
     fitter = joint_fitter([(measured, gaussian), (coded, CategoricalFitter())], data.feature_names)

@@ -5,7 +5,7 @@ import io
 import re
 import shutil
 import tempfile
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +46,10 @@ def peak_mib():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
 
 
+def counted(actions):
+    return np.bincount(actions, minlength=CLASSES)
+
+
 def command(*arguments):
     from bayes_jax._cli.main import main
 
@@ -54,6 +58,7 @@ def command(*arguments):
 
 
 def parquet(folder):
+    import dask
     import dask.dataframe as dd
     import pandas as pd
     from dask.distributed import Client, LocalCluster
@@ -76,18 +81,29 @@ def parquet(folder):
         return result
 
     print(f"\n{len(parts) * len(problem.x):,} rows x {FEATURES} features of Parquet, in {len(parts)} parts")
-    model = report("fit, one process", len(parts), lambda: bj.fit_gaussian(bj.open_table(parts), "y"))
+    model = report(
+        "fit, one process, by open_table", len(parts), lambda: bj.fit_gaussian(bj.open_table(parts), "y")
+    )
     bj.save(folder / "model.npz", model)
     score = partial(command, "score", folder / "model.npz", folder / "rows", "-o")
     report("bayes-jax score, to one file", len(parts), partial(score, folder / "one.parquet"))
     report("bayes-jax score, to a folder", len(parts), partial(score, f"{folder}/many/"))
 
+    def moments_of(part):
+        table = pd.read_parquet(part)
+        return bj.moments(table[NAMES], table["y"], CLASSES)
+
     def in_one_process():
-        return sum(np.bincount(bj.decide(model, pd.read_parquet(part, columns=NAMES))) for part in parts)
+        return sum(counted(bj.decide(model, pd.read_parquet(part, columns=NAMES))) for part in parts)
 
     def on_dask(frame):
-        return bj.decide(model, frame).value_counts(split_out=1).compute().sort_index().to_numpy()
+        return sum(dask.compute(*map(dask.delayed(counted), bj.decide(model, frame).to_delayed())))
 
+    report(
+        "fit, one process, by merged moments",
+        len(parts),
+        lambda: reduce(bj.merge_moments, map(moments_of, parts)),
+    )
     counts = report("decide and count, one process", len(parts), in_one_process)
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:

@@ -7,6 +7,7 @@ have the same lengths wherever that falls, or each address would compile again.
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -24,9 +25,10 @@ MIN_BYTES = 2**18
 """A smaller array is copied sooner than it is cut."""
 
 Result = TypeVar("Result")
-_joined: contextvars.ContextVar[tuple[Any, SplitRows | None]] = contextvars.ContextVar(
-    "joined", default=(None, None)
+_joined: contextvars.ContextVar[tuple[Any, Any, SplitRows | None]] = contextvars.ContextVar(
+    "joined", default=(None, None, None)
 )
+"""The array in its shape, the same with one axis of rows, and that one's parts."""
 
 
 def without_copy(function: Callable[[Any], Result], x: Shaped[AnyArray, "..."]) -> Result:
@@ -60,8 +62,9 @@ def joined(rows: SplitRows | Shaped[Array, "..."]) -> Iterator[Shaped[Array, "..
         return
     # The middle overwrites those of the ends' values that are in the wrong place.
     around = jnp.concatenate([rows.ends, rows.middle[len(rows.ends) :], rows.ends])
-    x = lax.dynamic_update_slice(around, rows.middle, [rows.start]).reshape(rows.shape)
-    token = _joined.set((x, rows))
+    flat = lax.dynamic_update_slice(around, rows.middle, [rows.start]).reshape(-1, rows.shape[-1])
+    x = flat.reshape(rows.shape)
+    token = _joined.set((x, flat, dataclasses.replace(rows, shape=flat.shape)))
     try:
         yield x
     finally:
@@ -70,5 +73,11 @@ def joined(rows: SplitRows | Shaped[Array, "..."]) -> Iterator[Shaped[Array, "..
 
 def parts_of(x: object) -> SplitRows | None:
     """The parts from which this very array was `joined`, if it was."""
-    whole, parts = _joined.get()
-    return parts if x is whole else None
+    _, flat, parts = _joined.get()
+    return parts if x is flat else None
+
+
+def flat_rows(x: Shaped[Array, "*rows columns"]) -> Shaped[Array, "count columns"]:
+    """The rows along one axis. A plain reshape of a `joined` array would lose its parts."""
+    whole, flat, _ = _joined.get()
+    return flat if x is whole else x.reshape(-1, x.shape[-1])
