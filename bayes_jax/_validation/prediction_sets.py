@@ -83,7 +83,7 @@ def fit_prediction_sets(
     amounts = np.asarray(as_row_counts(rows.weights, classes, count))
     of_truth = np.asarray(rows.log_posterior())[np.arange(len(classes)), classes]
     groups = classes if by_class else np.zeros_like(classes)
-    order = np.lexsort((of_truth, groups))
+    order = np.lexsort((of_truth, groups)) if by_class else np.argsort(of_truth)
     ends = np.bincount(groups, minlength=count if by_class else 1).cumsum()
     found = np.array(
         [_threshold(of_truth[part], amounts[part], missed) for part in np.split(order, ends[:-1])]

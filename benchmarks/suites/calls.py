@@ -15,7 +15,19 @@ from benchmarks.problems import gaussian_problem
 
 SMALL, LARGE = (1_009, 7, 3), (1_000_003, 16, 10)
 KEY = jax.random.key(0)
-NOT_TIMED = {"Model", "Noise", "Rule", "INVALID", "OUTLIER", "REJECT", "kernel_info", "kernels"}
+NOT_TIMED = {
+    "Model",
+    "Noise",
+    "Rule",
+    "INVALID",
+    "OUTLIER",
+    "REJECT",
+    "kernel_info",
+    "kernels",
+    "custom",
+    "custom_noise",
+}
+"""These do no work of their own."""
 
 
 def calls_on_rows(problem, model):
@@ -181,6 +193,7 @@ def calls_on_models(problem, model, folder):
         "reject_interval": partial(bj.reject_interval, bj.zero_one_loss(2), 0.2),
         "bayes_error": partial(bj.bayes_error, model, **sampled),
         "expected_performance": partial(bj.expected_performance, model, **sampled),
+        "constrained_risk": partial(bj.constrained_risk, model, None, 0, 0.05, **sampled),
         "minimax": partial(bj.minimax, model, **sampled),
     }
 

@@ -153,12 +153,14 @@ class LeaveOneOut:
     columns less sure of itself.
     """
 
-    def __init__(self, data: TrainingSet, weights: Float[np.ndarray, " rows"]) -> None:
+    def __init__(
+        self, data: TrainingSet, weights: Float[np.ndarray, " rows"], terms: int = HELD_OUT_TERMS
+    ) -> None:
         self.classes = host_value(data.classes).astype(np.intp)
         self.weights = weights
         count = len(data.labels)
         rows = np.flatnonzero(weights)
-        most = max(MIN_HELD_OUT, HELD_OUT_TERMS // (count * max(8, data.x.shape[1])))
+        most = max(MIN_HELD_OUT, terms // (count * max(8, data.x.shape[1])))
         self.rows = rows if len(rows) <= most else np.random.default_rng(0).choice(rows, most, replace=False)
         self.is_true_class = self.classes[self.rows, None] == np.arange(count)
         # A weight counts as so many rows, of which one is left out, unless they are copies.

@@ -27,6 +27,8 @@ from bayes_jax._noise.additive import AdditiveNoise
 
 MAX_DEVIATION = 2.0**50
 """In the columns' units, an error bar this wide says nothing, and its square is still in range."""
+MAX_IMPUTED_CLASSES = 64
+"""The kernel visits every class for a draw, which with more takes longer than factoring the one."""
 GATHER_COST = 16
 """Gathering a class's matrix for one row takes about as long as multiplying the row by this many."""
 
@@ -109,6 +111,8 @@ class EllipticalConditionals(Conditionals):
     ) -> TrueRows:
         """Draws a row and its noise afresh, and moves the row by what its own observation misses `x` by."""
         component_key, row_key, noise_key, source_key = jax.random.split(key, 4)
+        if self.forms is not None and len(self.log_proportions) <= MAX_IMPUTED_CLASSES:
+            return self._imputed_draw(gaussian, row_key, x, classes, self.forms)
         count, rows = self.log_proportions.shape[1], jnp.arange(len(x), dtype=jnp.int32)
         forms = classes[:, None] * count + jnp.arange(count, dtype=classes.dtype)[None]
         given, residuals, visible = self._condition(Rows(x, missing=True), noise, forms)
@@ -137,6 +141,24 @@ class EllipticalConditionals(Conditionals):
         offsets = scale_columns(fresh + color(transposed(pulls)[0]), self.exponents)
         drawn = gaussian.means[chosen] + jnp.where(self.used[None], offsets, 0)
         return TrueRows(jnp.where(is_exact & ~jnp.isnan(x), x, drawn), jax.nn.log_softmax(logs)[rows, picked])
+
+    def _imputed_draw(
+        self,
+        gaussian: Any,
+        key: PRNGKeyArray,
+        x: Float[Array, "rows d"],
+        classes: Int[Array, " rows"],
+        forms: Forms,
+    ) -> TrueRows:
+        """The same draw from the kernel of `impute`, with all of each row's prior on its class."""
+        fresh = gaussian.draw_deviations(key, classes)
+        is_class = classes[:, None] == jnp.arange(len(self.log_proportions), dtype=classes.dtype)[None]
+        head = Head(jnp.where(is_class, 0, -jnp.inf).astype(x.dtype))
+        means = kernels.true_rows(Rows(x - fresh, missing=True), forms, head)["true_mean"]
+        drawn = jnp.where(
+            self.used[None], scale_columns(means, self.exponents) + fresh, gaussian.means[classes]
+        )
+        return TrueRows(jnp.where(jnp.isnan(x), drawn, x))
 
     def hide_each(self, rows: Rows, noise: AdditiveNoise | None, chosen: Chosen) -> Hidden:
         classes, components = self.log_proportions.shape

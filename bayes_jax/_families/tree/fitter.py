@@ -45,8 +45,8 @@ MAX_GROUPS = 8
 MAX_COUNTS = 2**27
 """The counts of all pairs of columns take 1 GiB at most."""
 AUTO_BINS, AUTO_SMOOTHINGS = (4, 8, 16, 32), (5.0, 20.0, 80.0)
-SAMPLE_TERMS = 2**25
-"""`"auto"` chooses on about as many rows as have so many pairs of cells."""
+SAMPLE_TERMS, HELD_OUT_TERMS = 2**25, 2**21
+"""`"auto"` counts about so many pairs of cells, and scores so many cells times classes."""
 CANDIDATES = (4, None), (8, None), (16, None), (32, None), (64, 8)
 """The numbers of bins and of states that `fit_best` tries."""
 CANDIDATE_SMOOTHING = 8.0
@@ -155,7 +155,7 @@ class TreeFitter(Fitter):
         # The fit of all rows says what is wrong with any of them, and where.
         first = dataclasses.replace(self, num_bins=counts[0], link_smoothing=smoothings[0])
         first._columns(source)
-        trial = LeaveOneOut(sample, np.asarray(sample.weights, np.float64))
+        trial = LeaveOneOut(sample, np.asarray(sample.weights, np.float64), HELD_OUT_TERMS)
         errors = {}
         for count in counts:
             if count != counts[0] and _count_size(nodes, classes, min(count, MAX_STATES)) > MAX_COUNTS / 8:

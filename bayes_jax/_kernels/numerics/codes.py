@@ -10,6 +10,9 @@ from bayes_jax._kernels.operands import CleanRows
 
 MISSING_CODE = -1
 
+MAX_COUNTED_BINS = 16
+"""Comparisons are vectorized, which the look-ups of a search are not."""
+
 
 def as_codes(
     x: Float[AnyArray, "*rows features"], sizes: Sizes
@@ -23,10 +26,14 @@ def as_codes(
 def bin_codes(
     x: Float[Array, "rows features"], lower_edges: Float[Array, " bins"], sizes: Sizes
 ) -> Int32[Array, "rows features"]:
-    """Finds each value's bin by binary search."""
+    """Finds each value's bin: by counting the edges below it, or among many by binary search."""
     first = starts(sizes)[None]
     last = np.array(sizes, np.int32)[None] - 1
     codes = jnp.zeros_like(x, jnp.int32)
+    if max(sizes) <= MAX_COUNTED_BINS:
+        for place in range(1, max(sizes)):
+            codes += (x >= lower_edges[first + np.minimum(place, last)]).astype(jnp.int32)
+        return jnp.minimum(codes, last)
     for bit in reversed(range((max(sizes) - 1).bit_length())):
         trial = jnp.minimum(codes + 2**bit, last)
         codes = jnp.where(x >= lower_edges.at[first + trial].get(mode="promise_in_bounds"), trial, codes)
