@@ -8,7 +8,7 @@ import os as _os
 import sys as _sys
 import typing as _typing
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def _after_fork() -> None:

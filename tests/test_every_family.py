@@ -24,22 +24,13 @@ REMEDY = re.compile(r"(?<=\. )(Use|Pass|Build|Call|Compare|Fit|For|If|Join|Plot|
 INTRODUCTION = f"""\
 # What works with what
 
-A test holds each public call that takes a model against a small model of each family. This page is written
-from the result, by `python -m tests.test_every_family`.
+A test runs or traces each public call that takes a model on a small model of each family, and `python -m
+tests.test_every_family` writes this page. A family that is not listed works. One that is raises a
+`ValueError`, with the [advice](#what-to-do-instead) of its number.
 
-- {ACCEPTED} The call takes this family.
-- A number: the call raises a `ValueError`, whose advice is the [note](#what-to-do-instead) of that number.
-
-The first five families are Gaussian, and "reduced rank" is a fit with `mean_rank`. The independent model
-joins a Gaussian column and a categorical one, the calibrated one has dense Gaussian classes, and the stack
-adds a tree to those; with other parts, they take on the limits of those. The independent model takes its
-noise as a list, with one for each block.
-The multinomial model has a `total`, and the custom one has a `sample` and two features. Calls that
-need one feature get a model of one, and `probit_posterior` gets two classes.
-
-The test runs or traces every cell. A call that is slow to compile is run for a family or two, and for
-the others it is only traced, to a result of the right shape. One that cannot be traced, such as a plot, is
-run and checked for every family. `tests/family_calls.py` says which is which.
+The families are {", ".join(BUILDERS)}. The first five are Gaussian. The independent model joins a Gaussian
+column and a categorical one, the calibrated one is dense, and the stack adds a tree to that; with other
+parts, they take on those parts' limits.
 """
 
 
@@ -81,13 +72,14 @@ def page_of(table):
         sections.setdefault(entry.section, {}).setdefault(tuple(table[name]), []).append(f"`{name}`")
     lines = [INTRODUCTION]
     for section, rows in sections.items():
-        lines += [f"## {section}\n", f"| call | {' | '.join(BUILDERS)} |", "|---|" + ":-:|" * len(BUILDERS)]
+        lines += [f"## {section}\n", "| calls | refuse |", "|---|---|"]
         for row, names in rows.items():
-            cells = [
-                outcome if outcome == ACCEPTED else notes.setdefault(outcome, len(notes) + 1)
-                for outcome in row
-            ]
-            lines.append(f"| {', '.join(names)} | {' | '.join(map(str, cells))} |")
+            refusals = {}
+            for family, outcome in zip(BUILDERS, row, strict=True):
+                if outcome != ACCEPTED:
+                    refusals.setdefault(notes.setdefault(outcome, len(notes) + 1), []).append(family)
+            cell = "; ".join(f"{', '.join(families)} ({number})" for number, families in refusals.items())
+            lines.append(f"| {', '.join(names)} | {cell or 'none'} |")
         lines.append("")
     lines += ["## What to do instead\n", *(f"{number}. {_with_code(note)}" for note, number in notes.items())]
     return "\n".join(lines) + "\n"
@@ -106,11 +98,15 @@ def table_on_the_page():
     text = PAGE.read_text(encoding="utf-8")
     notes = dict(re.findall(r"^(\d+)\. (.*)", text.replace("`", ""), re.MULTILINE))
     rows = [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| `")]
-    return {
-        name.strip("`"): [notes.get(cell, cell) for cell in cells]
-        for names, *cells in rows
-        for name in names.split(", ")
-    }
+    table = {}
+    for names, cell in rows:
+        refusals = re.findall(r"(?:^|; )([^;]+) \((\d+)\)", cell)
+        note_of = {family: notes[number] for families, number in refusals for family in families.split(", ")}
+        table |= {
+            name.strip("`"): [note_of.get(family, ACCEPTED) for family in BUILDERS]
+            for name in names.split(", ")
+        }
+    return table
 
 
 @pytest.mark.parametrize(

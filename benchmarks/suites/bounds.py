@@ -18,7 +18,7 @@ from benchmarks.suites.gradients import (
 )
 
 UNION_CASES = [(16, 10), (16, 100), (4, 100), (32, 50), (64, 10)]
-MAX_PLAIN_FEATURES = 32
+MAX_PLAIN_MEANS = 160
 PAIRS = 2000
 FEATURES = 10
 PRIORS = np.array([0.4, 0.6])
@@ -92,9 +92,9 @@ def plain_log_union(model):
 
 
 def with_plain_gradient(model):
-    """jaxlib 0.10 can deadlock on the solves of wider classes."""
-    is_narrow = model.means.shape[1] <= MAX_PLAIN_FEATURES
-    return (with_gradient if is_narrow else with_peer_gradient)(plain_log_union, model)
+    """jaxlib 0.10 can deadlock on the solves of more or wider classes."""
+    is_small = model.means.size <= MAX_PLAIN_MEANS
+    return (with_gradient if is_small else with_peer_gradient)(plain_log_union, model)
 
 
 def torch_log_union(torch, model):

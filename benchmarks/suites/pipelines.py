@@ -111,6 +111,8 @@ def parquet(folder):
             frame = dd.read_parquet(list(map(str, parts[:count])))
             fitted = report(f"fit, two workers, {count} parts", count, partial(bj.fit_gaussian, frame, "y"))
             found = report(f"decide and count, two workers, {count} parts", count, partial(on_dask, frame))
+            lengths = [dask.delayed(len)(part) for part in frame.to_delayed()]
+            report(f"reading alone, two workers, {count} parts", count, partial(dask.compute, *lengths))
             print(f"  => a worker's memory has peaked at {max(client.run(peak_mib).values())} MiB")
     if not (
         np.allclose(fitted.covariances, model.covariances, atol=1e-5) and np.allclose(found, counts, 1e-4)

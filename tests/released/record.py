@@ -22,7 +22,7 @@ from bayes_jax._cli.arguments import build_parser
 DOCUMENTED = {
     bj.Model: "priors labels feature_names categories num_classes num_features "
     "means covariances covariance_type scales df probabilities params "
-    "proportions num_components loadings variances mean_rank rates total calibration_priors",
+    "proportions num_components loadings variances mean_rank rates total calibration_priors parents hub",
     bj.Rule: "loss is_randomized action_labels reject_cost min_margin outlier_level",
 }
 """The stable attributes. Each model or rule has some of them, and its other attributes are internal."""
@@ -67,8 +67,19 @@ def make_models():
         "multinomial": (bj.fit_multinomial(CODES, FISH, total=4), None),
         "poisson": (bj.fit_poisson(CODES, FISH), None),
         "binned": (bj.fit_independent(X, FISH, binned=True, num_bins=4), None),
+        "tree": (bj.fit_tree(X, FISH, num_bins=3, smoothing=5.0), None),
+        "stack": (_stack(), costs),
+        "relative": (bj.calibrate(models["tied"][0], X, FISH, outlier_score="relative"), costs),
         "calibrated": (bj.calibrate(bj.fit_gaussian(X[:32], FISH[:32]), X[32:], FISH[32:]), costs),
     }
+
+
+def _stack():
+    """The class depends on three columns together, so a tree with a hub is among its members."""
+    x = np.random.RandomState(1).normal(size=(1500, 4)).astype(np.float32)
+    x[:, 1:3] += x[:, :1]
+    x[:, 3] += 2 * (x[:, 0] > 0) * (y := np.arange(1500) % 3) * np.sign(x[:, 1] - 1) + y
+    return bj.fit_best(x, y, _key()).model
 
 
 def _open(name, rows, folder):
@@ -93,7 +104,7 @@ def _line(_):
 
 
 _MEASURED = ("student_t", "mixture", "low_rank", "tied_low_rank", "reduced_rank", "binned", "calibrated")
-_ROWS = dict.fromkeys((*COVARIANCE_TYPES, *_MEASURED), ROWS) | {
+_ROWS = dict.fromkeys((*COVARIANCE_TYPES, *_MEASURED, "tree", "stack", "relative"), ROWS) | {
     "multinomial": CODES[:8],
     "poisson": CODES[:8],
     "bernoulli": np.float32(np.arange(16)[:, None] >> np.arange(4) & 1),
@@ -140,6 +151,11 @@ QUESTIONS = {f"file of {name}": partial(_open, name, rows) for name, rows in _RO
     "weight_of_evidence": _ask("full", lambda model: bj.weight_of_evidence(model, X[:8])),
     "evaluate_posterior": lambda _: bj.evaluate_posterior(SCORES, Y[:8]),
     "tune_reject": lambda _: bj.tune_reject(SCORES, loss=LOSS, max_rate=0.25),
+    "fit_prediction_sets": lambda _: bj.fit_prediction_sets(SCORES, Y[:8], coverage=0.75)(SCORES),
+    "sample_features": _ask("full", lambda model: bj.sample_features(model, GAPS, _key(), 2)),
+    "merge_moments": lambda _: (
+        bj.merge_moments(bj.moments(X, Y, 3), bj.moments(X[:8], Y[:8], 3), decay=0.5).means
+    ),
 }
 """Each takes a release's folder."""
 
