@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import LogisticRegression
 
 import bayes_jax as bj
 from tests.families import KEY, case
@@ -158,3 +159,55 @@ def test_a_stream_takes_plain_images_with_values_for_each_pixel():
 def test_what_does_not_match_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_narrow_image_is_not_read_along_its_pixels():
+    plain, narrow = case("dense").model, cube().drop_vars("band").isel(x=slice(2))
+    assert bj.decide(plain, narrow).dims == ("y", "x")
+    with pytest.raises(ValueError, match="could lie along any of"):
+        bj.decide(plain, narrow.rename(band="filter"))
+
+
+@pytest.mark.parametrize(
+    ("fitted", "scored"),
+    [([0, 1], [0, 1]), ([0.49, 0.56], np.float32([0.49, 0.56])), (BANDS, np.array(BANDS, "S"))],
+)
+def test_bands_are_matched_however_they_are_spelled(fitted, scored):
+    found = bj.fit_gaussian(cube().assign_coords(band=fitted), truth())
+    reversed_bands = cube().assign_coords(band=scored).isel(band=[1, 0])
+    xr.testing.assert_equal(bj.decide(found, reversed_bands), bj.decide(model(), cube()))
+    with pytest.warns(UserWarning, match="go by position"):
+        bj.decide(model(), cube().assign_coords(band=["a", "b"]))
+
+
+@pytest.mark.parametrize("form", ["data set", "lazy data set"])
+def test_no_data_is_no_class_and_bounds_are_no_feature(form):
+    codes = truth().copy(data=case("dense").y.reshape(16, 16)).where(truth().x < 300, 255)
+    found = bj.fit_gaussian(
+        FORMS[form](cube()).assign(bounds=("side", [0.0, 1.0])), codes.assign_attrs(nodata=255)
+    )
+    assert (found.labels, set(found.feature_names)) == ((0, 1, 2), set(BANDS))
+
+
+def test_maps_are_aligned_beside_scores_and_in_streams():
+    logs, y = bj.log_posterior(model(), cube()), truth().copy(data=case("dense").y.reshape(16, 16))
+    turned = logs.transpose("label", "x", "y")
+    assert bj.evaluate_posterior(turned, y).log_loss == pytest.approx(
+        bj.evaluate_posterior(logs.values, y.values).log_loss
+    )
+    actions = bj.apply_rule(bj.min_risk(), turned)
+    assert bj.evaluate(actions, y, num_classes=3).error_rate == pytest.approx(float((actions != y).mean()))
+    priors = np.exp(turned).roll(x=3)
+    for source, options in (cube(), {"priors": priors}), ([{"x": cube(), "priors": priors}], {}):
+        (result,) = bj.stream(model(), source, **options)
+        xr.testing.assert_equal(result.action, bj.decide(model(), cube(), priors=priors))
+
+
+def test_another_classifier_keeps_its_own_labels():
+    classifier = LogisticRegression().fit(case("dense").x, np.where(case("dense").y, "land", "sea"))
+    found = bj.marginal_log_posterior(classifier, model(), cube(), KEY, num_samples=4)
+    assert_allclose(
+        np.exp(found.sel(label="sea")).values.ravel(),
+        classifier.predict_proba(case("dense").x)[:, 1],
+        atol=1e-5,
+    )

@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 import re
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from bayes_jax._core.disk import writing
 from bayes_jax._files.atomic import atomic_write
-from bayes_jax._tables.readers import Reader, common_folder, find_files
+from bayes_jax._inputs.names import first_few
+from bayes_jax._tables.readers import Reader, common_folder, find_files, fixed_part
 
 RECORD = "_bayes_jax.json"
 """It says which run the folder belongs to. Readers of Parquet pass over a name with an underscore."""
@@ -23,8 +25,8 @@ def is_folder(output: str | None) -> bool:
 def claim_folder(arguments: Namespace, reader: Reader) -> dict[Path, Path]:
     """Makes the folder, or checks that it is this run's. Gives the output for each part."""
     folder = Path(arguments.output)
-    root = common_folder(given := find_files(arguments.table))
-    for path in (Path(path).resolve() for path in given):
+    root = common_folder([str(fixed_part(pattern)) for pattern in arguments.table])
+    for path in (Path(path).resolve() for path in find_files(arguments.table)):
         if path == folder.resolve() or path in folder.resolve().parents or folder.resolve() in path.parents:
             raise ValueError(f"The output {folder} overlaps the input {path}. Choose another folder.")
     record = _record(arguments, root, reader.files)
@@ -44,6 +46,11 @@ def claim_folder(arguments: Namespace, reader: Reader) -> dict[Path, Path]:
     if len(set(outputs.values())) < len(outputs):
         raise ValueError(
             "Two parts would get the same output, since they differ only in a suffix. Rename one."
+        )
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name[0] != ".")
+    if others := sorted(map(str, set(files) - {*outputs.values(), folder / RECORD})):
+        warnings.warn(
+            f"The output also holds {first_few(others)}, which no part of this input gives.", stacklevel=1
         )
     with writing(str(folder)):
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,6 +79,14 @@ def _output_name(part: Path, reader: Reader) -> Path:
     return part if re.search(known, part.name, re.IGNORECASE) else part.with_name(part.name + usual)
 
 
+def mark_done(part: os.stat_result, output: Path) -> None:
+    """An output takes the time that its part had when it was read."""
+    os.utime(output, ns=(part.st_mtime_ns, part.st_mtime_ns))
+
+
 def is_done(part: Path, output: Path) -> bool:
     """An output is written whole or not at all. It is out of date if its part has changed since."""
-    return output.exists() and output.stat().st_mtime_ns >= part.stat().st_ctime_ns
+    if not output.exists():
+        return False
+    read, written = part.stat(), output.stat()
+    return written.st_mtime_ns == read.st_mtime_ns and written.st_ctime_ns >= read.st_ctime_ns

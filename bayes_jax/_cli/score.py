@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from bayes_jax._cli.deciding import Chunk, Decider, model_and_rule, remarks_on_gaps
 from bayes_jax._cli.first_pass import review_threshold, with_estimated_priors
-from bayes_jax._cli.folders import claim_folder, is_done, is_folder
+from bayes_jax._cli.folders import claim_folder, is_done, is_folder, mark_done
 from bayes_jax._cli.outputs import check_output, shortened
 from bayes_jax._cli.reasons import Reasons
 from bayes_jax._cli.writers import common_types, table_writer
@@ -139,7 +139,7 @@ def _write_parts(scorer: _Scorer, outputs: dict[Path, Path]) -> list[str]:
     gaps = collections.Counter[str]()
     remarks = []
     for part, output in tqdm(waiting.items(), unit=" parts", leave=False, disable=None):
-        place = output.relative_to(arguments.output)
+        place, state = output.relative_to(arguments.output), part.stat()
         seed = zlib.crc32(os.fsencode(place.as_posix()), arguments.seed % 2**32) // 2
         decider = Decider(
             Namespace(**vars(arguments) | {"table": [str(part)], "seed": seed}), scorer.model, arguments.keep
@@ -148,6 +148,7 @@ def _write_parts(scorer: _Scorer, outputs: dict[Path, Path]) -> list[str]:
             output.parent.mkdir(parents=True, exist_ok=True)
         # A column that the folders' names hold must not be in the files too.
         scorer.write(decider, str(output), () if decider.reader.delimiter else folder_keys(place.parent))
+        mark_done(state, output)
         gaps.update(decider.gaps())
         remarks += [f"{part}: {remark}" for remark in decider.cells.remarks()]
     if done := len(outputs) - len(waiting):

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from bayes_jax._collections.kinds import is_collection, is_labeled, is_lazy, is_lazy_frame, with_flat_rows
-from bayes_jax._collections.labeled import labeled_rows
-from bayes_jax._collections.partitions import Partitions, as_table, of_blocks, of_frame
+from bayes_jax._collections.labeled import labeled_rows, no_data_marks
+from bayes_jax._collections.partitions import Partitions, as_table, of_blocks, of_frame, rows_with_labels
 from bayes_jax._core.rowwise import map_row_fields
 from bayes_jax._models.model import Model
 
@@ -58,18 +58,17 @@ def _translated(given: dict[str, Any], in_tasks: bool) -> dict[str, Any]:
     y = beside["y"]
     found = labeled_rows(x, names, count, y.dims if is_labeled(y) else None)
     beside = {name: found.aligned(value, name) for name, value in beside.items()}
-    drops_nulls = is_labeled(y) and "unlabeled" not in beside
+    no_labels = no_data_marks(y) if is_labeled(y) and "unlabeled" not in beside else None
     if in_tasks:
         values = {name: value.data if is_labeled(value) else value for name, value in beside.items()}
         arrays = [array.data for array in found.arrays]
-        return _in_tasks(of_blocks(arrays, found.keys, found.is_stacked, values, drops_nulls), given)
+        return _in_tasks(of_blocks(arrays, found.keys, found.is_stacked, values, no_labels), given)
     for name, value in beside.items():
         if np.shape(value) != found.shape:
             raise ValueError(
                 f"{name} must have the shape of the rows of x, {found.shape}; got {np.shape(value)}."
             )
-    is_kept = beside["y"].notnull().values.ravel() if drops_nulls else np.True_
-    kept = slice(None) if is_kept.all() else np.flatnonzero(is_kept)
+    kept = rows_with_labels(beside["y"], no_labels)
     changed = {
         name: np.ravel(value)[kept] if np.ndim(value) > 1 or is_labeled(value) else value
         for name, value in beside.items()

@@ -1,5 +1,6 @@
 """Finds the rows and the features of an xarray, and puts its coordinates on results."""
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ import numpy as np
 from bayes_jax._collections.kinds import is_labeled
 from bayes_jax._inputs.columns import from_array
 from bayes_jax._inputs.frames import Frame
-from bayes_jax._inputs.names import Names, is_numbered, plain
+from bayes_jax._inputs.names import Names, first_few, is_numbered, plain
 from bayes_jax._inputs.tables import Table
 
 NO_DATA = "_FillValue", "nodata"
 """A raster that was opened without masking still has its mark for no data in one of these attributes."""
+USUAL_DIMS = "band", "feature", "channel", "variable"
+MAX_SEARCHED = 16
 
 
 class LabeledRows(NamedTuple):
@@ -51,6 +54,9 @@ class LabeledRows(NamedTuple):
             ) from None
         absent = {dim: size for dim, size in zip(self.dims, self.shape, strict=True) if dim not in value.dims}
         return value.expand_dims(absent).transpose(*self.dims, *others)
+
+    def aligned_priors(self, priors: Any) -> Any:
+        return self.aligned(priors, "priors", 1) if is_labeled(priors) and priors.ndim > 1 else priors
 
     def labeled(self, values: Any, name: str, axes: Mapping[Hashable, Names | None]) -> Any:
         """`axes` has the names along each axis that follows the rows', if they have any."""
@@ -98,9 +104,12 @@ def labeled_rows(
     import xarray as xr
 
     if isinstance(x, xr.Dataset):
-        # A variable with no dimensions, such as a map's projection, is no feature.
-        keys = tuple(key for key, array in x.data_vars.items() if array.ndim)
-        keys = names if names and set(names) <= set(keys) else keys
+        # A map's projection, or a coordinate's bounds, is no feature.
+        largest = max(x.data_vars.values(), key=lambda array: array.size, default=x)
+        keys = tuple(
+            key for key, array in x.data_vars.items() if array.ndim and set(array.dims) <= set(largest.dims)
+        )
+        keys = names if names and set(names) <= set(x.data_vars) else keys
         if not keys:
             raise ValueError("x has no variable to read features from.")
         arrays = [_masked(array) for array in xr.broadcast(*(x[key] for key in keys))]
@@ -108,39 +117,91 @@ def labeled_rows(
     if not x.ndim:
         raise ValueError("x must have a dimension of features.")
     dim = _feature_dim(x, names, count, dims)
-    found = _names_along(x, dim)
-    if found and names and set(names) <= set(found) and len(set(found)) == len(found):
-        x, found = (x, found) if found == names else (x.isel({dim: list(map(found.index, names))}), names)
-    # Names that the model does not know go by position.
+    found = _names_along(x, dim, names)
+    wanted = names or (tuple(range(x.sizes[dim])) if count == x.sizes[dim] else None)
+    if found and wanted and set(wanted) <= set(found) and len(set(found)) == len(found):
+        x = x if found == wanted else x.isel({dim: list(map(found.index, wanted))})
+        found = wanted
     is_named = found and not is_numbered(found) and (count is None or not set(found).isdisjoint(names or ()))
+    if found and names and not (is_named or is_numbered(found)):
+        warnings.warn(
+            f"x has {first_few(found)} along {dim!r}, and the model {first_few(names)}. They go by position. "
+            "To match them, or to say that this is right, use assign_coords.",
+            stacklevel=1,
+        )
     x = _masked(x.transpose(..., dim))
     return LabeledRows([x], x.dims[:-1], found if is_named else None, dim)
 
 
-def _names_along(x: Any, dim: Hashable) -> Names | None:
-    return tuple(map(plain, x.indexes[dim].tolist())) if dim in x.indexes else None
+def _names_along(x: Any, dim: Hashable, known: Names | None) -> Names | None:
+    """A `known` name may come back from a file as bytes, or in float32."""
+    if dim not in x.indexes:
+        return None
+
+    def key(name: Any) -> Any:
+        if isinstance(name, bytes):
+            return name.decode(errors="replace")
+        return float(np.float32(name)) if isinstance(name, float) else name
+
+    spellings = {key(name): name for name in known or ()}
+    exact = set(known or ())
+    return tuple(
+        name if name in exact else spellings.get(key(name), name)
+        for name in map(plain, x.indexes[dim].tolist())
+    )
 
 
 def _feature_dim(x: Any, names: Names | None, count: int | None, dims: Sequence[Hashable] | None) -> Hashable:
     if dims is not None and len(others := [dim for dim in x.dims if dim not in dims]) == 1:
         return others[0]
     last = x.dims[-1]
-    holders = [dim for dim in x.dims[::-1] if names and dim in x.indexes and _holds(x.indexes[dim], names)]
+    holders = [dim for dim in x.dims[::-1] if names and _holds(x, dim, names)]
     # Numbered rows hold numbered features' names by accident.
     if names and holders:
         best = min(holders, key=x.sizes.get)
         if x.sizes[best] == count or x.sizes[last] != count or isinstance(names[0], str):
             return best
-    fitting = [dim for dim in x.dims if x.sizes[dim] == count]
+    fitting = [dim for dim in x.dims if count in (None, x.sizes[dim])]
+    if usual := [dim for dim in fitting if dim in (("label",) if count is None else USUAL_DIMS)]:
+        return usual[0]
+    if count is not None and len(fitting) > 1 and x.ndim > 2:
+        raise ValueError(
+            f"The features could lie along any of {fitting}. Rename their dimension to 'band' or 'feature'."
+        )
     return fitting[0] if len(fitting) == 1 else last
 
 
-def _holds(index: Any, names: Names) -> bool:
-    return all(name in index for name in names)
+def _holds(x: Any, dim: Hashable, names: Names) -> bool:
+    """An index answers at once. Only a short one is searched for other spellings."""
+    if dim not in x.indexes:
+        return False
+    index = x.indexes[dim]
+    known = _names_along(x, dim, names) if len(index) <= MAX_SEARCHED * len(names) else index
+    return all(name in (known if known is not None else ()) for name in names)
+
+
+def no_data_marks(array: Any) -> tuple[Any, ...]:
+    marks = (array.attrs.get(name) for name in NO_DATA)
+    return tuple(mark for mark in marks if mark is not None and mark == mark)
+
+
+def beside_scores(scores: Any, *values: Any, has_classes: bool = True) -> tuple[Any, ...]:
+    """Labeled scores with their classes last, and the labeled `values` in the order of their rows."""
+    if not is_labeled(scores):
+        return scores, *values
+    if has_classes and "label" in scores.dims:
+        scores = scores.transpose(..., "label")
+    found = LabeledRows([scores], scores.dims[: scores.ndim - has_classes], None, "label")
+    # Arrays that share no dimension, as those with default names may not, go by position.
+    return scores, *(
+        found.aligned(value, "y or weights")
+        if is_labeled(value) and set(value.dims) <= set(found.dims)
+        else value
+        for value in values
+    )
 
 
 def _masked(array: Any) -> Any:
-    for mark in (array.attrs[name] for name in NO_DATA if name in array.attrs):
-        if mark is not None and mark == mark:
-            array = array.where(array != mark)
+    for mark in no_data_marks(array):
+        array = array.where(array != mark)
     return array

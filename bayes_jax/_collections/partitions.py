@@ -36,6 +36,17 @@ class Part(NamedTuple):
     weights: Any
 
 
+def rows_with_labels(y: Any, no_labels: tuple[Any, ...] | None) -> Any:
+    """If `no_labels` is given, the rows whose label is null or among those are left out."""
+    if no_labels is None:
+        return slice(None)
+    import pandas as pd  # Only xarray's labels come here, and it needs pandas too.
+
+    cells = np.ravel(y)
+    is_kept = functools.reduce(np.logical_and, (cells != mark for mark in no_labels), pd.notna(cells))
+    return slice(None) if is_kept.all() else np.flatnonzero(is_kept)
+
+
 def as_table(keys: Names | None, is_stacked: bool, kept: Any, *arrays: np.ndarray) -> Any:
     """The `kept` rows of one array with the features last, or of one array for each feature."""
     values = arrays[0].reshape(-1, arrays[0].shape[-1])[kept] if is_stacked else None
@@ -123,9 +134,13 @@ def _of_partition(frame: Any) -> Part:
 
 
 def of_blocks(
-    arrays: list[Any], keys: Names | None, is_stacked: bool, beside: dict[str, Any], drops_nulls: bool = False
+    arrays: list[Any],
+    keys: Names | None,
+    is_stacked: bool,
+    beside: dict[str, Any],
+    no_labels: tuple[Any, ...] | None = None,
 ) -> Partitions:
-    """A row whose label is null is left out, if it `drops_nulls`."""
+    """`no_labels` is as in `rows_with_labels`."""
     import dask
     import dask.array as da
 
@@ -154,8 +169,8 @@ def of_blocks(
     def parts(chosen: Sequence[int]) -> list[Any]:
         names = keys if is_stacked else tuple(keys[j] for j in chosen)  # type: ignore[index]
         read = dask.delayed(
-            functools.partial(_of_block, names, is_stacked, drops_nulls),
-            name="bayes-jax-read" + dask.base.tokenize(names, is_stacked, drops_nulls),
+            functools.partial(_of_block, names, is_stacked, no_labels),
+            name="bayes-jax-read" + dask.base.tokenize(names, is_stacked, no_labels),
         )
         return [read(*block) for block in zip(labels, weights, *(columns[j] for j in chosen), strict=True)]
 
@@ -166,14 +181,14 @@ def of_blocks(
 
 
 def _of_block(
-    keys: Names | None, is_stacked: bool, drops_nulls: bool, y: Any, weights: Any, *arrays: np.ndarray
+    keys: Names | None,
+    is_stacked: bool,
+    no_labels: tuple[Any, ...] | None,
+    y: Any,
+    weights: Any,
+    *arrays: np.ndarray,
 ) -> Part:
-    kept: Any = slice(None)
-    y = np.ravel(y)
-    if drops_nulls:
-        import pandas as pd
-
-        kept = kept if pd.notna(y).all() else pd.notna(y)
+    y, kept = np.ravel(y), rows_with_labels(y, no_labels)
     x = as_table(keys, is_stacked, kept, *arrays) if arrays else None
     return Part(x, y[kept], None if weights is None else np.ravel(weights)[kept])
 

@@ -59,8 +59,11 @@ class _Call(NamedTuple):
 
     def named_axes(self, count: int, feature_dim: Hashable = "feature") -> dict[Hashable, Names | None]:
         model = self.others.get("model")
+        labels = model and model.labels
+        if (classifier := self.others.get("classifier")) is not None:
+            labels = tuple(np.asarray(getattr(classifier, "classes_", ())).tolist())
         names: Any = {
-            "label": ("label", model and model.labels),
+            "label": ("label", labels),
             "feature": (feature_dim, model and model.feature_names),
         }
         return dict(names.get(axis, (axis, None)) for axis in self.axes[len(self.axes) - count :])
@@ -80,9 +83,8 @@ def _over(x: Any, call: _Call) -> Any:
     if is_lazy(x):
         result = _over_blocks([array.data for array in found.arrays], found.keys, found.is_stacked, call)
     else:
-        priors: Any = call.others.get("priors")
-        is_by_row = is_labeled(priors) and priors.ndim > 1
-        result = call.on(found.rows(), **{"priors": found.aligned(priors, "priors", 1)} if is_by_row else {})
+        priors = {"priors": found.aligned_priors(call.others["priors"])} if "priors" in call.others else {}
+        result = call.on(found.rows(), **priors)
         if not is_concrete(result):  # xarray cannot hold a traced value.
             return result
         result = jax.tree.map(np.array, result)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
+from bayes_jax._collections.labeled import beside_scores
 from bayes_jax._core.arrays import (
     AnyArray,
     float_dtype,
@@ -70,6 +71,7 @@ def empirical_roc(scores: ArrayInput, y: ArrayInput, *, weights: ArrayInput | No
     >>> curve.false_alarm.tolist(), curve.detection.tolist(), float(curve.auc)
     ([0.0, 0.0, 0.5, 1.0], [0.0, 0.5, 1.0, 1.0], 0.875)
     """
+    scores, y, weights = beside_scores(scores, y, weights, has_classes=False)
     values = widen(as_array(scores, "scores"))
     classes, row_weights, valid = _labeled(y, weights, values.shape, 2)
     values = values.ravel()
@@ -115,6 +117,7 @@ def reject_curve(
     >>> bj.reject_curve([[3.0, 0.0], [0.1, 0.0]], [1, 1], loss=[[0, 5], [1, 0]]).accepted_cost.tolist()
     [2.5, 5.0, 0.0]
     """
+    log_posterior, y, weights = beside_scores(log_posterior, y, weights)
     names = None if labels is None else as_names(labels, None, "labels")
     scores = by_name(log_posterior, "log_posterior", names)
     if scores.ndim == 0 or scores.shape[-1] == 0:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
+from bayes_jax._collections.labeled import beside_scores
 from bayes_jax._core.actions import INVALID
 from bayes_jax._core.arrays import AnyArray, is_concrete, namespace, nan_unless, safe_divide
 from bayes_jax._core.checks import as_count, host_value, require
@@ -78,6 +79,7 @@ def evaluate(
     >>> float(result.error_rate), float(result.reject_rate), result.precision.tolist()
     (0.25, 0.25, [1.0, 0.5])
     """
+    actions, y, weights = beside_scores(actions, y, weights, has_classes=False)
     truth = read_labels(y)
     shape = truth.cells.shape
     if num_classes is not None:

@@ -28,6 +28,13 @@ class Chunk(NamedTuple):
     """Gives a field of its one result the leading shape and any coordinates that the rows came with."""
 
 
+def priors_for(model: Model, x: Any, priors: Any) -> Any:
+    """A labeled map of priors, in the order of the rows of `x`."""
+    if not (is_labeled(x) and is_labeled(priors)):
+        return priors
+    return labeled_rows(x, model.feature_names, model.num_features).aligned_priors(priors)
+
+
 def checked_settings(model: Model, rule: Any, priors: Any, noise: Any, keys: Any, x: Any = None) -> Settings:
     """Checks the settings, and moves their per-row values to the host."""
     rule = checked_rule(MAXIMUM_A_POSTERIORI if rule is None else rule, model.labels)
@@ -58,7 +65,7 @@ def chunks_of(model: Model, source: Any, whole: Settings, slab_rows: int) -> Ite
             )
         x, shape, restore = _as_table(model, parts["x"])
         rule, priors, noises = map(parts.get, ("rule", "priors", "noise"))
-        checked = checked_settings(model, rule, priors, noises, None, x)
+        checked = checked_settings(model, rule, priors_for(model, parts["x"], priors), noises, None, x)
         checked = with_flat_rows(checked, shape) if len(shape) > 1 else checked
         rest = rows_between(whole, start, start + x.shape[0], strict=True)
         settings = Settings(

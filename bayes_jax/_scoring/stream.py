@@ -27,7 +27,7 @@ from bayes_jax._rules.base import Rule
 from bayes_jax._scoring.api import Classification, classification_fields
 from bayes_jax._scoring.batches import Batch, Packer
 from bayes_jax._scoring.centering import narrowed
-from bayes_jax._scoring.chunks import Chunk, checked_settings, chunks_of
+from bayes_jax._scoring.chunks import Chunk, checked_settings, chunks_of, priors_for
 from bayes_jax._scoring.inputs import Options, observe, run
 from bayes_jax._scoring.keys import as_row_keys
 from bayes_jax._scoring.sparse import batch_rows, sparse_scorers
@@ -92,7 +92,13 @@ def stream(
     chunks = chunks_of(
         model,
         source,
-        checked_settings(model, rule, priors, noise, None if key is None else as_row_keys(key, "")),
+        checked_settings(
+            model,
+            rule,
+            priors_for(model, source, priors),
+            noise,
+            None if key is None else as_row_keys(key, ""),
+        ),
         chunk_rows or max(1, kernels.batch_bytes() // (model.num_features * model.dtype.itemsize)),
     )
     if posterior and top is not None:

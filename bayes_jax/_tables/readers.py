@@ -105,12 +105,28 @@ def find_files(patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         is_pattern = glob.escape(pattern) != pattern and not Path(pattern).exists()
         matches = sorted(glob.glob(pattern, recursive=True), key=_natural_order) if is_pattern else [pattern]
+        if is_pattern:
+            matches = [path for path in matches if not _is_hidden(Path(path), fixed_part(pattern))]
+            # A folder whose contents match too, as under **, stands for no more than those.
+            parents = {Path(path).parent for path in matches}
+            matches = [path for path in matches if Path(path) not in parents]
         if not matches:
             raise ValueError(f"No file matches {pattern}.")
         for path in matches:
-            if not (is_pattern and Path(path).name.startswith("_") and "=" not in path):
-                found.setdefault(Path(path).resolve(), path)
+            found.setdefault(Path(path).resolve(), path)
     return list(found.values())
+
+
+def fixed_part(pattern: str) -> Path:
+    """The folders before the first wildcard, or all of a plain path."""
+    steps = Path(pattern).parts
+    return Path(
+        *(
+            steps
+            if Path(pattern).exists()
+            else itertools.takewhile(lambda step: glob.escape(step) == step, steps)
+        )
+    )
 
 
 def common_folder(paths: Sequence[str]) -> Path:

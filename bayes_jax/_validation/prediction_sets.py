@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from bayes_jax._collections.labeled import beside_scores
 from bayes_jax._core.arrays import is_concrete, narrow, with_rank
 from bayes_jax._core.pytree import pytree, static_names
 from bayes_jax._inputs.arrays import ArrayInput, as_operand, as_rate
@@ -29,7 +30,7 @@ class PredictionSets:
     labels: Names = static_names()
 
     def __call__(self, log_posterior: ArrayInput) -> Bool[Array, "... classes"]:
-        scores = by_name(log_posterior, "log_posterior", self.labels)
+        scores = by_name(beside_scores(log_posterior)[0], "log_posterior", self.labels)
         if scores.shape[-1:] != (len(self.labels),):
             raise ValueError(f"log_posterior must have shape (..., {len(self.labels)}); got {scores.shape}.")
         check_not_probabilities(scores, "log_posterior")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from bayes_jax._collections.labeled import beside_scores
 from bayes_jax._core.arrays import AnyArray, float_dtype, is_concrete, namespace, nan_unless, widen
 from bayes_jax._core.checks import require
 from bayes_jax._inputs.arrays import ArrayInput, as_array
@@ -40,6 +41,7 @@ def scored_rows(
     log_posterior: ArrayInput, y: ArrayInput | None, weights: ArrayInput | None, labels: Iterable[Any] | None
 ) -> ScoredRows:
     """`y` holds class indices, or with `labels` those. Logits will do, and a row of weight 0 is not read."""
+    log_posterior, y, weights = beside_scores(log_posterior, y, weights)
     names = None if labels is None else as_names(labels, None, "labels")
     given = (
         as_array(log_posterior, "log_posterior")

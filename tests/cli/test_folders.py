@@ -105,3 +105,32 @@ def test_one_partition_has_its_folders_columns_on_request(cli, hive, part):
     assert pd.read_csv("out.csv")["day"].tolist() == [1] * 20
     ROWS[20:40].assign(kind=DECISIONS[20:40]).to_parquet("rows/day=1/part0.parquet")
     assert bj.fit_gaussian(bj.open_table(part, drop=["id"]), "kind").feature_names == ("u", "v")
+
+
+def test_a_folder_that_was_swapped_in_is_scored_and_stale_outputs_are_named(cli, hive):
+    Path("newer/day=0").mkdir(parents=True)
+    ROWS[-5:].to_parquet("newer/day=0/part0.parquet")
+    cli("score model.npz rows -o out/")
+    Path("rows").rename("older")
+    Path("newer").rename("rows")
+    remarks = cli("score model.npz rows -o out/")[1]
+    assert "Scored 5 rows" in remarks
+    assert "also holds ['out/day=1/part0.parquet'" in remarks
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rows"), [("rows/**", 60), ("rows/**/*.parquet", 60), ("rows/day=1/*", 20)]
+)
+def test_a_pattern_passes_over_a_writers_leftovers(cli, hive, pattern, rows):
+    Path("rows/_temporary").mkdir()
+    ROWS.to_parquet("rows/_temporary/part.parquet")
+    Path("rows/day=1/_SUCCESS").touch()
+    assert f"Scored {rows} rows" in cli(f"score model.npz {pattern} -o out.csv")[1]
+
+
+def test_a_pattern_may_match_more_folders_later(cli, two_features):
+    for day in "a", "b":
+        Path(f"days/{day}").mkdir(parents=True)
+        ROWS.to_csv(f"days/{day}/rows.csv", index=False)
+        assert "Scored 60 rows" in cli("score model.npz days/** -o out/")[1]
+    assert Path("out/b/rows.csv").read_text() == Path("out/a/rows.csv").read_text()
