@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from sklearn import metrics
 import bayes_jax as bj
 from bayes_jax._cli import demo, held_out
 from bayes_jax._families.gaussian.fitter import GaussianFitter
-from bayes_jax._validation import calibrate
+from bayes_jax._validation import outlier_levels
 from tests.cli.samples import FLOWERS, GAPPY, SPECIES, X, Y, table
 
 
@@ -50,20 +51,23 @@ def test_the_commands_of_the_manual_run(cli, no_bounds, tmp_path, monkeypatch):
         "default_candidates",
         lambda *_: [GaussianFitter(shrinkage="auto"), GaussianFitter(shrinkage="auto", pooling=0.5)],
     )
-    monkeypatch.setattr(calibrate, "NUM_LEVELS", len(calibrate.FIRST_LEVELS))
+    monkeypatch.setattr(outlier_levels, "NUM_LEVELS", len(outlier_levels.FIRST_LEVELS))
     monkeypatch.setattr(demo, "run", lambda _: None)  # It has a test of its own.
     root = Path(__file__).parents[2]
     text = (root / "README.md").read_text("utf-8") + (root / "docs/command-line.md").read_text("utf-8")
     rows = pd.DataFrame(
-        {"id": range(150), "length": X[:, 0], "width": X[:, 1], "species": np.where(Y, "ill", "well")}
+        {"id": range(150), "length": X[:, 0], "width": X[:, 1], "state": np.where(Y, "ill", "well")}
     )
-    for name in ("train.csv", "test.csv"):
-        rows.to_csv(name, index=False)
+    rows.to_csv("train.csv", index=False)
     rows.to_parquet("rows.parquet")
+    (tmp_path / "days").mkdir()
+    rows[:100].to_csv("days/monday.csv", index=False)
+    rows[100:].to_csv("days/tuesday.csv", index=False)
     (tmp_path / "costs.csv").write_text(re.findall(r"```text\n(.*?)```", text, re.DOTALL)[0])
     for command in re.findall(r"^bayes-jax (.*)", text, re.MULTILINE):
-        cli(command)
-    assert len(pd.read_csv("decisions.csv")) == len(pd.read_parquet("decisions.parquet")) == 150
+        cli("", *shlex.split(command, comments=True))
+    assert len(pd.read_csv("decisions.csv")) == 150
+    assert [len(pd.read_csv(f"decisions/{day}.csv")) for day in ("monday", "tuesday")] == [100, 50]
 
 
 def test_reports(cli, fitted):
