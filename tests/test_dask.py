@@ -157,6 +157,7 @@ def test_a_worker_that_is_killed_changes_no_result(client, tmp_path):
     found = fit(fatal("fit"), y)
     scores = bj.posterior(found, fatal("score"), missing=True).compute()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fit", "score"]
+    client.close()
     with dask.config.set(scheduler="synchronous"):
         expected = fit(lazy(x), y)
         assert_array_equal(found.covariances, expected.covariances)

@@ -240,5 +240,5 @@ def test_no_lapack_batch_is_large_enough_to_deadlock(rng, auto):
     text = jax.jit(jax.vmap(jax.grad(everything))).lower(models, np.zeros((1000, 10))).as_text()
     calls = [line.rpartition(") -> ")[0] for line in text.splitlines() if "@lapack_" in line]
     shapes = [list(map(int, re.findall(r"(\d+)x", call.rpartition("tensor<")[2]))) for call in calls]
-    assert len(shapes) > 4
+    assert all(any(routine in call for call in calls) for routine in ("gesdd", "trsm"))
     assert max(math.prod(shape) * shape[-2] for shape in shapes) < 200_000
