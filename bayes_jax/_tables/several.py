@@ -1,9 +1,11 @@
 """Opens one table from any number of files."""
 
 import bisect
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import final
 
+from bayes_jax._inputs.names import first_few
 from bayes_jax._tables.csv_layout import TextOptions
 from bayes_jax._tables.readers import Batch, Reader, find_files, is_parquet, name_for, open_reader
 from bayes_jax._tables.spellings import header_key
@@ -39,8 +41,11 @@ class _Joined(Reader):
                 raise ValueError(
                     f"{reader.path} has another format or delimiter than {first.path}. Convert one."
                 )
-            if sorted(map(header_key, reader.names)) != sorted(map(header_key, first.names)):
-                raise ValueError(f"{reader.path} has other columns than {first.path}. Leave one out.")
+            found, expected = (Counter(map(header_key, each.names)) for each in (reader, first))
+            if unshared := (found - expected) + (expected - found):
+                raise ValueError(
+                    f"{reader.path} has other columns than {first.path}: only one has {first_few(unshared)}."
+                )
         self.parts = parts
         self.path = name_for([reader.path for reader in readers])
         self.files = [file for reader in readers for file in reader.files]

@@ -53,7 +53,7 @@ def test_an_error_names_the_file_and_its_line(cli, two_features):
     Path("b.csv").write_text("u,v\n1,2\n3,oops\n")
     Path("c.csv").write_text("u,w\n1,2\n")
     assert "b.csv, line 3" in cli("score model.npz a.csv b.csv", status=1)[1]
-    assert "c.csv has other columns" in cli("score model.npz a.csv c.csv", status=1)[1]
+    assert "than a.csv: only one has ['w', 'v']" in cli("score model.npz a.csv c.csv", status=1)[1]
     assert "No file matches d*.csv" in cli("score model.npz d*.csv", status=1)[1]
 
 
