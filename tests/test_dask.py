@@ -131,6 +131,8 @@ def test_bad_arguments_are_refused_at_once_and_a_bad_row_is_named():
 @pytest.fixture
 def client():
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    # Even with no dashboard, a scheduler serves HTTP, by default on a port that a second test would want too.
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
         # A worker would try to reach one that was killed for half a minute.
         dask.config.set({"distributed.comm.timeouts.connect": "3s"}),
@@ -157,7 +159,6 @@ def test_a_worker_that_is_killed_changes_no_result(client, tmp_path):
     found = fit(fatal("fit"), y)
     scores = bj.posterior(found, fatal("score"), missing=True).compute()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fit", "score"]
-    client.close()
     with dask.config.set(scheduler="synchronous"):
         expected = fit(lazy(x), y)
         assert_array_equal(found.covariances, expected.covariances)
