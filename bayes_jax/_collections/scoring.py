@@ -108,8 +108,7 @@ def _shared(call: _Call) -> Any:
     ):
         raise ValueError(
             "All rows of a Dask collection must share their priors, noise, costs and key. For values that "
-            "differ "
-            "from row to row, make this call inside map_blocks or map_partitions."
+            "differ from row to row, make this call inside map_blocks or map_partitions."
         )
     return Job(_on_part, call).as_task()
 
@@ -132,11 +131,9 @@ def _over_blocks(arrays: list[Any], keys: Names | None, is_stacked: bool, call: 
     first = arrays[0]
     rank = first.ndim - is_stacked
     job = _shared(call)
-    # One row shows the results' types, and has bad arguments refused at once.
-    example = call.on(
-        rows_of(keys, is_stacked, [np.zeros((1, *first.shape[rank:]), array.dtype) for array in arrays])
-    )
     read = functools.partial(rows_of, keys, is_stacked)
+    # One row shows the results' types, and has bad arguments refused at once.
+    example = call.on(read([np.zeros((1, *first.shape[rank:]), array.dtype) for array in arrays]))
     parts = da.map_blocks(
         _on_block,
         *arrays,
@@ -167,11 +164,12 @@ def _over_partitions(x: Any, call: _Call) -> Any:
     job = _shared(call)
     if x.ndim != 2:
         raise ValueError("x must be a data frame, with a column for each feature. Call its to_frame().")
-    example = call.on(x._meta_nonempty)
+    sample = x._meta_nonempty
+    example = call.on(sample)
     likes = jax.tree.leaves(example)
     if any(like.ndim > 2 for like in likes):
         raise ValueError("This result has more axes than a data frame. Pass x.to_dask_array().")
-    parts = x.map_partitions(_on_partition, job, meta=_as_frame(likes, x._meta_nonempty.index).iloc[:0])
+    parts = x.map_partitions(_on_partition, job, meta=_as_frame(likes, sample.index).iloc[:0])
     starts = np.cumsum([0, *(math.prod(like.shape[1:]) for like in likes)]).tolist()
 
     def field(place: int, name: str, like: Any) -> Any:

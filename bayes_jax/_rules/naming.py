@@ -37,9 +37,8 @@ def to_labels(model: Model, actions: ArrayInput, rule: Rule | None = None) -> An
     >>> bj.to_labels(model, [1, 0, bj.REJECT]).tolist()
     ['b', 'a', 'reject']
     """
-    if is_collection(actions):
-        return cell_by_cell(functools.partial(_labels, action_names(model.labels, rule)), actions)
-    return _labels(action_names(model.labels, rule), actions)
+    name = functools.partial(_labels, action_names(model.labels, rule))
+    return cell_by_cell(name, actions) if is_collection(actions) else name(actions)
 
 
 def _labels(known: Sequence[Hashable], actions: ArrayInput) -> Shaped[np.ndarray, "..."]:

@@ -179,9 +179,8 @@ def select_default(
         folds = dataclasses.replace(folds, priors=given[list(map(data.labels.index, folds.labels))])
     measured, coded = split_columns(data.schema, categorical)
     _check_gaps(data, measured, folds.weights)
-    if folds.is_alone[folds.weights > 0].all() and np.count_nonzero(folds.weights) == len(
-        set(folds.classes[folds.weights > 0])
-    ):
+    is_read = folds.weights > 0
+    if folds.is_alone[is_read].all() and is_read.sum() == len(set(folds.classes[is_read])):
         return _nearest_mean(data, measured, coded, priors, folds)
     fits = _default_fits(data, measured, coded, priors, key)
     held_out = held_out_rows(data, bool(measured) + bool(coded), rule, key)
@@ -198,8 +197,7 @@ def _nearest_mean(
     """One row a class shows no spread, so that between the classes stands in for it."""
     warnings.warn(
         "Each class has one row, so nothing can be compared or calibrated. The model takes the nearest "
-        "row, in "
-        "each column's standard deviations. Add a second row to some classes for more.",
+        "row, in each column's standard deviations. Add a second row to some classes for more.",
         stacklevel=5,
     )
     gaussian = GaussianFitter("tied_diag", ddof=0, variance_floor=1.0)

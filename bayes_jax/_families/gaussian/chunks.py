@@ -45,8 +45,7 @@ def moments(
     elif kind.layout.dense:
         raise ValueError(
             f"With gaps, a {covariance_type!r} covariance needs EM on all the rows, so it has no moments. "
-            f"Use "
-            "fit_gaussian with missing=True, or a diagonal or spherical covariance_type."
+            "Use fit_gaussian with missing=True, or a diagonal or spherical covariance_type."
         )
     else:
         counts, seen, means, squares = wide_column_moments(InMemory(data._replace(missing=True)))
